@@ -1,0 +1,247 @@
+"""Builds whole functions in Thumb assembly, with named registers."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tvm_cmsis_ext.targets.cpu import Isa
+
+CORE_REGISTERS = (*(f"r{number}" for number in range(13)), "lr")
+CALLEE_SAVED = ("r4", "r5", "r6", "r7", "r8", "r9", "r10", "r11")
+CALLEE_SAVED_VECTORS = ("q4", "q5", "q6", "q7")
+_REGISTER = re.compile(r"\b(?:[rq]\d+|lr)\b")
+
+
+@dataclass(frozen=True)
+class Register:
+    """A machine register under the name that the listing gives it."""
+
+    machine: str
+    name: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return self.name or self.machine
+
+
+SP, LR = Register("sp"), Register("lr")
+
+
+@dataclass(frozen=True)
+class Address:
+    """[base, offset], [base, offset]! or [base], offset."""
+
+    base: Register
+    offset: int | Register = 0
+    shift: str = ""
+    moves: str = ""  # "before" or "after" the access, if the base moves by the offset
+
+    def __str__(self) -> str:
+        offset = _operand(self.offset)
+        if self.moves == "after":
+            return f"[{self.base}], {offset}"
+        parts = [str(self.base), offset if self.offset or self.moves else "", self.shift]
+        return f"[{', '.join(filter(None, parts))}]{'!' if self.moves else ''}"
+
+
+def at(base: Register, offset: int | Register = 0, shift: str = "") -> Address:
+    return Address(base, offset, shift)
+
+
+def post(base: Register, step: int) -> Address:
+    """Accesses `base`, then moves it."""
+    return Address(base, step, moves="after")
+
+
+def pre(base: Register, step: int) -> Address:
+    """Moves `base`, then accesses it."""
+    return Address(base, step, moves="before")
+
+
+Operand = Register | Address | int | str | Sequence[Register]
+
+
+def _operand(operand: Operand) -> str:
+    if isinstance(operand, Register | Address | str):
+        return str(operand)
+    if isinstance(operand, Sequence):
+        return "{" + ", ".join(map(str, operand)) + "}"
+    return f"#{int(operand)}"
+
+
+@dataclass(frozen=True)
+class Instruction:
+    mnemonic: str
+    operands: tuple[Operand, ...] = ()
+
+    def __str__(self) -> str:
+        return f"    {self.mnemonic:<14}{', '.join(map(_operand, self.operands))}".rstrip()
+
+
+class Routine:
+    """One function, called from C. It saves whichever callee-saved registers it has named.
+
+    Any unknown method emits the instruction of that name, with `_` for `.` and a trailing `_`
+    dropped: `code.vldrb_s8(pixel, post(source, 16))`, `code.and_(mask, mask, 3)`.
+    """
+
+    def __init__(self, stem: str, isa: Isa, parameters: Sequence[str], summary: str) -> None:
+        """`parameters` are C declarations, such as "const int8_t *input"."""
+        self.stem, self.isa, self.parameters, self.summary = stem, isa, tuple(parameters), summary
+        self.lines: list[Instruction | str] = []
+        self._names: dict[str, str] = {}
+        self._used: set[str] = set()
+        self._frame_bytes = 0
+        self._labels = 0
+
+    def __getattr__(self, mnemonic: str) -> Any:
+        if mnemonic.startswith("_"):
+            raise AttributeError(mnemonic)
+        return partial(self.emit, mnemonic.rstrip("_").replace("_", "."))
+
+    def emit(self, mnemonic: str, *operands: Operand) -> None:
+        self.lines.append(Instruction(mnemonic, operands))
+
+    def comment(self, text: str) -> None:
+        self.lines.append(f"    /* {text} */")
+
+    def register(self, name: str, machine: str) -> Register:
+        """Names a machine register, which may have other names at other times."""
+        assert _REGISTER.fullmatch(machine), machine
+        if self._names.setdefault(name, machine) != machine:
+            return self.register(f"{name}_{machine}", machine)
+        self._used.add(machine)
+        return Register(machine, name)
+
+    def registers(self, **machines: str) -> list[Register]:
+        return [self.register(name, machine) for name, machine in machines.items()]
+
+    def numbered(self, stem: str, machines: Sequence[str]) -> list[Register]:
+        return [self.register(f"{stem}{index}", machine) for index, machine in enumerate(machines)]
+
+    def slot(self, size: int = 4) -> Address:
+        """Reserves bytes in the stack frame."""
+        self._frame_bytes += -(-size // 4) * 4
+        return at(SP, self._frame_bytes - -(-size // 4) * 4)
+
+    @staticmethod
+    def stack_argument(index: int) -> str:
+        """Where parameter `index`, the fifth or a later one, is found."""
+        return f"[sp, #.Larguments + {4 * (index - 4)}]"
+
+    def new_label(self, stem: str) -> str:
+        self._labels += 1
+        return f".L@_{stem}_{self._labels}"
+
+    def place(self, label: str) -> str:
+        self.lines.append(f"{label}:")
+        return label
+
+    def load_constant(self, target: Register, value: int) -> None:
+        """Leaves the flags undefined."""
+        value = int(value) & 0xFFFFFFFF
+        if self.isa is Isa.THUMB1:
+            leading, *others = value.to_bytes(4, "big").lstrip(b"\0") or b"\0"
+            self.movs(target, leading)
+            for byte in others:
+                self.lsls(target, target, 8)
+                if byte:
+                    self.adds(target, byte)
+        elif value >= 0xFFFFFF00:
+            self.mvn(target, value ^ 0xFFFFFFFF)
+        else:
+            self.emit("mov" if value < 256 else "movw", target, value & 0xFFFF)
+            if value >> 16:
+                self.movt(target, value >> 16)
+
+    def add_constant(self, target: Register, source: Register, value: int) -> None:
+        """Thumb-2 only. Needs no spare register, and keeps the flags."""
+        mnemonic, left = ("add" if value >= 0 else "sub"), abs(int(value))
+        while left:
+            low_bits = 0 if left < 4096 else left.bit_length() - 8
+            part = left >> low_bits << low_bits
+            self.emit(mnemonic, target, source, part)
+            source, left = target, left - part
+        if source != target:
+            self.mov(target, source)
+
+    @contextmanager
+    def countdown(self, stem: str, counter: Register) -> Iterator[None]:
+        """Runs the body `counter` times, at least once."""
+        top = self.place(self.new_label(stem))
+        yield
+        self.subs(counter, counter, 1)
+        self.bne(top)
+
+    @contextmanager
+    def hardware_loop(self, stem: str, count: Register, may_be_zero: bool = False) -> Iterator[None]:
+        """A loop of Armv8.1-M that costs nothing to repeat. It takes lr, and its body is under 4 kB."""
+        top, end = self.new_label(stem), self.new_label(f"{stem}_end")
+        if may_be_zero:
+            self.wls(LR, count, end)
+        else:
+            self.dls(LR, count)
+        self.place(top)
+        yield
+        self.le(LR, top)
+        if may_be_zero:
+            self.place(end)
+
+    @property
+    def stack_bytes(self) -> int:
+        saved = 4 * (len(self._saved) + 1) + 16 * len(self._saved_vectors)
+        return saved + self._frame_bytes
+
+    def fingerprint(self) -> str:
+        return self.listing("")
+
+    def prototype(self, symbol: str) -> str:
+        return f"void {symbol}({', '.join(self.parameters)});"
+
+    def listing(self, symbol: str) -> str:
+        """The function in GNU syntax, from its label to its size."""
+        enter, leave = self._frame()
+        body = [*enter, *self.lines, *leave]
+        lines = [
+            f"{symbol}:",
+            *(f"    {name:<14}.req {machine}" for name, machine in self._names.items()),
+            *([f"    .set .Larguments, {self.stack_bytes}"] if len(self.parameters) > 4 else []),
+            *map(str, body),
+            *(f"    .unreq {name}" for name in self._names),
+            f"    .size {symbol}, . - {symbol}",
+        ]
+        return "\n".join(lines).replace(".L@", f".L{symbol}") + "\n"
+
+    @property
+    def _saved(self) -> list[str]:
+        return [machine for machine in CALLEE_SAVED if machine in self._used]
+
+    @property
+    def _saved_vectors(self) -> Sequence[str]:
+        used = [index + 1 for index, machine in enumerate(CALLEE_SAVED_VECTORS) if machine in self._used]
+        return CALLEE_SAVED_VECTORS[: max(used, default=0)]
+
+    def _frame(self) -> tuple[list[Instruction], list[Instruction]]:
+        """The instructions that enter the function, and those that leave it."""
+        saved = [Register(machine) for machine in self._saved]
+        high = saved[4:] if self.isa is Isa.THUMB1 else []
+        low = saved[: len(saved) - len(high)]
+        enter, leave = [Instruction("push", ([*low, LR],))], [Instruction("pop", ([*low, Register("pc")],))]
+        if high:  # Thumb-1 pushes only low registers
+            assert low == [Register(machine) for machine in CALLEE_SAVED[:4]]
+            pairs = list(zip(low, high, strict=False))
+            enter += [*(Instruction("mov", pair) for pair in pairs), Instruction("push", (low[: len(high)],))]
+            leave[:0] = [
+                Instruction("pop", (low[: len(high)],)),
+                *(Instruction("mov", p[::-1]) for p in pairs),
+            ]
+        if self._saved_vectors:
+            doubles = f"{{d8-d{7 + 2 * len(self._saved_vectors)}}}"
+            enter.append(Instruction("vpush", (doubles,)))
+            leave.insert(0, Instruction("vpop", (doubles,)))
+        if self._frame_bytes:
+            enter.append(Instruction("sub", (SP, SP, self._frame_bytes)))
+            leave.insert(0, Instruction("add", (SP, SP, self._frame_bytes)))
+        return enter, leave

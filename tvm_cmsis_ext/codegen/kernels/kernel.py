@@ -1,0 +1,50 @@
+"""What a kernel promises to the planner and the C writer."""
+
+from abc import ABC, abstractmethod
+from typing import Generic
+
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.layers.layer import AnyLayer
+
+
+class Kernel(ABC, Generic[AnyLayer]):
+    """One way to compute one layer. Making one is cheap: only `write` generates code.
+
+    `write` returns the statements of this function, whose pointers have their tensors' types:
+
+        static void layer(const T *input0, ..., T *output, void *scratch, int first_row, int rows)
+
+    It computes output rows [first_row, first_row + rows), for any non-empty range. `output` points at
+    row `first_row`. An input with a reach (`Layer.reach`) points at the first row that the range needs
+    (`Reach.needed`), and any other input at its start. Buffers start at a multiple of 4 bytes (8 for
+    int64), so a row is only as aligned as its size allows; `scratch` starts at a multiple of 16.
+
+    A call may read its input rows and write its output rows in any order, and writes nothing else
+    but scratch. If no input has a reach, the kernel is called once, for all rows.
+    """
+
+    name: str  # <instruction set>_<operator>_<type>[_<variant>], such as helium_conv_s8_3x2
+    scratch_bytes = 0  # dead between calls
+    stack_bytes = 0  # of assembly routines, and of arrays in C
+    call_depth = 1  # C frames, its own included, when nothing is inlined
+    row_step = 1  # calls are at their most efficient on multiples of this many rows
+    overread_bytes = 0  # how far past its input rows it may read; what it finds there has no effect
+    in_place = False  # the output may start at or before an input of the same size, and overlap it
+
+    # A folding kernel reduces the rows of its one input. `first_row` and `rows` then count input
+    # rows, which it is given in order, and `input0` points at the first of them. Its scratch lives
+    # from the first call to the last, and the last writes the whole output.
+    folds_rows = False
+
+    note = ""  # for the report: why this is not the kernel that the user asked for
+
+    def __init__(self, layer: AnyLayer) -> None:
+        self.layer = layer
+
+    @abstractmethod
+    def cycles(self, rows: int) -> float:
+        """A rough estimate of one call on `rows` rows, its fixed cost included."""
+
+    @abstractmethod
+    def write(self, unit: Unit) -> str:
+        """Adds the constants and routines that it needs to `unit`; returns the function's statements."""

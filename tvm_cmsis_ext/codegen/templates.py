@@ -1,0 +1,22 @@
+"""Renders the Jinja templates that sit beside the generators."""
+
+from functools import cache
+from typing import Any
+
+import jinja2
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("tvm_cmsis_ext", "codegen"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+
+
+def render(path: str, /, **values: Any) -> str:
+    """Fills in the template at `path`, relative to the `codegen` package."""
+    return _environment().get_template(path).render(values)

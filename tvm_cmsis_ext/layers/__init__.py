@@ -1,0 +1,91 @@
+"""The model as plain Python: one frozen dataclass a layer, with its support rules. No TVM here."""
+
+from tvm_cmsis_ext.layers.elementwise import Add, BinaryLayer, Maximum, Minimum, Multiply, PRelu, Subtract
+from tvm_cmsis_ext.layers.fallback import Fallback
+from tvm_cmsis_ext.layers.graph import Graph
+from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, WindowLayer
+from tvm_cmsis_ext.layers.movement import (
+    Concatenate,
+    Pad,
+    Reshape,
+    Resize,
+    ResizeBilinear,
+    ResizeNearest,
+    Slice,
+    Tile,
+    Transpose,
+)
+from tvm_cmsis_ext.layers.pooling import ArgMax, AveragePool, MaxPool, Mean, Pool, ReduceMax
+from tvm_cmsis_ext.layers.products import BatchMatMul, TransposeConv2D
+from tvm_cmsis_ext.layers.rescale import Rescale
+from tvm_cmsis_ext.layers.softmax import Softmax
+from tvm_cmsis_ext.layers.tensor import Interval, Quantization, Tensor
+from tvm_cmsis_ext.layers.unary import (
+    Clamp,
+    Dequantize,
+    HardSwish,
+    LeakyRelu,
+    Logistic,
+    Lookup,
+    Quantize,
+    Relu,
+    Requantize,
+    Tanh,
+    UnaryLayer,
+)
+from tvm_cmsis_ext.layers.weighted import Conv2D, FullyConnected, WeightedLayer
+from tvm_cmsis_ext.layers.window import Reach, Sides, Window
+
+__all__ = [
+    "Add",
+    "ArgMax",
+    "AveragePool",
+    "BatchMatMul",
+    "BinaryLayer",
+    "Clamp",
+    "Concatenate",
+    "Conv2D",
+    "Dequantize",
+    "Fallback",
+    "FullyConnected",
+    "Graph",
+    "HardSwish",
+    "IntegerLayer",
+    "Interval",
+    "Layer",
+    "LeakyRelu",
+    "Logistic",
+    "Lookup",
+    "MaxPool",
+    "Maximum",
+    "Mean",
+    "Minimum",
+    "Multiply",
+    "PRelu",
+    "Pad",
+    "Pool",
+    "Quantization",
+    "Quantize",
+    "Reach",
+    "ReduceMax",
+    "Relu",
+    "Requantize",
+    "Rescale",
+    "Reshape",
+    "Resize",
+    "ResizeBilinear",
+    "ResizeNearest",
+    "Sides",
+    "Slice",
+    "Softmax",
+    "Subtract",
+    "Tanh",
+    "Tensor",
+    "Tile",
+    "Transpose",
+    "TransposeConv2D",
+    "UnaryLayer",
+    "WeightedLayer",
+    "Window",
+    "WindowLayer",
+]

@@ -1,0 +1,109 @@
+"""What all layers share: operands, support rules, and which input rows an output row needs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tvm_cmsis_ext.errors import Unsupported
+from tvm_cmsis_ext.layers.tensor import Tensor
+from tvm_cmsis_ext.layers.window import Reach, Window
+
+Rule = Callable[[Any], str | None]
+AnyLayer = TypeVar("AnyLayer", bound="Layer")
+
+
+def rule(check: Rule) -> Rule:
+    """Marks a method as a support rule. Its docstring is the rule; it returns what breaks it, or None."""
+    check.is_rule = True  # type: ignore[attr-defined]
+    return check
+
+
+def rules_of(kind: type["Layer"]) -> list[Rule]:
+    """A layer's rules, those of its bases first, so that each may rely on the ones before it."""
+    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    return [member for member in members.values() if getattr(member, "is_rule", False)]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer:
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+    label: str = ""  # the model's own name for the output: untrusted text
+
+    @property
+    def input(self) -> Tensor:
+        return self.inputs[0]
+
+    @property
+    def macs(self) -> int:
+        return 0
+
+    def reach(self, index: int) -> Reach | None:
+        """Which rows of input `index` each row of the output reads; None if any may need all."""
+        return None
+
+    def checked(self: AnyLayer) -> AnyLayer:
+        """Returns the layer if it meets all its rules; raises `Unsupported` naming the first it breaks."""
+        for check in rules_of(type(self)):
+            if offence := check(self):
+                raise Unsupported(f"{' '.join((check.__doc__ or '').split())} Found {offence}.")
+        return self
+
+    @rule
+    def tensors_are_not_empty(self) -> str | None:
+        """Every axis has a fixed, positive length."""
+        shapes = (tensor.shape for tensor in (*self.inputs, self.output))
+        return next((f"shape {shape}" for shape in shapes if min(shape, default=1) < 1), None)
+
+    @rule
+    def scales_are_positive(self) -> str | None:
+        """Scales are finite and positive."""
+        scales = (tensor.scale for tensor in (*self.inputs, self.output) if tensor.quantization)
+        return next((f"scale {scale}" for scale in scales if not 0 < scale < math.inf), None)
+
+    @rule
+    def zero_points_fit(self) -> str | None:
+        """Zero points lie in the range of their tensor's type."""
+        for tensor in (*self.inputs, self.output):
+            if tensor.quantization and tensor.limits.clamp(tensor.zero_point) != tensor.zero_point:
+                return f"zero point {tensor.zero_point} for {tensor.dtype}"
+        return None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IntegerLayer(Layer):
+    """Arithmetic from int8 to int8, or from int16 to int16."""
+
+    @rule
+    def types_are_int8_or_int16(self) -> str | None:
+        """Inputs and output are all int8 or all int16."""
+        types = [tensor.dtype for tensor in (*self.inputs, self.output)]
+        return None if set(types) in ({"int8"}, {"int16"}) else ", ".join(types)
+
+    @rule
+    def int16_is_symmetric(self) -> str | None:
+        """int16 tensors have zero point 0."""
+        points = (tensor.zero_point for tensor in (*self.inputs, self.output) if tensor.dtype == "int16")
+        return next((f"zero point {point}" for point in points if point), None)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WindowLayer(IntegerLayer):
+    """Slides a window over NHWC images."""
+
+    window: Window
+
+    def reach(self, index: int) -> Reach | None:
+        if self.input.shape[0] > 1:
+            return Reach()
+        return self.window.reach(0) if self.input.row_axis == self.output.row_axis == 1 else None
+
+    @rule
+    def output_follows_from_window(self) -> str | None:
+        """Input and output are NHWC, and the output has the size that the window gives."""
+        shapes = f"input {self.input.shape} and output {self.output.shape}"
+        if len(self.input.shape) != 4 or len(self.output.shape) != 4:
+            return shapes
+        expected = (self.input.shape[0], *self.window.output_size(self.input.shape[1:3]))
+        return None if self.output.shape[:3] == expected else shapes

@@ -1,0 +1,93 @@
+"""TensorFlow Lite Micro's fixed-point multiplication: the reference that every kernel must equal."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def quantize_multiplier(real: float) -> tuple[int, int]:
+    """The (multiplier, shift) with real = multiplier * 2**(shift - 31), the multiplier normalised."""
+    fraction, shift = math.frexp(real)
+    multiplier = int(math.copysign(math.floor(abs(fraction) * 2**31 + 0.5), fraction))
+    if multiplier == 2**31:
+        multiplier, shift = multiplier // 2, shift + 1
+    return (0, 0) if shift < -31 else (multiplier, shift)
+
+
+def wrap32(values: ArrayLike) -> np.ndarray:
+    """What a 32-bit register keeps of `values`, as int64."""
+    return np.asarray(values, np.int64).astype(np.int32).astype(np.int64)
+
+
+def doubling_high_multiply(a: ArrayLike, b: ArrayLike) -> np.ndarray:
+    """a * b / 2**31, ties rounded up, saturated."""
+    return np.minimum((np.asarray(a, np.int64) * np.asarray(b, np.int64) + 2**30) >> 31, 2**31 - 1)
+
+
+def rounding_shift(values: ArrayLike, shift: ArrayLike) -> np.ndarray:
+    """values / 2**shift, ties rounded away from zero."""
+    values, shift = np.asarray(values, np.int64), np.asarray(shift, np.int64)
+    return np.sign(values) * ((np.abs(values) + ((1 << shift) >> 1)) >> shift)
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale:
+    """A multiplier and a shift (positive is left) for each channel of the last axis, or one for all."""
+
+    multipliers: np.ndarray
+    shifts: np.ndarray
+
+    @classmethod
+    def of(cls, reals: ArrayLike) -> "Rescale":
+        pairs = [quantize_multiplier(real) for real in np.ravel(reals).tolist()]
+        multipliers, shifts = np.array(pairs, np.int64).T
+        return cls(multipliers, shifts)
+
+    @classmethod
+    def for_convolution(cls, input_scale: float, weight_scales: ArrayLike, output_scale: float) -> "Rescale":
+        return cls.of(input_scale * np.asarray(weight_scales, np.float64) / output_scale)
+
+    @classmethod
+    def for_fully_connected(
+        cls, input_scale: float, weight_scales: ArrayLike, output_scale: float
+    ) -> "Rescale":
+        """TFLM multiplies a per-tensor layer's scales in float32, and a per-channel layer's in double."""
+        if np.size(weight_scales) > 1:
+            return cls.for_convolution(input_scale, weight_scales, output_scale)
+        product = np.float32(input_scale) * np.asarray(weight_scales, np.float32)
+        return cls.of(product.astype(np.float64) / output_scale)
+
+    def __getitem__(self, channels: np.ndarray | slice) -> "Rescale":
+        return Rescale(self.multipliers[channels], self.shifts[channels])
+
+    def broadcast(self, channels: int) -> "Rescale":
+        return Rescale(np.broadcast_to(self.multipliers, channels), np.broadcast_to(self.shifts, channels))
+
+    @property
+    def is_uniform(self) -> bool:
+        return bool(np.ptp(self.multipliers) == 0 and np.ptp(self.shifts) == 0)
+
+    @property
+    def left_shifts(self) -> np.ndarray:
+        return np.maximum(self.shifts, 0)
+
+    @property
+    def right_shifts(self) -> np.ndarray:
+        return np.maximum(-self.shifts, 0)
+
+    @property
+    def short_multipliers(self) -> np.ndarray:
+        """The 16-bit multipliers that go with 64-bit sums."""
+        return np.minimum((self.multipliers + 2**15) >> 16, 0x7FFF)
+
+    def apply(self, sums: ArrayLike) -> np.ndarray:
+        """Scales 32-bit sums, rounding twice."""
+        shifted = wrap32(np.asarray(sums, np.int64) << self.left_shifts)
+        return rounding_shift(doubling_high_multiply(shifted, self.multipliers), self.right_shifts)
+
+    def apply_wide(self, sums: ArrayLike) -> np.ndarray:
+        """Scales 64-bit sums, rounding once."""
+        shifts = 15 - self.shifts
+        return wrap32((np.asarray(sums, np.int64) * self.short_multipliers + (1 << (shifts - 1))) >> shifts)

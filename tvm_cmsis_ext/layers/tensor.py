@@ -1,0 +1,96 @@
+"""Tensors, and what their integers mean."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Interval(NamedTuple):
+    """The integers from `low` to `high`, both included."""
+
+    low: int
+    high: int
+
+    @classmethod
+    def of_type(cls, dtype: str) -> "Interval":
+        limits = np.iinfo(dtype)
+        return cls(int(limits.min), int(limits.max))
+
+    def clamp(self, value: int) -> int:
+        return min(max(value, self.low), self.high)
+
+    def then(self, later: "Interval") -> "Interval":
+        """The one clamp that equals this one followed by `later`."""
+        return Interval(later.clamp(self.low), later.clamp(self.high))
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = scale * (code - zero_point). The scale is a float32 value."""
+
+    scale: float
+    zero_point: int
+
+    def code(self, real: float) -> int:
+        """The nearest code, unclamped, as TFLM finds an activation's bounds: ties go away from zero."""
+        steps = float(np.float32(real) / np.float32(self.scale))
+        return self.zero_point + int(math.copysign(math.floor(abs(steps) + 0.5), steps))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One layer's view of a buffer.
+
+    The name alone identifies the buffer. Two views of it may differ in shape and quantization,
+    which is why a reshape costs nothing.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    quantization: Quantization | None = None
+    data: np.ndarray | None = field(default=None, compare=False, repr=False)  # set for a constant
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def row_axis(self) -> int | None:
+        """The outermost axis longer than 1, other than the last: H of one NHWC image, N of a batch."""
+        return next((axis for axis, length in enumerate(self.shape[:-1]) if length > 1), None)
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.row_axis is None else self.shape[self.row_axis]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.nbytes // self.rows
+
+    @property
+    def scale(self) -> float:
+        assert self.quantization, f"{self.name} is not quantized"
+        return self.quantization.scale
+
+    @property
+    def zero_point(self) -> int:
+        return self.quantization.zero_point if self.quantization else 0
+
+    @property
+    def limits(self) -> Interval:
+        return Interval.of_type(self.dtype)

@@ -1,0 +1,130 @@
+"""Layers that multiply by constant weights: convolution, depthwise and fully connected."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.layers.layer import IntegerLayer, WindowLayer, rule
+from tvm_cmsis_ext.layers.rescale import Rescale
+from tvm_cmsis_ext.layers.tensor import Interval
+from tvm_cmsis_ext.layers.window import Reach
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WeightedLayer(IntegerLayer):
+    """output = clamp(rescale(bias + sum of weight * (input - its zero point)) + output zero point)."""
+
+    weights: np.ndarray  # int8, output channel first
+    bias: np.ndarray  # for int16, an int64 bias selects TFLM's 64-bit sums and int32 its 32-bit ones
+    rescale: Rescale
+    activation: Interval
+    weight_zero_point: int = 0
+
+    @property
+    def macs(self) -> int:
+        return self.output.size * self.weights[0].size
+
+    @property
+    def has_wide_sums(self) -> bool:
+        return self.bias.dtype == np.int64
+
+    @property
+    def filters(self) -> np.ndarray:
+        """One row of int64 weights for each output channel, less their zero point."""
+        return self.weights.reshape(len(self.weights), -1).astype(np.int64) - self.weight_zero_point
+
+    @property
+    def folded_bias(self) -> np.ndarray:
+        """The bias for a kernel that multiplies raw input codes, and pads with the zero point."""
+        return self.bias.astype(np.int64) - self.input.zero_point * self.filters.sum(axis=1)
+
+    def product_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and greatest sum of weight * raw input code that each channel can reach."""
+        filters, (low, high) = self.filters, self.input.limits
+        positive, negative = np.maximum(filters, 0).sum(axis=1), np.minimum(filters, 0).sum(axis=1)
+        return positive * low + negative * high, positive * high + negative * low
+
+    def sum_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and greatest sum, bias included, that each channel can reach."""
+        (least, greatest), bias = self.product_bounds(), self.folded_bias
+        return least + bias, greatest + bias
+
+    def requantize(self, sums: np.ndarray) -> np.ndarray:
+        """The output codes for sums whose last axis is the channel."""
+        scaled = self.rescale.apply_wide(sums) if self.has_wide_sums else self.rescale.apply(sums)
+        return np.clip(scaled + self.output.zero_point, *self.activation)
+
+    @rule
+    def weights_are_int8(self) -> str | None:
+        """Weights are int8 constants."""
+        return None if self.weights.dtype == np.int8 else f"{self.weights.dtype} weights"
+
+    @rule
+    def bias_type_suits_input(self) -> str | None:
+        """The bias is int32, or int64 with int16 activations."""
+        allowed = ("int32", "int64") if self.input.dtype == "int16" else ("int32",)
+        return None if self.bias.dtype.name in allowed else f"{self.bias.dtype} with {self.input.dtype}"
+
+    @rule
+    def constants_cover_channels(self) -> str | None:
+        """There is one filter and one bias for each output channel, and one scale for each or for all."""
+        channels, scales = self.output.channels, len(self.rescale.shifts)
+        if len(self.weights) == channels and self.bias.shape == (channels,) and scales in (1, channels):
+            return None
+        return f"{len(self.weights)} filters, {self.bias.size} biases, {scales} scales, {channels} channels"
+
+    @rule
+    def rescale_is_in_range(self) -> str | None:
+        """Input scale times weight scale over output scale is not negative and is below 2^30, or below
+        2^7 with an int64 bias."""
+        if self.rescale.multipliers.min() < 0:
+            return "a negative scale"
+        largest = int(self.rescale.shifts.max())
+        return f"about 2^{largest}" if largest > (7 if self.has_wide_sums else 30) else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Conv2D(WeightedLayer, WindowLayer):
+    """Convolution: plain, grouped or depthwise. Weights are OHWI, I being the channels of one group."""
+
+    @property
+    def groups(self) -> int:
+        return self.input.channels // self.weights.shape[3]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.weights.shape[3] == 1 and self.groups > 1
+
+    @rule
+    def weights_match_window(self) -> str | None:
+        """Weights have the window's height and width, and groups divide the channels evenly."""
+        shape = self.weights.shape
+        fits = len(shape) == 4 and shape[1:3] == self.window.kernel and shape[3] > 0
+        if fits and self.input.channels % shape[3] == 0 and shape[0] % self.groups == 0:
+            return None
+        return f"OHWI weights {shape} for {self.input.channels} input channels"
+
+    @rule
+    def weights_are_symmetric(self) -> str | None:
+        """Weights have zero point 0."""
+        return f"zero point {self.weight_zero_point}" if self.weight_zero_point else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FullyConnected(WeightedLayer):
+    """Weights are (outputs, depth). The input, of any shape, is read as vectors of that depth."""
+
+    @property
+    def depth(self) -> int:
+        return self.weights.shape[1]
+
+    def reach(self, index: int) -> Reach | None:
+        return Reach() if self.input.rows == self.output.rows > 1 else None
+
+    @rule
+    def input_splits_into_vectors(self) -> str | None:
+        """The input holds one vector of the weights' depth for each output vector."""
+        vectors = self.output.size // self.output.channels
+        if self.weights.ndim == 2 and self.input.size == vectors * self.depth:
+            return None
+        return f"input {self.input.shape}, weights {self.weights.shape} and output {self.output.shape}"

@@ -1,0 +1,1 @@
+"""CPUs, boards, toolchains, and runs on QEMU or the host."""
