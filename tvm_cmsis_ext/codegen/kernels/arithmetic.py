@@ -1,0 +1,9 @@
+"""The fixed-point arithmetic that portable kernels share."""
+
+from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.unit import Unit
+
+
+def add_arithmetic(unit: Unit) -> None:
+    """Makes `clamp`, `doubling_high_multiply`, `rounding_shift`, `rescale` and `rescale_wide` available."""
+    unit.helper(render("kernels/arithmetic.c.j2"))
