@@ -1,0 +1,21 @@
+"""The half of reading a match that Relay and Relax share: plain arrays and attributes to checked layers.
+
+Wherever an array is expected, None stands for an operand that is not a constant. Attributes may be TVM's
+own integers. Whatever cannot be computed exactly raises `Unsupported`, with the rule and the value.
+"""
+
+from tvm_cmsis_ext.matching.operands import Weights, clip_codes, quantization
+from tvm_cmsis_ext.matching.pooling import pool
+from tvm_cmsis_ext.matching.requirements import Requirement
+from tvm_cmsis_ext.matching.weighted import NO_BIAS, convolution, fully_connected
+
+__all__ = [
+    "NO_BIAS",
+    "Requirement",
+    "Weights",
+    "clip_codes",
+    "convolution",
+    "fully_connected",
+    "pool",
+    "quantization",
+]
