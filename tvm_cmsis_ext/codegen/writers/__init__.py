@@ -1,0 +1,1 @@
+"""Writers of the files in the output folder."""
