@@ -1,0 +1,77 @@
+"""Shows, on QEMU, that a model touches nothing but its arena, its constants and the live stack."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.errors import TargetError
+from tvm_cmsis_ext.targets import elf
+from tvm_cmsis_ext.targets.executable import CONSTANT_SPACING, GUARD_BYTES, Executable, Probes, braced, built
+from tvm_cmsis_ext.targets.plugins import build_plugin
+from tvm_cmsis_ext.targets.runner import Execution, run_samples
+from tvm_cmsis_ext.targets.toolchain import Toolchain
+
+
+def execute_watched(
+    program: Program, inputs: Sequence[np.ndarray], toolchain: Toolchain | None = None
+) -> Execution:
+    """Like `execute`, but raises `TargetError` for a read or write of even one byte elsewhere."""
+    with built(program, toolchain, Probes(spaces_constants=True)) as executable:
+        arena = _arena(executable)
+        settings = {
+            "ARENA": braced((arena, arena + program.arena_bytes)),
+            "STACK": braced(map(executable.address, ("stack_bottom", "stack_top"))),
+            "READABLE": braced(_readable(executable)),
+            "STACK_MOVES": braced(_stack_moves(executable)),
+        }
+        execution = run_samples(executable, inputs, build_plugin(executable, "accesses", settings))
+        if (report := executable.folder / "stray.txt").exists():
+            instruction, address, size, writes = map(int, report.read_text().split())
+            raise TargetError(
+                f"{elf.function_at(executable.path, instruction)} {'writes' if writes else 'reads'} "
+                f"{size} bytes {_describe(executable, address)}"
+            )
+        return execution
+
+
+def _arena(executable: Executable) -> int:
+    return executable.address("guarded_arena") + GUARD_BYTES
+
+
+def _readable(executable: Executable) -> Iterator[tuple[int, int]]:
+    """Flash, less the gap that the linker left after each constant."""
+    start = executable.address("code_start")
+    constants = [symbol for symbol in executable.symbols if symbol.kind == "r" and symbol.size]
+    for constant, following in zip(constants, [*constants[1:], None], strict=True):
+        end = constant.address + constant.size
+        if following is None or following.address % CONSTANT_SPACING == 0:  # else they share a section
+            yield start, end
+            start = end + -end % CONSTANT_SPACING
+    yield start, max(start, executable.address("data_load"))
+
+
+def _stack_moves(executable: Executable) -> Iterator[tuple[int, str, int]]:
+    """The instructions that move sp, as harness/accesses.c takes them."""
+    for address, _, name, operands in elf.disassemble(executable.path).values():
+        if re.match(r"v?push", name) or re.search(r"\[sp, #-\d+\]!", operands):
+            yield address, "PUSH", 0
+        elif re.match(r"v?pop", name) or "[sp], #" in operands:
+            yield address, "POP", 0
+        elif operands.startswith("sp!"):
+            yield address, "PUSH" if "stm" in name else "POP", 0
+        elif step := re.fullmatch(r"(add|sub)\.?w? sp, (?:sp, )?#(\d+)", f"{name} {operands}"):
+            yield address, "ADD", int(step[2]) if step[1] == "add" else -int(step[2])
+        elif operands.startswith("sp,") and name.startswith(("add", "sub", "mov")):
+            yield address, "UNKNOWN", 0
+
+
+def _describe(executable: Executable, address: int) -> str:
+    if executable.address("stack_bottom") <= address < executable.address("stack_top"):
+        return "below the stack pointer"
+    for symbol in executable.symbols:
+        if symbol.kind == "r" and symbol.size and 0 <= address - symbol.address < symbol.size + 16:
+            return f"at offset {address - symbol.address} of {symbol.name}, a constant of {symbol.size} bytes"
+    offset = address - _arena(executable)
+    return f"at offset {offset} of an arena of {executable.program.arena_bytes} bytes"

@@ -1,0 +1,75 @@
+"""The boards that QEMU emulates, and which of them runs each CPU's code."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+MEGABYTE = 1 << 20
+
+
+class Memory(NamedTuple):
+    origin: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Board:
+    machine: str  # as QEMU names it
+    title: str
+    core: str
+    vectors: int  # the address that it boots from
+    flash: Memory  # where code and constants go: the board's largest RAM
+    ram: Memory
+
+
+_AN385 = Board(
+    "mps2-an385",
+    "MPS2 AN385",
+    "cortex-m3",
+    vectors=0,
+    flash=Memory(0x21000000, 16 * MEGABYTE),
+    ram=Memory(0x20000000, 4 * MEGABYTE),
+)
+_AN386 = replace(_AN385, machine="mps2-an386", title="MPS2 AN386", core="cortex-m4")
+_AN500 = replace(
+    _AN385,
+    machine="mps2-an500",
+    title="MPS2 AN500",
+    core="cortex-m7",
+    flash=Memory(0x60000000, 16 * MEGABYTE),
+)
+_AN505 = Board(
+    "mps2-an505",
+    "MPS2 AN505",
+    "cortex-m33",
+    vectors=0x10000000,
+    flash=Memory(0x80000000, 16 * MEGABYTE),
+    ram=Memory(0x38000000, 4 * MEGABYTE),
+)
+_AN547 = Board(
+    "mps3-an547",
+    "Corstone-300",
+    "cortex-m55",
+    vectors=0,
+    flash=Memory(0x60000000, 256 * MEGABYTE),
+    ram=Memory(0x21000000, 4 * MEGABYTE),
+)
+
+BOARDS = {
+    "cortex-m0": _AN385,
+    "cortex-m0plus": _AN385,
+    "cortex-m3": _AN385,
+    "cortex-m4": _AN386,
+    "cortex-m7": _AN500,
+    "cortex-m33": _AN505,
+    "cortex-m55": _AN547,
+    "cortex-m85": _AN547,
+}
+
+
+def describe_target(core: str) -> str:
+    """Where a core's code runs, in words."""
+    if core not in BOARDS:
+        return "this machine"
+    board = BOARDS[core]
+    stand_in = "" if board.core == core else f", whose {board.core} stands in for the {core}"
+    return f"{board.title} (QEMU {board.machine}){stand_in}"

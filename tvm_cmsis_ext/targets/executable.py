@@ -1,0 +1,147 @@
+"""Links a compiled model with the harness."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from string import Template
+
+from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.errors import TargetError
+from tvm_cmsis_ext.targets import elf
+from tvm_cmsis_ext.targets.boards import BOARDS, Board
+from tvm_cmsis_ext.targets.cpu import Isa
+from tvm_cmsis_ext.targets.process import call, failure, start
+from tvm_cmsis_ext.targets.toolchain import Toolchain
+
+HARNESS = Path(__file__).with_name("harness")
+CONSTANT_SPACING = 512
+GUARD_BYTES = 256  # on each side of the arena
+_SPARE_STACK_BYTES = 16384  # beyond the model's own bound, so that an excess is measured and does no harm
+_EMPTY_MODEL = """#include "job.h"
+int MODEL(init)(void *arena) { return 0; }
+int MODEL(run)(void *arena) { return 0; }
+void *MODEL(input)(void *arena, int index) { return arena; }
+void *MODEL(output)(void *arena, int index) { return arena; }
+"""
+
+
+def braced(values: Iterable[object]) -> str:
+    """A C initializer; a tuple among the values becomes one too."""
+    return "{" + ", ".join(braced(v) if isinstance(v, tuple) else str(v) for v in values) + "}"
+
+
+def defines(macros: Mapping[str, object]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+
+
+@dataclass(frozen=True)
+class Probes:
+    """What an instrument adds to a build."""
+
+    hooks: str = ""  # C that comes before the model's sources
+    spaces_constants: bool = False  # leaves gaps between them, so that a read past one shows
+
+
+@dataclass(frozen=True)
+class Executable:
+    """Every tool runs in `folder` on plain relative names, so no user's path needs quoting."""
+
+    program: Program
+    toolchain: Toolchain
+    folder: Path
+
+    @property
+    def board(self) -> Board | None:
+        return BOARDS.get(self.program.cpu.core)
+
+    @property
+    def path(self) -> Path:
+        return self.folder / "model.elf"
+
+    @cached_property
+    def symbols(self) -> list[elf.Symbol]:
+        return elf.symbols(self.path)
+
+    def address(self, name: str) -> int:
+        return next(symbol.address for symbol in self.symbols if symbol.name == name)
+
+    def footprint(self) -> elf.Footprint:
+        """What the model adds to a program, its share of the C library included."""
+        (self.folder / "empty.c").write_text(_EMPTY_MODEL)
+        self._link(["empty.c"], "empty.elf")
+        whole, empty = elf.footprint(self.path), elf.footprint(self.folder / "empty.elf")
+        return elf.Footprint(whole.flash_bytes - empty.flash_bytes, whole.static_bytes - empty.static_bytes)
+
+    def build(self, probes: Probes) -> None:
+        for name, text in self.program.files.items():
+            (self.folder / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / "model" / name).write_text(text, encoding="utf-8")
+        (self.folder / "job.h").write_text(self._job())
+        (self.folder / "hooks.h").write_text(probes.hooks)
+        if self.board:
+            (self.folder / "link.ld").write_text(self._linker_script(self.board, probes))
+        sources = [name for name in self.program.files if name.endswith((".c", ".S"))]
+        objects = [f"{index}.o" for index in range(len(sources))]
+        compiler = self.toolchain.compile_command(self.program.cpu)
+        for source, target in zip(sources, objects, strict=True):
+            hooks = ["-include", "hooks.h"] if source.endswith(".c") else []
+            call(*compiler, *hooks, "-c", f"model/{source}", "-o", target, cwd=self.folder)
+        self._link(objects, self.path.name)
+
+    def _job(self) -> str:
+        program = self.program
+        return f'#include "model/{program.name}.h"\n' + defines(
+            {
+                "MODEL(function)": f"{program.name}_##function",
+                "ARENA_BYTES": f"{program.name.upper()}_ARENA_BYTES",
+                "GUARD_BYTES": GUARD_BYTES,
+                "INPUTS": len(program.graph.inputs),
+                "OUTPUTS": len(program.graph.outputs),
+                "INPUT_BYTES": braced([*(tensor.nbytes for tensor in program.graph.inputs), 0]),
+                "OUTPUT_BYTES": braced([*(tensor.nbytes for tensor in program.graph.outputs), 0]),
+                **({"SANITIZED": 1} if self.toolchain.sanitize and not self.board else {}),
+            }
+        )
+
+    def _linker_script(self, board: Board, probes: Probes) -> str:
+        return Template((HARNESS / "link.ld").read_text()).substitute(
+            vectors=board.vectors,
+            flash_origin=board.flash.origin,
+            flash_size=board.flash.size,
+            ram_origin=board.ram.origin,
+            ram_size=board.ram.size,
+            stack_bytes=self.program.stack_bytes // 16 * 16 + _SPARE_STACK_BYTES,
+            constant_spacing=f"SUBALIGN({CONSTANT_SPACING})" if probes.spaces_constants else "",
+        )
+
+    def _link(self, objects: list[str], target: str) -> None:
+        cpu, toolchain = self.program.cpu, self.toolchain
+        bare_metal = [HARNESS / "cortex_m.c", "-nostartfiles", "-Tlink.ld", "-Wl,--gc-sections"]
+        platform = [HARNESS / "host.c"] if cpu.isa is Isa.HOST else bare_metal
+        harness = ["-O1", "-I.", *toolchain.include_flags, HARNESS / "samples.c", *platform]
+        command = [*toolchain.link_command(cpu), *harness, *objects, *toolchain.library_flags]
+        done = start(*command, "-o", target, cwd=self.folder)
+        if self.board and (excess := re.search(r"region .(FLASH|RAM). overflowed by (\d+)", done.stderr)):
+            size = (self.board.ram if excess[1] == "RAM" else self.board.flash).size
+            advice = "Try --ram min, or --cpu host." if excess[1] == "RAM" else "Try --cpu host."
+            raise TargetError(
+                f"the model is too big for {self.board.title}: it needs {int(excess[2]):,} bytes more than "
+                f"the board's {size:,} of {excess[1].replace('FLASH', 'flash')}. {advice}"
+            )
+        if done.returncode:
+            raise failure("linking failed", done.stderr)
+
+
+@contextmanager
+def built(
+    program: Program, toolchain: Toolchain | None, probes: Probes | None = None
+) -> Iterator[Executable]:
+    """The linked program, in a folder that lasts as long as the `with` block."""
+    with tempfile.TemporaryDirectory(prefix="tvm-cmsis-") as folder:
+        executable = Executable(program, toolchain or Toolchain(), Path(folder))
+        executable.build(probes or Probes())
+        yield executable

@@ -1,0 +1,56 @@
+/* Runs the model on each sample. in.bin holds their number, then their inputs;
+ * out.bin gets their outputs, then the stack that they used. */
+#include <string.h>
+
+#include "platform.h"
+
+#ifdef SANITIZED
+#include <sanitizer/asan_interface.h>
+#endif
+
+enum { GUARD_VALUE = 0xA5 };
+
+uint8_t guarded_arena[GUARD_BYTES + ARENA_BYTES + GUARD_BYTES] __attribute__((aligned(16)));
+static uint8_t *const arena = guarded_arena + GUARD_BYTES;
+
+static void prepare_memory(void) {
+    memset(guarded_arena, GUARD_VALUE, sizeof guarded_arena);
+    uint32_t garbage = 1;
+    for (uint32_t i = 0; i < ARENA_BYTES; i++) {
+        garbage = garbage * 1664525 + 1013904223;
+        arena[i] = garbage >> 24;
+    }
+#ifdef SANITIZED
+    __asan_poison_memory_region(guarded_arena, GUARD_BYTES);
+    __asan_poison_memory_region(arena + ARENA_BYTES, GUARD_BYTES);
+#endif
+}
+
+__attribute__((no_sanitize_address)) static int guards_are_intact(void) {
+    for (int i = 0; i < GUARD_BYTES; i++)
+        if (guarded_arena[i] != GUARD_VALUE || arena[ARENA_BYTES + i] != GUARD_VALUE) return 0;
+    return 1;
+}
+
+/* For a build whose layer hooks call it: saves a piece of a layer's output to layers.bin. */
+void record_layer(uint32_t layer, const void *data, uint32_t offset, uint32_t bytes) {
+    uint32_t header[] = {layer, offset, bytes};
+    write_file(LAYERS_FILE, header, sizeof header);
+    write_file(LAYERS_FILE, data, bytes);
+}
+
+int run_samples(void) {
+    static const uint32_t input_bytes[] = INPUT_BYTES, output_bytes[] = OUTPUT_BYTES;
+    uint32_t samples, stack_bytes = 0;
+    read_input(&samples, sizeof samples);
+    prepare_memory();
+    if (MODEL(init)(arena)) return INIT_FAILED;
+    while (samples--) {
+        for (int i = 0; i < INPUTS; i++) read_input(MODEL(input)(arena, i), input_bytes[i]);
+        if (run_model(arena, &stack_bytes)) return RUN_FAILED;
+        if (!guards_are_intact()) return ARENA_OVERRUN;
+        for (int i = 0; i < OUTPUTS; i++) write_file(OUTPUTS_FILE, MODEL(output)(arena, i), output_bytes[i]);
+    }
+    write_file(OUTPUTS_FILE, &stack_bytes, sizeof stack_bytes);
+    return SUCCESS;
+}

@@ -1,0 +1,143 @@
+"""Measures what a compiled model costs on QEMU, layer by layer."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.targets import elf
+from tvm_cmsis_ext.targets.cycles import TIMINGS, block_cycles
+from tvm_cmsis_ext.targets.executable import Executable, Probes, braced, built, defines
+from tvm_cmsis_ext.targets.plugins import build_plugin
+from tvm_cmsis_ext.targets.runner import Execution, run_samples
+from tvm_cmsis_ext.targets.toolchain import Toolchain
+
+_MARK = "layer_mark_"
+
+
+@dataclass
+class Cost:
+    instructions: int = 0
+    cycles: int = 0  # estimated
+    flash_bytes: int = 0  # code or a constant that layers share counts for the first of them
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The cost of one inference, on the first sample."""
+
+    layers: list[Cost]  # in the order of `Program.schedule`
+    rest: Cost  # what runs between layers, and flash that is no layer's
+    flash_bytes: int
+    arena_bytes: int
+    static_bytes: int
+    stack_bytes: int  # measured, over all samples
+
+    @property
+    def instructions(self) -> int:
+        return sum(cost.instructions for cost in (*self.layers, self.rest))
+
+    @property
+    def cycles(self) -> int:
+        return sum(cost.cycles for cost in (*self.layers, self.rest))
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.arena_bytes + self.static_bytes + self.stack_bytes
+
+
+class _Edge(NamedTuple):
+    """A line of harness/trace.c's output: how often one block of instructions ran after another."""
+
+    layer: int
+    previous_address: int
+    previous_length: int
+    address: int
+    length: int
+    times: int
+
+
+def profile(
+    program: Program, inputs: Sequence[np.ndarray], toolchain: Toolchain | None = None
+) -> tuple[Execution, Profile]:
+    """Like `execute`, with a profile. Not for the host, which has no cycle model."""
+    with built(program, toolchain, Probes(hooks=_marking_hooks(program))) as executable:
+        marks = _marks(executable)
+        settings = {"MARKS": braced(marks), "BETWEEN_LAYERS": len(program.schedule)}
+        plugin = build_plugin(executable, "trace", settings)
+        execution = run_samples(executable, [values[:1] for values in inputs], plugin)
+        lines = (executable.folder / "edges.txt").read_text().splitlines()
+        edges = sorted(_Edge(*map(int, line.split())) for line in lines)
+        if inputs and len(inputs[0]) > 1:  # these run faster unwatched
+            execution = run_samples(executable, inputs)
+        *layers, rest = _price(executable, edges)
+        _attribute_flash(executable, edges, layers)
+        flash_bytes, static_bytes = executable.footprint()
+    rest.flash_bytes = max(flash_bytes - sum(cost.flash_bytes for cost in layers), 0)
+    stack_bytes = execution.stack_bytes or 0
+    return execution, Profile(layers, rest, flash_bytes, program.arena_bytes, static_bytes, stack_bytes)
+
+
+def _marking_hooks(program: Program) -> str:
+    """Each hook leaves a label and no instruction. Symbols alone would not tell layers apart: they
+    share routines, and the compiler merges functions that are alike."""
+    mark = f'__asm volatile("{_MARK}%c0_%=:" :: "i"({{}}))'
+    prefix = f"{program.name.upper()}_LAYER"
+    between_layers = len(program.schedule)
+    return defines(
+        {f"{prefix}_BEGIN(layer)": mark.format("layer"), f"{prefix}_END(layer)": mark.format(between_layers)}
+    )
+
+
+def _marks(executable: Executable) -> list[tuple[int, int]]:
+    """(address, layer) in order; at one address, a beginning follows an end."""
+    between_layers = len(executable.program.schedule)
+    marks = [
+        (symbol.address, int(symbol.name.removeprefix(_MARK).split("_")[0]))
+        for symbol in executable.symbols
+        if symbol.name.startswith(_MARK)
+    ]
+    marks.append((executable.address("watch_start"), between_layers))
+    return sorted(marks, key=lambda mark: (mark[0], mark[1] != between_layers, mark[1]))
+
+
+def _price(executable: Executable, edges: list[_Edge]) -> list[Cost]:
+    """The cost of each layer, then of what runs between them."""
+    code, timing = elf.disassemble(executable.path), TIMINGS[executable.program.cpu.core]
+
+    @cache
+    def block(address: int, length: int) -> list[elf.Instruction]:
+        found = [code[address]]
+        while len(found) < length:
+            found.append(code[found[-1].address + found[-1].size])
+        return found
+
+    costs = [Cost() for _ in range(len(executable.program.schedule) + 1)]
+    for edge in edges:
+        previous, this = block(edge.previous_address, edge.previous_length), block(edge.address, edge.length)
+        costs[edge.layer].instructions += edge.times * edge.length
+        costs[edge.layer].cycles += edge.times * block_cycles(previous, this, timing)
+    return costs
+
+
+def _attribute_flash(executable: Executable, edges: list[_Edge], costs: list[Cost]) -> None:
+    """Gives each layer its constants, and the functions that it is the first to run."""
+    functions = [symbol for symbol in executable.symbols if symbol.kind == "t" and symbol.size]
+    starts = [function.address for function in functions]
+
+    def holder(address: int) -> elf.Symbol:
+        return functions[bisect_right(starts, address) - 1]
+
+    callers = [address for address, _ in _marks(executable)]
+    in_the_harness = [symbol.address for symbol in functions if symbol.name in ("memcpy", "memset")]
+    counted = set(map(holder, callers + in_the_harness))
+    for entry, cost in zip(executable.program.schedule, costs, strict=True):
+        cost.flash_bytes = entry.constant_bytes
+    for edge in edges:
+        if edge.layer < len(costs) and (function := holder(edge.address)) not in counted:
+            counted.add(function)
+            costs[edge.layer].flash_bytes += function.size

@@ -1,0 +1,98 @@
+"""Runs a compiled model on QEMU or the host."""
+
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.errors import TargetError
+from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.targets import elf
+from tvm_cmsis_ext.targets.executable import Executable, built
+from tvm_cmsis_ext.targets.process import failure, start
+from tvm_cmsis_ext.targets.toolchain import Toolchain
+
+QEMU = "qemu-system-arm"
+_CPU_FAULT = 13
+_FAILURES = {  # the exit statuses of harness/platform.h
+    10: "the model's init function returned an error",
+    11: "the model's run function returned an error",
+    12: "the model wrote outside its arena",
+}
+_FAULT_CAUSES = {  # by bit of the Configurable Fault Status Register
+    9: "an access to memory that does not exist",
+    16: "an undefined instruction",
+    19: "a floating-point or Helium instruction that the CPU lacks",
+    24: "an unaligned access",
+}
+_SLOWEST_CYCLES_A_SECOND = 1e6  # far below QEMU's speed on a busy machine
+
+
+@dataclass(frozen=True)
+class Execution:
+    outputs: list[np.ndarray]  # each with a leading axis of samples
+    stack_bytes: int | None  # measured; None on the host
+
+
+def execute(
+    program: Program,
+    inputs: Sequence[np.ndarray],
+    toolchain: Toolchain | None = None,
+    timeout: float | None = None,
+) -> Execution:
+    """Builds `program` and runs it on each sample. Each of `inputs` has a leading axis of samples.
+
+    The arena starts full of garbage, between guard bytes, and is not cleared between samples.
+    """
+    with built(program, toolchain) as executable:
+        return run_samples(executable, inputs, timeout=timeout)
+
+
+def run_samples(
+    executable: Executable,
+    inputs: Sequence[np.ndarray],
+    plugin: str | None = None,
+    timeout: float | None = None,
+) -> Execution:
+    program, samples = executable.program, len(inputs[0]) if inputs else 1
+    records = np.empty(samples, _record_type(program.graph.inputs))
+    for name, tensor, values in zip(records.dtype.names or (), program.graph.inputs, inputs, strict=True):
+        records[name] = values.astype(tensor.dtype, casting="equiv").reshape(samples, *tensor.shape)
+    (executable.folder / "in.bin").write_bytes(np.uint32(samples).tobytes() + records.tobytes())
+    cycles = samples * sum(entry.kernel.cycles(entry.layer.output.rows) for entry in program.schedule)
+    _launch(executable, plugin, timeout or 60 + cycles / _SLOWEST_CYCLES_A_SECOND)
+    written = (executable.folder / "out.bin").read_bytes()
+    results = np.frombuffer(written[:-4], _record_type(program.graph.outputs))
+    stack_bytes = int.from_bytes(written[-4:], "little") if executable.board else None
+    return Execution([results[name].copy() for name in results.dtype.names or ()], stack_bytes)
+
+
+def _record_type(tensors: Sequence[Tensor]) -> np.dtype:
+    """One sample: the tensors back to back."""
+    return np.dtype([(str(index), tensor.dtype, tensor.shape) for index, tensor in enumerate(tensors)])
+
+
+def _launch(executable: Executable, plugin: str | None, timeout: float) -> None:
+    command: list[object] = [executable.path]
+    if executable.board:
+        command = [QEMU, "-M", executable.board.machine, "-display", "none", "-nic", "none", "-semihosting"]
+        command += ["-kernel", executable.path.name, *(["-plugin", plugin] if plugin else [])]
+    try:
+        done = start(*command, cwd=executable.folder, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise TargetError(f"the model hangs: it was stopped after {timeout:.0f} seconds") from None
+    if done.returncode == _CPU_FAULT:
+        raise TargetError(_describe_fault(executable))
+    if done.returncode in _FAILURES:
+        raise TargetError(_FAILURES[done.returncode])
+    if done.returncode:
+        what = QEMU if executable.board else "the model"
+        raise failure(f"{what} stopped with status {done.returncode}", done.stderr)
+
+
+def _describe_fault(executable: Executable) -> str:
+    address, status = map(int, np.fromfile(executable.folder / "fault.bin", "<u4"))
+    causes = "".join(f": {cause}" for bit, cause in _FAULT_CAUSES.items() if status >> bit & 1)
+    return f"a CPU fault in {elf.function_at(executable.path, address)}{causes}"

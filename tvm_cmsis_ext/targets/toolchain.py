@@ -1,0 +1,76 @@
+"""How generated code is compiled and linked."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tvm_cmsis_ext.errors import TargetError
+from tvm_cmsis_ext.targets.boards import BOARDS
+from tvm_cmsis_ext.targets.cpu import Cpu, Isa
+from tvm_cmsis_ext.targets.process import missing, start
+
+ARM_GCC = "arm-none-eabi-gcc"
+SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+_CORES_WITHOUT_FPU = ("cortex-m0", "cortex-m0plus", "cortex-m3")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: str = "gcc"  # gcc, or the command of a clang, such as clang-19
+    optimization: str = "2"  # what follows -O
+    float_abi: str | None = None  # by default hard, if the core has an FPU
+    flags: tuple[str, ...] = ()  # for the model's sources only
+    includes: tuple[Path, ...] = ()
+    libraries: tuple[Path, ...] = ()
+    sanitize: bool = False  # AddressSanitizer and UBSan, on the host
+
+    def __post_init__(self) -> None:
+        for folder in self.includes:
+            if not Path(folder).is_dir():
+                raise TargetError(f"the include folder {folder} does not exist")
+        for library in self.libraries:
+            if not Path(library).is_file():
+                raise TargetError(f"the library {library} does not exist")
+
+    def compile_command(self, cpu: Cpu) -> list[str]:
+        """Compiles the model's sources."""
+        if self.compiler == "gcc" or cpu.isa is Isa.HOST:
+            command = self.link_command(cpu)
+        else:
+            target = ["--target=arm-none-eabi", f"-isystem{_newlib_headers()}", "-fshort-enums"]
+            command = [self.compiler, *target, *self._machine_flags(cpu)]
+        sections = ["-ffunction-sections", "-fdata-sections"]
+        return [*command, f"-O{self.optimization}", *sections, *self.include_flags, *self.flags]
+
+    def link_command(self, cpu: Cpu) -> list[str]:
+        """Compiles the harness, and links. For Arm that is always gcc, which brings the C library."""
+        if cpu.isa is not Isa.HOST:
+            _newlib_headers()
+            return [ARM_GCC, *self._machine_flags(cpu)]
+        return ["cc" if self.compiler == "gcc" else self.compiler, *(SANITIZERS if self.sanitize else ())]
+
+    @property
+    def include_flags(self) -> list[str]:
+        return [f"-I{Path(folder).resolve()}" for folder in self.includes]
+
+    @property
+    def library_flags(self) -> list[str]:
+        return [*(str(Path(library).resolve()) for library in self.libraries), "-lm"]
+
+    def _machine_flags(self, cpu: Cpu) -> list[str]:
+        # An M85 has the instructions of an M55, and gcc knows its name only from version 13.
+        name = cpu.name.replace("cortex-m85", BOARDS["cortex-m85"].core)
+        float_abi = self.float_abi or ("soft" if cpu.core in _CORES_WITHOUT_FPU else "hard")
+        if float_abi == "soft" and cpu.isa is Isa.HELIUM:
+            float_abi = "softfp"  # the same calling convention; plain soft switches Helium off
+        return [f"-mcpu={name}", "-mthumb", f"-mfloat-abi={float_abi}"]
+
+
+@cache
+def _newlib_headers() -> str:
+    """Where gcc's C library keeps its headers. Debian packages it apart from the compiler."""
+    done = start(ARM_GCC, "-E", "-include", "newlib.h", "-xc", "-")
+    if not (header := re.search(r'"(.*)/newlib\.h"', done.stdout)):
+        raise missing(f"{ARM_GCC}'s C library")
+    return header[1]
