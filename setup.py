@@ -16,8 +16,14 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["tvm_cmsis_ext*"]),
-    package_data={"": ["*.j2"], "tvm_cmsis_ext": ["py.typed", "targets/harness/*"]},
-    install_requires=["apache-tvm>=0.27,<0.28", "jinja2>=3.1", "numpy>=1.26", "tflite>=2.18"],
+    package_data={"": ["*.j2", "*.css"], "tvm_cmsis_ext": ["py.typed", "targets/harness/*"]},
+    install_requires=[
+        "apache-tvm>=0.27,<0.28",
+        "jinja2>=3.1",
+        "numpy>=1.26",
+        "tflite>=2.18",
+        "typing-extensions",
+    ],
     extras_require={"onnx": ONNX, "nnef": NNEF, "check": CHECK},
-    entry_points={"console_scripts": ["tvm-cmsis = tvm_cmsis_ext.cli:main"]},
+    entry_points={"console_scripts": ["tvm-cmsis = tvm_cmsis_ext.cli:console"]},
 )

@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.errors import TargetError
-from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.samples import from_raw, to_raw
 from tvm_cmsis_ext.targets import elf
 from tvm_cmsis_ext.targets.executable import Executable, built
 from tvm_cmsis_ext.targets.process import failure, start
@@ -57,21 +57,13 @@ def run_samples(
     timeout: float | None = None,
 ) -> Execution:
     program, samples = executable.program, len(inputs[0]) if inputs else 1
-    records = np.empty(samples, _record_type(program.graph.inputs))
-    for name, tensor, values in zip(records.dtype.names or (), program.graph.inputs, inputs, strict=True):
-        records[name] = values.astype(tensor.dtype, casting="equiv").reshape(samples, *tensor.shape)
-    (executable.folder / "in.bin").write_bytes(np.uint32(samples).tobytes() + records.tobytes())
+    data = to_raw(inputs, program.graph.inputs)
+    (executable.folder / "in.bin").write_bytes(samples.to_bytes(4, "little") + data)
     cycles = samples * sum(entry.kernel.cycles(entry.layer.output.rows) for entry in program.schedule)
     _launch(executable, plugin, timeout or 60 + cycles / _SLOWEST_CYCLES_A_SECOND)
     written = (executable.folder / "out.bin").read_bytes()
-    results = np.frombuffer(written[:-4], _record_type(program.graph.outputs))
     stack_bytes = int.from_bytes(written[-4:], "little") if executable.board else None
-    return Execution([results[name].copy() for name in results.dtype.names or ()], stack_bytes)
-
-
-def _record_type(tensors: Sequence[Tensor]) -> np.dtype:
-    """One sample: the tensors back to back."""
-    return np.dtype([(str(index), tensor.dtype, tensor.shape) for index, tensor in enumerate(tensors)])
+    return Execution(from_raw(written[:-4], program.graph.outputs), stack_bytes)
 
 
 def _launch(executable: Executable, plugin: str | None, timeout: float) -> None:

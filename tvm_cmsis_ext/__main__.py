@@ -1,0 +1,3 @@
+from tvm_cmsis_ext.cli import console
+
+console()

@@ -1,0 +1,168 @@
+"""Compile, run and inspect a model file or a TVM module. The command line is a thin shell over these."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from typing_extensions import Unpack
+
+from tvm_cmsis_ext import frontend, importers, passes
+from tvm_cmsis_ext import samples as sample_data
+from tvm_cmsis_ext.checking import REFERENCES, Check, Tracer, check_outputs
+from tvm_cmsis_ext.codegen.program import Program, generate
+from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.layers import Graph
+from tvm_cmsis_ext.targets import profile as profiler
+from tvm_cmsis_ext.targets.cpu import DEFAULT_CPU, Cpu, Isa
+from tvm_cmsis_ext.targets.recording import record_layers
+from tvm_cmsis_ext.targets.runner import execute
+from tvm_cmsis_ext.targets.toolchain import Toolchain
+
+Model = Any  # a path, or a Relay or Relax tvm.IRModule
+CHECKED_SAMPLES = 8
+
+
+class Options(TypedDict, total=False):
+    """What `compile`, `run` and `inspect` take by keyword."""
+
+    name: str  # the prefix of the C names
+    kernels: str  # "generated" or "cmsis-nn"
+    ram: int | str | None  # bytes, such as 65536, "64k" or "1M", or "min"
+    input_shapes: Mapping[str | int, Sequence[int]] | None  # for a file, by an input's name or position
+    params: Mapping[str, Any] | None  # for a module, the constants to bind
+    remove_dead_filters: bool
+    progress: Callable[[str], None]  # is told each stage as it starts
+
+
+@dataclass(frozen=True)
+class Run:
+    """Arrays have a leading axis of samples, unless there is one sample and it was given without."""
+
+    program: Program
+    inputs: list[np.ndarray]  # as the model got them
+    outputs: list[np.ndarray]
+    profile: profiler.Profile | None  # None on the host
+    check: Check | None
+
+
+def inspect(model: Model, **options: Unpack[Options]) -> Graph:
+    """The model as layers, before any rewrite. What is not offloaded is a `Fallback`, with its reason."""
+    if unknown := sorted(set(options) - Options.__optional_keys__):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    _announce("Reading the model", options)
+    if isinstance(model, str | Path):
+        model = importers.load(model, options.get("input_shapes"))
+    _announce("Partitioning", options)
+    return frontend.lower(model, options.get("params"))
+
+
+def compile(
+    model: Model, cpu: str = DEFAULT_CPU, output: str | Path | None = None, **options: Unpack[Options]
+) -> Program:
+    """Generates the model's sources, and writes them into the folder `output` if one is given."""
+    target = Cpu.parse(cpu)
+    program = _generate(inspect(model, **options), target, options)
+    if output is not None:
+        program.write(output)
+    return program
+
+
+def run(
+    model: Model,
+    cpu: str = DEFAULT_CPU,
+    inputs: sample_data.Inputs | None = None,
+    *,
+    samples: int | None = None,
+    seed: int = 0,
+    toolchain: Toolchain | None = None,
+    profile: bool = True,
+    check: bool = False,
+    **options: Unpack[Options],
+) -> Run:
+    """Compiles the model and runs it on QEMU or the host: on `inputs`, or else on seeded samples."""
+    target = Cpu.parse(cpu)
+    reference = _reference_for(model) if check else None
+    if options.get("kernels") == "cmsis-nn" and not (
+        toolchain and toolchain.includes and toolchain.libraries
+    ):
+        raise Error("running CMSIS-NN's kernels needs your build of it: give --include DIR and --link LIB.a")
+    graph = inspect(model, **options)
+    if inputs is None:
+        count = samples if samples is not None else CHECKED_SAMPLES if check else 1
+        arrays, has_sample_axis = sample_data.seeded(graph, count, seed)
+    else:
+        arrays, has_sample_axis = sample_data.given(graph, inputs)
+    program = _generate(graph, target, options)
+
+    _announce(f"Building and running for {target.name}", options)
+    costs = verdict = None
+    if profile and target.isa is not Isa.HOST:
+        execution, costs = profiler.profile(program, arrays, toolchain)
+    else:
+        execution = execute(program, arrays, toolchain)
+    if reference:
+        _announce(f"Checking against {reference.title}", options)
+        trace = _tracer(graph, target, toolchain, options)
+        verdict = check_outputs(reference, Path(model), arrays, execution.outputs, trace)
+
+    def as_given(tensors: list[np.ndarray]) -> list[np.ndarray]:
+        return tensors if has_sample_axis else [values[0, ...] for values in tensors]
+
+    return Run(program, as_given(arrays), as_given(execution.outputs), costs, verdict)
+
+
+def parse_ram(ram: int | str | None) -> int | str | None:
+    """A number of bytes, or "min". k is 1024 and M is 1024 k, as in a linker script."""
+    if not isinstance(ram, str):
+        return ram
+    if ram.lower() == "min":
+        return "min"
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([km])i?)?b?", ram.strip().lower())):
+        raise Error(f"cannot read the RAM size {ram!r}: give bytes, such as 20000, 64k or 1M, or min")
+    return int(float(size[1]) * {None: 1, "k": 1 << 10, "m": 1 << 20}[size[2]])
+
+
+def _announce(stage: str, options: Options) -> None:
+    if "progress" in options:
+        options["progress"](stage)
+
+
+def _generate(graph: Graph, cpu: Cpu, options: Options) -> Program:
+    _announce("Planning and generating code", options)
+    graph = passes.optimize(graph, remove_dead_filters=options.get("remove_dead_filters", True))
+    name, kernels = options.get("name", "model"), options.get("kernels", "generated")
+    return generate(graph, cpu, name, kernels, parse_ram(options.get("ram")))
+
+
+def _reference_for(model: Model) -> Any:
+    suffix = Path(model).suffix.lower() if isinstance(model, str | Path) else ".json"
+    if suffix in (".json", ".relay", ".txt"):
+        raise Error("only a TFLite, ONNX or NNEF file can be checked: a TVM module has no runtime of its own")
+    return REFERENCES.get(suffix[1:], REFERENCES["nnef"])
+
+
+def _tracer(graph: Graph, cpu: Cpu, toolchain: Toolchain | None, options: Options) -> Tracer:
+    """Records the layers whose outputs the passes leave as the model file has them."""
+
+    @cache
+    def program() -> Program:
+        ram = "min" if options.get("ram") else None  # with its dead filters, it may not fit the same budget
+        return _generate(graph, cpu, {**options, "remove_dead_filters": False, "ram": ram})
+
+    def signature(layer: Any) -> tuple[object, ...]:
+        return layer.label, layer.output.size, layer.output.dtype, layer.output.quantization
+
+    def trace(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        original = {signature(layer) for layer in graph.layers if layer.label}
+        recorded = record_layers(program(), [values[None] for values in inputs], toolchain)
+        return {
+            entry.layer.label: values[0]
+            for entry, values in zip(program().schedule, recorded, strict=True)
+            if signature(entry.layer) in original
+        }
+
+    return trace

@@ -1,0 +1,117 @@
+"""The grammar of the command line. It imports nothing slow, so that --help is quick."""
+
+import argparse
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.targets.cpu import CORES, DEFAULT_CPU
+
+
+class UsageError(Error):
+    """The command line is malformed."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(parser.prog, metadata.version("tvm-cmsis-ext"))
+        parser.exit()
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="tvm-cmsis", description="Compiles quantized neural networks for Arm Cortex-M.")
+    top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        _add_model_options(subparser)
+        return subparser
+
+    compiler = command("compile", "write a model as C and assembly")
+    compiler.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write"
+    )
+    _add_code_options(compiler)
+    runner = command("run", "run a model on QEMU or the host, and show what it costs")
+    _add_code_options(runner)
+    _add_run_options(runner)
+    command("inspect", "list a model's layers, and why any is not offloaded")
+    return top
+
+
+def _add_model_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add(
+        "model", type=Path, help="a .tflite or .onnx file, an NNEF folder or archive, or a saved Relay module"
+    )
+    add("--input-shape", type=_input_shape, action="append", default=[], metavar="[NAME=]1,96,96,3",
+        help="the shape of an input with a dynamic dimension; repeat it for several")  # fmt: skip
+    add("--json", action="store_true", help="print the result, or the error, as JSON")
+    add("--traceback", action="store_true", help="show where an error came from")
+
+
+def _add_code_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("code").add_argument
+    add("--cpu", default=DEFAULT_CPU, help=f"{', '.join(CORES)}; also with +nomve or +nodsp (%(default)s)")
+    add("--name", default="model", help="the prefix of the files and of the C names (%(default)s)")
+    add(
+        "--kernels",
+        choices=("generated", "cmsis-nn"),
+        default="generated",
+        help="whose kernels (%(default)s)",
+    )
+    add("--ram", metavar="BYTES|min", help="the RAM to fit into, stack included, such as 64k or 1M")
+    add("--report", type=Path, metavar="FILE.html", help="write a page of cycles, arena and flash by layer")
+
+
+def _add_run_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("data").add_argument
+    add("--input", type=Path, action="append", metavar="FILE",
+        help=".npy, .npz or raw .bin, with one sample or many; one file for all inputs, or one for each")  # fmt: skip
+    add(
+        "--samples",
+        type=int,
+        metavar="N",
+        help="how many seeded samples, without --input (1; 8 with --check)",
+    )
+    add("--seed", type=int, default=0, help="the seed of those samples (%(default)s)")
+    add("-o", "--output", type=Path, metavar="FILE", help="save the outputs as .npy, .npz or raw .bin")
+    add("--check", action="store_true", help="compare with the format's own runtime, and fail if it differs")
+    add("--clock", type=_megahertz, metavar="MHZ", help="also give the estimated time at this clock")
+    add = command.add_argument_group("build").add_argument
+    add("--cc", default="gcc", help="gcc, or a clang such as clang-19 (%(default)s)")
+    add(
+        "-O",
+        dest="optimization",
+        choices=("0", "1", "2", "3", "s"),
+        default="2",
+        help="the level (%(default)s)",
+    )
+    add("--include", type=Path, action="append", default=[], metavar="DIR", help="CMSIS-NN's Include folder")
+    add(
+        "--link", type=Path, action="append", default=[], metavar="LIB.a", help="CMSIS-NN, built for this CPU"
+    )
+
+
+def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """An input's name, which may be empty, and its shape."""
+    name, _, shape = text.rpartition("=")
+    lengths = re.split(r"\s*[,x]\s*", shape.strip("()[], "))
+    if not all(length.isdecimal() and int(length) for length in lengths):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1,96,96,3 or image=1,96,96,3")
+    return name, tuple(map(int, lengths))
+
+
+def _megahertz(text: str) -> float:
+    number = re.fullmatch(r"(\d+\.?\d*) ?(m|mhz)?", text.lower())
+    if not number or not 0 < float(number[1]) < 10_000:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a clock in MHz, such as 80")
+    return float(number[1])

@@ -1,0 +1,91 @@
+"""What each command does with its arguments."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from tvm_cmsis_ext import api, samples
+from tvm_cmsis_ext.cli.arguments import UsageError
+from tvm_cmsis_ext.reports import page, summary, text
+from tvm_cmsis_ext.targets.toolchain import Toolchain
+
+Progress = Callable[[str], None]
+
+
+class Outcome(NamedTuple):
+    facts: summary.Summary
+    text: str
+    succeeded: bool = True
+
+
+def inspect(arguments: Namespace, progress: Progress) -> Outcome:
+    facts = summary.of_graph(api.inspect(arguments.model, **_model_options(arguments, progress)))
+    return Outcome(facts, text.inspection(facts))
+
+
+def compile(arguments: Namespace, progress: Progress) -> Outcome:
+    _check_report_name(arguments)
+    program = api.compile(arguments.model, arguments.cpu, arguments.output, **_options(arguments, progress))
+    facts = summary.of_program(program)
+    _write_report(arguments, facts)
+    return Outcome(facts, text.compilation(facts, str(arguments.output)))
+
+
+def run(arguments: Namespace, progress: Progress) -> Outcome:
+    _check_report_name(arguments)
+    _check_data_options(arguments)
+    includes, libraries = tuple(arguments.include), tuple(arguments.link)
+    result = api.run(
+        arguments.model,
+        arguments.cpu,
+        arguments.input,
+        samples=arguments.samples,
+        seed=arguments.seed,
+        toolchain=Toolchain(arguments.cc, arguments.optimization, includes=includes, libraries=libraries),
+        check=arguments.check,
+        **_options(arguments, progress),
+    )
+    if arguments.output:
+        samples.save_outputs(arguments.output, result.outputs, result.program.graph.outputs)
+    facts = summary.of_run(result, arguments.clock)
+    _write_report(arguments, facts)
+    return Outcome(facts, text.run(facts), result.check is None or result.check.passed)
+
+
+def _model_options(arguments: Namespace, progress: Progress) -> api.Options:
+    shapes = {name or position: shape for position, (name, shape) in enumerate(arguments.input_shape)}
+    return {"input_shapes": shapes or None, "progress": progress}
+
+
+def _options(arguments: Namespace, progress: Progress) -> api.Options:
+    ram = api.parse_ram(arguments.ram)
+    return {
+        **_model_options(arguments, progress),
+        "name": arguments.name,
+        "kernels": arguments.kernels,
+        "ram": ram,
+    }
+
+
+def _check_data_options(arguments: Namespace) -> None:
+    if arguments.input and arguments.samples is not None:
+        raise UsageError("--samples counts seeded samples, so it does not go with --input")
+    if output := arguments.output:
+        samples.format_of(output)
+        for source in (arguments.model, *(arguments.input or ())):
+            if output.exists() and source.exists() and output.samefile(source):
+                raise UsageError(f"--output would overwrite {source}, which this run reads")
+
+
+def _check_report_name(arguments: Namespace) -> None:
+    """Or `--report model.tflite`, with a word left out, would replace a model."""
+    if arguments.report and arguments.report.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--report takes the name of an .html file, not {arguments.report}")
+
+
+def _write_report(arguments: Namespace, facts: summary.Summary) -> None:
+    if arguments.report:
+        path = Path(arguments.report)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(page.render(facts, arguments.model.resolve().name).encode(errors="replace"))

@@ -1,0 +1,137 @@
+"""The facts of a graph, a program or a run, as the plain data that --json prints."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tvm_cmsis_ext.api import Run
+from tvm_cmsis_ext.checking import Check
+from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.layers import Conv2D, Fallback, Graph, Layer, Tensor
+from tvm_cmsis_ext.targets.boards import describe_target
+from tvm_cmsis_ext.targets.profile import Cost
+
+Summary = dict[str, Any]
+
+QUANTIZE_ADVICE = (
+    "This model computes in float, through TVM's plain C. Quantizing it to int8 would make it much faster."
+)
+
+
+def of_graph(graph: Graph) -> Summary:
+    return _graph_facts(graph, list(graph.layers))
+
+
+def of_program(program: Program) -> Summary:
+    summary = _graph_facts(program.graph, [entry.layer for entry in program.schedule])
+    for facts, entry in zip(summary["layers"], program.schedule, strict=True):
+        facts |= {
+            "kernel": entry.kernel.name,
+            "note": entry.kernel.note,
+            "calls": entry.calls,
+            "constant_bytes": entry.constant_bytes,
+        }
+    return {
+        "name": program.name,
+        "cpu": program.cpu.name,
+        "files": list(program.files),
+        "arena_bytes": program.arena_bytes,
+        "stack_bound_bytes": program.stack_bytes,
+        "constant_bytes": program.constant_bytes,
+        **summary,
+        "regions": [asdict(region) for region in program.regions],
+    }
+
+
+def of_run(run: Run, clock_mhz: float | None = None) -> Summary:
+    summary, graph = of_program(run.program), run.program.graph
+    del summary["files"]
+    summary |= {"target": describe_target(run.program.cpu.core)}
+    summary |= {"samples": run.outputs[0].size // graph.outputs[0].size}
+    for facts, values in zip(summary["outputs"], run.outputs, strict=True):
+        facts["values"] = _finite_or_none(values)
+    if profile := run.profile:
+        for facts, cost in zip(summary["layers"], profile.layers, strict=True):
+            facts |= _cost_facts(cost, facts["macs"], profile.cycles)
+        whole = Cost(profile.instructions, profile.cycles, profile.flash_bytes)
+        summary |= _cost_facts(whole, summary["macs"], profile.cycles) | {
+            "between_layers": _cost_facts(profile.rest, 0, profile.cycles),
+            "ram_bytes": profile.ram_bytes,
+            "static_bytes": profile.static_bytes,
+            "stack_bytes": profile.stack_bytes,
+        }
+        del summary["share"]
+        if clock_mhz:
+            summary |= {"clock_mhz": clock_mhz, "estimated_ms": profile.cycles / clock_mhz / 1000}
+    if run.check:
+        summary["check"] = _check_facts(run.check, summary["layers"])
+    return summary
+
+
+def _graph_facts(graph: Graph, layers: list[Layer]) -> Summary:
+    def ends(tensors: tuple[Tensor, ...], labels: tuple[str, ...]) -> list[Summary]:
+        return [_tensor_facts(*pair) for pair in zip(tensors, labels or [""] * len(tensors), strict=True)]
+
+    in_float = any(isinstance(layer, Fallback) and _is_float(layer.output) for layer in layers)
+    is_quantized = any(layer.macs and not isinstance(layer, Fallback) for layer in layers)
+    return {
+        "inputs": ends(graph.inputs, graph.input_labels),
+        "outputs": ends(graph.outputs, graph.output_labels),
+        "macs": sum(layer.macs for layer in layers),
+        "layers": [_layer_facts(index, layer) for index, layer in enumerate(layers)],
+        "advice": [QUANTIZE_ADVICE] if in_float and not is_quantized else [],
+    }
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return np.dtype(tensor.dtype).kind == "f"
+
+
+def _tensor_facts(tensor: Tensor, label: str) -> Summary:
+    quantization = asdict(tensor.quantization) if tensor.quantization else {}
+    return {"name": label, "shape": list(tensor.shape), "dtype": tensor.dtype, **quantization}
+
+
+def _layer_facts(index: int, layer: Layer) -> Summary:
+    operator = "DepthwiseConv2D" if isinstance(layer, Conv2D) and layer.is_depthwise else type(layer).__name__
+    return {
+        "index": index,
+        "operator": ", ".join(layer.operators) if isinstance(layer, Fallback) else operator,
+        "name": layer.label,
+        "shape": list(layer.output.shape),
+        "dtype": layer.output.dtype,
+        "macs": layer.macs,
+        "offloaded": not isinstance(layer, Fallback),
+        "reason": layer.reason if isinstance(layer, Fallback) else "",
+    }
+
+
+def _cost_facts(cost: Cost, macs: int, all_cycles: int) -> Summary:
+    return {
+        "instructions": cost.instructions,
+        "estimated_cycles": cost.cycles,
+        "macs_per_cycle": macs / max(cost.cycles, 1),
+        "share": cost.cycles / max(all_cycles, 1),
+        "flash_bytes": cost.flash_bytes,
+    }
+
+
+def _check_facts(check: Check, layers: list[Summary]) -> Summary:
+    facts: Summary = {"passed": check.passed, "reference": check.reference, "samples": check.samples}
+    facts["largest_error"] = check.largest_error if math.isfinite(check.largest_error) else None
+    if first := check.first_difference:
+        facts["first_difference"] = {
+            "sample": check.failed_sample,
+            "layer": next((layer["index"] for layer in layers if layer["name"] == first.label), None),
+            "name": first.label,
+            "error": first.error if math.isfinite(first.error) else None,
+            "tolerance": first.tolerance,
+        }
+    return facts
+
+
+def _finite_or_none(values: np.ndarray) -> Any:
+    """JSON has no NaN or infinity."""
+    return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()

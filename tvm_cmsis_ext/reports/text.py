@@ -1,0 +1,181 @@
+"""A summary as text for a terminal."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tvm_cmsis_ext.reports.summary import Summary
+
+_SHOWN_SAMPLES = 10
+_SHOWN_VALUES = 16
+_LONGEST_NAME = 48
+_WIDTH = 110
+
+
+def inspection(summary: Summary) -> str:
+    layers = summary["layers"]
+    rows = [
+        [layer["index"], _cut(layer["operator"], 32), shape(layer), layer["macs"] or "", where, _name(layer)]
+        for layer in layers
+        for where in ["offloaded" if layer["offloaded"] else "fallback"]
+    ]
+    offloaded = sum(layer["offloaded"] for layer in layers)
+    return _paragraphs(
+        list(_tensors(summary)),
+        _table(["#", "Layer", "Output", "MACs", "Runs as", "Name"], "><<><<", rows),
+        [f"{offloaded} of {len(layers)} layers are offloaded, with {summary['macs']:,} MACs."],
+        _remarks(summary),
+    )
+
+
+def compilation(summary: Summary, folder: str) -> str:
+    return _paragraphs(
+        [f"Compiled {len(summary['layers'])} layers for {summary['cpu']} into {printable(folder)}:"],
+        ["  " + ", ".join(summary["files"])],
+        list(_tensors(summary)),
+        list(_memory(summary)),
+        _remarks(summary),
+    )
+
+
+def run(summary: Summary) -> str:
+    samples = f"{summary['samples']} sample{'s' * (summary['samples'] > 1)}"
+    return _paragraphs(
+        [f"Ran {samples} for {summary['cpu']} on {summary['target']}."],
+        _costs(summary),
+        [*_time(summary), *_memory(summary)],
+        _remarks(summary),
+        *(list(_values(index, output)) for index, output in enumerate(summary["outputs"])),
+        [verdict(summary["check"])] if "check" in summary else [],
+    )
+
+
+def verdict(check: Summary) -> str:
+    if check["passed"]:
+        error = check["largest_error"]
+        how = f"agree with {{}} (largest error {error:g})" if error else "equal those of {} bit for bit"
+        return f"Check passed: the outputs {how.format(check['reference'])}, on {check['samples']} sample(s)."
+    first = check["first_difference"]
+    layer = "tensor" if first["layer"] is None else f"layer {first['layer']},"
+    error = "NaN or infinity" if first["error"] is None else f"up to {first['error']:g}"
+    return (
+        f"Check FAILED on sample {first['sample']}: the first to differ from {check['reference']} is "
+        f"{layer} {first['name']!r}, by {error} ({first['tolerance']:g} is allowed)."
+    )
+
+
+def shape(facts: Summary) -> str:
+    return f"{facts['dtype']} {'x'.join(map(str, facts['shape'])) or 'scalar'}"
+
+
+def printable(text: str) -> str:
+    """A model's text must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def _name(facts: Summary) -> str:
+    """The end of a long name: converters put the scopes first."""
+    return _cut(printable(facts["name"])[::-1], _LONGEST_NAME)[::-1]
+
+
+def _paragraphs(*paragraphs: Sequence[str]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def _table(header: Sequence[str], alignments: str, rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in cells]
+
+
+def _tensors(summary: Summary) -> Iterator[str]:
+    for kind in ("input", "output"):
+        for index, tensor in enumerate(summary[f"{kind}s"]):
+            yield _heading(kind, index, tensor)
+
+
+def _heading(kind: str, index: int, tensor: Summary) -> str:
+    meaning = f", scale {tensor['scale']:.6g}, zero point {tensor['zero_point']}" if "scale" in tensor else ""
+    name = f" ({_name(tensor)})" if tensor["name"] else ""
+    return f"{kind.capitalize()} {index}{name}: {shape(tensor)}{meaning}"
+
+
+def _costs(summary: Summary) -> list[str]:
+    def figures(cost: Summary) -> list[object]:
+        if "instructions" not in cost:
+            return [cost["macs"] or ""]
+        rate = f"{cost['macs_per_cycle']:.2f}" if cost.get("macs") else ""
+        share = f"{cost.get('share', 1):.1%}"
+        return [cost.get("macs") or "", cost["instructions"], cost["estimated_cycles"], rate, share]
+
+    rows = [
+        [layer["index"], _cut(layer["operator"], 24), shape(layer), kernel, *figures(layer)]
+        for layer in summary["layers"]
+        for kernel in [layer["kernel"] if layer["offloaded"] else "fallback"]
+    ]
+    if "between_layers" in summary:
+        rows.append(["", "Between layers", "", "", *figures(summary["between_layers"])])
+    rows.append(["", "Total", "", "", *figures(summary)])
+    header = ["#", "Layer", "Output", "Kernel", "MACs", "Instructions", "Est. cycles", "MACs/cycle", "Share"]
+    return _table(header[: len(rows[-1])], "><<<>>>>>"[: len(rows[-1])], rows)
+
+
+def _time(summary: Summary) -> Iterator[str]:
+    if "estimated_cycles" in summary:
+        at_clock = "{estimated_ms:.3f} ms at {clock_mhz:g} MHz, " if "clock_mhz" in summary else ""
+        yield f"Time   {at_clock}{{estimated_cycles:,}} cycles, estimated for memory with no wait states".format(
+            **summary
+        )
+
+
+def _memory(summary: Summary) -> Iterator[str]:
+    if "ram_bytes" in summary:
+        static = ", static data {static_bytes:,}" if summary["static_bytes"] else ""
+        line = "RAM    {ram_bytes:,} bytes: arena {arena_bytes:,}" + static
+        yield (line + ", stack {stack_bytes:,} (at most {stack_bound_bytes:,})").format(**summary)
+        yield "Flash  {flash_bytes:,} bytes, of which {constant_bytes:,} are constants".format(**summary)
+    else:
+        yield "RAM    an arena of {arena_bytes:,} bytes, and at most {stack_bound_bytes:,} of stack".format(
+            **summary
+        )
+        yield "Flash  {constant_bytes:,} bytes of constants, and the code".format(**summary)
+
+
+def _remarks(summary: Summary) -> list[str]:
+    """Each reason and note once, with the layers that it is about."""
+    layers_of = defaultdict(list)
+    for layer in summary["layers"]:
+        if not layer["offloaded"]:
+            layers_of["Fallback to TVM's plain C in", layer["reason"]].append(str(layer["index"]))
+        elif layer.get("note"):
+            layers_of["Note on", layer["note"]].append(str(layer["index"]))
+    remarks = [
+        f"{lead} layer{'s' * (len(indices) > 1)} {', '.join(indices)}: {printable(remark)}"
+        for (lead, remark), indices in layers_of.items()
+    ]
+    return [textwrap.fill(remark, _WIDTH, subsequent_indent="  ") for remark in remarks + summary["advice"]]
+
+
+def _values(index: int, output: Summary) -> Iterator[str]:
+    yield _heading("output", index, output)
+    is_real = output["dtype"].startswith("float")
+    samples = np.array(output["values"], float).reshape(-1, int(np.prod(output["shape"])))
+    is_vector = 1 < samples.shape[1] == output["shape"][-1]
+    for values in samples[:_SHOWN_SAMPLES]:
+        shown = " ".join(f"{value:.6g}" if is_real else f"{value:4.0f}" for value in values[:_SHOWN_VALUES])
+        real = (values - output.get("zero_point", 0)) * output.get("scale", 1)
+        line = f"  [{shown}{' ...' * (len(values) > _SHOWN_VALUES)}]"
+        if is_vector:
+            line += f"  largest: index {real.argmax()} ({real.max():.3g})"
+        elif len(values) == 1 and "scale" in output:
+            line += f"  = {real[0]:.6g}"
+        yield line
+    if len(samples) > _SHOWN_SAMPLES:
+        yield f"  and {len(samples) - _SHOWN_SAMPLES:,} more samples; --output saves them all"

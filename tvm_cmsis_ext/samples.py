@@ -1,0 +1,178 @@
+"""A model's input and output data: files, seeded samples, and the fit of either to its tensors."""
+
+import io
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.layers import Graph, Tensor
+
+Source = np.ndarray | str | Path
+Inputs = Source | Sequence[Source] | Mapping[str, np.ndarray]
+SUFFIXES = (".npy", ".npz", ".bin")
+
+
+class Samples(NamedTuple):
+    arrays: list[np.ndarray]  # one for each input, in its type, with a leading axis of samples
+    had_sample_axis: bool
+
+
+def seeded(graph: Graph, count: int, seed: int) -> Samples:
+    """Integers over their whole range, floats in [-1, 1)."""
+    if count < 1 or seed < 0:
+        raise Error(f"samples must be positive and the seed not negative, not {count} and {seed}")
+    random = np.random.default_rng(seed)
+
+    def draw(tensor: Tensor) -> np.ndarray:
+        shape, kind = (count, *tensor.shape), np.dtype(tensor.dtype).kind
+        if kind == "f":
+            return random.uniform(-1, 1, shape).astype(tensor.dtype)
+        low, high = (0, 1) if kind == "b" else tensor.limits
+        return random.integers(low, high, shape, tensor.dtype, endpoint=True)
+
+    return Samples([draw(tensor) for tensor in graph.inputs], count > 1)
+
+
+def given(graph: Graph, inputs: Inputs) -> Samples:
+    """Fits arrays or files to the model: one for each input, or one that holds them all."""
+    fitted = [
+        _fit(array, tensor, f"input {index}")
+        for index, (array, tensor) in enumerate(zip(_arrays(graph, inputs), graph.inputs, strict=True))
+    ]
+    arrays = [array for array, _ in fitted]
+    if len(counts := {len(array) for array in arrays}) > 1:
+        raise Error(f"the inputs hold different numbers of samples: {sorted(counts)}")
+    return Samples(arrays, any(had_axis for _, had_axis in fitted))
+
+
+def record_type(tensors: Sequence[Tensor]) -> np.dtype:
+    """One sample as raw bytes: the tensors back to back, little-endian."""
+    return np.dtype([(str(index), tensor.dtype, tensor.shape) for index, tensor in enumerate(tensors)])
+
+
+def to_raw(arrays: Sequence[np.ndarray], tensors: Sequence[Tensor]) -> bytes:
+    if not tensors:
+        return b""
+    records = np.empty(arrays[0].size // tensors[0].size, record_type(tensors))
+    for index, (array, tensor) in enumerate(zip(arrays, tensors, strict=True)):
+        records[str(index)] = array.astype(tensor.dtype, casting="equiv").reshape(-1, *tensor.shape)
+    return records.tobytes()
+
+
+def from_raw(data: bytes, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    records = np.frombuffer(data, record_type(tensors))
+    return [records[str(index)].copy() for index in range(len(tensors))]
+
+
+def save_outputs(path: str | Path, outputs: Sequence[np.ndarray], tensors: Sequence[Tensor]) -> None:
+    """Writes .npy (a model's only output), .npz (output_0, output_1, ...) or raw .bin."""
+    suffix, content = format_of(path), io.BytesIO()
+    if suffix == ".bin":
+        content.write(to_raw(outputs, tensors))
+    elif suffix == ".npz":
+        with zipfile.ZipFile(content, "w") as archive:  # np.savez would store the time
+            for index, array in enumerate(outputs):
+                with archive.open(zipfile.ZipInfo(f"output_{index}.npy"), "w") as member:
+                    np.save(member, array)
+    elif len(outputs) == 1:
+        np.save(content, outputs[0])
+    else:
+        raise Error(f"the model has {len(outputs)} outputs and a .npy file holds one: use .npz")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(content.getvalue())
+
+
+def format_of(path: str | Path) -> str:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
+        raise Error(f"{path}: tensor data goes in a .npy, .npz or raw .bin file")
+    return suffix
+
+
+def _arrays(graph: Graph, inputs: Inputs) -> list[np.ndarray]:
+    if isinstance(inputs, Mapping):
+        return _pick(inputs, graph, range(len(graph.inputs)))
+    sources = [inputs] if isinstance(inputs, np.ndarray | str | Path) else list(inputs)
+    if len(sources) == 1:
+        arrays = _read(sources[0], graph, range(len(graph.inputs)))
+    elif len(sources) == len(graph.inputs):
+        arrays = [_read(source, graph, [index])[0] for index, source in enumerate(sources)]
+    else:
+        arrays = []
+    if len(arrays) != len(graph.inputs):
+        raise Error(
+            f"the model has {len(graph.inputs)} input(s) and {len(sources)} were given: "
+            "give one for each, or one .npz with input_0, input_1 and so on"
+        )
+    return arrays
+
+
+def _read(source: Source, graph: Graph, wanted: Sequence[int]) -> list[np.ndarray]:
+    """The arrays that `source` has for the `wanted` inputs."""
+    if not isinstance(source, str | Path):
+        return [np.asarray(source)]
+    is_raw = format_of(source) == ".bin"
+    try:
+        data = Path(source).read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {source}: {error.strerror}") from None
+    if is_raw and not data.startswith(b"\x93NUMPY"):
+        tensors = [graph.inputs[index] for index in wanted]
+        sample_bytes = record_type(tensors).itemsize
+        if not data or len(data) % sample_bytes:
+            needed = " and ".join(f"{tensor.dtype} {tensor.shape}" for tensor in tensors)
+            raise Error(f"{source} has {len(data)} bytes, not a multiple of the {sample_bytes} of {needed}")
+        return from_raw(data, tensors)
+    try:
+        content = np.load(io.BytesIO(data))
+        arrays = content if isinstance(content, np.ndarray) else dict(content)
+    except Exception:  # numpy, zipfile and zlib each have their own
+        raise Error(f"{source} is not a whole NumPy file of numbers; raw bytes go in a .bin file") from None
+    return [arrays] if isinstance(arrays, np.ndarray) else _pick(arrays, graph, wanted)
+
+
+def _pick(arrays: Mapping[str, np.ndarray], graph: Graph, wanted: Sequence[int]) -> list[np.ndarray]:
+    """By the model's own names first: those of Keras, such as input_1, look like positions."""
+    if len(arrays) == len(wanted) == 1:
+        return [np.asarray(*arrays.values())]
+    namings = [[f"{stem}_{index}" for index in wanted] for stem in ("input", "arr")]
+    if graph.input_labels:
+        namings.insert(0, [graph.input_labels[index] for index in wanted])
+    for names in namings:
+        if len(set(names)) == len(names) and all(name in arrays for name in names):
+            return [np.asarray(arrays[name]) for name in names]
+    raise Error(f"expected arrays named {' or '.join(map(str, namings[:-1]))}, but found {list(arrays)}")
+
+
+def _fit(array: np.ndarray, tensor: Tensor, what: str) -> tuple[np.ndarray, bool]:
+    """Axes of length 1 may be left out or added: they move no data."""
+
+    def squeezed(shape: Sequence[int]) -> list[int]:
+        return [length for length in shape if length != 1]
+
+    is_one = squeezed(array.shape) == squeezed(tensor.shape)
+    if not array.size or not (is_one or squeezed(array.shape[1:]) == squeezed(tensor.shape)):
+        raise Error(
+            f"{what} has shape {array.shape}, but the model takes {tensor.shape}, "
+            "or that after a leading axis of samples"
+        )
+    had_sample_axis = not is_one or array.ndim > len(tensor.shape)
+    return _convert(array, tensor, what).reshape(-1, *tensor.shape), had_sample_axis
+
+
+def _convert(array: np.ndarray, tensor: Tensor, what: str) -> np.ndarray:
+    is_real = array.dtype.kind == "f"
+    if array.dtype.name == tensor.dtype or (is_real and np.dtype(tensor.dtype).kind == "f"):
+        return array.astype(tensor.dtype)
+    if not (is_real and tensor.quantization):
+        # Other integers might be codes or real values, and a guess could be silently wrong.
+        choices = f"{tensor.dtype} codes, or floats to quantize" if tensor.quantization else tensor.dtype
+        raise Error(f"{what} is {array.dtype}, but the model takes {choices}")
+    if np.isnan(array).any():
+        raise Error(f"{what} holds NaN, which cannot be quantized")
+    steps = (array.astype(np.float32) / np.float32(tensor.scale)).astype(np.float64)
+    rounded = np.trunc(steps + np.copysign(0.5, steps))
+    return np.clip(rounded + tensor.zero_point, *tensor.limits).astype(tensor.dtype)
