@@ -1,6 +1,7 @@
 """Fixtures for the shared models, and markers for tests that need one IR."""
 
 import json
+import shutil
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -55,3 +56,10 @@ def shared_model(shared):
         return SharedModel(next(folder.glob("model.*")), inputs, outputs, index[name])
 
     return find
+
+
+@pytest.fixture(scope="session")
+def clang():
+    """The command of an installed clang."""
+    names = ["clang", *(f"clang-{version}" for version in range(30, 13, -1))]
+    return next(filter(shutil.which, names), None) or pytest.skip("needs clang")

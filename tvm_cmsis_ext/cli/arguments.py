@@ -52,8 +52,14 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
     add(
         "model", type=Path, help="a .tflite or .onnx file, an NNEF folder or archive, or a saved Relay module"
     )
-    add("--input-shape", type=_input_shape, action="append", default=[], metavar="[NAME=]1,96,96,3",
-        help="the shape of an input with a dynamic dimension; repeat it for several")  # fmt: skip
+    add(
+        "--input-shape",
+        type=_input_shape,
+        action="append",
+        default=[],
+        metavar="[NAME=]1,96,96,3",
+        help="the shape of an input with a dynamic dimension; repeat it for several",
+    )
     add("--json", action="store_true", help="print the result, or the error, as JSON")
     add("--traceback", action="store_true", help="show where an error came from")
 
@@ -74,8 +80,13 @@ def _add_code_options(command: argparse.ArgumentParser) -> None:
 
 def _add_run_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("data").add_argument
-    add("--input", type=Path, action="append", metavar="FILE",
-        help=".npy, .npz or raw .bin, with one sample or many; one file for all inputs, or one for each")  # fmt: skip
+    add(
+        "--input",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help=".npy, .npz or raw .bin, with one sample or many; one file for all inputs, or one each",
+    )
     add(
         "--samples",
         type=int,

@@ -35,7 +35,7 @@ def compilation(summary: Summary, folder: str) -> str:
         [f"Compiled {len(summary['layers'])} layers for {summary['cpu']} into {printable(folder)}:"],
         ["  " + ", ".join(summary["files"])],
         list(_tensors(summary)),
-        list(_memory(summary)),
+        _totals(summary),
         _remarks(summary),
     )
 
@@ -45,7 +45,7 @@ def run(summary: Summary) -> str:
     return _paragraphs(
         [f"Ran {samples} for {summary['cpu']} on {summary['target']}."],
         _costs(summary),
-        [*_time(summary), *_memory(summary)],
+        _totals(summary),
         _remarks(summary),
         *(list(_values(index, output)) for index, output in enumerate(summary["outputs"])),
         [verdict(summary["check"])] if "check" in summary else [],
@@ -127,25 +127,21 @@ def _costs(summary: Summary) -> list[str]:
     return _table(header[: len(rows[-1])], "><<<>>>>>"[: len(rows[-1])], rows)
 
 
-def _time(summary: Summary) -> Iterator[str]:
+def _totals(summary: Summary) -> list[str]:
+    lines = [
+        "RAM    an arena of {arena_bytes:,} bytes, and at most {stack_bound_bytes:,} of stack",
+        "Flash  {constant_bytes:,} bytes of constants, and the code",
+    ]
     if "estimated_cycles" in summary:
         at_clock = "{estimated_ms:.3f} ms at {clock_mhz:g} MHz, " if "clock_mhz" in summary else ""
-        yield f"Time   {at_clock}{{estimated_cycles:,}} cycles, estimated for memory with no wait states".format(
-            **summary
-        )
-
-
-def _memory(summary: Summary) -> Iterator[str]:
-    if "ram_bytes" in summary:
-        static = ", static data {static_bytes:,}" if summary["static_bytes"] else ""
-        line = "RAM    {ram_bytes:,} bytes: arena {arena_bytes:,}" + static
-        yield (line + ", stack {stack_bytes:,} (at most {stack_bound_bytes:,})").format(**summary)
-        yield "Flash  {flash_bytes:,} bytes, of which {constant_bytes:,} are constants".format(**summary)
-    else:
-        yield "RAM    an arena of {arena_bytes:,} bytes, and at most {stack_bound_bytes:,} of stack".format(
-            **summary
-        )
-        yield "Flash  {constant_bytes:,} bytes of constants, and the code".format(**summary)
+        static = "static data {static_bytes:,}, " if summary["static_bytes"] else ""
+        stack = "stack {stack_bytes:,} (at most {stack_bound_bytes:,})"
+        lines = [
+            "Time   " + at_clock + "{estimated_cycles:,} cycles, estimated for memory with no wait states",
+            "RAM    {ram_bytes:,} bytes: arena {arena_bytes:,}, " + static + stack,
+            "Flash  {flash_bytes:,} bytes, of which {constant_bytes:,} are constants",
+        ]
+    return [line.format(**summary) for line in lines]
 
 
 def _remarks(summary: Summary) -> list[str]:

@@ -1,0 +1,13 @@
+#!/bin/sh
+# Sets up the Relax and the Relay environment, and runs the tests in both. Arguments go to pytest.
+set -eu
+cd "$(dirname "$0")/.."
+
+scripts/setup.sh relax test
+scripts/setup.sh relay test
+
+status=0
+for environment in .venv .venv-relay; do
+    $environment/bin/python -m pytest --numprocesses auto --maxprocesses 8 "$@" || status=$?
+done
+exit $status
