@@ -1,15 +1,18 @@
 """A compiled model: its source files, and the facts that reports and targets need."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from tvm_cmsis_ext.codegen.kernels import kernels_for
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
-from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.codegen.unit import Unit
-from tvm_cmsis_ext.codegen.writers import literals
-from tvm_cmsis_ext.layers import Graph, Layer
+from tvm_cmsis_ext.codegen.writers.folder import write_folder
+from tvm_cmsis_ext.codegen.writers.names import check_name
+from tvm_cmsis_ext.codegen.writers.sources import Sources
+from tvm_cmsis_ext.layers import Graph, Layer, Slice, Tensor
+from tvm_cmsis_ext.planning.placement import Plan
+from tvm_cmsis_ext.planning.planner import plan_memory
 from tvm_cmsis_ext.targets.cpu import Cpu
 
 
@@ -42,7 +45,7 @@ class Program:
     name: str
     cpu: Cpu
     graph: Graph
-    files: dict[str, str]
+    files: dict[str, str]  # by path within the output folder
     schedule: tuple[ScheduledLayer, ...]
     regions: tuple[Region, ...]
     arena_bytes: int
@@ -55,55 +58,60 @@ class Program:
         return sum(entry.constant_bytes for entry in self.schedule)
 
     def write(self, folder: str | Path) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, text in self.files.items():
-            (Path(folder) / name).write_text(text)
+        """Replaces an earlier output in `folder` with this one: wholly, or not at all."""
+        write_folder(Path(folder), self.files)
 
 
 def generate(
     graph: Graph, cpu: Cpu, name: str = "model", kernels: str = "generated", ram: int | str | None = None
 ) -> Program:
-    """Plans an optimised graph and writes its sources."""
-    unit, schedule, bodies, regions = Unit(name), [], [], []
-    offsets: dict[str, int] = {}
-    last = {t.name: i for i, layer in enumerate(graph.layers) for t in layer.inputs}
-    last |= {t.name: len(graph.layers) for t in graph.outputs}
-
-    def place(kind: str, key: str, size: int, first: int, until: int) -> int:
-        offset, size = 0, -(-size // 16) * 16
-        for other in sorted((r for r in regions if r.last >= first), key=lambda r: r.offset):
-            if offset + size > other.offset:
-                offset = max(offset, other.offset + other.size)
-        regions.append(Region(kind, key, offset, size, first, until))
-        offsets[key] = offset
-        return offset
-
-    for t in graph.inputs:
-        place("input", t.name, t.nbytes, 0, last.get(t.name, 0))
-    for i, layer in enumerate(graph.layers):
-        kernel = kernels_for(layer, cpu, kernels)[0]
-        place("tensor", layer.output.name, layer.output.nbytes, i, last.get(layer.output.name, i))
-        scratch = place("workspace", "", kernel.scratch_bytes, i, i)
-        before = sum(v.nbytes for v in unit.constants.values())
-        body = kernel.write(unit)
-        arguments = [
-            f"(void *)(arena + {offsets[t.name]})" if t.data is None else unit.constant("constant", t.data)
-            for t in (*layer.inputs, layer.output)
-        ]
-        rows = layer.input.rows if kernel.folds_rows else layer.output.rows
-        size = sum(v.nbytes for v in unit.constants.values()) - before
-        schedule.append(ScheduledLayer(layer, kernel, f"{name}_layer_{i}", size, i, 1))
-        bodies.append((schedule[-1], body, ", ".join([*arguments, f"arena + {scratch}, 0, {rows}"])))
-    arena = max(r.offset + r.size for r in regions) + max(
-        (s.kernel.overread_bytes for s in schedule), default=0
+    """Plans an optimised graph and writes its sources. `ram` is a limit in bytes, or "min"."""
+    check_name(name)
+    graph = _with_computed_outputs(graph)
+    candidates = {layer: kernels_for(layer, cpu, kernels) for layer in graph.layers}
+    plan = plan_memory(graph, candidates, cpu.isa, ram)
+    sources = Sources(plan, cpu, name, kernels)
+    schedule = tuple(
+        ScheduledLayer(f.kernel.layer, f.kernel, f.name, f.constant_bytes, number, stage.calls(member))
+        for number, stage in enumerate(plan.stages)
+        for member, f in enumerate(sources.functions[stage.start : stage.stop])
     )
-    program = Program(
-        name, cpu, graph, {}, tuple(schedule), tuple(regions), arena, 1024,
-        tuple(offsets[t.name] for t in graph.inputs), tuple(offsets[t.name] for t in graph.outputs),
-    )  # fmt: skip
-    values = {"program": program, "name": name, "NAME": name.upper(), "unit": unit, "c": literals}
-    program.files[f"{name}.h"] = render("writers/header.h.j2", **values)
-    program.files[f"{name}.c"] = render("writers/source.c.j2", bodies=bodies, **values)
-    if unit.routines:
-        program.files[f"{name}_kernels.S"] = render("writers/kernels.S.j2", **values)
-    return program
+    return Program(
+        name=name,
+        cpu=cpu,
+        graph=graph,
+        files=sources.files(),
+        schedule=schedule,
+        regions=tuple(_regions(plan)),
+        arena_bytes=plan.arena_bytes,
+        stack_bytes=plan.stack_bytes,
+        input_offsets=tuple(map(plan.offset, graph.inputs)),
+        output_offsets=tuple(map(plan.offset, graph.outputs)),
+    )
+
+
+def _with_computed_outputs(graph: Graph) -> Graph:
+    """Copies each constant output into the arena, where the caller looks for it."""
+    layers, outputs = list(graph.layers), list(graph.outputs)
+    for index, output in enumerate(graph.outputs):
+        if output.data is not None:
+            outputs[index] = replace(output, name=f"{output.name} as output {index}", data=None)
+            source = replace(output, shape=(output.size,), data=output.data.ravel())
+            copy = Tensor(outputs[index].name, source.shape, source.dtype, source.quantization)
+            layers.append(Slice(inputs=(source,), output=copy, ranges=(range(output.size),)))
+    return replace(graph, layers=tuple(layers), outputs=tuple(outputs))
+
+
+def _regions(plan: Plan) -> Iterator[Region]:
+    graph = plan.flow.graph
+    labels = {layer.output.name: layer.label for layer in graph.layers}
+    labels.update(zip((tensor.name for tensor in graph.inputs), graph.input_labels, strict=False))
+    for buffer, (offset, first, last) in plan.buffers.items():
+        is_output = buffer.dies == len(graph.layers)
+        kind: Literal["input", "output", "tensor"]
+        kind = "input" if buffer.born < 0 else "output" if is_output else "tensor"
+        yield Region(kind, labels.get(buffer.name, ""), offset, buffer.nbytes, first, last)
+    for stage, offset in plan.stages.items():
+        if stage.workspace.size:
+            label = "line buffers and scratch" if stage.lines else "scratch"
+            yield Region("workspace", label, offset, stage.workspace.size, stage.start, stage.stop - 1)

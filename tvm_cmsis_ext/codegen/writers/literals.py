@@ -29,11 +29,14 @@ def real(value: np.floating) -> str:
 
 def initializer(values: np.ndarray) -> str:
     """The indented lines between an array's braces."""
-    items = _literals(values.ravel())
-    per_line = max((LINE_WIDTH - 4) // (max(map(len, items)) + 1), 1)
+    return "    " + wrapped(_literals(values.ravel()), LINE_WIDTH - 4).replace("\n", "\n    ")
+
+
+def wrapped(items: list[str], width: int) -> str:
+    """Items between commas, with the same power of two of them on each line."""
+    per_line = max(width // (max(map(len, items)) + 1), 1)
     per_line = 1 << (per_line.bit_length() - 1)
-    lines = (",".join(items[start : start + per_line]) for start in range(0, len(items), per_line))
-    return "    " + ",\n    ".join(lines)
+    return ",\n".join(",".join(items[start : start + per_line]) for start in range(0, len(items), per_line))
 
 
 def _literals(values: np.ndarray) -> list[str]:

@@ -1,0 +1,176 @@
+"""The memory plan. Probe kernels check, in the running C, that no live byte is overwritten."""
+
+import random
+import re
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from probes import PRELUDE, Anything, Probe, ProbedModel
+
+from tvm_cmsis_ext.codegen import program
+from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.layers import Concatenate, Graph, Reach, Slice, Tensor
+from tvm_cmsis_ext.planning.flow import Flow
+from tvm_cmsis_ext.planning.nesting import Nesting
+from tvm_cmsis_ext.planning.options import Options
+from tvm_cmsis_ext.planning.placement import place
+from tvm_cmsis_ext.planning.planner import plan_memory
+from tvm_cmsis_ext.planning.routes import Route
+from tvm_cmsis_ext.targets.cpu import Cpu, Isa
+
+HOST = Cpu.parse("host")
+
+
+def run_probed(models, folder, monkeypatch, ram=None):
+    """Joins the models in one translation unit, and runs them under AddressSanitizer."""
+    sources, drivers = [PRELUDE], []
+    for number, model in enumerate(models):
+        monkeypatch.setattr(program, "kernels_for", lambda layer, *_, model=model: model.kernels[layer])
+        files = program.generate(model.graph, HOST, f"m{number}", ram=ram).files
+        (folder / f"m{number}.h").write_text(files[f"m{number}.h"])
+        sources.append(files[f"m{number}.c"])
+        drivers.append(model.driver(f"m{number}"))
+    (folder / "all.c").write_text("".join([*sources, "int main(void) {\n", *drivers, "}\n"]))
+    subprocess.run(
+        ["cc", "-Wall", "-Wextra", "-Werror", "-fsanitize=address", "all.c"], cwd=folder, check=True
+    )
+    return subprocess.run(["./a.out"], cwd=folder, capture_output=True, text=True)
+
+
+def arbitrary_plan(graph, kernels, choices):
+    """Any cut into stages, long ones by preference: most would never be the planner's choice."""
+    options, stages = Options(Flow(graph, graph.layers, kernels, Nesting()), Isa.HOST), []
+    options.ceiling = 2**30
+    while (start := stages[-1].stop if stages else 0) < len(graph.layers):
+        offers = options.starting_at(start)
+        (option,) = choices.choices(offers, [len(offer.kernels) ** 2 for offer in offers])
+        stages.append(option._replace(stashes=choices.random() < 0.5))
+    return place(Route(options, tuple(stages), max(stage.peak for stage in stages), 1))
+
+
+@pytest.mark.parametrize("ram", [None, "min"])
+def test_no_live_byte_is_overwritten(ram, tmp_path, monkeypatch):
+    done = run_probed([ProbedModel(seed) for seed in range(20)], tmp_path, monkeypatch, ram)
+    assert done.returncode == 0, done.stderr
+
+
+def test_no_live_byte_is_overwritten_in_any_kind_of_stage(tmp_path, monkeypatch):
+    choices, stages = random.Random(0), []
+
+    def planned(graph, kernels, *_):
+        plan = arbitrary_plan(graph, kernels, choices)
+        stages.extend(plan.stages)
+        return plan
+
+    monkeypatch.setattr(program, "plan_memory", planned)
+    done = run_probed([ProbedModel(seed, breaks=0.1) for seed in range(60)], tmp_path, monkeypatch)
+    assert done.returncode == 0, done.stderr
+    keeping = [stage for stage in stages if any(line.kept_size for line in stage.lines)]
+    assert len({(stage.upward, stage.stashes) for stage in keeping}) == 4
+    assert any(stage.kernels[-1].folds_rows for stage in keeping)
+    assert any(len(line.readers) > 1 for stage in keeping for line in stage.lines)
+
+
+def test_the_probes_catch_an_output_that_starts_too_close(tmp_path, monkeypatch):
+    monkeypatch.setattr("tvm_cmsis_ext.planning.stream.aligned", lambda size: (size - 1) // 16 * 16)
+    done = run_probed([ProbedModel(seed, breaks=0) for seed in range(3)], tmp_path, monkeypatch, "min")
+    assert done.returncode and re.search("check_rows|AddressSanitizer", done.stderr)
+
+
+class Builder:
+    """Graphs whose best plans are known."""
+
+    def __init__(self, *shape):
+        self.input, self.kernels = Tensor("input", shape, "int8"), {}
+
+    def add(self, kind, inputs, shape, promises=None, **fields):
+        layer = kind(inputs=inputs, output=Tensor(f"t{len(self.kernels)}", shape, "int8"), **fields)
+        self.kernels[layer] = [Probe(layer, {}, **promises or {})]
+        return layer.output
+
+    def window(self, source, width=None):
+        return self.add(
+            Anything, (source,), (source.rows, width or source.channels), reaches=(Reach(1, 3, 1),)
+        )
+
+    def whole(self, inputs, size):
+        return self.add(Anything, inputs, (size,), reaches=(None,) * len(inputs))
+
+    def plan(self, output, ram=None):
+        return plan_memory(
+            Graph((self.input,), (output,), tuple(self.kernels)), self.kernels, Isa.HELIUM, ram
+        )
+
+
+def bottleneck():
+    model = Builder(64, 64)
+    return model, model.window(model.window(model.window(model.input, 1024)), 64)
+
+
+def test_a_long_chain_overlaps_without_drifting():
+    model = Builder(32, 256)
+    tensor = model.input
+    for _ in range(40):
+        tensor = model.window(tensor)
+    assert model.plan(tensor, "min").arena_bytes == (32 + 2) * 256
+
+
+def test_large_inner_tensors_are_never_whole():
+    model, output = bottleneck()
+    assert model.plan(output, "min").arena_bytes <= 64 * 64 + 6 * 1024 + 64
+
+
+def test_elementwise_layers_run_in_place():
+    model = Builder(4096)
+    output = model.add(Anything, (model.input,), (4096,), {"in_place": True}, reaches=(None,))
+    assert model.plan(output).arena_bytes == 4096
+
+
+def test_branches_are_ordered_to_lower_the_peak():
+    model = Builder(16)
+    wide = [model.whole((model.input,), 1024) for _ in range(3)]
+    output = model.whole(tuple(model.whole((tensor,), 16) for tensor in wide), 16)
+    assert model.plan(output).arena_bytes == 1024 + 3 * 16
+
+
+def test_concatenation_and_slice_copy_nothing():
+    model = Builder(64)
+    joined = model.add(Concatenate, tuple(model.whole((model.input,), 512) for _ in "ab"), (1024,), axis=0)
+    plan = model.plan(model.add(Slice, (joined,), (900,), ranges=(range(100, 1000),)))
+    assert [stage.kernels[0].name for stage in plan.stages] == ["probe", "probe", "no_copy", "no_copy"]
+    assert plan.arena_bytes == 1024 + 64
+
+
+def test_more_ram_is_never_slower():
+    model, output = bottleneck()
+    limits = range(12_000, 150_000, 9_000)
+    plans = [model.plan(output, limit) for limit in limits]
+    assert all(plan.ram_bytes <= limit for plan, limit in zip(plans, limits, strict=True))
+    cycles = [plan.cycles for plan in plans]
+    assert cycles == sorted(cycles, reverse=True) and cycles[0] > cycles[-1]
+    assert all(stage.steps == 1 for stage in plans[-1].stages)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_refusal_names_the_least_that_fits(seed):
+    model = ProbedModel(seed)
+    with pytest.raises(Error, match=r"(?s)does not fit in 100 bytes.*peak is at:\n  layer \d+") as refusal:
+        plan_memory(model.graph, model.kernels, Isa.HOST, 100)
+    least = int(re.search(r"fits in is (\d+)", str(refusal.value))[1])
+    assert plan_memory(model.graph, model.kernels, Isa.HOST, least).ram_bytes == least
+    with pytest.raises(Error, match=f"fits in is {least} "):
+        plan_memory(model.graph, model.kernels, Isa.HOST, least - 1)
+
+
+def test_outputs_may_be_inputs_constants_or_each_other():
+    from tvm_cmsis_ext.targets.runner import execute
+
+    used, unused = Tensor("used", (2, 3), "int8"), Tensor("unused", (5,), "int16")
+    values = np.array([[1e-40, -0.0], [np.inf, 0.1]], np.float32)
+    constant = Tensor("constant", (2, 2), "float32", data=values)
+    graph = Graph((used, unused), (constant, used, replace(used, shape=(6,))), ())
+    inputs = [np.arange(6, dtype=np.int8).reshape(1, 2, 3), np.ones((1, 5), np.int16)]
+    outputs = execute(program.generate(graph, HOST), inputs).outputs
+    assert [output.tobytes() for output in outputs] == [values.tobytes(), *[inputs[0].tobytes()] * 2]

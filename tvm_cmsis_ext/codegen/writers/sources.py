@@ -1,0 +1,89 @@
+"""Writes the text of every file in the output folder."""
+
+import re
+import zlib
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.codegen.writers import literals
+from tvm_cmsis_ext.codegen.writers.signature import signed
+from tvm_cmsis_ext.codegen.writers.steps import LayerFunction, Steps
+from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.planning.placement import Plan
+from tvm_cmsis_ext.targets.cpu import Cpu
+
+
+class Port(NamedTuple):
+    """An input or output of the model."""
+
+    tensor: Tensor
+    label: str
+    offset: int
+
+    @property
+    def scale(self) -> str:
+        return literals.real(np.float32(self.tensor.scale))
+
+
+class Sources:
+    def __init__(self, plan: Plan, cpu: Cpu, name: str, library: str) -> None:
+        self.plan, self.cpu, self.name, self.library = plan, cpu, name, library
+        self.unit = Unit(name)
+        kernels = [kernel for stage in plan.stages for kernel in stage.kernels]
+        self.functions = [self._function(index, kernel) for index, kernel in enumerate(kernels)]
+        self.stages = [Steps(plan, stage, self.functions, self.unit, cpu.isa) for stage in plan.stages]
+        if not all(np.isfinite(values).all() for values in self.unit.constants.values()):
+            self.unit.include("<math.h>")
+
+    def files(self) -> dict[str, str]:
+        name, graph = self.name, self.plan.flow.graph
+        templates = {f"{name}.h": "header.h", f"{name}.c": "source.c"}
+        if self.unit.routines:
+            templates[f"{name}_kernels.S"] = "kernels.S"
+        compiled = [path for path in templates if not path.endswith(".h")]
+        templates |= {"CMakeLists.txt": "CMakeLists.txt", "zephyr/module.yml": "module.yml"}
+        values = vars(self) | {
+            "NAME": name.upper(),
+            "c": literals,
+            "compiled": compiled,
+            "helpers": list(map(_once_only, self.unit.helpers)),
+            "ports": {
+                "input": self._ports(graph.inputs, graph.input_labels),
+                "output": self._ports(graph.outputs, graph.output_labels),
+            },
+        }
+        return {path: signed(path, render(f"writers/{t}.j2", **values)) for path, t in templates.items()}
+
+    def _function(self, index: int, kernel: Kernel) -> LayerFunction:
+        known = len(self.unit.constants)
+        body = kernel.write(self.unit)
+        constants = {
+            position: self.unit.constant("operand", _padded(tensor.data, kernel.overread_bytes))
+            for position, tensor in enumerate(kernel.layer.inputs)
+            if tensor.data is not None
+        }
+        added = islice(reversed(self.unit.constants.values()), len(self.unit.constants) - known)
+        size = sum(values.nbytes for values in added)
+        return LayerFunction(index, f"{self.name}_layer_{index}", kernel, body, constants, size)
+
+    def _ports(self, tensors: tuple[Tensor, ...], labels: tuple[str, ...]) -> list[Port]:
+        labels += ("",) * len(tensors)
+        return [Port(t, label, self.plan.offset(t)) for t, label in zip(tensors, labels, strict=False)]
+
+
+def _padded(values: np.ndarray, extra_bytes: int) -> np.ndarray:
+    return np.pad(values.ravel(), (0, -(-extra_bytes // values.itemsize)))
+
+
+def _once_only(helper: str) -> str:
+    """Guards shared functions, so that the sources of two models can be joined in one translation unit."""
+    helper = helper.strip()
+    if not re.search(r"\)\s*\{", helper):
+        return helper
+    guard = f"TVM_CMSIS_HELPER_{zlib.crc32(helper.encode()):08X}"
+    return f"#ifndef {guard}\n#define {guard}\n{helper}\n#endif"

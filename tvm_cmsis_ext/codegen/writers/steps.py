@@ -1,0 +1,129 @@
+"""The C expressions with which a stage calls its layers. steps.c.j2 puts them in order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.codegen.row_copy import copy_function
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.codegen.writers.literals import LINE_WIDTH, c_type, wrapped
+from tvm_cmsis_ext.layers import Reach, Tensor
+from tvm_cmsis_ext.planning.placement import Plan
+from tvm_cmsis_ext.planning.stage import Stage
+from tvm_cmsis_ext.planning.stream import reach_of, stepped_rows
+from tvm_cmsis_ext.targets.cpu import Isa
+
+
+@dataclass(frozen=True)
+class LayerFunction:
+    index: int
+    name: str
+    kernel: Kernel
+    body: str
+    constants: dict[int, str]  # the symbol of each constant input, by position
+    constant_bytes: int
+
+
+class Call(NamedTuple):
+    function: LayerFunction
+    arguments: list[str]
+    written: list[str]  # for the output hook: data, offset and bytes
+    completes: str  # the condition on which anything was written, if there is one
+
+
+class Line(NamedTuple):
+    """A line buffer, as the C sees it."""
+
+    top: str  # the variable that holds the number of its first row
+    producer: int
+    users: tuple[int, ...]  # the producer, then the readers
+    row_bytes: int
+    offset: int
+    stash: int | None
+    column: int | None  # in the table's `kept`, if it keeps rows
+    copy: str
+
+
+class Steps:
+    def __init__(
+        self, plan: Plan, stage: Stage, functions: Sequence[LayerFunction], unit: Unit, isa: Isa
+    ) -> None:
+        self.plan, self.stage, self.prefix = plan, stage, unit.prefix
+        self.is_loop = stage.steps > 1
+        base, workspace = plan.stages[stage], stage.workspace
+        self.keeping = [line for line in stage.lines if line.kept_size]
+        self.lines = {
+            line.tensor.name: Line(
+                top=f"top_{stage.start + line.producer}",
+                producer=line.producer,
+                users=(line.producer, *line.readers),
+                row_bytes=line.tensor.row_bytes,
+                offset=base + workspace.lines[line],
+                stash=base + workspace.stashes[line] if line in workspace.stashes else None,
+                column=self.keeping.index(line) if line.kept_size else None,
+                copy=copy_function(unit, isa, line.tensor.row_bytes) if line.kept_size else "",
+            )
+            for line in stage.lines
+        }
+        self.calls = [
+            self._call(function, f"arena + {base + scratch}" if function.kernel.scratch_bytes else "NULL")
+            for function, scratch in zip(functions[stage.start : stage.stop], workspace.scratch, strict=True)
+        ]
+
+    @property
+    def table_text(self) -> str:
+        """For each step, the row at which each layer's finished rows end and, if any are kept, how many."""
+        done = self.stage.done
+        fields = [done[-1] - done if self.stage.upward else done]
+        if self.keeping:
+            fields.append(np.stack([line.kept for line in self.keeping], axis=1))
+        steps = [str(list(step)) for step in zip(*(field.tolist() for field in fields), strict=True)]
+        return wrapped(steps, LINE_WIDTH - 8).translate(str.maketrans("[]", "{}"))
+
+    @property
+    def table_type(self) -> str:
+        return c_type(np.min_scalar_type(self.stage.done.max()).name).replace("uint32", "int32")
+
+    def _call(self, function: LayerFunction, scratch: str) -> Call:
+        kernel = function.kernel
+        output, total = kernel.layer.output, stepped_rows(kernel)
+        inputs = [
+            self._pointer(
+                tensor, self._first_row(kernel, position), function.constants.get(position), "const "
+            )
+            for position, tensor in enumerate(kernel.layer.inputs)
+        ]
+        if self.is_loop and not kernel.folds_rows:
+            target = self._pointer(output, "first")
+            written = [target, f"{output.row_bytes} * first", f"{output.row_bytes} * rows"]
+        else:
+            target = self._pointer(output, 0)
+            written = [target, "0", str(output.nbytes)]
+        rows = ["first", "rows"] if self.is_loop else ["0", str(total)]
+        completes = f"first + rows == {total}" if self.is_loop and kernel.folds_rows else ""
+        return Call(function, [*inputs, target, scratch, *rows], written, completes)
+
+    def _first_row(self, kernel: Kernel, position: int) -> int | str:
+        """The first row of an input that a call reads."""
+        reach, rows = reach_of(kernel, position), kernel.layer.inputs[position].rows
+        if reach is None or not self.is_loop:
+            return reach.needed(range(1), rows).start if reach else 0
+        if reach == Reach(extent=reach.extent) and stepped_rows(kernel) <= rows:
+            return "first"
+        row = "first" + f" * {reach.stride}" * (reach.stride > 1)
+        row += f" {'-' if reach.before > 0 else '+'} {abs(reach.before)}" * (reach.before != 0)
+        return f"{self.prefix}_row_within({row}, {rows})"
+
+    def _pointer(self, tensor: Tensor, row: int | str, constant: str | None = None, const: str = "") -> str:
+        if constant:
+            return constant + (f" + {tensor.size // tensor.rows} * {row}" if row else "")
+        if line := self.lines.get(tensor.name):
+            address = f"{line.offset} + {line.row_bytes} * ({row} - {line.top})"
+        elif isinstance(row, int):
+            address = str(self.plan.offset(tensor) + tensor.row_bytes * row)
+        else:
+            address = f"{self.plan.offset(tensor)} + {tensor.row_bytes} * {row}"
+        return f"({const}{c_type(tensor.dtype)} *)(arena + {address})"

@@ -1,0 +1,62 @@
+"""The layers in the order that they run, and the lifetime of each buffer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.layers import Graph, Layer, Tensor
+from tvm_cmsis_ext.planning.nesting import Nesting, NoCopy
+from tvm_cmsis_ext.planning.packing import aligned
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The bytes of one tensor, and of any that lie inside it."""
+
+    name: str
+    nbytes: int
+    born: int  # the first layer that writes it; -1 if the caller does
+    dies: int  # the last layer that uses it; the number of layers if the caller reads it
+    is_shared: bool  # other tensors lie inside it, so it is always whole and never overlapped
+
+    @property
+    def size(self) -> int:
+        return aligned(self.nbytes)
+
+
+class Flow:
+    def __init__(
+        self, graph: Graph, order: Sequence[Layer], kernels: Mapping[Layer, list[Kernel]], nesting: Nesting
+    ) -> None:
+        self.graph, self.layers, self.nesting = graph, order, nesting
+        self.kernels: list[list[Kernel]] = [
+            [NoCopy(layer)] if layer in nesting.idle_layers else kernels[layer] for layer in order
+        ]
+        self.buffers: dict[str, Buffer] = {}
+        uses = [(-1, graph.inputs), *((i, (*layer.inputs, layer.output)) for i, layer in enumerate(order))]
+        shared = nesting.shared_buffers
+        for time, tensors in [*uses, (len(order), graph.outputs)]:
+            for tensor in (tensor for tensor in tensors if tensor.data is None):
+                name = nesting.home(tensor.name).buffer
+                buffer = self.buffers.setdefault(name, Buffer(name, 0, time, time, name in shared))
+                buffer.nbytes, buffer.dies = max(buffer.nbytes, tensor.nbytes), max(time, 0)
+
+        changes = [0] * (len(order) + 2)
+        for buffer in self.buffers.values():
+            changes[buffer.born + 1] += buffer.size
+            changes[buffer.dies + 1] -= buffer.size
+        self.bytes_before = list(accumulate(changes))  # of the buffers that are alive as each layer starts
+
+    def buffer(self, tensor: Tensor) -> Buffer:
+        return self.buffers[self.nesting.home(tensor.name).buffer]
+
+    def operands(self, index: int) -> list[tuple[int, Tensor, Buffer]]:
+        """The inputs of a layer that lie in the arena, each with its position and its buffer."""
+        inputs = enumerate(self.layers[index].inputs)
+        return [(position, tensor, self.buffer(tensor)) for position, tensor in inputs if tensor.data is None]
+
+    def whole_bytes(self, index: int) -> int:
+        """What is alive during a layer if every tensor is whole and none overlaps another."""
+        output = self.buffer(self.layers[index].output)
+        return self.bytes_before[index] + (output.size if output.born == index else 0)

@@ -1,0 +1,75 @@
+"""Concatenations and slices that copy nothing, because one tensor lies inside another."""
+
+import math
+from itertools import accumulate
+from typing import NamedTuple
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.layers import Concatenate, Graph, Layer, Slice, Tensor
+
+
+class Home(NamedTuple):
+    """Where a tensor lies: `offset` bytes into the buffer of the tensor named `buffer`."""
+
+    buffer: str
+    offset: int = 0
+
+
+class NoCopy(Kernel[Layer]):
+    """Stands for a layer whose output is already in place."""
+
+    name = "no_copy"
+    takes_row_ranges = False
+    call_depth = 1
+
+    def cycles(self, rows: int) -> float:
+        return 0
+
+    def write(self, unit: Unit) -> str:
+        return "/* The output is already in place. */\n(void)input0, (void)output;"
+
+
+class Nesting:
+    """The tensors that lie inside others, and the layers that this leaves with nothing to do."""
+
+    def __init__(self, graph: Graph | None = None) -> None:
+        self._parents: dict[str, Home] = {}
+        self.idle_layers: set[Layer] = set()
+        for layer in graph.layers if graph else ():
+            if (parts := _parts(layer)) and self._can_nest(parts):
+                self._parents.update((part.name, home) for part, home in parts)
+                self.idle_layers.add(layer)
+
+    def home(self, name: str) -> Home:
+        offset = 0
+        while parent := self._parents.get(name):
+            name, offset = parent.buffer, offset + parent.offset
+        return Home(name, offset)
+
+    @property
+    def shared_buffers(self) -> set[str]:
+        return {self.home(name).buffer for name in self._parents}
+
+    def _can_nest(self, parts: list[tuple[Tensor, Home]]) -> bool:
+        return len({part.name for part, _ in parts}) == len(parts) and all(
+            part.name not in self._parents and home.offset % max(4, part.itemsize) == 0
+            for part, home in parts
+        )
+
+
+def _parts(layer: Layer) -> list[tuple[Tensor, Home]]:
+    """The tensors of `layer` that are unbroken runs of bytes of another of its tensors."""
+    if any(tensor.data is not None for tensor in layer.inputs):
+        return []
+    if isinstance(layer, Concatenate) and math.prod(layer.output.shape[: layer.axis]) == 1:
+        offsets = accumulate((part.nbytes for part in layer.inputs), initial=0)
+        return [(part, Home(layer.output.name, at)) for part, at in zip(layer.inputs, offsets, strict=False)]
+    if isinstance(layer, Slice):
+        offset, stride, run = 0, layer.input.itemsize, layer.input.itemsize
+        for taken, length in zip(layer.ranges[::-1], layer.input.shape[::-1], strict=True):
+            if len(taken) > 1 and taken.step * stride != run:
+                return []
+            offset, stride, run = offset + taken[0] * stride, stride * length, run * len(taken)
+        return [(layer.output, Home(layer.input.name, offset))]
+    return []

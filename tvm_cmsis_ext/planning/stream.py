@@ -1,0 +1,165 @@
+"""Works out the steps of a stage, one layer at a time.
+
+The first layer sets the pace, and each later one computes every row whose inputs exist. Rows are counted
+in the direction of the steps, so an upward stream is a downward one over mirrored layers.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.layers import Reach, Tensor
+from tvm_cmsis_ext.planning.flow import Buffer, Flow
+from tvm_cmsis_ext.planning.packing import aligned
+from tvm_cmsis_ext.planning.stage import LineBuffer, Overlap, Stage
+
+
+def stepped_rows(kernel: Kernel) -> int:
+    """The rows that the calls of a kernel share out."""
+    return (kernel.layer.input if kernel.folds_rows else kernel.layer.output).rows
+
+
+def reach_of(kernel: Kernel, position: int) -> Reach | None:
+    return Reach() if kernel.folds_rows else kernel.layer.reach(position)
+
+
+def stepping_kernels(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Those of a layer's kernels that can be called on a few rows."""
+    layer = kernels[0].layer
+    if any(layer.reach(position) for position in range(len(layer.inputs))):
+        usable = [kernel for kernel in kernels if kernel.takes_row_ranges and not kernel.folds_rows]
+    else:
+        usable = [kernel for kernel in kernels if kernel.folds_rows][:1]
+    return [kernel for kernel in usable if stepped_rows(kernel) > 1]
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A layer of a stream. The arrays have an entry before each step, and one after the last."""
+
+    kernels: list[Kernel]
+    pace: np.ndarray  # as `done`, had the tensors no first and last row: it keeps the end steps as small
+    done: np.ndarray
+
+
+class _Read(NamedTuple):
+    member: int
+    passed: np.ndarray  # before each step, the bytes of the buffer that the member needs no more
+
+
+class Stream:
+    def __init__(self, flow: Flow, start: int, rows_per_step: int, upward: bool = False) -> None:
+        self.flow, self.start, self.rows_per_step, self.upward = flow, start, rows_per_step, upward
+        self.members: list[Member] = []
+        self.lines: list[LineBuffer] = []
+        self.outputs: dict[Buffer, int] = {}  # what outlives the stream, and the member that writes it
+        self._reads: dict[Buffer, list[_Read]] = defaultdict(list)
+        self._first_rows = stepped_rows(stepping_kernels(flow.kernels[start])[0])
+        steps = 2 * -(-self._first_rows // rows_per_step) + 4  # the later layers lag; the last step ends all
+        self._clock = np.arange(steps + 1) * rows_per_step
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.members)
+
+    @property
+    def folds(self) -> bool:
+        return bool(self.members) and self.members[-1].kernels[0].folds_rows
+
+    def extend(self) -> bool:
+        """Takes in the next layer, if it can work on rows as they come."""
+        if self.folds or self.stop == len(self.flow.layers):
+            return False
+        kernels, operands = stepping_kernels(self.flow.kernels[self.stop]), self.flow.operands(self.stop)
+        if not kernels:
+            return False
+        reaches = [self._reach(kernels[0], position, tensor) for position, tensor, _ in operands]
+        paces = []
+        for (_, tensor, buffer), reach in zip(operands, reaches, strict=True):
+            if buffer in self.outputs:
+                source = self.members[self.outputs[buffer]]
+                if reach is None or buffer.is_shared or tensor.rows != source.kernels[0].layer.output.rows:
+                    return False
+                paces.append((source.pace + (reach.before - reach.extent)) // reach.stride + 1)
+        member, index = self._member(kernels, paces), len(self.members)
+        self.outputs[self.flow.buffer(kernels[0].layer.output)] = index
+        self.members.append(member)
+        for (_, tensor, buffer), reach in zip(operands, reaches, strict=True):
+            self._reads[buffer].append(_Read(index, _passed_rows(member, tensor, reach) * tensor.row_bytes))
+        for buffer in dict.fromkeys(buffer for _, _, buffer in operands):
+            if buffer in self.outputs and buffer.dies < self.stop and not buffer.is_shared:
+                self.lines.append(self._line_buffer(self.outputs.pop(buffer), self._reads.pop(buffer)))
+        return True
+
+    def whole_bytes(self) -> int:
+        """The tensors that are whole during the stream, before any overlap."""
+        born = sum(buffer.size for buffer in self.outputs if buffer.born >= self.start)
+        return self.flow.bytes_before[self.start] + born
+
+    def overlap(self) -> Overlap | None:
+        """The best way to write the largest output over an input that dies here."""
+        output = max(self.outputs, key=lambda buffer: buffer.size)
+        writer = self.outputs[output]
+        member = self.members[writer]
+        if output.is_shared or member.kernels[0].folds_rows:
+            return None
+        written = member.done[1:] * member.kernels[0].layer.output.row_bytes
+        overlaps = []
+        for buffer, reads in self._reads.items():
+            if buffer.dies < self.stop and not buffer.is_shared:
+                passed = _least([r.passed[1:] if r.member < writer else r.passed[:-1] for r in reads])
+                leads = (written - passed)[(written > 0) & (passed < buffer.nbytes)]
+                overlaps.append(Overlap(buffer, output, aligned(int(leads.max(initial=-buffer.nbytes)))))
+        return max(overlaps, key=lambda overlap: overlap.saving, default=None)
+
+    def stage(self, kernels: Sequence[Kernel], stashes: bool) -> Stage:
+        """The finished stage, without the steps in which nothing happens."""
+        done = np.stack([member.done for member in self.members], axis=1)
+        busy = np.append(np.diff(done, axis=0).any(axis=1), True)
+        lines = tuple(replace(line, kept=line.kept[busy]) for line in self.lines)
+        return Stage(self.start, tuple(kernels), done[busy], self.overlap(), lines, stashes, self.upward)
+
+    def _reach(self, kernel: Kernel, position: int, tensor: Tensor) -> Reach | None:
+        reach = reach_of(kernel, position)
+        if reach is None or not self.upward:
+            return reach
+        after = (stepped_rows(kernel) - 1) * reach.stride + reach.extent - reach.before - tensor.rows
+        return reach._replace(before=after)
+
+    def _member(self, kernels: list[Kernel], paces: list[np.ndarray]) -> Member:
+        rows = stepped_rows(kernels[0])
+        pace = _least(paces) if paces else self._clock * rows // self._first_rows
+        # Below a stride, rows come more slowly. They are gathered until there are enough for the kernel.
+        gathered = min(kernels[0].row_step, self.rows_per_step)
+        if pace[-1] - pace[0] < gathered * (len(pace) - 1):
+            pace = pace // gathered * gathered
+        done = np.minimum(np.maximum(pace, 0), rows)
+        done[0], done[-1] = 0, rows
+        return Member(kernels, pace, done)
+
+    def _line_buffer(self, producer: int, reads: list[_Read]) -> LineBuffer:
+        member = self.members[producer]
+        tensor = member.kernels[0].layer.output
+        oldest = np.minimum(_least([read.passed for read in reads]) // tensor.row_bytes, member.done)
+        kept = member.done - oldest
+        sizes = (
+            aligned(int(rows.max()) * tensor.row_bytes) for rows in (member.done[1:] - oldest[:-1], kept)
+        )
+        return LineBuffer(tensor, producer, tuple(dict.fromkeys(r.member for r in reads)), kept, *sizes)
+
+
+def _least(arrays: list[np.ndarray]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.minimum.reduce(arrays)
+
+
+def _passed_rows(member: Member, tensor: Tensor, reach: Reach | None) -> np.ndarray:
+    is_finished = member.done == member.done[-1]
+    if reach is None:
+        return is_finished * tensor.rows
+    passed = np.minimum(np.maximum(member.done * reach.stride - reach.before, 0), tensor.rows)
+    passed[is_finished] = tensor.rows
+    return passed
