@@ -12,10 +12,12 @@ from typing_extensions import Unpack
 
 from tvm_cmsis_ext import frontend, importers, passes
 from tvm_cmsis_ext import samples as sample_data
-from tvm_cmsis_ext.checking import REFERENCES, Check, Tracer, check_outputs
+from tvm_cmsis_ext.checking import REFERENCES, Check, Reference, Tracer, check_outputs
 from tvm_cmsis_ext.codegen.program import Program, generate
 from tvm_cmsis_ext.errors import Error
-from tvm_cmsis_ext.layers import Graph
+from tvm_cmsis_ext.importers.formats import format_of
+from tvm_cmsis_ext.importers.input_shapes import InputShapes
+from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.targets import profile as profiler
 from tvm_cmsis_ext.targets.cpu import DEFAULT_CPU, Cpu, Isa
 from tvm_cmsis_ext.targets.recording import record_layers
@@ -32,7 +34,7 @@ class Options(TypedDict, total=False):
     name: str  # the prefix of the C names
     kernels: str  # "generated" or "cmsis-nn"
     ram: int | str | None  # bytes, such as 65536, "64k" or "1M", or "min"
-    input_shapes: Mapping[str | int, Sequence[int]] | None  # for a file, by an input's name or position
+    input_shapes: InputShapes  # for a file, by name or in order
     params: Mapping[str, Any] | None  # for a module, the constants to bind
     remove_dead_filters: bool
     progress: Callable[[str], None]  # is told each stage as it starts
@@ -138,11 +140,10 @@ def _generate(graph: Graph, cpu: Cpu, options: Options) -> Program:
     return generate(graph, cpu, name, kernels, parse_ram(options.get("ram")))
 
 
-def _reference_for(model: Model) -> Any:
-    suffix = Path(model).suffix.lower() if isinstance(model, str | Path) else ".json"
-    if suffix in (".json", ".relay", ".txt"):
-        raise Error("only a TFLite, ONNX or NNEF file can be checked: a TVM module has no runtime of its own")
-    return REFERENCES.get(suffix[1:], REFERENCES["nnef"])
+def _reference_for(model: Model) -> Reference:
+    if isinstance(model, str | Path) and (name := format_of(Path(model))) in REFERENCES:
+        return REFERENCES[name]
+    raise Error("only a TFLite, ONNX or NNEF file can be checked: a TVM module has no runtime of its own")
 
 
 def _tracer(graph: Graph, cpu: Cpu, toolchain: Toolchain | None, options: Options) -> Tracer:
@@ -153,7 +154,7 @@ def _tracer(graph: Graph, cpu: Cpu, toolchain: Toolchain | None, options: Option
         ram = "min" if options.get("ram") else None  # with its dead filters, it may not fit the same budget
         return _generate(graph, cpu, {**options, "remove_dead_filters": False, "ram": ram})
 
-    def signature(layer: Any) -> tuple[object, ...]:
+    def signature(layer: Layer) -> tuple[object, ...]:
         return layer.label, layer.output.size, layer.output.dtype, layer.output.quantization
 
     def trace(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

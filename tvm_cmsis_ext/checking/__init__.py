@@ -20,9 +20,9 @@ class Reference(NamedTuple):
 
 
 REFERENCES = {
-    "tflite": Reference("TensorFlow Lite Micro", "tvm_cmsis_ext.checking.tflm"),
-    "onnx": Reference("onnxruntime", "tvm_cmsis_ext.importers.onnx.reference"),
-    "nnef": Reference("the NNEF interpreter", "tvm_cmsis_ext.importers.nnef.reference"),
+    "TFLite": Reference("TensorFlow Lite Micro", "tvm_cmsis_ext.checking.tflm"),
+    "ONNX": Reference("onnxruntime", "tvm_cmsis_ext.importers.onnx.reference"),
+    "NNEF": Reference("the NNEF interpreter", "tvm_cmsis_ext.importers.nnef.reference"),
 }
 
 
