@@ -7,7 +7,7 @@ own integers. Whatever cannot be computed exactly raises `Unsupported`, with the
 from tvm_cmsis_ext.matching.operands import Weights, clip_codes, quantization
 from tvm_cmsis_ext.matching.pooling import pool
 from tvm_cmsis_ext.matching.requirements import Requirement
-from tvm_cmsis_ext.matching.weighted import NO_BIAS, convolution, fully_connected
+from tvm_cmsis_ext.matching.weighted import NO_BIAS, convolution, fully_connected, transposed_convolution
 
 __all__ = [
     "NO_BIAS",
@@ -18,4 +18,5 @@ __all__ = [
     "fully_connected",
     "pool",
     "quantization",
+    "transposed_convolution",
 ]

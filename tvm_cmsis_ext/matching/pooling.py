@@ -1,8 +1,9 @@
 """Max and average pools, from TVM's attributes."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from tvm_cmsis_ext.layers import AveragePool, Interval, Pool, Tensor, Window
+from tvm_cmsis_ext.layers import AveragePool, Interval, Pool, Sides, Tensor, Window
 from tvm_cmsis_ext.matching.requirements import Requirement
 
 
@@ -13,12 +14,22 @@ def pool(
     for layout in (attrs.layout, attrs.out_layout or attrs.layout):
         Requirement.DATA_LAYOUT.check(layout == "NHWC", layout)
     window = Window.of(source.shape[1:3], attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding)
-    size = window.output_size(source.shape[1:3])
     if int(attrs.ceil_mode):
-        Requirement.CEIL_MODE.check(output.shape[1:3] == size, f"{output.shape[1:3]} in place of {size}")
+        window = _with_partial_windows(window, source.shape[1:3], output.shape[1:3])
     if kind is AveragePool and int(attrs.count_include_pad):
         found = f"count_include_pad with padding {tuple(window.padding)}"
         Requirement.COUNT_INCLUDE_PAD.check(not window.needs_pad, found)
     return kind(
         inputs=(source,), output=output, window=window, activation=activation or output.limits
     ).checked()
+
+
+def _with_partial_windows(window: Window, size: Sequence[int], output_size: Sequence[int]) -> Window:
+    """Pads the bottom and right so that the extra outputs of ceil_mode follow from the window."""
+    extra = []
+    for axis in (0, 1):
+        stride, extent, before = window.reach(axis)
+        start = (output_size[axis] - 1) * stride - before
+        Requirement.CEIL_MODE.check(start < size[axis], f"one at {start} on an axis of {size[axis]}")
+        extra.append(max(start + extent - size[axis] - window.padding[axis + 2], 0))
+    return window.padded(Sides(0, 0, *extra))

@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Interval, Layer, Rescale, Tensor, Window
+from tvm_cmsis_ext.layers import (
+    Conv2D,
+    FullyConnected,
+    Interval,
+    Layer,
+    Rescale,
+    Tensor,
+    TransposeConv2D,
+    Window,
+)
 from tvm_cmsis_ext.matching.operands import Weights
 from tvm_cmsis_ext.matching.requirements import Requirement
 
@@ -44,6 +53,27 @@ def convolution(
         source, output, replace(weights, values=filters), bias, activation, Rescale.for_convolution
     )
     return Conv2D(window=window, **fields).checked()
+
+
+def transposed_convolution(
+    source: Tensor,
+    output: Tensor,
+    weights: Weights,
+    bias: np.ndarray | None,
+    *,
+    attrs: Any,
+    activation: Interval,
+) -> TransposeConv2D:
+    """`attrs` are those of conv2d_transpose."""
+    for layout in (attrs.data_layout, attrs.out_layout or attrs.data_layout):
+        Requirement.DATA_LAYOUT.check(layout == "NHWC", layout)
+    Requirement.GROUPS.check(int(attrs.groups) == 1, "a transposed convolution with groups")
+    filters = _as_ohwi(weights.codes(), str(attrs.kernel_layout))
+    window = Window.of(source.shape[1:3], filters.shape[1:3], attrs.strides, attrs.dilation, attrs.padding)
+    fields = _fields(
+        source, output, replace(weights, values=filters), bias, activation, Rescale.for_convolution
+    )
+    return TransposeConv2D(window=window, **fields).checked()
 
 
 def fully_connected(

@@ -1,0 +1,55 @@
+"""Tells a model's format, and names the files that people mistake for one."""
+
+from pathlib import Path
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.limits import MAX_FILE_BYTES, check_count
+
+_SUFFIXES = {
+    "TFLite": (".tflite", ".lite"),
+    "ONNX": (".onnx",),
+    "NNEF": (".nnef", ".tgz", ".tar", ".gz", ".zip"),
+    "Relay": (".relay", ".txt", ".json"),
+}
+_CONVERT = "convert it to .tflite with tf.lite.TFLiteConverter and full integer quantization"
+_EXPORT = "export it to ONNX, and quantize that with onnxruntime"
+_MISTAKES = {
+    (".keras", ".h5", ".hdf5"): f"a Keras model: {_CONVERT}",
+    (".pb",): f"a TensorFlow graph: {_CONVERT}",
+    (".pt", ".pth", ".pt2"): f"a PyTorch model: {_EXPORT}",
+}
+
+
+def format_of(path: Path) -> str:
+    """TFLite, ONNX, NNEF or Relay."""
+    if path.is_dir():
+        if (path / "saved_model.pb").exists():
+            raise ModelError(f"{path} is a TensorFlow SavedModel: {_CONVERT}")
+        return "NNEF"
+    start = _start_of(path)
+    if start[4:8] == b"TFL3":
+        return "TFLite"
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer, not the model itself: run `git lfs pull`")
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise ModelError(f"{path} is a web page, not the model itself: download the raw file")
+    suffix = ".h5" if start.startswith(b"\x89HDF") else path.suffix.lower()
+    for suffixes, mistake in _MISTAKES.items():
+        if suffix in suffixes:
+            raise ModelError(f"{path} is {mistake}")
+    for name, suffixes in _SUFFIXES.items():
+        if suffix in suffixes:
+            return name
+    raise ModelError(f"{path} is not a TFLite, ONNX or NNEF model, or a saved Relay module")
+
+
+def _start_of(path: Path) -> bytes:
+    try:
+        check_count("bytes", path.stat().st_size, MAX_FILE_BYTES)
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    if not start:
+        raise ModelError(f"{path} is empty")
+    return start

@@ -1,0 +1,98 @@
+"""Pools, activations and conversions, where TVM's converter lacks them or differs from TFLM."""
+
+import numpy as np
+from tvm import relax
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, TensorInfo
+from tvm_cmsis_ext.importers.tflite.node import Node, activation_bounds, window_of
+from tvm_cmsis_ext.relax import folding, qdq
+from tvm_cmsis_ext.relax.expressions import array_of, constant
+from tvm_cmsis_ext.relax.match import code_bounds
+
+
+def pool(node: Node) -> relax.Expr:
+    options, source, output = node.operator.options("Pool2DOptions"), node.input(), node.output
+    window = window_of(options, node.shape(rank=4)[1:3], (options.FilterHeight(), options.FilterWidth()))
+    attributes, bounds = qdq.pool_attributes(window), activation_bounds(options.FusedActivationFunction())
+    is_average = node.operator.name == "AVERAGE_POOL_2D"
+    pooling = relax.op.nn.avg_pool2d if is_average else relax.op.nn.max_pool2d
+    if not node.is_quantized:
+        return qdq.clip(pooling(source, **attributes), *bounds)
+    given, wanted = node.tensor(0).quantization, output.quantization
+    if abs(given.scale - wanted.scale) > 1e-6 or given.zero_point != wanted.zero_point:  # TFLM's tolerance
+        raise ModelError(f"its input and output must be quantized alike, but have {given} and {wanted}")
+    if is_average:
+        means = pooling(qdq.dequantize(source, wanted), **attributes)
+        return qdq.quantize(qdq.clip(means, *bounds), wanted, output.dtype)
+    return relax.op.clip(pooling(source, **attributes), *code_bounds(*bounds, wanted, output.dtype))
+
+
+def relu6(node: Node) -> relax.Expr:
+    """TFLM clamps the codes in the input's quantization, whatever the output's is."""
+    bounds = (
+        code_bounds(0, 6, node.tensor(0).quantization, node.output.dtype) if node.is_quantized else (0, 6)
+    )
+    return relax.op.clip(node.input(), *bounds)
+
+
+def softmax(node: Node) -> relax.Expr:
+    beta = node.operator.options("SoftmaxOptions").Beta()
+    return relax.op.nn.softmax(
+        node.real() if beta == 1 else relax.op.multiply(node.real(), relax.const(beta))
+    )
+
+
+def prelu(node: Node) -> relax.Expr:
+    return qdq.prelu(node.real(0), node.real(1))
+
+
+def reduce_extreme(node: Node) -> relax.Expr:
+    reduce = relax.op.max if node.operator.name == "REDUCE_MAX" else relax.op.min
+    return requantized(reduce(node.input(), *_reduction(node)), node.tensor(0), node.output)
+
+
+def mean(node: Node) -> relax.Expr:
+    return relax.op.mean(node.real(), *_reduction(node))
+
+
+def _reduction(node: Node) -> tuple[list[int], bool]:
+    """The axes, which TFLite may list twice, and whether they are kept."""
+    axes = range(len(node.shape()))
+    return sorted({axes[axis] for axis in node.integers(1)}), node.operator.options(
+        "ReducerOptions"
+    ).KeepDims()
+
+
+def arg_extreme(node: Node) -> relax.Expr:
+    search = relax.op.argmax if node.operator.name == "ARG_MAX" else relax.op.argmin
+    (axis,) = node.integers(1)
+    return relax.op.astype(search(node.input(), axis), node.output.dtype)
+
+
+def quantize(node: Node) -> relax.Expr:
+    source, target = node.tensor(0), node.output
+    if source.dtype == "float32":
+        return qdq.from_float(node.input(), target.quantization, target.dtype)
+    return qdq.quantize(qdq.dequantize(node.input(), source.quantization), target.quantization, target.dtype)
+
+
+def dequantize(node: Node) -> relax.Expr:
+    source, values = node.tensor(0), array_of(node.input())
+    if source.dtype == "float16":
+        return relax.op.astype(node.input(), "float32")
+    if values is None:
+        return qdq.to_float(node.input(), source.quantization)
+    axis, rank = source.channel_axis, values.ndim
+    steps = values.astype(np.int64) - folding.along(source.zero_points, axis, rank)
+    return constant((steps * folding.along(source.scales, axis, rank)).astype(np.float32))
+
+
+def requantized(codes: relax.Expr, source: TensorInfo, target: TensorInfo) -> relax.Expr:
+    """Rescales 8-bit codes whose quantization differs, which TFLM would refuse. It copies int16 as it is."""
+    is_8_bit = target.dtype in CODE_TYPES and target.dtype != "int16"
+    if not (is_8_bit and source.is_quantized and target.is_quantized):
+        return codes
+    if source.quantization == target.quantization:
+        return codes
+    return qdq.quantize(qdq.dequantize(codes, source.quantization), target.quantization, target.dtype)

@@ -1,0 +1,170 @@
+"""TVM's TFLite converter, extended to quantized operators and to the files that people really export."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter, TensorWrapper
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers import limits
+from tvm_cmsis_ext.importers.input_shapes import InputShapes
+from tvm_cmsis_ext.importers.tflite import arithmetic, movement, support, weighted
+from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution, with_dilations
+from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
+from tvm_cmsis_ext.importers.tflite.node import Node, real_values
+from tvm_cmsis_ext.relax import folding, qdq
+from tvm_cmsis_ext.relax.building import build_module, emit_labelled
+from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, is_constant, shape_of
+
+# TVM converts the other supported operators.
+OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
+    "CONV_2D": weighted.convolution,
+    "DEPTHWISE_CONV_2D": weighted.convolution,
+    "TRANSPOSE_CONV": weighted.transposed_convolution,
+    "FULLY_CONNECTED": weighted.fully_connected,
+    "BATCH_MATMUL": weighted.batch_matmul,
+    "AVERAGE_POOL_2D": arithmetic.pool,
+    "MAX_POOL_2D": arithmetic.pool,
+    "RELU6": arithmetic.relu6,
+    "SOFTMAX": arithmetic.softmax,
+    "PRELU": arithmetic.prelu,
+    "MEAN": arithmetic.mean,
+    "REDUCE_MAX": arithmetic.reduce_extreme,
+    "REDUCE_MIN": arithmetic.reduce_extreme,
+    "ARG_MAX": arithmetic.arg_extreme,
+    "ARG_MIN": arithmetic.arg_extreme,
+    "QUANTIZE": arithmetic.quantize,
+    "DEQUANTIZE": arithmetic.dequantize,
+    "SHAPE": movement.shape,
+    "FILL": movement.fill,
+    "RESHAPE": movement.reshape,
+    "SQUEEZE": movement.squeeze,
+    "EXPAND_DIMS": movement.expand_dims,
+    "STRIDED_SLICE": movement.strided_slice,
+    "SLICE": movement.plain_slice,
+    "REVERSE_V2": movement.reverse,
+    "SPLIT": movement.split,
+    "SPLIT_V": movement.split,
+    "UNPACK": movement.unpack,
+    "CONCATENATION": movement.concatenation,
+    "GATHER": movement.gather,
+    "PAD": movement.pad,
+    "PADV2": movement.pad,
+    "MIRROR_PAD": movement.mirror_pad,
+    "SPACE_TO_BATCH_ND": movement.space_to_batch,
+    "BATCH_TO_SPACE_ND": movement.batch_to_space,
+    "RESIZE_BILINEAR": movement.resize,
+    "RESIZE_NEAREST_NEIGHBOR": movement.resize,
+}
+
+
+def load(path: Path, input_shapes: InputShapes = None) -> tvm.IRModule:
+    return convert(path.read_bytes(), input_shapes)
+
+
+def convert(contents: bytes, input_shapes: InputShapes = None) -> tvm.IRModule:
+    """A .tflite file's main graph as a Relax module."""
+    model = read(contents)
+    support.check(model)
+    parameters = [
+        relax.Var(tensor.label, relax.TensorType(shape, tensor.dtype))
+        for tensor, shape in zip(model.inputs, model.input_shapes(input_shapes), strict=True)
+    ]
+    return build_module(
+        parameters, lambda builder: _Converter(model, builder, parameters).convert_graph(), model.interface
+    )
+
+
+class _Converter(OperatorConverter):
+    """Shows TVM every operator without quantization: on codes, or between dequantize and quantize.
+
+    Tensors go by index, since names may repeat, and shapes are inferred, since stored ones may be stale.
+    """
+
+    def __init__(self, model: Model, builder: relax.BlockBuilder, parameters: Sequence[relax.Var]) -> None:
+        super().__init__(model.table, model.table.Subgraphs(0), ExprTable(), builder)
+        self.file = model
+        self.values: dict[TensorInfo, relax.Expr] = dict(zip(model.inputs, parameters, strict=True))
+        self.has_fixed_shapes = not any(None in tensor.signature for tensor in model.inputs)
+        self.on_reals = False
+
+    def convert_graph(self) -> list[relax.Expr]:
+        for operator in with_dilations(self.file):
+            try:
+                is_foldable = all(is_constant(self._expression(each)) for each in operator.inputs if each)
+                for tensor, expr in zip(operator.outputs, self._converted(operator), strict=True):
+                    self._bind(tensor, expr, is_foldable)
+            except (
+                Exception
+            ) as error:  # TVM raises every kind, and for a malformed file any is the file's fault
+                label = operator.outputs[0].label if operator.outputs else ""
+                cause = (str(error).strip() or "it is malformed").splitlines()[0]
+                raise ModelError(f"{operator.name} {label!r} cannot be compiled: {cause}") from error
+        return [self._expression(tensor) for tensor in self.file.outputs]
+
+    def _converted(self, operator: OperatorInfo) -> list[relax.Expr]:
+        node = Node(operator, self._expression)
+        self.on_reals = operator.name in support.ON_REALS
+        own = OWN_CONVERSIONS.get(operator.name)
+        result = own(node) if own else self.convert_map[operator.name](op=operator.table)
+        if self.on_reals and node.is_quantized:
+            result = qdq.quantize(result, node.output.quantization, node.output.dtype)
+        if isinstance(operator, DilatedConvolution) and operator.unit_axis:
+            result = relax.op.squeeze(result, operator.unit_axis)
+        return result if isinstance(result, list) else [result]
+
+    def _bind(self, tensor: TensorInfo, expr: relax.Expr, is_foldable: bool) -> None:
+        if tensor in self.values or (tensor.data is not None and tensor.data.size):
+            raise ModelError("its output already has a value")
+        expr = self.bb.normalize(expr)
+        shape = shape_of(expr)
+        limits.check_shape(tensor.label, shape)
+        is_stale = not self.has_fixed_shapes or None in tensor.signature or not tensor.shape
+        is_view = len(shape) != len(tensor.shape) and math.prod(shape) == math.prod(tensor.shape)
+        if dtype_of(expr) != tensor.dtype or not (is_stale or is_view or shape == tensor.shape):
+            stored = f"{tensor.dtype} of shape {tensor.shape}"
+            raise ModelError(f"its inputs give {dtype_of(expr)} of shape {shape}, but its output is {stored}")
+        if is_view and not is_stale:
+            expr = relax.op.reshape(expr, tensor.shape)
+        folded = folding.evaluate(expr, self.bb.lookup_binding) if is_foldable else array_of(expr)
+        self.values[tensor] = (
+            emit_labelled(self.bb, expr, tensor.label) if folded is None else constant(folded)
+        )
+
+    def _expression(self, tensor: TensorInfo) -> relax.Expr:
+        if tensor not in self.values:
+            if tensor.data is None:
+                raise ModelError(f"tensor {tensor.label!r} is read, but nothing has written it")
+            self.values[tensor] = constant(tensor.data)
+        return self.values[tensor]
+
+    # How TVM's conversions reach the tensors.
+
+    def get_tensors(self, indices: Any) -> list[TensorWrapper]:
+        return [TensorWrapper(int(index), self.subgraph.Tensors(int(index)), None) for index in indices]
+
+    def has_expr(self, index: int) -> bool:
+        return not is_constant(self._expression(self.file.tensors[index]))
+
+    def get_expr(self, index: int) -> relax.Expr:
+        tensor = self.file.tensors[index]
+        expr = self._expression(tensor)
+        return real_values(tensor, expr) if self.on_reals and tensor.dtype in CODE_TYPES else expr
+
+    def get_tensor_expr(self, tensor: TensorWrapper, is_sparse: bool = False) -> relax.Expr:
+        return self.get_expr(tensor.tensor_idx)
+
+    def get_tensor_value(self, tensor: TensorWrapper, is_sparse: bool = False) -> np.ndarray:
+        info = self.file.tensors[tensor.tensor_idx]
+        values = array_of(self._expression(info))
+        if values is None:
+            raise ModelError(f"its input {info.label!r} must be a constant, but is computed at run time")
+        return values
+
+    def get_tensor_shape(self, tensor: TensorWrapper) -> tuple[int, ...]:
+        return shape_of(self._expression(self.file.tensors[tensor.tensor_idx]))

@@ -1,0 +1,189 @@
+"""A .tflite file as plain, validated data."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tflite
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers import input_shapes, limits
+from tvm_cmsis_ext.layers import Interval, Quantization
+from tvm_cmsis_ext.matching.ports import Interface, Port
+
+CODE_TYPES = ("int8", "uint8", "int16")
+NUMERIC_TYPES = (*CODE_TYPES, "int32", "int64", "uint32", "float16", "float32", "bool")
+
+_TYPE_NAMES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
+_EMPTY_TABLE = (struct.pack("<HHi", 4, 4, 4), 4)  # a vtable without fields, and its table
+
+
+@dataclass(frozen=True, eq=False)
+class TensorInfo:
+    index: int
+    label: str
+    shape: tuple[int, ...]  # as stored, which may be stale
+    signature: tuple[int | None, ...]  # None for a dynamic length
+    dtype: str
+    scales: np.ndarray  # empty unless quantized
+    zero_points: np.ndarray
+    channel_axis: int
+    data: np.ndarray | None
+    is_sparse: bool
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scales.size > 0
+
+    @property
+    def quantization(self) -> Quantization:
+        if self.scales.size != 1:
+            raise ModelError(f"tensor {self.label!r} needs one scale, but has {self.scales.size}")
+        return Quantization(float(self.scales[0]), int(self.zero_points[0]))
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorInfo:
+    name: str  # such as CONV_2D; a custom operator has its own
+    is_custom: bool
+    inputs: tuple[TensorInfo | None, ...]  # None for an omitted one
+    outputs: tuple[TensorInfo, ...]
+    table: tflite.Operator
+
+    def options(self, name: str) -> Any:
+        """The options of the given table type, or their defaults if the file has none."""
+        options, table = getattr(tflite, name)(), self.table.BuiltinOptions()
+        is_present = table is not None and self.table.BuiltinOptionsType() == getattr(
+            tflite.BuiltinOptions, name
+        )
+        options.Init(*((table.Bytes, table.Pos) if is_present else _EMPTY_TABLE))
+        return options
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The main subgraph."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    operators: tuple[OperatorInfo, ...]
+    tensors: tuple[TensorInfo, ...]
+    table: tflite.Model
+
+    @property
+    def interface(self) -> Interface:
+        inputs, outputs = (
+            [Port(tensor.label, tensor.quantization if tensor.scales.size == 1 else None) for tensor in side]
+            for side in (self.inputs, self.outputs)
+        )
+        return Interface(inputs, outputs, bit_exact=True)
+
+    def input_shapes(self, given: input_shapes.InputShapes) -> list[input_shapes.Shape]:
+        return input_shapes.resolve([(tensor.label, tensor.signature) for tensor in self.inputs], given)
+
+
+def read(contents: bytes) -> Model:
+    if contents[4:8] != b"TFL3":
+        raise ModelError("the file is not a TFLite model: it lacks the identifier TFL3")
+    try:
+        return _read_model(tflite.Model.GetRootAs(contents), contents)
+    except ModelError:
+        raise
+    except (struct.error, IndexError, TypeError, ValueError) as error:
+        raise ModelError("the TFLite file is truncated or corrupt") from error
+
+
+def _read_model(table: tflite.Model, contents: bytes) -> Model:
+    if not table.SubgraphsLength():
+        raise ModelError("the TFLite file holds no graph")
+    graph = table.Subgraphs(0)
+    if 4 * max(graph.OperatorsLength(), graph.TensorsLength()) > len(contents):
+        raise ValueError
+    limits.check_count("operators", graph.OperatorsLength(), limits.MAX_OPERATORS)
+    limits.check_count("tensors", graph.TensorsLength(), limits.MAX_TENSORS)
+    tensors = tuple(_read_tensor(i, graph.Tensors(i), table, contents) for i in range(graph.TensorsLength()))
+    operators = tuple(
+        _read_operator(graph.Operators(i), table, tensors) for i in range(graph.OperatorsLength())
+    )
+    inputs, outputs = (_listed(tensors, side) for side in (graph.InputsAsNumpy(), graph.OutputsAsNumpy()))
+    if not outputs:
+        raise ModelError("the model has no outputs")
+    return Model(inputs, outputs, operators, tensors, table)
+
+
+def _read_tensor(index: int, table: tflite.Tensor, model: tflite.Model, contents: bytes) -> TensorInfo:
+    label = (table.Name() or b"").decode(errors="replace")
+    shape = tuple(_vector(table.ShapeAsNumpy()).tolist())
+    limits.check_shape(label, shape)
+    signature = _vector(table.ShapeSignatureAsNumpy()).tolist()
+    dynamic = [length < 0 for length in signature] if len(signature) == len(shape) else [False] * len(shape)
+    dtype = _TYPE_NAMES.get(table.Type(), f"type {table.Type()}")
+    is_sparse = table.Sparsity() is not None
+    data = None
+    stored = _read_buffer(model, table.Buffer(), contents)
+    if dtype in NUMERIC_TYPES and not is_sparse and (len(stored) or 0 in shape):
+        if len(stored) != math.prod(shape) * np.dtype(dtype).itemsize:
+            raise ModelError(f"tensor {label!r} is {dtype} of shape {shape}, but holds {len(stored)} bytes")
+        data = np.frombuffer(stored, dtype).reshape(shape)
+    signature = tuple(None if is_dynamic else n for n, is_dynamic in zip(shape, dynamic, strict=True))
+    quantization = _read_quantization(table.Quantization(), label, dtype)
+    return TensorInfo(index, label, shape, signature, dtype, *quantization, data, is_sparse)
+
+
+def _read_buffer(model: tflite.Model, index: int, contents: bytes) -> Any:
+    if index >= max(model.BuffersLength(), 1):
+        raise IndexError
+    buffer = model.Buffers(index) if model.BuffersLength() else None
+    if buffer and buffer.Offset() > 1:  # newer converters put weights after the flatbuffer
+        return np.frombuffer(
+            contents, np.uint8, min(buffer.Size(), len(contents) + 1), buffer.Offset() % 2**63
+        )
+    return _vector(buffer.DataAsNumpy()) if buffer else b""
+
+
+def _read_quantization(table: Any, label: str, dtype: str) -> tuple[np.ndarray, np.ndarray, int]:
+    if table is None or "int" not in dtype:
+        return np.empty(0, np.float32), np.empty(0, np.int64), 0
+    scales, zero_points = _vector(table.ScaleAsNumpy()), _vector(table.ZeroPointAsNumpy())
+    if zero_points.size not in (0, 1, scales.size) and scales.size:
+        raise ModelError(f"tensor {label!r} has {scales.size} scales, but {zero_points.size} zero points")
+    zero_points = np.resize(zero_points, scales.size)
+    if dtype in CODE_TYPES:  # TFLM reads neither the scale nor the zero point of a bias
+        low, high = Interval.of_type(dtype)
+        if (wrong := scales[~((scales > 0) & np.isfinite(scales))]).size:
+            raise ModelError(
+                f"tensor {label!r} has the scale {wrong[0]}, and scales must be finite and positive"
+            )
+        if (wrong := zero_points[(zero_points < low) | (zero_points > high)]).size:
+            raise ModelError(f"tensor {label!r} has the zero point {wrong[0]}, which does not fit {dtype}")
+    return scales, zero_points, table.QuantizedDimension()
+
+
+def _read_operator(
+    table: tflite.Operator, model: tflite.Model, tensors: Sequence[TensorInfo]
+) -> OperatorInfo:
+    if table.OpcodeIndex() >= model.OperatorCodesLength():
+        raise IndexError
+    code = model.OperatorCodes(table.OpcodeIndex())
+    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+    is_custom = number == tflite.BuiltinOperator.CUSTOM
+    name = tflite.BUILTIN_OPCODE2NAME.get(number, f"builtin operator {number}")
+    if is_custom:
+        name = repr((code.CustomCode() or b"").decode(errors="replace"))
+    indices = _vector(table.InputsAsNumpy()).tolist()
+    inputs = tuple(None if index == -1 else _listed(tensors, np.array([index]))[0] for index in indices)
+    return OperatorInfo(name, is_custom, inputs, _listed(tensors, table.OutputsAsNumpy()), table)
+
+
+def _listed(tensors: Sequence[TensorInfo], indices: np.ndarray | int) -> tuple[TensorInfo, ...]:
+    if np.any(_vector(indices) < 0):
+        raise IndexError
+    return tuple(tensors[index] for index in _vector(indices).tolist())
+
+
+def _vector(values: np.ndarray | int) -> np.ndarray:
+    """flatbuffers gives 0 for a vector that is absent."""
+    return values if isinstance(values, np.ndarray) else np.empty(0, np.int64)

@@ -1,0 +1,215 @@
+"""Operators that move values, where TVM's converter lacks them or differs from TFLM."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.tflite.arithmetic import requantized
+from tvm_cmsis_ext.importers.tflite.node import Node, activation_bounds
+from tvm_cmsis_ext.relax import qdq
+from tvm_cmsis_ext.relax.expressions import array_of, constant
+from tvm_cmsis_ext.relax.match import code_bounds
+from tvm_cmsis_ext.relax.patterns.movement import RESIZE_MODES
+
+
+def shape(node: Node) -> relax.Expr:
+    return constant(np.array(node.shape(), node.output.dtype))
+
+
+def fill(node: Node) -> relax.Expr:
+    return relax.op.broadcast_to(node.input(1), node.integers(0))
+
+
+def reshape(node: Node) -> relax.Expr:
+    options = node.operator.options("ReshapeOptions")
+    if node.has_input(1) and array_of(node.input(1)) is not None:
+        lengths = node.integers(1)
+    else:
+        lengths = options.NewShapeAsNumpy().tolist() if options.NewShapeLength() else list(node.output.shape)
+    return relax.op.reshape(node.input(), _outline(node).reshape([] if lengths == [0] else lengths).shape)
+
+
+def squeeze(node: Node) -> relax.Expr:
+    options = node.operator.options("SqueezeOptions")
+    axes = tuple(options.SqueezeDimsAsNumpy()) if options.SqueezeDimsLength() else None
+    return relax.op.reshape(node.input(), _outline(node).squeeze(axes).shape)
+
+
+def expand_dims(node: Node) -> relax.Expr:
+    return relax.op.expand_dims(node.input(), node.integers(1))
+
+
+def strided_slice(node: Node) -> relax.Expr:
+    options = node.operator.options("StridedSliceOptions")
+    index: list[object] = []
+    for position, (start, stop, step) in enumerate(zip(*map(node.integers, (1, 2, 3)), strict=True)):
+        bit = 1 << position
+        first = None if options.BeginMask() & bit else start
+        last = None if options.EndMask() & bit else stop + (start if options.Offset() else 0)
+        if options.EllipsisMask() & bit:
+            index.append(...)
+        elif options.NewAxisMask() & bit:
+            index.append(None)
+        else:
+            index.append(first or 0 if options.ShrinkAxisMask() & bit else slice(first, last, step))
+    return _indexed(node, index)
+
+
+def plain_slice(node: Node) -> relax.Expr:
+    spans = zip(node.integers(1), node.integers(2), node.shape(), strict=True)
+    bounds = [(start, length if size == -1 else start + size, length) for start, size, length in spans]
+    if not all(0 <= start <= stop <= length for start, stop, length in bounds):
+        raise ModelError(f"it reaches outside its input of shape {node.shape()}")
+    return _indexed(node, [slice(start, stop) for start, stop, _ in bounds])
+
+
+def reverse(node: Node) -> relax.Expr:
+    index = [slice(None)] * len(node.shape())
+    for axis in node.integers(1):
+        index[axis] = slice(None, None, -1)
+    return _indexed(node, index)
+
+
+def split(node: Node) -> list[relax.Expr]:
+    parts = len(node.operator.outputs)
+    source, (axis,) = (1, node.integers(0)) if node.operator.name == "SPLIT" else (0, node.integers(2))
+    length = node.shape(source)[axis]
+    sizes = [length // parts] * parts if node.operator.name == "SPLIT" else node.integers(1)
+    sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
+    if sum(sizes) != length or min(sizes) < 0:
+        raise ModelError(f"its parts of {sizes} do not make up an axis of {length}")
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [relax.op.strided_slice(node.input(source), [axis], [start], [stop]) for start, stop in bounds]
+
+
+def unpack(node: Node) -> list[relax.Expr]:
+    axis = range(len(node.shape()))[node.operator.options("UnpackOptions").Axis()]
+    return [_indexed(node, [*[slice(None)] * axis, part]) for part in range(node.shape()[axis])]
+
+
+def concatenation(node: Node) -> relax.Expr:
+    options, output = node.operator.options("ConcatenationOptions"), node.output
+    positions = [position for position in range(len(node.operator.inputs)) if 0 not in node.shape(position)]
+    parts = [requantized(node.input(position), node.tensor(position), output) for position in positions]
+    whole = relax.op.concat(parts, options.Axis())
+    if not options.FusedActivationFunction():
+        return whole
+    bounds = activation_bounds(options.FusedActivationFunction())
+    return qdq.clip(
+        whole, *(code_bounds(*bounds, output.quantization, output.dtype) if node.is_quantized else bounds)
+    )
+
+
+def gather(node: Node) -> relax.Expr:
+    options, indices = node.operator.options("GatherOptions"), array_of(node.input(1))
+    axis = range(len(node.shape()))[options.Axis()]
+    if options.BatchDims():
+        raise ModelError("batch_dims is not supported")
+    if indices is not None and not np.all((indices >= 0) & (indices < node.shape()[axis])):
+        raise ModelError(f"its indices reach outside its input of shape {node.shape()}")
+    return relax.op.take(node.input(), node.input(1), axis, mode="clip")  # no index may leave the tensor
+
+
+def pad(node: Node) -> relax.Expr:
+    return _padded(node, node.array(1), node.array(2).item() if node.has_input(2) else None)
+
+
+def mirror_pad(node: Node) -> relax.Expr:
+    mode = "symmetric" if node.operator.options("MirrorPadOptions").Mode() else "reflect"
+    padded = node.input()
+    for axis, (length, widths) in enumerate(zip(node.shape(), node.array(1).tolist(), strict=True)):
+        if not 0 <= min(widths) <= max(widths) <= length:
+            raise ModelError(f"it cannot mirror {widths} cells of an axis of {length}")
+        if any(widths):
+            sources = np.pad(np.arange(length, dtype=np.int32), widths, mode)  # type: ignore[call-overload]
+            padded = relax.op.take(padded, constant(sources), axis)
+    return padded
+
+
+def space_to_batch(node: Node) -> relax.Expr:
+    block, widths = node.integers(1), node.array(2).reshape(-1, 2)
+    batch, *lengths = node.shape()
+    spatial, rest = np.add(lengths[: len(block)], widths.sum(axis=1)).tolist(), lengths[len(block) :]
+    if min(block) < 1 or any(length % step for length, step in zip(spatial, block, strict=True)):
+        raise ModelError(f"its blocks of {block} do not divide its padded input of {spatial}")
+    counts = [length // step for length, step in zip(spatial, block, strict=True)]
+    padded = _padded(node, np.pad(widths, ((1, len(rest)), (0, 0))))
+    cells = relax.op.reshape(padded, (batch, *_interleaved(counts, block), math.prod(rest)))
+    last = 2 * len(block) + 1
+    phases = relax.op.permute_dims(cells, [*range(2, last, 2), 0, *range(1, last, 2), last])
+    return relax.op.reshape(phases, (batch * math.prod(block), *counts, *rest))
+
+
+def batch_to_space(node: Node) -> relax.Expr:
+    block, crops = node.integers(1), node.array(2).reshape(-1, 2)
+    (phases, *lengths), rank = node.shape(), len(block)
+    if min(block) < 1 or phases % math.prod(block) or crops.min() < 0:
+        raise ModelError(f"its blocks of {block} and crops of {crops.tolist()} do not fit {node.shape()}")
+    batch, counts, rest = phases // math.prod(block), lengths[:rank], lengths[rank:]
+    cells = relax.op.reshape(node.input(), (*block, batch, *counts, math.prod(rest)))
+    order = [rank, *_interleaved(range(rank + 1, 2 * rank + 1), range(rank)), 2 * rank + 1]
+    spatial = np.multiply(counts, block)
+    whole = relax.op.reshape(relax.op.permute_dims(cells, order), (batch, *spatial.tolist(), *rest))
+    stops = np.maximum(spatial - crops[:, 1], 0).tolist()
+    return relax.op.strided_slice(whole, list(range(1, rank + 1)), crops[:, 0].tolist(), stops)
+
+
+def resize(node: Node) -> relax.Expr:
+    is_bilinear = node.operator.name == "RESIZE_BILINEAR"
+    options = node.operator.options(
+        "ResizeBilinearOptions" if is_bilinear else "ResizeNearestNeighborOptions"
+    )
+    wanted = (
+        "linear" if is_bilinear else "nearest_neighbor",
+        options.AlignCorners(),
+        options.HalfPixelCenters(),
+    )
+    mode = next((mode for mode, flags in RESIZE_MODES.items() if (mode[0], *flags) == wanted), None)
+    if mode is None:
+        raise ModelError("it cannot have both align_corners and half_pixel_centers")
+    height, width = node.integers(1)
+    if not (is_bilinear and node.is_quantized):
+        return relax.op.image.resize2d(node.input(), (height, width), None, "NHWC", *mode)
+    quantization = node.output.quantization  # TFLM interpolates the codes as they are
+    real = relax.op.image.resize2d(
+        qdq.dequantize(node.input(), quantization), (height, width), None, "NHWC", *mode
+    )
+    return qdq.quantize(real, quantization, node.output.dtype)
+
+
+def _outline(node: Node) -> np.ndarray:
+    """An array of the input's shape that takes no memory, so that numpy can work out the output's."""
+    return np.broadcast_to(np.False_, node.shape())
+
+
+def _indexed(node: Node, index: Sequence[object]) -> relax.Expr:
+    """The input, indexed as numpy would."""
+    result = _outline(node)[tuple(index)].shape  # type: ignore[index]
+    cuts = [part for part in index if part is not None]
+    if ... in cuts:
+        at = cuts.index(...)
+        cuts[at : at + 1] = [slice(None)] * (len(node.shape()) - len(cuts) + 1)
+    kept = [range(length)[cut] for length, cut in zip(node.shape(), cuts, strict=False)]  # type: ignore[call-overload]
+    kept = [range(part, part + 1) if isinstance(part, int) else part for part in kept]
+    starts, steps = [part.start for part in kept], [part.step for part in kept]
+    stops = [part.stop if part.stop >= 0 else -1 - max(node.shape()) for part in kept]
+    sliced = relax.op.strided_slice(node.input(), list(range(len(kept))), starts, stops, steps)
+    return (
+        sliced if len(result) == len(node.shape()) and None not in index else relax.op.reshape(sliced, result)
+    )
+
+
+def _padded(node: Node, widths: np.ndarray, value: float | None = None) -> relax.Expr:
+    if widths.shape != (len(node.shape()), 2) or widths.min() < 0:
+        raise ModelError(f"its padding {widths.tolist()} does not fit its input of shape {node.shape()}")
+    if value is None:
+        value = node.output.quantization.zero_point if node.output.is_quantized else 0
+    return relax.op.nn.pad(node.input(), widths.ravel().tolist(), pad_value=value)
+
+
+def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]

@@ -1,0 +1,77 @@
+"""The labels and quantization of a model's inputs and outputs, which TVM's types do not hold."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from tvm_cmsis_ext.layers import ArgMax, Fallback, Graph, Layer, Lookup, Quantization, Tensor
+
+_ATTRIBUTE = "cmsis_nn.interface"
+
+
+@dataclass(frozen=True)
+class Port:
+    label: str
+    quantization: Quantization | None = None
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What an importer knows from the file. It travels as an attribute of the module's `main`."""
+
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    bit_exact: bool = False  # a quantized operator that no layer computes is an error, not a float fallback
+    ties_to_even: bool = False  # how floats are quantized: as ONNX does, or away from zero as TFLite does
+
+    def as_attributes(self) -> dict[str, str]:
+        return {_ATTRIBUTE: json.dumps(asdict(self))}
+
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[str, object] | None) -> "Interface | None":
+        if attributes is None or _ATTRIBUTE not in attributes:
+            return None
+        fields = json.loads(str(attributes[_ATTRIBUTE]))
+        for side in ("inputs", "outputs"):
+            fields[side] = [
+                Port(port["label"], port["quantization"] and Quantization(**port["quantization"]))
+                for port in fields[side]
+            ]
+        return cls(**fields)
+
+    def applied_to(self, graph: Graph) -> Graph:
+        def described(tensors: Sequence[Tensor], ports: Sequence[Port]) -> tuple[Tensor, ...]:
+            pairs = zip(tensors, ports, strict=True)
+            return tuple(replace(tensor, quantization=port.quantization) for tensor, port in pairs)
+
+        return replace(
+            graph,
+            inputs=described(graph.inputs, self.inputs),
+            outputs=described(graph.outputs, self.outputs),
+            input_labels=tuple(port.label for port in self.inputs),
+            output_labels=tuple(port.label for port in self.outputs),
+        )
+
+
+def with_known_quantization(graph: Graph) -> Graph:
+    """Gives each input and output the quantization with which the nearest layer reads or writes its codes."""
+    known: dict[str, Quantization] = {}
+    for layer in graph.layers:
+        for tensor in (*layer.inputs, layer.output):
+            if tensor.quantization:
+                known.setdefault(tensor.name, tensor.quantization)
+    carriers = list(filter(_keeps_codes, graph.layers))
+    for layer in (*carriers, *reversed(carriers)):
+        names = [tensor.name for tensor in (*layer.inputs, layer.output)]
+        if shared := next((known[name] for name in names if name in known), None):
+            known.update({name: shared for name in names if name not in known})
+
+    def described(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(replace(tensor, quantization=known.get(tensor.name)) for tensor in tensors)
+
+    return replace(graph, inputs=described(graph.inputs), outputs=described(graph.outputs))
+
+
+def _keeps_codes(layer: Layer) -> bool:
+    is_plain = layer.input.quantization is layer.output.quantization is None if layer.inputs else False
+    return is_plain and not isinstance(layer, ArgMax | Fallback | Lookup)

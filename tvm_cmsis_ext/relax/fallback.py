@@ -1,0 +1,2 @@
+def compile_group(*a):
+    raise NotImplementedError

@@ -1,0 +1,119 @@
+"""A pattern's match, read as tensors, constants and bounds."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from tvm_cmsis_ext import matching
+from tvm_cmsis_ext.errors import Unsupported
+from tvm_cmsis_ext.layers import Interval, Layer, Quantization, Tensor
+from tvm_cmsis_ext.layers.layer import AnyLayer
+from tvm_cmsis_ext.relax.expressions import array_of, dtype_of, operator_of, shape_of
+
+CLIPS = ("clip", "nn.relu")
+
+
+def tensor_of(expr: relax.Expr, name: str = "") -> Tensor:
+    return Tensor(name, shape_of(expr), dtype_of(expr), data=array_of(expr))
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    root: relax.Var
+    bindings: Mapping[relax.Var, relax.Expr]  # of the matched calls alone
+    tensor: Callable[[relax.Expr], Tensor] = tensor_of  # names the root, the operands and the constants
+
+    def value_of(self, expr: relax.Expr) -> relax.Expr:
+        """The matched call that a variable stands for; any other expression itself."""
+        return self.bindings.get(expr, expr) if isinstance(expr, relax.Var) else expr
+
+    @cached_property
+    def calls(self) -> list[relax.Call]:
+        """The matched calls, from the root towards the operands."""
+        calls = [self.bindings[self.root]]
+        for call in calls:
+            calls += [value for value in map(self.value_of, call.args) if operator_of(value)]
+        return calls
+
+    def find(self, *operators: str) -> relax.Call | None:
+        """The call to one of `operators` that is nearest to the root, if there is one."""
+        return next((call for call in self.calls if operator_of(call) in operators), None)
+
+    def call(self, *operators: str) -> relax.Call:
+        """As `find`, for an operator that the pattern requires."""
+        call = self.find(*operators)
+        assert call is not None, operators
+        return call
+
+    def operand(self, expr: relax.Expr) -> Tensor:
+        """The tensor behind `expr`, with the quantization of the dequantize that reads it, if one does."""
+        call = self.value_of(expr)
+        if operator_of(call) == "astype":
+            return self.operand(call.args[0])
+        if operator_of(call) != "dequantize":
+            return self.tensor(expr)
+        return replace(self.tensor(call.args[0]), quantization=_quantization(call))
+
+    @cached_property
+    def output(self) -> Tensor:
+        output, quantize = self.tensor(self.root), self.find("quantize")
+        if quantize is None:
+            return output
+        output = replace(output, quantization=_quantization(quantize))
+        return Layer(inputs=(), output=output).checked().output  # `activation` divides by the scale
+
+    @property
+    def activation(self) -> Interval:
+        """The codes that pass every clip of the match, be it of real values or of codes."""
+        output = self.output
+        if "int" not in output.dtype:
+            raise Unsupported(f"Inputs and output are all int8 or all int16. Found {output.dtype}.")
+        allowed = output.limits
+        for call in reversed(self.calls):
+            if operator_of(call) not in CLIPS:
+                continue
+            if output.quantization and "float" in dtype_of(call):
+                allowed = allowed.then(code_bounds(*clip_bounds(call), output.quantization, output.dtype))
+            else:
+                allowed = allowed.then(matching.clip_codes(output.dtype, *clip_bounds(call)))
+        return allowed
+
+    def layer(self, kind: type[AnyLayer], *operands: relax.Expr, **fields: Any) -> AnyLayer:
+        return kind(inputs=tuple(map(self.operand, operands)), output=self.output, **fields).checked()
+
+    def same(self, *reals: relax.Expr) -> bool:
+        """Whether all are one tensor, dequantized alike."""
+        first, *others = map(self.value_of, reals)
+        return all(
+            first.args[0].same_as(other.args[0]) and _quantization(first) == _quantization(other)
+            for other in others
+        )
+
+    def scalar(self, expr: relax.Expr) -> float:
+        values = array_of(expr)
+        if values is None or values.size != 1:
+            raise Unsupported("A coefficient is one constant. Found a tensor.")
+        return float(values.item())
+
+
+def clip_bounds(call: relax.Call) -> tuple[float, float]:
+    if operator_of(call) == "clip":
+        return float(call.args[1].value), float(call.args[2].value)
+    return 0.0, math.inf
+
+
+def code_bounds(low: float, high: float, quantization: Quantization, dtype: str) -> Interval:
+    """The codes that a clip of real values allows, rounded as TFLM rounds a fused activation's."""
+    limits = Interval.of_type(dtype)
+    reach = (limits.high - limits.low + 1) * quantization.scale  # keeps an infinite bound finite
+    first, last = (limits.clamp(quantization.code(np.clip(bound, -reach, reach))) for bound in (low, high))
+    return Interval(first, max(first, last))
+
+
+def _quantization(call: relax.Call) -> Quantization:
+    return matching.quantization(*map(array_of, call.args[1:]))

@@ -1,0 +1,63 @@
+"""The pattern table and the partitioner."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.relax.transform import FusionPattern, PatternCheckContext
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.relax.canonical import canonicalize
+from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, operator_of
+from tvm_cmsis_ext.relax.match import Match
+from tvm_cmsis_ext.relax.patterns import PATTERNS, Pattern
+from tvm_cmsis_ext.relax.patterns.vocabulary import COMPILER
+
+LABEL = "label"  # a composite's attribute: the name of the variable that held its result
+
+
+def pattern_table() -> list[FusionPattern]:
+    """The patterns with their checks, as `relax.transform.FuseOpsByPattern` takes them."""
+    return [_with_check(pattern) for pattern in PATTERNS]
+
+
+def partition_for_cmsisnn(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> tvm.IRModule:
+    """Makes each supported layer a composite function, and merges neighbours into regions for our compiler."""
+    return mod if is_partitioned(mod) else relax.transform.MergeCompositeFunctions()(fuse_layers(mod, params))
+
+
+def fuse_layers(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> tvm.IRModule:
+    """The first half of partitioning, which is all that a program for a microcontroller needs."""
+    if params:
+        names = {parameter.name for parameter in mod["main"].params}
+        mod = relax.transform.BindParams("main", {name: params[name] for name in params if name in names})(
+            mod
+        )
+    mod = canonicalize(mod)
+    present = set(map(operator_of, bindings_of(mod["main"]).values()))
+    table = [_with_check(pattern) for pattern in PATTERNS if present.intersection(pattern.anchors)]
+    return relax.transform.FuseOpsByPattern(table, bind_constants=True, entry_functions=["main"])(mod)
+
+
+def is_partitioned(mod: tvm.IRModule) -> bool:
+    return any(attribute(function, "Codegen") == COMPILER for _, function in mod.functions_items())
+
+
+def _with_check(pattern: Pattern) -> FusionPattern:
+    attributes = {}  # TVM asks for them right after a check passes, and without the check's context
+
+    def check(context: PatternCheckContext) -> bool:
+        root, bindings = context.value_to_bound_var[context.matched_expr], dict(context.matched_bindings)
+        for inner in bindings.keys() - {root}:
+            is_private = isinstance(inner, relax.DataflowVar)
+            if not is_private or any(reader not in bindings for reader in context.var_usages[inner]):
+                return False
+        try:
+            pattern.read(Match(root, bindings))
+        except ModelError:
+            return False
+        attributes[LABEL] = root.name
+        return True
+
+    return FusionPattern(pattern.name, pattern.form, {}, check, lambda annotated: attributes)

@@ -1,0 +1,179 @@
+"""Pools, reductions, elementwise arithmetic and activations."""
+
+from tvm.relax.dpl import DFPattern, is_const, wildcard
+
+from tvm_cmsis_ext import layers, matching
+from tvm_cmsis_ext.layers import Layer
+from tvm_cmsis_ext.matching import Requirement
+from tvm_cmsis_ext.relax.expressions import is_constant, shape_of
+from tvm_cmsis_ext.relax.match import Match, clip_bounds
+from tvm_cmsis_ext.relax.patterns.vocabulary import (
+    activated_codes,
+    call,
+    clipped,
+    codes,
+    optional,
+    pattern,
+    real,
+)
+
+
+def _binary(operator: str) -> DFPattern:
+    return activated_codes(call(operator, real(), real()))
+
+
+def _read_binary(match: Match, kind: type[layers.BinaryLayer], operator: str) -> Layer:
+    return match.layer(kind, *match.call(operator).args, activation=match.activation)
+
+
+@pattern("add", _binary("add"))
+def qnn_add(match: Match) -> Layer:
+    """quantize(clip?(add(dequantize(x), dequantize(y)))), then clip?"""
+    return _read_binary(match, layers.Add, "add")
+
+
+@pattern("subtract", _binary("subtract"))
+def qnn_sub(match: Match) -> Layer:
+    """As qnn_add, with subtract."""
+    return _read_binary(match, layers.Subtract, "subtract")
+
+
+@pattern("multiply", _binary("multiply"))
+def qnn_mul(match: Match) -> Layer:
+    """As qnn_add, with multiply."""
+    return _read_binary(match, layers.Multiply, "multiply")
+
+
+@pattern("minimum", clipped(call("minimum")))
+def minimum(match: Match) -> Layer:
+    """minimum(x, y) of codes, then clip?"""
+    return _read_binary(match, layers.Minimum, "minimum")
+
+
+@pattern("maximum", clipped(call("maximum")))
+def maximum(match: Match) -> Layer:
+    """maximum(x, y) of codes, then clip?"""
+    return _read_binary(match, layers.Maximum, "maximum")
+
+
+@pattern(
+    "where", codes(call("where", call("less", real(), is_const()), call("multiply", real(), real()), real()))
+)
+def qnn_prelu(match: Match) -> Layer:
+    """quantize(where(less(v, 0), multiply(v, dequantize(slopes)), v)), for v = dequantize(x)"""
+    (tested, zero), (factor, slopes) = match.call("less").args, match.call("multiply").args
+    source = match.call("where").args[2]
+    Requirement.FORMULA.check(match.scalar(zero) == 0 and match.same(tested, factor, source), "others")
+    return match.layer(layers.PRelu, source, slopes, activation=match.activation)
+
+
+_average_of_codes = call("astype", call("nn.avg_pool2d", call("astype")))
+
+
+@pattern(
+    "nn.avg_pool2d", activated_codes(call("nn.avg_pool2d", real())) | optional("clip", _average_of_codes)
+)
+def qnn_avg_pool2d(match: Match) -> Layer:
+    """quantize(clip?(nn.avg_pool2d(dequantize(x)))) or astype(nn.avg_pool2d(astype(x))), then clip?"""
+    pool = match.call("nn.avg_pool2d")
+    return matching.pool(
+        layers.AveragePool, match.operand(pool.args[0]), match.output, pool.attrs, match.activation
+    )
+
+
+@pattern("nn.max_pool2d", clipped(call("nn.max_pool2d")))
+def qnn_max_pool2d(match: Match) -> Layer:
+    """nn.max_pool2d(x) of codes, then clip?"""
+    pool = match.call("nn.max_pool2d")
+    return matching.pool(
+        layers.MaxPool, match.operand(pool.args[0]), match.output, pool.attrs, match.activation
+    )
+
+
+def _read_reduction(match: Match, kind: type[Layer], operator: str) -> Layer:
+    reduction = match.call(operator)
+    source, axes = reduction.args[0], reduction.attrs.axis
+    rank = len(shape_of(source))
+    reduced = range(rank) if axes is None else sorted({int(axis) % rank for axis in axes})
+    return match.layer(kind, source, axes=tuple(reduced))
+
+
+@pattern("mean", codes(call("mean", real())))
+def qnn_mean(match: Match) -> Layer:
+    """quantize(mean(dequantize(x)))"""
+    return _read_reduction(match, layers.Mean, "mean")
+
+
+@pattern("max", call("max"))
+def reduce_max(match: Match) -> Layer:
+    """max(x) of codes"""
+    return _read_reduction(match, layers.ReduceMax, "max")
+
+
+@pattern("argmax", optional("astype", call("argmax")))
+def argmax(match: Match) -> Layer:
+    """astype?(argmax(x)) of codes"""
+    search = match.call("argmax")
+    source, axis = search.args[0], search.attrs.axis
+    rank = len(shape_of(source))
+    Requirement.ARG_MAX.check(axis is not None or rank == 1, "all axes")
+    return match.layer(layers.ArgMax, source, axis=int(axis or 0) % rank)
+
+
+@pattern("nn.softmax", codes(call("nn.softmax", optional("multiply", real(), is_const()))))
+def qnn_softmax(match: Match) -> Layer:
+    """quantize(nn.softmax(multiply?(dequantize(x), beta)))"""
+    softmax, scaling = match.call("nn.softmax"), match.find("multiply")
+    rank, axis = len(match.output.shape), int(softmax.attrs.axis)
+    Requirement.SOFTMAX_AXIS.check(axis in (-1, rank - 1), f"axis {axis} of {rank}")
+    if scaling is None:
+        return match.layer(layers.Softmax, softmax.args[0])
+    source, beta = sorted(scaling.args, key=is_constant)
+    return match.layer(layers.Softmax, source, beta=match.scalar(beta))
+
+
+@pattern("nn.relu", codes(call("nn.relu", real())))
+def qnn_relu(match: Match) -> Layer:
+    """quantize(nn.relu(dequantize(x)))"""
+    return match.layer(layers.Relu, *match.call("nn.relu").args)
+
+
+@pattern("nn.leakyrelu", codes(call("nn.leakyrelu", real())))
+def qnn_leaky_relu(match: Match) -> Layer:
+    """quantize(nn.leakyrelu(dequantize(x)))"""
+    leaky = match.call("nn.leakyrelu")
+    return match.layer(layers.LeakyRelu, *leaky.args, alpha=float(leaky.attrs.alpha))
+
+
+@pattern("sigmoid", codes(call("sigmoid", real())))
+def qnn_sigmoid(match: Match) -> Layer:
+    """quantize(sigmoid(dequantize(x)))"""
+    return match.layer(layers.Logistic, *match.call("sigmoid").args)
+
+
+@pattern("tanh", codes(call("tanh", real())))
+def qnn_tanh(match: Match) -> Layer:
+    """quantize(tanh(dequantize(x)))"""
+    return match.layer(layers.Tanh, *match.call("tanh").args)
+
+
+_gate = call("clip", call("add", real(), is_const()))
+
+
+@pattern("divide", codes(call("divide", call("multiply", real(), _gate), is_const())))
+def qnn_hard_swish(match: Match) -> Layer:
+    """quantize(divide(multiply(v, clip(add(v, 3), 0, 6)), 6)), for v = dequantize(x)"""
+    shifted, offset = sorted(match.call("add").args, key=is_constant)
+    gate = match.call("clip")
+    source = next(
+        factor for factor in match.call("multiply").args if not match.value_of(factor).same_as(gate)
+    )
+    numbers = (match.scalar(offset), *clip_bounds(gate), match.scalar(match.call("divide").args[1]))
+    Requirement.FORMULA.check(numbers == (3, 0, 6, 6) and match.same(source, shifted), "others")
+    return match.layer(layers.HardSwish, source)
+
+
+@pattern("clip nn.relu", call("clip nn.relu", wildcard()))
+def clip(match: Match) -> Layer:
+    """clip(x) of codes"""
+    return match.layer(layers.Clamp, match.calls[0].args[0], activation=match.activation)

@@ -1,0 +1,42 @@
+"""Changes of type and quantization.
+
+A quantize or dequantize is a layer of its own at the module's edge, or where a cast sets it apart
+(`qdq.to_float`). Any other belongs to the float operator beside it, and stays in TVM with that.
+"""
+
+from tvm.relax.dpl import is_const
+
+from tvm_cmsis_ext import layers
+from tvm_cmsis_ext.layers import Layer
+from tvm_cmsis_ext.matching import Requirement
+from tvm_cmsis_ext.relax.expressions import array_of, dtype_of
+from tvm_cmsis_ext.relax.match import Match
+from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, real
+
+
+@pattern("quantize", codes(real()))
+def qnn_requantize(match: Match) -> Layer:
+    """quantize(dequantize(x))"""
+    return match.layer(layers.Requantize, match.call("quantize").args[0])
+
+
+@pattern("quantize", codes(call("astype")))
+def qnn_quantize(match: Match) -> Layer:
+    """quantize(astype(x, "float32"))"""
+    return match.layer(layers.Quantize, match.call("quantize").args[0])
+
+
+@pattern("dequantize", call("astype", real()))
+def qnn_dequantize(match: Match) -> Layer:
+    """astype(dequantize(x), "float32")"""
+    return match.layer(layers.Dequantize, match.call("astype").args[0])
+
+
+@pattern("take", call("take", is_const(), call("subtract", call("astype"), is_const())))
+def lookup(match: Match) -> Layer:
+    """take(table, subtract(astype(x, "int32"), the lowest code of x's type))"""
+    indices, lowest = match.call("subtract").args
+    table, source = array_of(match.call("take").args[0]), match.operand(indices)
+    is_index = dtype_of(indices) in ("int32", "int64") and source.dtype in ("int8", "uint8")
+    Requirement.FORMULA.check(is_index and match.scalar(lowest) == source.limits.low, "others")
+    return match.layer(layers.Lookup, indices, table=table)

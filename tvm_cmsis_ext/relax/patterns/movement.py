@@ -1,0 +1,111 @@
+"""Operators that move values without changing them."""
+
+from dataclasses import replace
+
+import numpy as np
+from tvm import relax
+
+from tvm_cmsis_ext import layers
+from tvm_cmsis_ext.layers import Interval, Layer
+from tvm_cmsis_ext.matching import Requirement
+from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of, shape_of, slices_of
+from tvm_cmsis_ext.relax.match import Match
+from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, real
+
+_RESHAPES = "reshape flatten squeeze expand_dims"
+
+# (method, coordinate transformation, rounding) -> (align_corners, half_pixel_centers)
+RESIZE_MODES = {
+    ("linear", "asymmetric", ""): (False, False),
+    ("linear", "align_corners", ""): (True, False),
+    ("linear", "half_pixel", ""): (False, True),
+    ("nearest_neighbor", "asymmetric", "floor"): (False, False),
+    ("nearest_neighbor", "align_corners", "round_prefer_ceil"): (True, False),
+    ("nearest_neighbor", "half_pixel", "round_prefer_ceil"): (False, True),
+}
+
+
+@pattern(_RESHAPES, call(_RESHAPES))
+def reshape(match: Match) -> Layer:
+    """reshape(x), flatten(x), squeeze(x) or expand_dims(x)"""
+    return match.layer(layers.Reshape, match.calls[0].args[0])
+
+
+@pattern("permute_dims", call("permute_dims"))
+def transpose(match: Match) -> Layer:
+    """permute_dims(x)"""
+    permutation, rank = match.call("permute_dims"), len(match.output.shape)
+    axes = reversed(range(rank)) if permutation.attrs.axes is None else permutation.attrs.axes
+    return match.layer(layers.Transpose, *permutation.args, axes=tuple(int(axis) % rank for axis in axes))
+
+
+@pattern("nn.pad", call("nn.pad"))
+def pad(match: Match) -> Layer:
+    """nn.pad(x) of codes, with a constant"""
+    padding = match.call("nn.pad")
+    attrs, dtype = padding.attrs, dtype_of(padding)
+    is_code = "int" in dtype and Interval.of_type(dtype).clamp(attrs.pad_value) == attrs.pad_value
+    found = f"{attrs.pad_mode} padding of {dtype} with {attrs.pad_value}"
+    Requirement.CONSTANT_PAD.check(attrs.pad_mode == "constant" and is_code, found)
+    widths = np.reshape([int(width) for width in attrs.pad_width], (-1, 2)).tolist()
+    return match.layer(
+        layers.Pad, *padding.args, widths=tuple(map(tuple, widths)), value=int(attrs.pad_value)
+    )
+
+
+@pattern("concat", call("concat"))
+def concatenate(match: Match) -> Layer:
+    """concat((x, y, ...))"""
+    parts, axis = match.call("concat").args[0], match.call("concat").attrs.axis
+    Requirement.CONCATENATION.check(isinstance(parts, relax.Tuple) and axis is not None, "a flattened tuple")
+    return match.layer(layers.Concatenate, *parts.fields, axis=int(axis) % len(match.output.shape))
+
+
+@pattern("strided_slice flip", call("strided_slice flip"))
+def strided_slice(match: Match) -> Layer:
+    """strided_slice(x) or flip(x). Each part of a split becomes one."""
+    cut = match.calls[0]
+    slices = {int(cut.attrs.axis): slice(None, None, -1)} if operator_of(cut) == "flip" else slices_of(cut)
+    ranges = [range(length) for length in shape_of(cut.args[0])]
+    for axis, part in slices.items():
+        ranges[axis] = ranges[axis][part]
+    return match.layer(layers.Slice, cut.args[0], ranges=tuple(ranges))
+
+
+@pattern("tile broadcast_to", call("tile broadcast_to"))
+def tile(match: Match) -> Layer:
+    """tile(x) or broadcast_to(x)"""
+    source, output = match.operand(match.calls[0].args[0]), match.output
+    shape = (1,) * (len(output.shape) - len(source.shape)) + source.shape
+    data = None if source.data is None else source.data.reshape(shape)
+    return layers.Tile(inputs=(replace(source, shape=shape, data=data),), output=output).checked()
+
+
+@pattern("image.resize2d", codes(call("image.resize2d", real())))
+def qnn_resize_bilinear(match: Match) -> Layer:
+    """quantize(image.resize2d(dequantize(x), method="linear"))"""
+    return _read_resize(match, layers.ResizeBilinear, "linear")
+
+
+@pattern("image.resize2d", call("image.resize2d"))
+def resize_nearest(match: Match) -> Layer:
+    """image.resize2d(x, method="nearest_neighbor") of codes"""
+    return _read_resize(match, layers.ResizeNearest, "nearest_neighbor")
+
+
+def _read_resize(match: Match, kind: type[layers.Resize], method: str) -> Layer:
+    resize = match.call("image.resize2d")
+    attrs, source = resize.attrs, resize.args[0]
+    Requirement.DATA_LAYOUT.check(attrs.layout == "NHWC", attrs.layout)
+    coordinates, rounding = str(attrs.coordinate_transformation_mode), str(attrs.rounding_method)
+    sizes = zip(shape_of(source)[1:3], match.output.shape[1:3], strict=True)
+    if method == "linear":
+        rounding = ""
+    elif coordinates == "half_pixel" and "round" in rounding and all(new % old == 0 for old, new in sizes):
+        rounding = "round_prefer_ceil"  # whole factors meet no ties
+    elif coordinates == "asymmetric":
+        rounding = rounding or "floor"
+    mode = (str(attrs.method), coordinates, rounding)
+    Requirement.RESIZE.check(mode in RESIZE_MODES and attrs.method == method, " ".join(mode).strip())
+    align_corners, half_pixel_centers = RESIZE_MODES[mode]
+    return match.layer(kind, source, align_corners=align_corners, half_pixel_centers=half_pixel_centers)

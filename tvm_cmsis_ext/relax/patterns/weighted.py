@@ -1,0 +1,118 @@
+"""Convolutions and matrix products."""
+
+from dataclasses import replace
+
+import numpy as np
+from tvm import relax
+from tvm.relax.dpl import DFPattern, is_const, wildcard
+
+from tvm_cmsis_ext import matching
+from tvm_cmsis_ext.layers import BatchMatMul, Layer
+from tvm_cmsis_ext.matching import Requirement
+from tvm_cmsis_ext.relax.expressions import array_of, is_constant, operator_of, shape_of
+from tvm_cmsis_ext.relax.folding import along
+from tvm_cmsis_ext.relax.match import Match
+from tvm_cmsis_ext.relax.patterns.vocabulary import activated_codes, call, codes, optional, pattern, real
+
+SCALE_TOLERANCE = 1e-6  # a few float32 roundings
+
+
+def _weighted(operator: str) -> DFPattern:
+    bias = real() | call("multiply", call("astype", is_const()), is_const()) | wildcard()
+    return activated_codes(optional("add", call(operator, real(), real()), bias))
+
+
+@pattern("nn.conv2d", _weighted("nn.conv2d"))
+def qnn_conv2d(match: Match) -> Layer:
+    """quantize(clip?(add?(nn.conv2d(dequantize(x), dequantize(weights)), bias))), then clip?"""
+    convolution = match.call("nn.conv2d")
+    attrs, layout = convolution.attrs, str(convolution.attrs.kernel_layout)
+    return matching.convolution(
+        match.operand(convolution.args[0]),
+        match.output,
+        *_constants(match, convolution, layout.find("O")),
+        kernel_layout=layout,
+        data_layout=attrs.data_layout,
+        out_layout=attrs.out_layout,
+        groups=attrs.groups,
+        strides=attrs.strides,
+        dilation=attrs.dilation,
+        padding=attrs.padding,
+        activation=match.activation,
+    )
+
+
+@pattern("nn.conv2d_transpose", _weighted("nn.conv2d_transpose"))
+def qnn_conv2d_transpose(match: Match) -> Layer:
+    """As qnn_conv2d, with nn.conv2d_transpose."""
+    convolution = match.call("nn.conv2d_transpose")
+    layout = str(convolution.attrs.kernel_layout)
+    return matching.transposed_convolution(
+        match.operand(convolution.args[0]),
+        match.output,
+        *_constants(match, convolution, layout.find("O")),
+        attrs=convolution.attrs,
+        activation=match.activation,
+    )
+
+
+@pattern("matmul", _weighted("matmul"))
+def qnn_fully_connected(match: Match) -> Layer:
+    """As qnn_conv2d, with matmul and weights of shape (depth, outputs)."""
+    product = match.call("matmul")
+    Requirement.MATRIX_WEIGHTS.check(len(shape_of(product.args[1])) == 2, shape_of(product.args[1]))
+    weights, bias = _constants(match, product, channel_axis=1)
+    source = match.operand(product.args[0])
+    weights = replace(weights, values=weights.codes().T)
+    return matching.fully_connected(source, match.output, weights, bias, activation=match.activation)
+
+
+@pattern("matmul", codes(call("matmul", real(), real())))
+def qnn_batch_matmul(match: Match) -> Layer:
+    """quantize(matmul(dequantize(x), dequantize(y)))"""
+    return match.layer(BatchMatMul, *match.call("matmul").args)
+
+
+def _constants(
+    match: Match, product: relax.Call, channel_axis: int
+) -> tuple[matching.Weights, np.ndarray | None]:
+    """The weights and the bias."""
+    layout = getattr(product.attrs, "data_layout", "NHWC")
+    Requirement.DATA_LAYOUT.check(layout == "NHWC", layout)
+    dequantize = match.value_of(product.args[1])
+    weights = matching.Weights(*map(array_of, dequantize.args))
+    shape = weights.codes().shape
+    scales = weights.channel_scales(match.output.channels)
+    axis = dequantize.attrs.axis % len(shape)
+    Requirement.WEIGHT_SCALES.check(scales.size == 1 or axis == channel_axis, f"scales along axis {axis}")
+    addition = match.find("add")
+    if addition is None:
+        return weights, matching.NO_BIAS
+    Requirement.BIAS_SHAPE.check(shape_of(addition) == shape_of(product), "a bias that widens the output")
+    bias = next(term for term in map(match.value_of, addition.args) if not term.same_as(product))
+    source = match.operand(product.args[0])
+    return weights, _bias_codes(match, bias, np.float32(source.scale) * scales)
+
+
+def _bias_codes(match: Match, bias: relax.Expr, units: np.ndarray) -> np.ndarray | None:
+    """The bias as whole `units` of the layer's sums; None if it is not a constant."""
+    if is_constant(bias):
+        values, scales = array_of(bias), np.ones(1)
+    elif operator_of(bias) == "multiply":
+        scale, cast = sorted(map(match.value_of, bias.args), key=operator_of)
+        values, scales = array_of(cast.args[0]), array_of(scale)
+    elif operator_of(bias) == "dequantize" and all(map(is_constant, bias.args)):
+        values, scales, points = map(array_of, bias.args)
+        scales, points = (along(part, bias.attrs.axis, values.ndim) for part in (scales, points))
+        values = values.astype(np.int32) - points.astype(np.int32)
+    else:
+        return None
+    is_channel_last = values.size == 1 or values.size == values.shape[-1]
+    Requirement.BIAS_SHAPE.check(is_channel_last, f"shape {values.shape}")
+    if values.dtype.kind == "i" and np.allclose(scales, units, SCALE_TOLERANCE, 0):
+        return values
+    with np.errstate(all="ignore"):
+        steps = values.astype(np.float64) * scales / units
+    is_whole = np.allclose(steps, np.rint(steps), SCALE_TOLERANCE, 0) and np.abs(steps).max() < 2**31
+    Requirement.BIAS_SCALE.check(is_whole, "a bias between two steps")
+    return np.rint(steps).astype(np.int32)

@@ -1,0 +1,101 @@
+"""Sorts the operators that no pattern took into groups, each of which becomes one fallback layer."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tvm import relax
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.relax.expressions import bindings_of, dtype_of, is_constant, operator_of, variables_in
+from tvm_cmsis_ext.relax.match import Match
+from tvm_cmsis_ext.relax.patterns import PATTERNS
+
+MAX_CALLS = 12  # keeps TVM's expressions shallow
+
+# Cheap enough to compute on each value of the operator before them, as it is produced.
+_EPILOGUES = {"add", "subtract", "multiply", "divide", "clip", "nn.relu", "astype", "quantize"}
+_SUPPORTING = _EPILOGUES | {"dequantize"}
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    root: relax.Var
+    bindings: dict[relax.Var, relax.Expr]  # in order; the root is last
+
+    @property
+    def values(self) -> list[relax.Expr]:
+        return list(self.bindings.values())
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The main operator first."""
+        names = [_name_of(value) for value in self.values if operator_of(value)]
+        return tuple(dict.fromkeys(sorted(names, key=lambda name: (name in _SUPPORTING, "quantize" in name))))
+
+    @property
+    def operands(self) -> list[relax.Expr]:
+        """The constants, and the variables of other groups, that it reads."""
+        leaves = (leaf for value in self.values if operator_of(value) for leaf in _tensors_in(value.args))
+        return [leaf for leaf in dict.fromkeys(leaves) if leaf not in self.bindings]
+
+    @property
+    def reason(self) -> str:
+        """Why it is not offloaded: the rule that its largest match breaks, if it has a match."""
+        first = next(value for value in self.values if operator_of(value))
+        if not {"quantize", "dequantize"} & set(self.operators) and _is_float(first):
+            return "It works on floats, and only quantized operators are offloaded."
+        for variable, value in reversed(self.bindings.items()):
+            for pattern in PATTERNS:
+                if self.operators[0] in pattern.anchors and pattern.form.match(value, self.bindings):
+                    try:
+                        pattern.read(Match(variable, self.bindings))
+                    except ModelError as refusal:
+                        return str(refusal)
+        return f"No pattern matches {self.operators[0]} in this form."
+
+
+def groups_of(function: relax.Function) -> dict[relax.Var, Group]:
+    """The group of each variable that is bound to an operator, or to one result of an operator."""
+    bindings = bindings_of(function)
+    readers = Counter(v for expr in (*bindings.values(), function.body.body) for v in set(variables_in(expr)))
+    groups: dict[relax.Var, Group] = {}
+    for variable, value in bindings.items():
+        if isinstance(value, relax.TupleGetItem) and value.tuple_value in groups:
+            groups[variable] = Group(variable, {**groups[value.tuple_value].bindings, variable: value})
+        elif operator_of(value):
+            private = [
+                groups[v] for v in dict.fromkeys(variables_in(value)) if v in groups and readers[v] == 1
+            ]
+            members = {**_absorbed(value, private), variable: value}
+            groups.update(dict.fromkeys(members, Group(variable, members)))
+    for group in list(groups.values()):  # an operator of several results is computed for each of them
+        if isinstance(value := group.bindings[group.root], relax.TupleGetItem):
+            groups.update(dict.fromkeys(list(group.bindings)[:-1], group))
+    return groups
+
+
+def _absorbed(call: relax.Call, producers: list[Group]) -> Mapping[relax.Var, relax.Expr]:
+    """What is computed inside `call`: its dequantizes, and one more operand if `call` is an epilogue."""
+    members: dict[relax.Var, relax.Expr] = {}
+    takes_more = operator_of(call) in _EPILOGUES
+    for producer in producers:
+        if producer.operators == ("dequantize",):
+            members.update(producer.bindings)
+        elif takes_more and len(producer.bindings) < MAX_CALLS:
+            members.update(producer.bindings)
+            takes_more = False
+    return members
+
+
+def _tensors_in(operands: list[relax.Expr]) -> list[relax.Expr]:
+    nested = (_tensors_in(each.fields) if isinstance(each, relax.Tuple) else [each] for each in operands)
+    return [leaf for leaves in nested for leaf in leaves if isinstance(leaf, relax.Var) or is_constant(leaf)]
+
+
+def _name_of(call: relax.Call) -> str:
+    return call.args[0].name_hint if operator_of(call) == "call_tir" else operator_of(call)
+
+
+def _is_float(call: relax.Call) -> bool:
+    return any("float" in dtype_of(t) for t in _tensors_in(call.args) if isinstance(t.ty, relax.TensorType))
