@@ -43,7 +43,7 @@ def _arena(executable: Executable) -> int:
 def _readable(executable: Executable) -> Iterator[tuple[int, int]]:
     """Flash, less the gap that the linker left after each constant."""
     start = executable.address("code_start")
-    constants = [symbol for symbol in executable.symbols if symbol.kind == "r" and symbol.size]
+    constants = [s for s in executable.symbols if s.kind == "r" and s.size and s.address >= start]
     for constant, following in zip(constants, [*constants[1:], None], strict=True):
         end = constant.address + constant.size
         if following is None or following.address % CONSTANT_SPACING == 0:  # else they share a section
