@@ -1,2 +1,113 @@
-def compile_group(*a):
-    raise NotImplementedError
+"""Has TVM compile a group of unmatched operators to plain C."""
+
+from collections.abc import Mapping
+
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+
+from tvm_cmsis_ext import fallback
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.layers import Fallback, Tensor
+from tvm_cmsis_ext.relax.expressions import operator_of
+from tvm_cmsis_ext.relax.unmatched import Group
+
+# The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
+_LOWERING = [
+    s_tir.transform.LowerInitBlock(),
+    s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+    s_tir.transform.ConvertBlocksToOpaque(),
+    s_tir.transform.CompactBufferAllocation(),
+    s_tir.transform.LowerMatchBuffer(),
+    s_tir.transform.LowerOpaqueBlock(),
+    tirx.transform.FlattenBuffer(),
+    tirx.transform.NarrowDataType(32),
+    tirx.transform.StmtSimplify(),
+    tirx.transform.RemoveNoOp(),
+    tirx.transform.LowerIntrin(),
+]
+
+
+def compile_group(
+    group: Group,
+    inputs: tuple[Tensor, ...],
+    output: Tensor,
+    functions: Mapping[tvm.ir.GlobalVar, tvm.ir.BaseFunc],
+) -> Fallback:
+    """`inputs` stand for the group's operands. `functions` holds those that a call_tir may name."""
+    try:
+        source = _c_source(_scheduled(_loop_nest(group, functions)))
+    except (RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ModelError(
+            f"TVM cannot compile {group.operators[0]} {group.root.name!r} to C: {cause}"
+        ) from error
+    return fallback.fallback_layer(source, inputs, output, group.operators, group.reason)
+
+
+def _loop_nest(group: Group, functions: Mapping[tvm.ir.GlobalVar, tvm.ir.BaseFunc]) -> tirx.PrimFunc:
+    """The group as one function of its operands, constants included, and its output."""
+    called = [value.args[0] for value in group.values if operator_of(value) == "call_tir"]
+    builder = relax.BlockBuilder(tvm.IRModule({name: functions[name] for name in called}))
+    renamed = {operand: relax.Var("operand", operand.ty) for operand in group.operands}
+    with builder.function("group", list(renamed.values()), {"Primitive": True}, private=True):
+        with builder.dataflow():
+            for variable, value in group.bindings.items():
+                renamed[variable] = builder.emit(_substituted(value, renamed))
+            result = builder.emit_output(renamed[group.root])
+        fused = builder.emit_func_output(result)
+    arguments = [relax.Var("operand", operand.ty) for operand in group.operands]
+    with builder.function("caller", arguments):  # without one, FuseTIR drops the function
+        builder.emit_func_output(fused(*arguments))
+    legalized = relax.transform.LegalizeOps()(builder.get())
+    if operators := {operator_of(b.value) for b in legalized["group"].body.blocks[0].bindings} - {
+        "call_tir",
+        "",
+    }:
+        raise ValueError(f"it has no loops for {min(operators)} with these attributes")
+    return relax.transform.FuseTIR()(legalized)["group"]
+
+
+def _substituted(expr: relax.Expr, renamed: Mapping[relax.Expr, relax.Expr]) -> relax.Expr:
+    if isinstance(expr, relax.Call):
+        return relax.Call(
+            expr.op, [_substituted(each, renamed) for each in expr.args], expr.attrs, expr.ty_args
+        )
+    if isinstance(expr, relax.Tuple):
+        return relax.Tuple([_substituted(field, renamed) for field in expr.fields])
+    if isinstance(expr, relax.TupleGetItem):
+        return relax.TupleGetItem(renamed[expr.tuple_value], expr.index)
+    return renamed.get(expr, expr)
+
+
+def _scheduled(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    schedule = s_tir.Schedule(function, error_render_level="none")
+    fallback.schedule_for_small_memory(schedule, schedule.get_sblock("root"))
+    return schedule.mod["main"]
+
+
+def _c_source(function: tirx.PrimFunc) -> str:
+    target = tvm.target.Target("c", host="c")
+    function = function.with_attr({"global_symbol": fallback.FUNCTION, "target": target})
+    function = tvm.transform.Sequential(_LOWERING)(tvm.IRModule({"main": function}))["main"]
+    pointers = [
+        tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(buffer.dtype), "global"))
+        for name, buffer in zip(
+            fallback.parameter_names(len(function.params) - 1), function.params, strict=True
+        )
+    ]
+    views = [
+        tirx.DeclBuffer(buffer, data=pointer)
+        for buffer, pointer in zip(function.params, pointers, strict=True)
+    ]
+    body = tvm_ffi.structural_map(tirx.SeqStmt([*views, function.body]), (tirx.FloatImm, _marked))
+    module = tvm.IRModule({fallback.FUNCTION: tirx.PrimFunc(pointers, body, attrs=function.attrs)})
+    return tvm.get_global_func("target.build.c")(module, target).inspect_source()
+
+
+def _marked(number: tirx.FloatImm) -> tvm.ir.Expr:
+    return (
+        tirx.call_pure_extern("float32", fallback.float_marker(number.value))
+        if number.ty == "float32"
+        else number
+    )

@@ -58,15 +58,13 @@ class Group:
 def groups_of(function: relax.Function) -> dict[relax.Var, Group]:
     """The group of each variable that is bound to an operator, or to one result of an operator."""
     bindings = bindings_of(function)
-    readers = Counter(v for expr in (*bindings.values(), function.body.body) for v in set(variables_in(expr)))
+    readers = Counter(v for expr in (*bindings.values(), function.body.body) for v in variables_in(expr))
     groups: dict[relax.Var, Group] = {}
     for variable, value in bindings.items():
         if isinstance(value, relax.TupleGetItem) and value.tuple_value in groups:
             groups[variable] = Group(variable, {**groups[value.tuple_value].bindings, variable: value})
         elif operator_of(value):
-            private = [
-                groups[v] for v in dict.fromkeys(variables_in(value)) if v in groups and readers[v] == 1
-            ]
+            private = [groups[v] for v in variables_in(value) if v in groups and readers[v] == 1]
             members = {**_absorbed(value, private), variable: value}
             groups.update(dict.fromkeys(members, Group(variable, members)))
     for group in list(groups.values()):  # an operator of several results is computed for each of them
