@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 ALIGNMENT = 16
-TRIES_PER_BLOCK = 40  # bounds the backtracking, which keeps packing linear
+EFFORT_PER_BLOCK = 120  # in comparisons of two blocks: it bounds the backtracking, and keeps packing linear
 
 
 def aligned(size: int) -> int:
@@ -66,13 +66,15 @@ class _Packer:
         offsets: Offsets = {}
         untried: list[list[int]] = []
         seen: set[tuple[int, ...]] = set()
-        for _ in range(TRIES_PER_BLOCK * (len(self.blocks) + 10)):
+        effort = EFFORT_PER_BLOCK * (len(self.blocks) + 50)
+        while effort > 0:
             if len(untried) == len(self.blocks):
                 return offsets
             block = self.blocks[len(untried)]
             situation = (len(untried), *(offsets[other] for other in self.earlier[block]))
             untried.append([] if situation in seen else self._positions(block, offsets, limit))
             seen.add(situation)
+            effort -= len(situation)
             while not untried[-1]:
                 untried.pop()
                 if not untried:

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -72,8 +72,7 @@ class Sources:
         return LayerFunction(index, f"{self.name}_layer_{index}", kernel, body, constants, size)
 
     def _ports(self, tensors: tuple[Tensor, ...], labels: tuple[str, ...]) -> list[Port]:
-        labels += ("",) * len(tensors)
-        return [Port(t, label, self.plan.offset(t)) for t, label in zip(tensors, labels, strict=False)]
+        return [Port(t, label or "", self.plan.offset(t)) for t, label in zip_longest(tensors, labels)]
 
 
 def _padded(values: np.ndarray, extra_bytes: int) -> np.ndarray:

@@ -1,0 +1,113 @@
+"""Writing the output folder: whole or not at all, and never at the cost of a user's file."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tvm_cmsis_ext.codegen.writers.folder import write_folder
+from tvm_cmsis_ext.codegen.writers.names import check_name
+from tvm_cmsis_ext.codegen.writers.signature import signed
+from tvm_cmsis_ext.errors import Error
+
+
+def output(version, *names):
+    return {name: signed(name, f"{version}\n") for name in (*names, "CMakeLists.txt", "zephyr/module.yml")}
+
+
+def contents(folder):
+    return {p.relative_to(folder).as_posix(): p.read_text() for p in folder.rglob("*") if p.is_file()}
+
+
+OLD, NEW = output("old", "a.c", "a.h", "a_kernels.S"), output("new", "a.c", "a.h")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_folder(tmp_path / "some" / "folder", OLD)
+    return tmp_path / "some" / "folder"
+
+
+@pytest.mark.parametrize("new", [NEW, output("renamed", "b.c", "b.h")])
+def test_stale_files_go_and_the_users_stay(folder, new):
+    users = {"main.c": "int main;", "backup.c": OLD["a.c"], "zephyr/Kconfig": "", "empty.h": ""}
+    for name, text in users.items():
+        (folder / name).write_text(text)
+    write_folder(folder, new)
+    assert contents(folder) == new | users
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [("CMakeLists.txt", "project(mine)", "was not written by"), ("a.h", OLD["a.h"] + "int x;", "edited")],
+)
+def test_a_users_file_is_not_overwritten(folder, name, text, cause):
+    (folder / name).write_text(text)
+    with pytest.raises(Error, match=f"{name} .*{cause}"):
+        write_folder(folder, NEW)
+    assert contents(folder) == OLD | {name: text}
+
+
+def test_an_edited_stale_file_stays(folder):
+    (folder / "a_kernels.S").write_text(OLD["a_kernels.S"] + "nop\n")
+    write_folder(folder, NEW)
+    assert (folder / "a_kernels.S").read_text().endswith("nop\n")
+
+
+def test_changed_line_endings_are_no_edit(folder):
+    for name, text in OLD.items():
+        (folder / name).write_bytes(text.replace("\n", "\r\n").encode())
+    write_folder(folder, NEW)
+    assert contents(folder) == NEW
+
+
+def disturb(monkeypatch, method, call, disturbance):
+    original, calls = getattr(Path, method), iter(range(100))
+
+    def disturbed(*arguments):
+        if next(calls) == call:
+            disturbance()
+        return original(*arguments)
+
+    monkeypatch.setattr(Path, method, disturbed)
+
+
+def fill_the_disk():
+    raise OSError(28, "No space left on device")
+
+
+def interrupt():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+@pytest.mark.parametrize(("method", "call"), [("write_bytes", 2), *(("replace", call) for call in range(9))])
+def test_a_failure_leaves_the_earlier_output_whole(folder, monkeypatch, method, call):
+    disturb(monkeypatch, method, call, fill_the_disk)
+    with pytest.raises(Error, match="No space left"):
+        write_folder(folder, NEW)
+    assert contents(folder) == OLD
+
+
+@pytest.mark.parametrize(("method", "expected"), [("write_bytes", OLD), ("replace", NEW)])
+def test_an_interrupt_leaves_one_whole_output(folder, monkeypatch, method, expected):
+    disturb(monkeypatch, method, 2, interrupt)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    with pytest.raises(KeyboardInterrupt):
+        write_folder(folder, NEW)
+    signal.signal(signal.SIGINT, previous)
+    assert contents(folder) == expected
+
+
+def test_a_file_in_place_of_the_folder_is_named(folder):
+    with pytest.raises(Error, match=r"cannot write to .*a\.c: Not a directory"):
+        write_folder(folder / "a.c", NEW)
+    assert contents(folder) == OLD
+
+
+@pytest.mark.parametrize(
+    "name", ["", "1st", "my-model", "a b", "../x", "_x", "é", "x\n", "String", "all", "x" * 65]
+)
+def test_unusable_names_are_refused(name):
+    with pytest.raises(Error, match="the name"):
+        check_name(name)
