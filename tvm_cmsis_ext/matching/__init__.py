@@ -4,19 +4,23 @@ Wherever an array is expected, None stands for an operand that is not a constant
 own integers. Whatever cannot be computed exactly raises `Unsupported`, with the rule and the value.
 """
 
-from tvm_cmsis_ext.matching.operands import Weights, clip_codes, quantization
+from tvm_cmsis_ext.matching.operands import Weights, clip_codes, code_bounds, quantization
 from tvm_cmsis_ext.matching.pooling import pool
 from tvm_cmsis_ext.matching.requirements import Requirement
+from tvm_cmsis_ext.matching.resizing import RESIZE_MODES, resize_options
 from tvm_cmsis_ext.matching.weighted import NO_BIAS, convolution, fully_connected, transposed_convolution
 
 __all__ = [
     "NO_BIAS",
+    "RESIZE_MODES",
     "Requirement",
     "Weights",
     "clip_codes",
+    "code_bounds",
     "convolution",
     "fully_connected",
     "pool",
     "quantization",
+    "resize_options",
     "transposed_convolution",
 ]

@@ -50,6 +50,13 @@ def clip_codes(dtype: str, low: float, high: float) -> Interval:
     return Interval(first, max(first, last))
 
 
+def code_bounds(low: float, high: float, quantization: Quantization, dtype: str) -> Interval:
+    """The codes that a clip of real values allows, rounded as TFLM rounds a fused activation's."""
+    limits = Interval.of_type(dtype)
+    reach = (limits.high - limits.low + 1) * quantization.scale  # keeps an infinite bound finite
+    return clip_codes(dtype, *(quantization.code(np.clip(bound, -reach, reach)) for bound in (low, high)))
+
+
 def _constant(values: np.ndarray | None, role: str) -> np.ndarray:
     if values is None:
         raise Requirement.CONSTANT_QUANTIZATION.broken_by(f"a {role} that is computed at run time")

@@ -1,16 +1,21 @@
 """Kernel generators, and the choice among them."""
 
-from tvm_cmsis_ext.codegen.kernels import weighted
+from tvm_cmsis_ext.codegen.kernels import cmsis_nn, elementwise, fallback, matmul, movement, pooling, softmax, weighted
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
-from tvm_cmsis_ext.layers import Layer
+from tvm_cmsis_ext.layers import Fallback, Layer
 from tvm_cmsis_ext.targets.cpu import Cpu
 
 LIBRARIES = ("generated", "cmsis-nn")
-_FAMILIES = (weighted,)
+_FAMILIES = (weighted, elementwise, pooling, softmax, movement, matmul, fallback)
 
 
 def kernels_for(layer: Layer, cpu: Cpu, library: str = "generated") -> list[Kernel]:
     """Every way to run `layer`, fastest first. The later ones need less scratch."""
+    if library == "cmsis-nn" and (calls := cmsis_nn.candidates(layer, cpu.isa)):
+        return calls
     kernels = [kernel for family in _FAMILIES for kernel in family.candidates(layer, cpu.isa)]
     assert kernels, f"no kernel computes {type(layer).__name__}"
+    if library == "cmsis-nn" and not isinstance(layer, Fallback):
+        for kernel in kernels:
+            kernel.note = cmsis_nn.refusal(layer, cpu.isa)
     return kernels

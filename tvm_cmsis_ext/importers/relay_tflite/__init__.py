@@ -1,0 +1,5 @@
+"""TVM 0.19's TFLite importer, mended wherever its Relay would differ from TFLM."""
+
+from tvm_cmsis_ext.importers.relay_tflite.converter import convert, load
+
+__all__ = ["convert", "load"]

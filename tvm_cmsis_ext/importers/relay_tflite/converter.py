@@ -1,0 +1,177 @@
+"""Runs TVM's TFLite converter one operator at a time, and checks what it gives."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+from tvm.relay.frontend.common import ExprTable
+from tvm.relay.frontend.tflite import OperatorConverter, TensorWrapper
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.input_shapes import InputShapes
+from tvm_cmsis_ext.importers.relay_tflite.mends import MENDS, Node, activated, constants
+from tvm_cmsis_ext.importers.tflite import support
+from tvm_cmsis_ext.importers.tflite.dilation import with_dilations
+from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
+from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
+from tvm_cmsis_ext.relay.expressions import describe, operator_of, sorted_nodes, typed
+from tvm_cmsis_ext.relay.patterns import refusals
+
+# TVM's own code for these is not TFLM's when they are quantized, so a layer has to take them.
+NEED_A_LAYER = support.ON_REALS | {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
+# TVM's converter has to see the quantization of these. It is shown the others as plain integers.
+SEE_QUANTIZATION = NEED_A_LAYER | {"MAX_POOL_2D", "PAD", "PADV2", "CONCATENATION"}
+# TVM's converter ignores the scales of these.
+FLOAT_ONLY = ("PRELU", "BATCH_MATMUL")
+
+
+def load(path: Path, input_shapes: InputShapes = None) -> tvm.IRModule:
+    return convert(path.read_bytes(), input_shapes)
+
+
+def convert(contents: bytes, input_shapes: InputShapes = None) -> tvm.IRModule:
+    """A .tflite file's main graph as a Relay module, with its weights as constants."""
+    model = read(contents)
+    support.check(model)
+    parameters = [
+        relay.var(tensor.label, shape=shape, dtype=tensor.dtype)
+        for tensor, shape in zip(model.inputs, model.input_shapes(input_shapes), strict=True)
+    ]
+    outputs = _Graph(model, dict(zip(model.inputs, parameters, strict=True))).outputs()
+    attributes = tvm.ir.make_node("DictAttrs", **model.interface.as_attributes())
+    body = outputs[0] if len(outputs) == 1 else relay.Tuple(outputs)
+    return tvm.IRModule.from_expr(relay.Function(parameters, body, attrs=attributes))
+
+
+class _Graph:
+    """Each operator is converted on stand-ins for its inputs, so that typing it does not retype the whole graph."""
+
+    def __init__(self, model: Model, parameters: Mapping[TensorInfo, relay.Var]) -> None:
+        self.model = model
+        self.converter = _Converter(model)
+        self.stand_ins: dict[TensorInfo, relay.Expr] = dict(parameters)
+        self.computed: dict[relay.Var, relay.Expr] = {}
+        self.refused: list[str] = []
+
+    def outputs(self) -> list[relay.Expr]:
+        operators = with_dilations(self.model)
+        self._refuse([f"{name}: it compiles with Relax only." for name in self._lacking(operators)])
+        for operator in operators:
+            with blaming(operator):
+                node = Node(
+                    operator,
+                    {tensor: self._stand_in(tensor) for tensor in operator.inputs if tensor},
+                    self.model,
+                )
+                for tensor, expr in zip(operator.outputs, self.converter.convert(node), strict=True):
+                    self._bind(operator, tensor, expr)
+        self._refuse(self.refused)
+        return [self.computed.get(each, each) for each in map(self._stand_in, self.model.outputs)]
+
+    def _lacking(self, operators: list[OperatorInfo]) -> list[str]:
+        def is_lacking(operator: OperatorInfo) -> bool:
+            is_quantized = any(tensor.dtype in CODE_TYPES for tensor in operator.outputs)
+            return operator.name not in self.converter.convert_map or (
+                is_quantized and operator.name in FLOAT_ONLY
+            )
+
+        return list(dict.fromkeys(operator.name for operator in operators if is_lacking(operator)))
+
+    def _refuse(self, lines: list[str]) -> None:
+        if lines:
+            listed = "".join(f"\n  {line}" for line in lines)
+            raise ModelError(f"these operators cannot be compiled exactly through Relay:{listed}")
+
+    def _bind(self, operator: OperatorInfo, tensor: TensorInfo, expr: relay.Expr) -> None:
+        if tensor in self.stand_ins or tensor.data is not None:
+            raise ModelError("its output already has a value")
+        function = typed(expr)
+        result = describe(function.body)
+        shape = checked_shape(self.model, tensor, result.dtype, result.shape)
+        if shape != result.shape:
+            expr = relay.reshape(expr, shape)
+        if operator.name in NEED_A_LAYER and tensor.dtype in CODE_TYPES:
+            verdicts = refusals(sorted_nodes(function.body)[0])
+            if reason := next(
+                (why for call, why in verdicts.items() if why and operator_of(call) != "clip"), ""
+            ):
+                self.refused.append(f"{operator.name} {tensor.label!r}: {reason}")
+        elif not function.params:
+            folded = relay.transform.FoldConstantExpr(typed(expr).body, tvm.IRModule(), fold_qnn=True)
+            if isinstance(folded, relay.Constant):
+                self.stand_ins[tensor] = folded
+                return
+        self.stand_ins[tensor] = relay.var(tensor.label, shape=shape, dtype=tensor.dtype)
+        sources = {
+            each: self.computed[each] for each in relay.analysis.free_vars(expr) if each in self.computed
+        }
+        self.computed[self.stand_ins[tensor]] = relay.bind(_labelled(expr, tensor.label), sources)
+
+    def _stand_in(self, tensor: TensorInfo) -> relay.Expr:
+        if tensor not in self.stand_ins:
+            if tensor.data is None:
+                raise ModelError(f"tensor {tensor.label!r} is read, but nothing has written it")
+            self.stand_ins[tensor] = relay.const(tensor.data)
+        return self.stand_ins[tensor]
+
+
+def _labelled(expr: relay.Expr, label: str) -> relay.Expr:
+    span = tvm.ir.Span(tvm.ir.SourceName(label), 0, 0, 0, 0)
+    return relay.Call(expr.op, expr.args, expr.attrs, span=span) if isinstance(expr, relay.Call) else expr
+
+
+class _Constants(ExprTable):
+    def new_const(
+        self, value: Any, shape: Any = None, dtype: str = "float32", source_name: Any = None
+    ) -> relay.Expr:
+        return relay.const(value, dtype)
+
+
+class _Converter(OperatorConverter):
+    """Finds tensors by index, since names may repeat, and infers shapes, since stored ones may be stale."""
+
+    node: Node
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model.table, model.table.Subgraphs(0), _Constants())
+        self.tensors = model.tensors
+
+    def convert(self, node: Node) -> list[relay.Expr]:
+        self.node, name = node, node.operator.name
+        result = MENDS[name](node) if name in MENDS else self.convert_map[name](node.operator.table)
+        return list(result) if isinstance(result, relay.expr.TupleWrapper) else [result]
+
+    def convert_qnn_fused_activation_function(
+        self, expr: relay.Expr, fused_activation_fn: int, **_: Any
+    ) -> relay.Expr:
+        return activated(expr, fused_activation_fn, self.node.output)
+
+    def get_tensors(self, indices: Any) -> list[TensorWrapper]:
+        wrappers = []
+        for tensor in (self.tensors[index] for index in indices if index >= 0):
+            is_shown = self.node.operator.name in SEE_QUANTIZATION and tensor.dtype in CODE_TYPES
+            shown = (
+                dict(zip(("scale", "zero_point"), constants(tensor.quantization), strict=True))
+                if is_shown
+                else None
+            )
+            wrappers.append(TensorWrapper(tensor.index, self.subgraph.Tensors(tensor.index), None, shown))
+        return wrappers
+
+    def has_expr(self, index: int) -> bool:
+        return not isinstance(self.get_expr(index), relay.Constant)
+
+    def get_expr(self, index: int) -> relay.Expr:
+        return self.node.operands[self.tensors[index]]
+
+    def get_tensor_expr(self, tensor: TensorWrapper, is_sparse: bool = False) -> relay.Expr:
+        return self.get_expr(tensor.tensor_idx)
+
+    def get_tensor_value(self, tensor: TensorWrapper, is_sparse: bool = False) -> np.ndarray:
+        return self.node.array(self.node.operator.inputs.index(self.tensors[tensor.tensor_idx]))
+
+    def get_tensor_shape(self, tensor: TensorWrapper) -> tuple[int, ...]:
+        return self.node.shape_of(self.tensors[tensor.tensor_idx])

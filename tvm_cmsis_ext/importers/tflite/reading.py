@@ -1,0 +1,204 @@
+"""What an operator's operands and options mean, whichever IR it is converted to."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tflite
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers import limits
+from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution
+from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo
+from tvm_cmsis_ext.layers import Window
+
+Shape = tuple[int, ...]
+
+_ACTIVATIONS = {
+    tflite.ActivationFunctionType.NONE: (-math.inf, math.inf),
+    tflite.ActivationFunctionType.RELU: (0, math.inf),
+    tflite.ActivationFunctionType.RELU6: (0, 6),
+    tflite.ActivationFunctionType.RELU_N1_TO_1: (-1, 1),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Reading(ABC):
+    """One operator, with the shapes and constants that its inputs turned out to have."""
+
+    operator: OperatorInfo
+
+    @abstractmethod
+    def shape_of(self, tensor: TensorInfo) -> Shape: ...
+
+    @abstractmethod
+    def array_of(self, tensor: TensorInfo) -> np.ndarray | None: ...
+
+    @property
+    def output(self) -> TensorInfo:
+        return self.operator.outputs[0]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.output.dtype in CODE_TYPES
+
+    def has_input(self, position: int) -> bool:
+        return position < len(self.operator.inputs) and self.operator.inputs[position] is not None
+
+    def tensor(self, position: int) -> TensorInfo:
+        tensor = self.operator.inputs[position] if self.has_input(position) else None
+        if tensor is None:
+            raise ModelError(f"its input {position} is missing")
+        return tensor
+
+    def shape(self, position: int = 0, rank: int | None = None) -> Shape:
+        shape = self.shape_of(self.tensor(position))
+        if rank not in (None, len(shape)):
+            raise ModelError(f"its input {position} must have {rank} axes, but has the shape {shape}")
+        return shape
+
+    def array(self, position: int) -> np.ndarray:
+        values = self.array_of(self.tensor(position))
+        if values is None:
+            raise ModelError(f"its input {position} must be a constant, but is computed at run time")
+        return values
+
+    def integers(self, position: int) -> list[int]:
+        return [int(value) for value in self.array(position).flat]
+
+    def outline(self) -> np.ndarray:
+        """An array of the input's shape that takes no memory, so that numpy can work out the output's."""
+        return np.broadcast_to(np.False_, self.shape())
+
+
+def activation_bounds(function: int) -> tuple[float, float]:
+    if function not in _ACTIVATIONS:
+        raise ModelError("a fused activation must be RELU, RELU6 or RELU_N1_TO_1")
+    return _ACTIVATIONS[function]
+
+
+def window_of(options: Any, size: Sequence[int], kernel: Sequence[int], dilation: Sequence[int] = (1, 1)) -> Window:
+    """The window of a convolution's or a pool's options over a (height, width) input."""
+    modes = {tflite.Padding.SAME: "SAME", tflite.Padding.VALID: "VALID"}
+    padding = modes.get(options.Padding(), str(options.Padding()))
+    window = Window.of(size, kernel, (options.StrideH(), options.StrideW()), dilation, padding)
+    if min(window.output_size(size)) < 1:
+        raise ModelError(f"its window of {window.extent} does not fit its input of {tuple(size)}")
+    return window
+
+
+@dataclass(frozen=True)
+class Convolution:
+    options: Any
+    to_ohwi: Shape  # the transposition of the stored weights
+    window: Window
+    filters: int
+    groups: int
+    unit_axis: int | None  # that a one-dimensional input gains first
+
+
+def convolution_of(node: Reading) -> Convolution:
+    is_depthwise = node.operator.name == "DEPTHWISE_CONV_2D"
+    options = node.operator.options("DepthwiseConv2DOptions" if is_depthwise else "Conv2DOptions")
+    to_ohwi = (3, 1, 2, 0) if is_depthwise else (0, 1, 2, 3)
+    filters, *kernel, depth = (node.shape(1, rank=4)[axis] for axis in to_ohwi)
+    unit_axis = None
+    if isinstance(node.operator, DilatedConvolution):
+        unit_axis = node.operator.unit_axis
+        window = Window.of((), kernel, 1, node.operator.dilation, node.operator.padding)
+    else:
+        dilation = (options.DilationHFactor(), options.DilationWFactor())
+        window = window_of(options, node.shape(rank=4)[1:3], kernel, dilation)
+    channels = node.shape()[-1]
+    if channels % depth or filters % (channels // depth) or (is_depthwise and depth != 1):
+        raise ModelError(f"its weights of shape {node.shape(1)} do not fit its input of shape {node.shape()}")
+    return Convolution(options, to_ohwi, window, filters, channels // depth, unit_axis)
+
+
+def transposed_window(node: Reading, options: Any) -> tuple[Window, list[int]]:
+    """The window of the convolution that a transposed one undoes, and the rows and columns it leaves over."""
+    kernel, size = node.shape(1, rank=4)[1:3], node.integers(0)[1:3]
+    forward = window_of(options, size, kernel)
+    if forward.output_size(size) != node.shape(2, rank=4)[1:3]:
+        raise ModelError(f"its output size {tuple(size)} does not fit its input of shape {node.shape(2)}")
+    padded = [size[axis] + sum(forward.padding[axis::2]) for axis in (0, 1)]
+    return forward, [(padded[axis] - kernel[axis]) % forward.stride[axis] for axis in (0, 1)]
+
+
+def vectors_shape(node: Reading, options: Any) -> Shape:
+    """The shape in which a fully connected layer reads its input."""
+    (units, depth), shape = node.shape(1, rank=2), node.shape()
+    if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
+        raise ModelError("shuffled weights are not supported")
+    if math.prod(shape) % depth:
+        raise ModelError(f"its weights of shape {(units, depth)} do not fit its input of shape {shape}")
+    keeps_axes = options.KeepNumDims() or len(shape) == 2 or len(shape) == len(node.output.shape)
+    return shape if keeps_axes and shape[-1:] == (depth,) else (math.prod(shape) // depth, depth)
+
+
+def bias_codes(node: Reading, options: Any, channels: int, position: int) -> np.ndarray:
+    """A quantized layer's bias, zeros if it has none, in the type in which TFLM sums."""
+    is_int16 = node.output.dtype == "int16"
+    always_wide = is_int16 and node.operator.name in ("DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
+    if not node.has_input(position):
+        is_wide = always_wide or (is_int16 and options.QuantizedBiasType() != tflite.TensorType.INT32)
+        return np.zeros(channels, np.int64 if is_wide else np.int32)
+    stored = node.array(position).ravel()
+    if stored.dtype.kind != "i" or stored.size != channels:
+        raise ModelError(f"it has {channels} filters, but a {stored.dtype} bias of shape {node.shape(position)}")
+    return stored.astype(np.int64) if always_wide else stored
+
+
+def slice_index(node: Reading) -> list[object]:
+    """A STRIDED_SLICE as a numpy index."""
+    options = node.operator.options("StridedSliceOptions")
+    index: list[object] = []
+    for position, (start, stop, step) in enumerate(zip(*map(node.integers, (1, 2, 3)), strict=True)):
+        bit = 1 << position
+        first = None if options.BeginMask() & bit else start
+        last = None if options.EndMask() & bit else stop + (start if options.Offset() else 0)
+        if options.EllipsisMask() & bit:
+            index.append(...)
+        elif options.NewAxisMask() & bit:
+            index.append(None)
+        else:
+            index.append(first or 0 if options.ShrinkAxisMask() & bit else slice(first, last, step))
+    return index
+
+
+def slice_bounds(shape: Shape, index: Sequence[object]) -> tuple[list[int], list[int], list[int]]:
+    """The starts, stops and steps, for the leading axes, with which TVM takes what a numpy index takes."""
+    cuts = [part for part in index if part is not None]
+    if ... in cuts:
+        at = cuts.index(...)
+        cuts[at : at + 1] = [slice(None)] * (len(shape) - len(cuts) + 1)
+    kept = [range(length)[cut] for length, cut in zip(shape, cuts, strict=False)]  # type: ignore[call-overload]
+    kept = [range(part, part + 1) if isinstance(part, int) else part for part in kept]
+    stops = [part.stop if part.stop >= 0 else -1 - max(shape) for part in kept]
+    return [part.start for part in kept], stops, [part.step for part in kept]
+
+
+def checked_shape(model: Model, tensor: TensorInfo, dtype: str, shape: Shape) -> Shape:
+    """The shape to give a result that its operator computes with this type and shape."""
+    limits.check_shape(tensor.label, shape)
+    is_stale = not tensor.shape or any(None in each.signature for each in (tensor, *model.inputs))
+    is_view = len(shape) != len(tensor.shape) and math.prod(shape) == math.prod(tensor.shape)
+    if dtype != tensor.dtype or not (is_stale or is_view or shape == tensor.shape):
+        stored = f"{tensor.dtype} of shape {tensor.shape}"
+        raise ModelError(f"its inputs give {dtype} of shape {shape}, but its output is {stored}")
+    return shape if is_stale else tensor.shape
+
+
+@contextmanager
+def blaming(operator: OperatorInfo) -> Iterator[None]:
+    """Names the operator in any error. TVM raises every kind, and for a malformed file any is the file's fault."""
+    try:
+        yield
+    except Exception as error:
+        label = operator.outputs[0].label if operator.outputs else ""
+        cause = (str(error).strip() or "it is malformed").splitlines()[0]
+        raise ModelError(f"{operator.name} {label!r} cannot be compiled: {cause}") from error

@@ -1,0 +1,85 @@
+"""Chains of Relay operators: one description gives both the pattern and the way to take a match apart."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import tvm
+from tvm import relay
+from tvm.relay.dataflow_pattern import DFPattern, is_constant, is_op, is_tuple, wildcard
+
+from tvm_cmsis_ext import matching
+from tvm_cmsis_ext.layers import Interval, Tensor
+from tvm_cmsis_ext.relay.expressions import operator_of
+
+BINARY_OPERATORS = ("qnn.add", "qnn.subtract", "qnn.mul", "minimum", "maximum")
+
+
+class Chain:
+    """Operators of which each is the first operand of the next. Those that end in ? may be absent."""
+
+    def __init__(self, text: str) -> None:
+        self.steps = [(step.removesuffix("?"), step.endswith("?")) for step in text.split()]
+
+    def pattern(self) -> DFPattern:
+        pattern = wildcard()
+        for operator, is_optional in self.steps:
+            longer = is_op(operator)(pattern, *_later_operands(operator))
+            pattern = longer | pattern if is_optional else longer
+        return pattern
+
+    def calls(self, root: relay.Expr) -> list[relay.Call]:
+        """The chain's calls if it ends at `root`, first to last, whatever their other operands are."""
+        calls = []
+        for operator, is_optional in reversed(self.steps):
+            if operator_of(root) == operator:
+                calls.append(root)
+                root = root.args[0]
+            elif not is_optional:
+                return []
+        return calls[::-1]
+
+
+def _later_operands(operator: str) -> list[DFPattern]:
+    if operator == "qnn.concatenate":
+        return [is_tuple(None), is_tuple(None), is_constant(), is_constant()]
+    computed = [wildcard()] if operator in BINARY_OPERATORS else []
+    return computed + [is_constant() for _ in range(tvm.ir.Op.get(operator).num_inputs - 1 - len(computed))]
+
+
+@dataclass(frozen=True)
+class Match:
+    """The calls of a chain, and the tensors that their operands and result stand for."""
+
+    calls: Sequence[relay.Call]
+    output: Tensor
+    tensors: Callable[[relay.Expr], Sequence[Tensor]]  # several for a tuple
+
+    @property
+    def first(self) -> relay.Call:
+        return self.calls[0]
+
+    @property
+    def input(self) -> Tensor:
+        return self.tensor(self.first.args[0])
+
+    @property
+    def activation(self) -> Interval:
+        """The codes that a closing clip lets through."""
+        last = self.calls[-1]
+        if operator_of(last) != "clip":
+            return self.output.limits
+        return matching.clip_codes(self.output.dtype, last.attrs.a_min, last.attrs.a_max)
+
+    def find(self, operator: str) -> relay.Call:
+        """The first call of `operator`, or None."""
+        return next((call for call in self.calls if call.op.name == operator), None)
+
+    def tensor(self, expr: relay.Expr) -> Tensor:
+        return self.tensors(expr)[0]
+
+    def constant(self, expr: relay.Expr) -> np.ndarray | None:
+        return self.tensor(expr).data
+
+    def quantized(self, tensor: Tensor, scale: relay.Expr, zero_point: relay.Expr) -> Tensor:
+        return replace(tensor, quantization=matching.quantization(*map(self.constant, (scale, zero_point))))

@@ -1,0 +1,168 @@
+"""Fuses operators that no pattern matched, and has TVM compile them to plain C."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+from tvm import relay, tir
+from tvm.relay.backend.te_compiler import lower_to_primfunc
+from tvm.relay.op import OpPattern
+
+from tvm_cmsis_ext import fallback
+from tvm_cmsis_ext.layers import Fallback, Tensor
+from tvm_cmsis_ext.relay.expressions import describe, diagnosed, operator_of, typed
+
+MAX_CALLS = 12  # keeps TVM's expressions shallow
+
+_CONVERSIONS = ("qnn.dequantize", "qnn.quantize", "qnn.requantize", "cast", "copy")
+
+# The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
+_LOWERING = [
+    tir.transform.LowerInitBlock(),
+    tir.transform.PlanAndUpdateBufferAllocationLocation(),
+    tir.transform.ConvertBlocksToOpaque(),
+    tir.transform.CompactBufferAllocation(),
+    tir.transform.LowerMatchBuffer(),
+    tir.transform.LowerOpaqueBlock(),
+    tir.transform.FlattenBuffer(),
+    tir.transform.NarrowDataType(32),
+    tir.transform.Simplify(),
+    tir.transform.RemoveNoOp(),
+    tir.transform.LowerIntrin(),
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Unmatched:
+    """Calls that become one fallback layer."""
+
+    expr: relay.Expr
+    operands: Mapping[relay.Var, Tensor]  # its free variables
+    reasons: tuple[tuple[str, str], ...]  # each call's operator, and why it is not offloaded
+
+    @classmethod
+    def of(cls, call: relay.Call, arguments: Sequence[Any], reason: str) -> "Unmatched":
+        """Each argument is a tensor, a tuple of them, or an `Unmatched` to take in."""
+        operands: dict[relay.Var, Tensor] = {}
+        reasons: list[tuple[str, str]] = []
+
+        def expression(value: Any) -> relay.Expr:
+            if isinstance(value, tuple):
+                return relay.Tuple([expression(field) for field in value])
+            if isinstance(value, Unmatched):
+                operands.update(value.operands)
+                reasons.extend(value.reasons)
+                return value.expr
+            if value.data is not None:
+                return relay.const(value.data)
+            variable = relay.var(value.name, shape=value.shape, dtype=value.dtype)
+            operands[variable] = value
+            return variable
+
+        expr = relay.Call(call.op, [expression(value) for value in arguments], call.attrs)
+        return cls(expr, operands, (*reasons, (call.op.name, reason)))
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The main operator first."""
+        return tuple(dict.fromkeys(sorted((name for name, _ in self.reasons), key=_CONVERSIONS.__contains__)))
+
+    def field(self, index: int) -> "Unmatched":
+        return replace(self, expr=relay.TupleGetItem(self.expr, index))
+
+    def fuses_into(self, reader: relay.Expr) -> bool:
+        """Whether its one reader can compute it on the way, which saves a tensor."""
+        if not operator_of(reader) or not isinstance(reader.checked_type, relay.TensorType):
+            return False
+        kind = reader.op.get_attr("TOpPattern")
+        is_cheap = reader.op.name in _CONVERSIONS or (kind is not None and int(kind) <= OpPattern.BROADCAST)
+        return (is_cheap and len(self.reasons) < MAX_CALLS) or self.operators == ("qnn.dequantize",)
+
+    def compile(self, output: Tensor, names: Iterator[str]) -> Fallback:
+        """`names` gives new names, for the constants."""
+        main, operands = self.operators[0], {tensor.name: tensor for tensor in self.operands.values()}
+        with diagnosed(f"TVM cannot compile {main} to C"):
+            function, constants = _with_constants_as_parameters(_basic_operators(typed(self.expr)), names)
+            source = _c_source(_loop_nest(function))
+        inputs = tuple({**operands, **constants}[parameter.name_hint] for parameter in function.params)
+        return fallback.fallback_layer(source, inputs, output, self.operators, dict(self.reasons)[main])
+
+
+def _basic_operators(function: relay.Function) -> relay.Function:
+    """Spells out the operators that have no loops of their own, such as qnn.conv2d and batch_norm."""
+    mod = tvm.IRModule.from_expr(function)
+    with _generic_target():
+        for step in (
+            relay.qnn.transform.CanonicalizeOps,
+            relay.transform.SimplifyInference,
+            relay.transform.FoldConstant,
+        ):
+            mod = step()(relay.transform.InferType()(mod))
+    return mod["main"]
+
+
+def _with_constants_as_parameters(
+    function: relay.Function, names: Iterator[str]
+) -> tuple[relay.Function, dict[str, Tensor]]:
+    """A scalar stays, to be inlined."""
+    constants: dict[str, Tensor] = {}
+
+    class Lifter(relay.ExprMutator):
+        def visit_constant(self, constant: relay.Constant) -> relay.Expr:
+            if not constant.data.shape:
+                return constant
+            tensor = describe(constant, next(names))
+            constants[tensor.name] = tensor
+            return relay.var(tensor.name, shape=tensor.shape, dtype=tensor.dtype)
+
+    return typed(Lifter().visit(function.body)), constants
+
+
+def _loop_nest(function: relay.Function) -> tir.PrimFunc:
+    with _generic_target() as target:
+        nest = lower_to_primfunc(function.with_attr("Primitive", 1), target)
+    if nest is None:
+        raise ValueError("it has no plain loops")
+    schedule = tir.Schedule(nest, error_render_level="none")
+    fallback.schedule_for_small_memory(schedule, schedule.get_block("root"))
+    return schedule.mod["main"]
+
+
+@contextmanager
+def _generic_target() -> Iterator[tvm.target.Target]:
+    """A target without keys, for which TVM picks an operator's plainest loops and not those tuned for x86."""
+    log = logging.getLogger("strategy")  # it would warn that they are not tuned
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with tvm.target.Target("ext_dev") as target:
+            yield target
+    finally:
+        log.disabled = was_disabled
+
+
+def _c_source(function: tir.PrimFunc) -> str:
+    target = tvm.target.Target("c", host="c")
+    mod = tvm.IRModule({"main": function.with_attr({"global_symbol": fallback.FUNCTION, "target": target})})
+    function = tvm.transform.Sequential(_LOWERING)(mod)["main"]
+    buffers = [function.buffer_map[parameter] for parameter in function.params]
+    names = fallback.parameter_names(len(buffers) - 1)
+    pointers = [
+        tir.Var(name, buffer.data.type_annotation) for name, buffer in zip(names, buffers, strict=True)
+    ]
+    body = tir.stmt_functor.substitute(
+        function.body, {b.data: p for b, p in zip(buffers, pointers, strict=True)}
+    )
+    body = tir.stmt_functor.ir_transform(body, None, _marked, ["FloatImm"])
+    mod = tvm.IRModule({fallback.FUNCTION: tir.PrimFunc(pointers, body, attrs=function.attrs)})
+    return tvm.get_global_func("target.build.c")(mod, target).get_source()
+
+
+def _marked(number: tir.FloatImm) -> tir.PrimExpr:
+    return (
+        tir.call_pure_extern("float32", fallback.float_marker(number.value))
+        if number.dtype == "float32"
+        else number
+    )
