@@ -1,8 +1,14 @@
 """Layers of two operands. They broadcast as numpy does, and either may be a constant."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from tvm_cmsis_ext.layers.layer import IntegerLayer
+import numpy as np
+
+from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.layers.layer import IntegerLayer, rule
+from tvm_cmsis_ext.layers.rescale import Rescale
+from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
 
@@ -11,38 +17,124 @@ from tvm_cmsis_ext.layers.window import Reach
 class BinaryLayer(IntegerLayer):
     activation: Interval
 
+    def formula(self, first: Formula, second: Formula) -> Formula:
+        """The output code for two input codes."""
+        raise NotImplementedError
+
     def reach(self, index: int) -> Reach | None:
         operand, output = self.inputs[index], self.output
         aligned = (1,) * (len(output.shape) - len(operand.shape)) + operand.shape
         has_rows = output.row_axis is not None and aligned[output.row_axis] == output.rows
         return Reach() if has_rows else None
 
+    @rule
+    def operands_broadcast_to_output(self) -> str | None:
+        """The two operands broadcast to the output's shape."""
+        shapes = [tensor.shape for tensor in self.inputs]
+        try:
+            fits = len(shapes) == 2 and np.broadcast_shapes(*shapes) == self.output.shape
+        except ValueError:
+            fits = False
+        return None if fits else f"operands {shapes} and output {self.output.shape}"
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Add(BinaryLayer):
+class SumLayer(BinaryLayer, ScaledLayer):
+    """Brings both operands to one fine scale, combines them there, and rescales the result."""
+
+    sign: ClassVar[int]  # of the second operand
+    precision: ClassVar[type[np.floating]]  # in which TFLM divides the scales
+
+    @property
+    def headroom(self) -> int:
+        return 20 if self.output.dtype == "int8" else 15
+
+    @property
+    def rescales(self) -> tuple[Rescale, Rescale, Rescale]:
+        """From each operand to the common scale, and from there to the output."""
+        first, second, output = (self.precision(tensor.scale) for tensor in (*self.inputs, self.output))
+        common = self.precision(2) * max(first, second)
+        to_output = float(common / output) / 2**self.headroom
+        return Rescale.of(first / common), Rescale.of(second / common), Rescale.of(to_output)
+
+    def formula(self, first: Formula, second: Formula) -> Formula:
+        *to_common, to_output = self.rescales
+        first, second = (
+            (operand - tensor.zero_point).rescale(rescale, self.headroom)
+            for operand, tensor, rescale in zip((first, second), self.inputs, to_common, strict=True)
+        )
+        total = first + second if self.sign > 0 else first - second
+        return total.requantize(to_output, self.output.zero_point, self.activation)
+
+    @rule
+    def output_scale_is_coarse_enough(self) -> str | None:
+        """The larger input scale is below 2^19 times the output's (2^14 for int16)."""
+        return beyond(max(tensor.scale for tensor in self.inputs) / self.output.scale, self.headroom - 1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Add(SumLayer):
     """Addition."""
 
+    sign, precision = 1, np.float64
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Subtract(BinaryLayer):
+class Subtract(SumLayer):
     """The first operand less the second."""
 
+    sign, precision = -1, np.float32
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Multiply(BinaryLayer):
+class ProductLayer(BinaryLayer, ScaledLayer):
+    @property
+    def product_ratio(self) -> float:
+        return self.inputs[0].scale * self.inputs[1].scale / self.output.scale
+
+    @rule
+    def product_ratio_is_in_range(self) -> str | None:
+        """The product of the input scales is below 2^30 times the output's."""
+        return beyond(self.product_ratio, 30)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Multiply(ProductLayer):
     """Multiplication."""
 
+    def formula(self, first: Formula, second: Formula) -> Formula:
+        product = (first - self.inputs[0].zero_point) * (second - self.inputs[1].zero_point)
+        return product.requantize(Rescale.of(self.product_ratio), self.output.zero_point, self.activation)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Minimum(BinaryLayer):
+class PRelu(ProductLayer):
+    """The first operand, times the second where it is negative."""
+
+    def formula(self, first: Formula, second: Formula) -> Formula:
+        value, slope = first - self.input.zero_point, second - self.inputs[1].zero_point
+        negative = (value.minimum(0) * slope).rescale(Rescale.of(self.product_ratio))
+        positive = value.maximum(0).rescale(Rescale.of(self.input.scale / self.output.scale))
+        return (negative + positive + self.output.zero_point).clamp(self.activation)
+
+    @rule
+    def types_are_int8_or_int16(self) -> str | None:
+        """Input and output are both int8 or both int16. The slopes are int8, or of the input's type."""
+        value, slope, output = types = [tensor.dtype for tensor in (*self.inputs, self.output)]
+        return None if value == output in ("int8", "int16") and slope in ("int8", value) else ", ".join(types)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Minimum(BinaryLayer, CodeLayer):
     """The smaller code."""
 
+    def formula(self, first: Formula, second: Formula) -> Formula:
+        return first.minimum(second).clamp(self.activation)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Maximum(BinaryLayer):
+class Maximum(BinaryLayer, CodeLayer):
     """The larger code."""
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PRelu(BinaryLayer):
-    """The first operand, times the second where it is negative."""
+    def formula(self, first: Formula, second: Formula) -> Formula:
+        return first.maximum(second).clamp(self.activation)

@@ -1,8 +1,15 @@
-"""Layers that move values without changing them."""
+"""Layers that move values without changing them, and resizing."""
 
 from dataclasses import dataclass
 
-from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer
+import numpy as np
+
+from tvm_cmsis_ext.layers.functions import round_half_away
+from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
+from tvm_cmsis_ext.layers.rules import CodeLayer
+from tvm_cmsis_ext.layers.window import Reach
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -11,52 +18,168 @@ class Reshape(Layer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Pad(Layer):
+class Movement(CodeLayer):
+    """Any range of its output rows can be made from the whole input, if not from a few of its rows."""
+
+    def reach(self, index: int) -> Reach | None:
+        axis, source = self.output.row_axis, self.inputs[index]
+        if axis is None:
+            return None
+        along_rows = self._reach_along(axis) if source.row_axis == axis else None
+        return along_rows or Reach(stride=0, extent=source.rows)
+
+    def _reach_along(self, axis: int) -> Reach | None:
+        return None
+
+    def _expected_shape(self) -> Shape | None:
+        """The output shape that the input and the attributes give; None if they disagree."""
+        raise NotImplementedError
+
+    @rule
+    def output_shape_follows(self) -> str | None:
+        """The attributes suit the input's shape, and give the output's."""
+        shapes = ", ".join(str(tensor.shape) for tensor in self.inputs)
+        return None if self._expected_shape() == self.output.shape else f"{shapes} to {self.output.shape}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pad(Movement):
     """Surrounds the input with the code `value`."""
 
     widths: tuple[tuple[int, int], ...]  # (before, after) for each axis
     value: int
 
+    def _reach_along(self, axis: int) -> Reach | None:
+        return Reach(before=self.widths[axis][0])
+
+    def _expected_shape(self) -> Shape | None:
+        if len(self.widths) != len(self.input.shape) or np.min(self.widths, initial=0) < 0:
+            return None
+        return tuple(length + sum(pair) for length, pair in zip(self.input.shape, self.widths, strict=True))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Concatenate(Layer):
+class Concatenate(Movement):
     """Joins the inputs along `axis`."""
 
     axis: int
 
+    def _reach_along(self, axis: int) -> Reach | None:
+        return Reach() if axis != self.axis else None
+
+    def _expected_shape(self) -> Shape | None:
+        shapes, axis = [tensor.shape for tensor in self.inputs], self.axis
+        if len({(shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1 or not 0 <= axis < len(shapes[0]):
+            return None
+        return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Slice(Layer):
+class Slice(Movement):
     """Takes the listed indices of each axis. A split is one slice for each part."""
 
     ranges: tuple[range, ...]  # inside the input; a step may be negative
 
+    def _reach_along(self, axis: int) -> Reach | None:
+        rows = self.ranges[axis]
+        return Reach(stride=rows.step, before=-rows.start) if rows.step > 0 else None
+
+    def _expected_shape(self) -> Shape | None:
+        pairs = zip(self.ranges, self.input.shape, strict=False)
+        inside = all(taken and {taken[0], taken[-1]} <= set(range(length)) for taken, length in pairs)
+        return tuple(map(len, self.ranges)) if inside and len(self.ranges) == len(self.input.shape) else None
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Transpose(Layer):
+class Transpose(Movement):
     """Output axis i is input axis `axes[i]`."""
 
     axes: tuple[int, ...]
 
+    def _reach_along(self, axis: int) -> Reach | None:
+        return Reach() if self.axes[axis] == axis else None
+
+    def _expected_shape(self) -> Shape | None:
+        is_permutation = sorted(self.axes) == list(range(len(self.input.shape)))
+        return tuple(self.input.shape[axis] for axis in self.axes) if is_permutation else None
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Tile(Layer):
+class Tile(Movement):
     """Repeats the input along each axis until it has the output's shape, which is of the same rank."""
 
+    def _reach_along(self, axis: int) -> Reach | None:
+        return Reach() if self.input.shape[axis] == self.output.shape[axis] else None
+
+    def _expected_shape(self) -> Shape | None:
+        source, target = self.input.shape, self.output.shape
+        return target if len(source) == len(target) and not np.mod(target, source).any() else None
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Resize(IntegerLayer):
+class Interleave(Movement):
+    """Weaves NHWC images together: pixel (y, x) of input (i, j) lands at (y, x) * stride + (i, j).
+
+    The inputs are in row-major order. Pixels that land outside the output are dropped.
+    """
+
+    stride: tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Resize(Movement, IntegerLayer):
     """Resizes NHWC images to the output's height and width, with TFLite's two options."""
 
     align_corners: bool = False
     half_pixel_centers: bool = False
+
+    def _reach_along(self, axis: int) -> Reach | None:
+        return Reach() if axis == 0 else None
+
+    def _expected_shape(self) -> Shape | None:
+        source, target = self.input.shape, self.output.shape
+        return (source[0], *target[1:3], source[3]) if len(source) == len(target) == 4 else None
+
+    def _ratio(self, axis: int) -> tuple[int, int]:
+        """The input and output lengths that are laid over each other."""
+        corners = self.align_corners and self.output.shape[axis] > 1
+        return self.input.shape[axis] - corners, self.output.shape[axis] - corners
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ResizeNearest(Resize):
     """Nearest-neighbour resizing."""
 
+    def sources(self, axis: int) -> np.ndarray:
+        """The input index of each output index, found in float32 as TFLM finds it."""
+        source, target = map(np.float32, self._ratio(axis))
+        centres = np.arange(self.output.shape[axis], dtype=np.float32) + np.float32(
+            self.half_pixel_centers / 2
+        )
+        places = centres * (source / target)
+        nearest = round_half_away(places) if self.align_corners else places.astype(np.int64)
+        return np.minimum(nearest, self.input.shape[axis] - 1)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ResizeBilinear(Resize):
     """Bilinear resizing."""
+
+    exact_places: bool = False  # as ONNX and NNEF define them; TFLM rounds the step, and so drifts
+
+    def sources(self, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each output index: the input indices on either side, and the second's weight in 1024ths."""
+        source, target = self._ratio(axis)
+        indices, half = np.arange(self.output.shape[axis]), self.half_pixel_centers / 2
+        if self.exact_places:
+            places = round_half_away(1024 * ((indices + half) * source / target - half))
+        else:
+            step = (1024 * source + target // 2) // target
+            places = indices * step + self.half_pixel_centers * (step // 2 - 512)
+        places = np.clip(places, 0, 1024 * (self.input.shape[axis] - 1))
+        return places >> 10, (places + 1023) >> 10, places & 1023
+
+    @rule
+    def one_option_at_most(self) -> str | None:
+        """`align_corners` and `half_pixel_centers` are not both set."""
+        return "both" if self.align_corners and self.half_pixel_centers else None

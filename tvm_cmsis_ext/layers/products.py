@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
-from tvm_cmsis_ext.layers.layer import IntegerLayer
+import numpy as np
+
+from tvm_cmsis_ext.layers.layer import IntegerLayer, rule
+from tvm_cmsis_ext.layers.rescale import Rescale
+from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond
 from tvm_cmsis_ext.layers.weighted import WeightedLayer
 from tvm_cmsis_ext.layers.window import Window
 
@@ -17,7 +21,52 @@ class TransposeConv2D(WeightedLayer):
 
     window: Window
 
+    @property
+    def macs(self) -> int:
+        return self.input.size // self.input.channels * self.weights.size
+
+    @rule
+    def weights_match_window(self) -> str | None:
+        """Input and output are NHWC. Weights have the window's size, span all channels, and zero point 0."""
+        source, target, shape = self.input.shape, self.output.shape, self.weights.shape
+        fits = len(source) == len(target) == 4 and source[0] == target[0] and not self.weight_zero_point
+        if fits and shape[1:] == (*self.window.kernel, source[3]):
+            return None
+        return f"input {source}, output {target} and OHWI weights {shape} less {self.weight_zero_point}"
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class BatchMatMul(IntegerLayer):
+class BatchMatMul(IntegerLayer, ScaledLayer):
     """(..., M, K) times (..., K, N). The leading axes broadcast, and either operand may be a constant."""
+
+    second_is_transposed: bool = False  # stored as (..., N, K)
+
+    @property
+    def depth(self) -> int:
+        return self.input.channels
+
+    @property
+    def macs(self) -> int:
+        return self.output.size * self.depth
+
+    @property
+    def rescale(self) -> Rescale:
+        return Rescale.for_fully_connected(self.inputs[0].scale, self.inputs[1].scale, self.output.scale)
+
+    @rule
+    def shapes_agree(self) -> str | None:
+        """Both operands are stacks of matrices that can be multiplied, and the stacks broadcast."""
+        first, second = (tensor.shape for tensor in self.inputs)
+        try:
+            depth, columns = second[:-3:-1] if self.second_is_transposed else second[-2:]
+            expected = (*np.broadcast_shapes(first[:-2], second[:-2]), first[-2], columns)
+            fits = depth == self.depth and expected == self.output.shape
+        except (ValueError, IndexError):
+            fits = False
+        return None if fits else f"{first} times {second} to {self.output.shape}"
+
+    @rule
+    def rescale_is_in_range(self) -> str | None:
+        """The product of the input scales is below 2^30 times the output's (2^7 for int16)."""
+        ratio = self.inputs[0].scale * self.inputs[1].scale / self.output.scale
+        return beyond(ratio, 30 if self.input.dtype == "int8" else 7)

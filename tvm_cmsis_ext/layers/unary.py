@@ -1,18 +1,43 @@
 """Layers that map each value on its own: activations and changes of quantization."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer
+from tvm_cmsis_ext.layers import functions
+from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
+from tvm_cmsis_ext.layers.rescale import Rescale, rounding_shift
+from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
+
+CODE_TYPES = ("int8", "uint8", "int16", "int32")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class UnaryLayer(Layer):
+    def formula(self, code: Formula) -> Formula:
+        """The output code for an input code."""
+        raise NotImplementedError
+
     def reach(self, index: int) -> Reach | None:
         return Reach() if self.input.rows == self.output.rows else None
+
+    @property
+    def input_codes(self) -> np.ndarray:
+        return np.arange(self.input.limits.low, self.input.limits.high + 1)
+
+    def _tabulated(self, code: Formula, outputs: np.ndarray) -> Formula:
+        table = np.clip(outputs, *self.output.limits).astype(self.output.dtype)
+        return (code - self.input.limits.low).look_up(table)
+
+    @rule
+    def size_is_kept(self) -> str | None:
+        """The output has as many values as the input."""
+        return None if self.input.size == self.output.size else f"{self.input.shape} and {self.output.shape}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -21,6 +46,9 @@ class Lookup(UnaryLayer):
 
     table: np.ndarray
 
+    def formula(self, code: Formula) -> Formula:
+        return self._tabulated(code, self.table)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Clamp(UnaryLayer, IntegerLayer):
@@ -28,44 +56,192 @@ class Clamp(UnaryLayer, IntegerLayer):
 
     activation: Interval
 
+    def formula(self, code: Formula) -> Formula:
+        return code.clamp(self.activation)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Relu(UnaryLayer, IntegerLayer):
+class RescalingLayer(UnaryLayer, ScaledLayer):
+    def _float32_rescale(self, factor: float = 1.0) -> Rescale:
+        """TFLM works out an activation's multiplier in float32."""
+        return Rescale.of(np.float32(self.input.scale) * np.float32(factor) / np.float32(self.output.scale))
+
+    @rule
+    def scale_ratio_is_in_range(self) -> str | None:
+        """The input's scale is below 2^30 times the output's."""
+        return beyond(self.input.scale / self.output.scale, 30)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Relu(RescalingLayer, IntegerLayer):
     """ReLU, requantized."""
 
+    def formula(self, code: Formula) -> Formula:
+        zero_point = self.output.zero_point
+        limits = Interval(zero_point, self.output.limits.high)
+        return (code - self.input.zero_point).requantize(self._float32_rescale(), zero_point, limits)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class LeakyRelu(UnaryLayer, IntegerLayer):
+class LeakyRelu(RescalingLayer, IntegerLayer):
     """Leaky ReLU."""
 
     alpha: float
 
+    def formula(self, code: Formula) -> Formula:
+        value = code - self.input.zero_point
+        positive = value.maximum(0).rescale(self._float32_rescale())
+        negative = value.minimum(0).rescale(self._float32_rescale(abs(self.alpha)))
+        total = positive - negative if self.alpha < 0 else positive + negative
+        return (total + self.output.zero_point).clamp(self.output.limits)
+
+    @rule
+    def slope_is_in_range(self) -> str | None:
+        """The slope times the input's scale is below 2^30 times the output's."""
+        return beyond(self.alpha * self.input.scale / self.output.scale, 30)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Logistic(UnaryLayer, IntegerLayer):
+class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
+    """An S-shaped curve, whose output has a fixed quantization."""
+
+    def _int8_curve(self, code: Formula, function: Callable[[np.ndarray], np.ndarray], bits: int) -> Formula:
+        to_q4 = Rescale.of(self.input.scale * 2**27)
+        steps, radius = (
+            self.input_codes - self.input.zero_point,
+            functions.input_radius(4, int(to_q4.shifts[0])),
+        )
+        inside = rounding_shift(function(to_q4.apply(steps)), 31 - bits) + self.output.zero_point
+        return self._tabulated(code, np.where(steps <= -radius, -128, np.where(steps >= radius, 127, inside)))
+
+    def _int16_curve(self, code: Formula, fraction_bits: int, saturated: int) -> Formula:
+        """logistic - 1/2, interpolated, with 16 + `fraction_bits` bits; one less for negative inputs."""
+        multiplier, shift = self._int16_scaling()
+        position = (code * multiplier + (1 << shift >> 1)) >> shift
+        distance = abs(position)
+        heights = np.append(functions.sigmoid_table()[:-1], saturated) - 2**15
+        slopes = np.append(np.diff(functions.sigmoid_table()), 0)
+        index, fraction = (distance >> fraction_bits).minimum(255), distance & (2**fraction_bits - 1)
+        rise = index.look_up(slopes.astype(np.uint16)) * fraction
+        return (index.look_up(heights.astype(np.uint16)) * 2**fraction_bits + rise) ^ (position >> 31)
+
+    def _int16_scaling(self) -> tuple[int, int]:
+        """The multiplier and right shift that take a code to steps of 1 / (3 * 4096)."""
+        multiplier, shift = self.input.scale * 4096 * 3, 0
+        while multiplier <= 32767 / 2 and shift <= 30:
+            multiplier, shift = multiplier * 2, shift + 1
+        return int(multiplier), shift
+
+    def _output_is(self, int8_steps: int, int8_zero_point: int) -> str | None:
+        steps, zero_point = (int8_steps, int8_zero_point) if self.output.dtype == "int8" else (32768, 0)
+        if math.isclose(self.output.scale * steps, 1, rel_tol=1e-3) and self.output.zero_point == zero_point:
+            return None
+        return f"scale {self.output.scale:g} and zero point {self.output.zero_point}"
+
+    @rule
+    def input_scale_is_in_range(self) -> str | None:
+        """The input's scale is below 4."""
+        return None if self.input.scale < 4 else f"scale {self.input.scale:g}"
+
+
+def _is_near_power_of_two(scale: float, exponent: int) -> bool:
+    return abs(math.log2(scale) - exponent) < 1e-3
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Logistic(SigmoidLayer):
     """The logistic sigmoid."""
 
+    def formula(self, code: Formula) -> Formula:
+        if self.input.dtype == "int8":
+            return self._int8_curve(code, functions.logistic, 8)
+        return (self._int16_curve(code, 9, 0xFFFE) + (2**24 + 2**9)) >> 10
+
+    def _int16_scaling(self) -> tuple[int, int]:
+        return (3, 0) if _is_near_power_of_two(self.input.scale, -12) else super()._int16_scaling()
+
+    @rule
+    def output_spans_zero_to_one(self) -> str | None:
+        """The output has scale 1/256 and zero point -128 in int8, or scale 1/32768 in int16."""
+        return self._output_is(256, -128)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Tanh(UnaryLayer, IntegerLayer):
+class Tanh(SigmoidLayer):
     """The hyperbolic tangent."""
 
+    def formula(self, code: Formula) -> Formula:
+        if self.input.dtype == "int8":
+            return self._int8_curve(code, functions.tanh, 7)
+        return (self._int16_curve(code, 8, 0xFFFF) + 2**7) >> 8
+
+    def _int16_scaling(self) -> tuple[int, int]:
+        exact = (3 << shift for shift in (0, 1) if _is_near_power_of_two(self.input.scale, shift - 12))
+        return next(((multiplier, 0) for multiplier in exact), super()._int16_scaling())
+
+    @rule
+    def output_spans_minus_one_to_one(self) -> str | None:
+        """The output has zero point 0, and scale 1/128 in int8 or 1/32768 in int16."""
+        return self._output_is(128, 0)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class HardSwish(UnaryLayer, IntegerLayer):
+class HardSwish(UnaryLayer, IntegerLayer, ScaledLayer):
     """x * relu6(x + 3) / 6."""
 
+    def formula(self, code: Formula) -> Formula:
+        steps = functions.hard_swish(
+            self.input_codes - self.input.zero_point, self.input.scale, self.output.scale
+        )
+        return self._tabulated(code, steps + self.output.zero_point)
+
+    @rule
+    def types_are_int8_or_int16(self) -> str | None:
+        """Input and output are int8."""
+        types = self.input.dtype, self.output.dtype
+        return None if types == ("int8", "int8") else ", ".join(types)
+
+    @rule
+    def scale_ratio_is_in_range(self) -> str | None:
+        """The input's scale is below 128 times the output's."""
+        return beyond(self.input.scale / self.output.scale, 7)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Requantize(UnaryLayer):
+class Requantize(RescalingLayer):
     """From one integer type and quantization to another."""
 
+    def formula(self, code: Formula) -> Formula:
+        rescale = Rescale.of(self.input.scale / self.output.scale)
+        return (code - self.input.zero_point).requantize(rescale, self.output.zero_point, self.output.limits)
+
+    @rule
+    def codes_have_scales(self) -> str | None:
+        """Input and output are quantized int8, uint8, int16 or int32."""
+        tensors = self.input, self.output
+        fits = all(tensor.dtype in CODE_TYPES and tensor.quantization for tensor in tensors)
+        return None if fits else f"{self.input.dtype} to {self.output.dtype}"
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Quantize(UnaryLayer):
-    """From float32 to codes. Ties round away from zero, as in TFLM."""
+class Quantize(UnaryLayer, ScaledLayer):
+    """From float32 to codes. Ties round away from zero, as in TFLM, or to even, as in ONNX."""
+
+    ties_to_even: bool = False
+
+    @rule
+    def types_are_float32_to_codes(self) -> str | None:
+        """The input is float32, and the output int8, uint8 or int16."""
+        fits = self.input.dtype == "float32" and self.output.dtype in CODE_TYPES[:3]
+        return None if fits else f"{self.input.dtype} to {self.output.dtype}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Dequantize(UnaryLayer):
+class Dequantize(UnaryLayer, ScaledLayer):
     """From codes to float32."""
+
+    @rule
+    def types_are_codes_to_float32(self) -> str | None:
+        """The input is int8, uint8 or int16, and the output float32."""
+        fits = self.input.dtype in CODE_TYPES[:3] and self.output.dtype == "float32"
+        return None if fits else f"{self.input.dtype} to {self.output.dtype}"

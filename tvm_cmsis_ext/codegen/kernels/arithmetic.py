@@ -5,5 +5,5 @@ from tvm_cmsis_ext.codegen.unit import Unit
 
 
 def add_arithmetic(unit: Unit) -> None:
-    """Makes `clamp`, `doubling_high_multiply`, `rounding_shift`, `rescale` and `rescale_wide` available."""
+    """Makes the functions of arithmetic.c.j2 available."""
     unit.helper(render("kernels/arithmetic.c.j2"))

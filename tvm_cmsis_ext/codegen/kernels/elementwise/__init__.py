@@ -1,0 +1,13 @@
+"""Kernels for the layers that work value by value."""
+
+from tvm_cmsis_ext.codegen.kernels.elementwise.floats import FloatConversion, has_integer_form
+from tvm_cmsis_ext.codegen.kernels.elementwise.kernel import Elementwise
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.layers import BinaryLayer, Dequantize, Layer, Quantize, UnaryLayer
+from tvm_cmsis_ext.targets.cpu import Isa
+
+
+def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
+    if isinstance(layer, Quantize | Dequantize) and not has_integer_form(layer):
+        return [FloatConversion(layer)]
+    return [Elementwise(layer, isa)] if isinstance(layer, UnaryLayer | BinaryLayer) else []

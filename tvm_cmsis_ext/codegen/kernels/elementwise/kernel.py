@@ -1,0 +1,80 @@
+"""Any layer whose output value follows from the input values at the same place."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.kernels.elementwise import floats, shortcuts
+from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
+from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.layers import BinaryLayer, Dequantize, Lookup, Quantize, UnaryLayer
+from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.targets.cpu import Isa
+
+_SHORT_RUN, _LONGEST_PATTERN = 32, 256
+
+
+class Elementwise(TunedKernel[UnaryLayer | BinaryLayer]):
+    cycles_per_value = 2.5, 10, 25
+
+    def __init__(self, layer: UnaryLayer | BinaryLayer, isa: Isa) -> None:
+        super().__init__(layer, isa)
+        self.in_place = layer.input.itemsize == layer.output.itemsize
+
+    def write(self, unit: Unit) -> str:
+        formula, dtypes = self._arithmetic
+        pointers = ["output", *(f"input{index}" for index in range(len(self.layer.inputs)))]
+        loops = self._lengthen_runs(unit, self._loops(), pointers)
+        *outer, runs, values = [Loop(Count(1), (0,) * len(pointers))] * (len(loops) < 2) + loops
+        output, *operands = map(Stream, stepped(outer, pointers), dtypes, values.steps, runs.steps)
+        sweep = Sweep(self.operator, formula, output, tuple(operands), values.count, runs.count)
+        return nested(outer, write_sweep(unit, sweep, self.isa))
+
+    @cached_property
+    def _arithmetic(self) -> tuple[Formula, list[str]]:
+        """The formula, and the integer types as which it sees the output and each input."""
+        layer = self.layer
+        if isinstance(layer, Quantize):
+            return floats.quantize_formula(layer), [layer.output.dtype, "int32"]
+        if isinstance(layer, Dequantize):
+            return floats.dequantize_formula(layer), ["int32", "uint8"]
+        if isinstance(layer, Lookup):
+            formula, dtype = shortcuts.lookup_formula(layer)
+            return formula, [layer.output.dtype, dtype]
+        dtypes = [tensor.dtype for tensor in (layer.output, *layer.inputs)]
+        if isinstance(layer, BinaryLayer):
+            return shortcuts.binary_formula(layer), dtypes
+        return layer.formula(Formula.operand(0, layer.input.limits)), dtypes
+
+    def _loops(self) -> list[Loop]:
+        output = self.layer.output
+        sources = self.layer.inputs if isinstance(self.layer, BinaryLayer) else [output]
+        strides = [broadcast_strides(tensor.shape, len(output.shape)) for tensor in (output, *sources)]
+        counts = [
+            Count.rows_of(output) if axis == output.row_axis else Count(length)
+            for axis, length in enumerate(output.shape)
+        ]
+        return merged(map(Loop, counts, zip(*strides, strict=True))) or [Loop(Count(1), (1,) * len(strides))]
+
+    def _lengthen_runs(self, unit: Unit, loops: list[Loop], pointers: list[str]) -> list[Loop]:
+        """Stores a short constant that repeats, such as one value for each colour, several times over."""
+        if len(loops) != 2 or loops[1].count.factor >= _SHORT_RUN or not all(loops[1].steps):
+            return loops
+        runs, values = loops
+        index, length = runs.steps.index(0), values.count.factor
+        pattern = self.layer.inputs[index - 1].data
+        if pattern is None:
+            return loops
+        copies = max(n for n in range(1, _LONGEST_PATTERN // length + 1) if runs.count.factor % n == 0)
+        pointers[index] = unit.constant("pattern", np.tile(pattern.ravel(), copies))
+        fewer = replace(runs.count, factor=runs.count.factor // copies)
+        return merged(
+            [
+                Loop(fewer, tuple(step * copies for step in runs.steps)),
+                Loop(Count(length * copies), values.steps),
+            ]
+        )

@@ -1,0 +1,62 @@
+"""Cheaper formulas for 8-bit layers. Each is taken only if it agrees with the layer on every input."""
+
+import itertools
+
+import numpy as np
+
+from tvm_cmsis_ext.layers import BinaryLayer, Interval, Lookup
+from tvm_cmsis_ext.layers.elementwise import SumLayer
+from tvm_cmsis_ext.layers.formula import Formula
+
+_CODES = np.arange(-128, 128)
+_PAIRS = _CODES[:, None], _CODES[None, :]
+_NUDGES = np.array(sorted(itertools.product(range(-3, 4), repeat=2), key=lambda pair: np.hypot(*pair)))
+
+
+def binary_formula(layer: BinaryLayer) -> Formula:
+    operands = [Formula.operand(index, tensor.limits) for index, tensor in enumerate(layer.inputs)]
+    general = layer.formula(*operands)
+    if isinstance(layer, SumLayer) and layer.output.dtype == "int8":
+        return _linear(layer, operands, general.evaluate(_PAIRS)) or general
+    return general
+
+
+def _linear(layer: SumLayer, operands: list[Formula], expected: np.ndarray) -> Formula | None:
+    """Searches for (a * A + b * B + C) >> S, with A and B near the ratios of the scales.
+
+    Each pair of codes confines C to an interval. Only pairs whose exact sum is near a rounding
+    boundary can make those intervals miss each other, so the search looks at no others.
+    """
+    zero_points = np.array([tensor.zero_point for tensor in layer.inputs])
+    ratios = np.array([layer.inputs[0].scale, layer.sign * layer.inputs[1].scale]) / layer.output.scale
+    offset = layer.output.zero_point + 0.5 - ratios @ zero_points
+    exact = _PAIRS[0] * ratios[0] + _PAIRS[1] * ratios[1] + offset
+    shift = min(31 - int(np.abs(exact).max() + 1).bit_length(), 24)
+    near = np.abs(exact - np.round(exact)) < 2.0 ** (11 - shift)
+    codes, results = _CODES[np.argwhere(near)], expected[near]
+
+    factors = np.round(ratios * 2**shift).astype(np.int64) + _NUDGES
+    slack = (results << shift) - factors @ codes.T
+    centre = round(offset * 2**shift)
+    least = slack[:, results > layer.activation.low].max(axis=1, initial=centre - 2**9)
+    greatest = (slack[:, results < layer.activation.high] + 2**shift - 1).min(axis=1, initial=centre + 2**9)
+    for (first, second), low, high in zip(factors.tolist(), least.tolist(), greatest.tolist(), strict=True):
+        if low <= high:
+            total = operands[0] * first + operands[1] * second + (low + high) // 2
+            formula = (total >> shift).clamp(layer.activation)
+            if np.array_equal(formula.evaluate(_PAIRS), expected):
+                return formula
+    return None
+
+
+def lookup_formula(layer: Lookup) -> tuple[Formula, str]:
+    """A formula for a table, and the type as which it reads the input."""
+    table = np.asarray(layer.table).astype(layer.output.dtype)
+    if table.itemsize == 1:
+        signed = np.roll(table, 128 * (layer.input.dtype == "uint8")).view(np.int8)
+        code = Formula.operand(0, Interval.of_type("int8"))
+        for formula in (code.clamp(Interval(int(signed[0]), int(signed[-1]))), code ^ Formula.of(-128)):
+            if not formula.is_constant and np.array_equal(formula.evaluate([_CODES]), signed):
+                return formula, "int8"
+    by_byte = np.roll(table, layer.input.limits.low)
+    return Formula.operand(0, Interval.of_type("uint8")).look_up(by_byte), "uint8"

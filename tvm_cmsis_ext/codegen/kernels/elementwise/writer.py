@@ -1,0 +1,32 @@
+"""Writes the C that runs a sweep: a call to its routine, or portable loops."""
+
+from tvm_cmsis_ext.codegen.kernels.elementwise.routines import sweep_routine
+from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
+from tvm_cmsis_ext.codegen.kernels.formulas.portable import c_statements
+from tvm_cmsis_ext.codegen.kernels.loops import scaled, total
+from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.targets.cpu import Isa
+
+
+def write_sweep(unit: Unit, sweep: Sweep, isa: Isa) -> str:
+    if isa not in (Isa.HELIUM, Isa.DSP):
+        return _portable(unit, sweep)
+    tables = [unit.constant("table", node.table) for node in sweep.lookups if node.table is not None]
+    count = sweep.runs if sweep.has_runs else sweep.length
+    arguments = [*(stream.pointer for stream in sweep.streams), str(count), *tables]
+    return f"{unit.routine(sweep_routine(sweep, isa))}({', '.join(arguments)});\n"
+
+
+def _portable(unit: Unit, sweep: Sweep) -> str:
+    def start(stream: Stream) -> str:
+        return total(stream.pointer, scaled("run", stream.run_step) if sweep.has_runs else "")
+
+    names = [f"x{index}" for index in range(len(sweep.operands))]
+    return render(
+        "kernels/elementwise/sweep.c.j2",
+        sweep=sweep,
+        start=start,
+        operands=list(zip(names, sweep.operands, strict=True)),
+        statements=c_statements(unit, sweep.formula, names),
+    )

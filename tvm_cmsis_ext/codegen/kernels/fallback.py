@@ -1,0 +1,27 @@
+"""The C that TVM wrote for operators that no pattern matched."""
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.layers import Fallback, Layer
+from tvm_cmsis_ext.targets.cpu import Isa
+
+
+class TvmKernel(Kernel[Fallback]):
+    name = "tvm_fallback"
+    takes_row_ranges = False
+    call_depth = 4  # it may call the maths library, and that the soft-float routines
+
+    def __init__(self, layer: Fallback) -> None:
+        super().__init__(layer)
+        self.scratch_bytes, self.stack_bytes = layer.scratch_bytes, layer.stack_bytes
+
+    def cycles(self, rows: int) -> float:
+        return 20 * max(tensor.size for tensor in (*self.layer.inputs, self.layer.output))
+
+    def write(self, unit: Unit) -> str:
+        unit.include("<math.h>")
+        return self.layer.body
+
+
+def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
+    return [TvmKernel(layer)] if isinstance(layer, Fallback) else []

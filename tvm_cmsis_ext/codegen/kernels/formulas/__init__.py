@@ -1,0 +1,1 @@
+"""Compiles a `Formula` to C, to Thumb-2 or to Helium."""

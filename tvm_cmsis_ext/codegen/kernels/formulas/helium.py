@@ -1,0 +1,188 @@
+"""A formula on the lanes of a Helium vector."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import LR, Address, Operand, Register, Routine, at
+from tvm_cmsis_ext.codegen.kernels.formulas.compiler import Compiler, OutOfRegisters, Source
+from tvm_cmsis_ext.layers.formula import Formula
+
+_WITH_SCALAR = {"subtract": "vsub.i", "multiply": "vmul.i", "high_multiply": "vqrdmulh.s"}
+_VECTORS_ONLY = {"minimum": "vmin.s", "maximum": "vmax.s", "and": "vand.i", "xor": "veor.i"}
+
+
+class HeliumCompiler(Compiler):
+    """An operand in a core register stands for that value in every lane."""
+
+    register_bits = 128
+    lane_operations = frozenset({"minimum", "maximum", "clamp", "xor", "lookup"})
+
+    def __init__(self, code: Routine, bits: int) -> None:
+        super().__init__(code, bits)
+        self._core.remove("lr")  # it counts the hardware loops
+        self._vectors = [f"q{number}" for number in range(8)]
+        self._has_predicate = False
+        self._loop_registers: dict[str, Register] = {}
+
+    @contextmanager
+    def borrowed(self, name: str, source: Source) -> Iterator[Register]:
+        if name not in self._loop_registers:
+            self._loop_registers[name] = self.core_register(name)
+        yield self.fetch(self._loop_registers[name], source)
+
+    def inner_loop(self, stem: str, count: Source) -> AbstractContextManager[None]:
+        return self.code.hardware_loop(stem, count if isinstance(count, Register) else self.fetch(LR, count))
+
+    @contextmanager
+    def masked_loop(self, stem: str, values: Source) -> Iterator[None]:
+        """Runs a vector at a time over any number of values, masking the lanes beyond the last."""
+        code = self.code
+        top, end = code.new_label(stem), code.new_label(f"{stem}_end")
+        code.emit(
+            f"wlstp.{self.bits}", LR, values if isinstance(values, Register) else self.fetch(LR, values), end
+        )
+        code.place(top)
+        yield
+        code.letp(LR, top)
+        code.place(end)
+
+    def constant(self, value: int) -> Register:
+        key = "vector", self.bits, value
+        if key not in self._constants:
+            self._constants[key] = self._new_register(f"k{len(self._constants)}")
+            with self.hoisted():
+                self.code.emit(f"vdup.{self.bits}", self._constants[key], self.fetch(LR, value))
+        return self._constants[key]
+
+    def load(self, dtype: str, address: Address, count: int) -> Register:
+        return self._result(self._load_mnemonic(np.dtype(dtype)), address)
+
+    def store(self, dtype: str, value: Register, address: Address, count: int) -> None:
+        mnemonic = f"vstr{_size_letter(np.dtype(dtype))}"
+        if count < self.lanes:
+            self.predicate(count)
+            self.code.vpst()
+            mnemonic += "t"
+        self.code.emit(f"{mnemonic}.{self.bits}", value, address)
+        self.release(value)
+
+    def predicate(self, count: int) -> None:
+        """Enables the first `count` lanes of predicated instructions. A routine has one such count."""
+        if not self._has_predicate:
+            self._has_predicate = True
+            with self.hoisted():
+                self.code.emit(f"vctp.{self.bits}", self.fetch(LR, count))
+
+    def _load_mnemonic(self, kind: np.dtype) -> str:
+        is_extended = kind.kind == "i" and 8 * kind.itemsize < self.bits
+        return f"vldr{_size_letter(kind)}.{'s' if is_extended else 'u'}"
+
+    def _new_register(self, name: str) -> Register:
+        if not self._vectors:
+            raise OutOfRegisters
+        return self.code.register(name, self._vectors.pop(0))
+
+    def _emit(self, node: Formula) -> Register:
+        if node.table is not None:
+            return self._look_up(self.tables[node], node.table, *node.arguments)
+        first, second = node.arguments[:2]
+        match node.operation:
+            case "add":
+                return self._sum(self._terms(node))
+            case "shift_right":
+                return self._result("vshr.s", *self._vectors_of(first), second.value)
+            case "clamp":
+                return self._clamp(node)
+            case "multiply" if self._is_scalar(first):
+                first, second = second, first
+        if node.operation in _WITH_SCALAR and self._is_scalar(second):
+            return self._result(
+                _WITH_SCALAR[node.operation], *self._vectors_of(first), self._scalar_of(second)
+            )
+        return self._result((_WITH_SCALAR | _VECTORS_ONLY)[node.operation], *self._vectors_of(first, second))
+
+    def _result(self, mnemonic: str, *operands: Operand) -> Register:
+        target = self.temporary()
+        self.code.emit(f"{mnemonic}{self.bits}", target, *operands)
+        return target
+
+    def _is_scalar(self, node: Formula) -> bool:
+        return node.is_constant or (node in self._values and not self._values[node].machine.startswith("q"))
+
+    def _scalar_of(self, node: Formula) -> Register:
+        return self.scalar(node.value) if node.is_constant else self._read(node)[0]
+
+    def _vectors_of(self, *nodes: Formula) -> list[Register]:
+        for node in nodes:
+            if self._is_scalar(node) and not node.is_constant:
+                self._values[node] = self._result("vdup.", self._values[node])
+        return self._read(*nodes)
+
+    def _owned(self, node: Formula) -> Register:
+        """A temporary with the value of `node`, which may be overwritten."""
+        (source,) = self._vectors_of(node)
+        target = self.temporary()
+        if target != source:
+            self.code.vmov(target, source)
+        return target
+
+    def _look_up(self, base: Register, table: np.ndarray, index: Formula) -> Register:
+        self._value(index)
+        target = self.temporary()  # a gather must not overwrite its offsets
+        shift = table.itemsize // 2
+        address = at(base, *self._vectors_of(index), f"uxtw #{shift}" if shift else "")
+        self.code.emit(f"{self._load_mnemonic(table.dtype)}{self.bits}", target, address)
+        return target
+
+    def _sum(self, terms: list[Formula]) -> Register:
+        """Products with a scalar join through a multiply-accumulate, and the first can add a scalar too."""
+        fused = {"multiply": "vmla.s32"}
+        if sum(max(map(abs, term.bounds)) for term in terms) < 2**31:  # this one saturates
+            fused["high_multiply"] = "vqrdmlah.s32"
+        products = [
+            term
+            for term in terms
+            if any(self._absorbs(term, kind) for kind in fused) and self._is_scalar(term.arguments[1])
+        ]
+        scalars = [term for term in terms if self._is_scalar(term)]
+        others = [term for term in terms if term not in products + scalars]
+        first = (others or products or scalars).pop(0)
+        if scalars and self._absorbs(first, "multiply") and first.arguments[1].is_constant:
+            total = self._owned(first.arguments[0])
+            self.code.vmlas_s32(total, self._value(first.arguments[1]), self._scalar_of(scalars.pop()))
+        elif scalars:
+            total = self._result("vadd.i", *self._vectors_of(first), self._scalar_of(scalars.pop()))
+        else:
+            total = self._owned(first)
+        for term in products:
+            value, factor = term.arguments
+            self.code.emit(fused[term.operation], total, *self._vectors_of(value), self._scalar_of(factor))
+        for term in others + scalars:
+            self.code.vadd_i32(
+                total, total, self._scalar_of(term) if term in scalars else self._read(term)[0]
+            )
+        return total
+
+    def _clamp(self, node: Formula) -> Register:
+        value, low, high = node.arguments
+        below, above = value.bounds.low < low.value, value.bounds.high > high.value
+        if self.bits == 32 and below and above and high.value in (127, 32767) and low.value == ~high.value:
+            # A saturating shift to the top of the lane clamps both ends at once.
+            unused_bits = shift = 31 - high.value.bit_length()
+            if self._absorbs(value, "shift_right") and value.arguments[1].value <= unused_bits:
+                value, shift = value.arguments[0], unused_bits - value.arguments[1].value
+            result = self._result("vqshl.s", *self._vectors_of(value), shift)
+            self.code.vshr_s32(result, result, unused_bits)
+            return result
+        (result,) = self._vectors_of(value)
+        for mnemonic, limit, is_needed in (("vmax.s", low, below), ("vmin.s", high, above)):
+            if is_needed:
+                result = self._result(mnemonic, result, self._value(limit))
+                self.release(result)
+        return self.temporary()
+
+
+def _size_letter(kind: np.dtype) -> str:
+    return {1: "b", 2: "h", 4: "w"}[kind.itemsize]

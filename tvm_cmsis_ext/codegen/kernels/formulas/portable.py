@@ -1,0 +1,46 @@
+"""A formula as C."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.layers.formula import INT32, Formula
+
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "shift_right": ">>", "and": "&", "xor": "^"}
+_FUNCTIONS = {"high_multiply": "doubling_high_multiply"}
+
+
+def c_statements(unit: Unit, formula: Formula, operands: Sequence[str]) -> str:
+    """Declarations that end in `result`. The operands are C variables or array elements."""
+    add_arithmetic(unit)
+    nodes = formula.nodes()
+    uses = Counter(argument for node in nodes for argument in node.arguments)
+    texts: dict[Formula, str] = {}
+    bracketed: dict[Formula, str] = {}
+    lines: list[str] = []
+    for node in nodes:
+        arguments = [texts[argument] for argument in node.arguments]
+        if node.is_constant:
+            text = "INT32_MIN" if node.value == INT32.low else str(node.value)
+        elif node.operation == "operand":
+            text = operands[node.value]
+        elif node.table is not None:
+            text = f"{unit.constant('table', node.table)}[{arguments[0]}]"
+        elif node.operation in _INFIX:
+            text = _infix(node, *(bracketed[argument] for argument in node.arguments))
+        else:
+            text = f"{_FUNCTIONS.get(node.operation, node.operation)}({', '.join(arguments)})"
+        if node.arguments and node is not formula and (uses[node] > 1 or len(text) > 50):
+            lines.append(f"const int32_t t{len(lines)} = {text};")
+            text = f"t{len(lines) - 1}"
+        texts[node] = text
+        bracketed[node] = f"({text})" if node.operation in _INFIX and " " in text else text
+    return "\n".join([*lines, f"const int32_t result = {texts[formula]};"])
+
+
+def _infix(node: Formula, left: str, right: str) -> str:
+    symbol = _INFIX[node.operation]
+    if node.wraps:
+        return f"(int32_t)((uint32_t){left} {symbol} (uint32_t){right})"
+    return f"{left} {symbol} {right}".replace("+ -", "- ")

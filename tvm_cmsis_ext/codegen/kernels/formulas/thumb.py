@@ -1,0 +1,165 @@
+"""A formula in Thumb-2 with the DSP extension: on one value, or on the bytes or halfwords of a word."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import CALLEE_SAVED, Address, Operand, Register, Routine, at
+from tvm_cmsis_ext.codegen.kernels.formulas.compiler import Compiler, Source, scalar_suffix
+from tvm_cmsis_ext.layers.formula import Formula
+
+_MNEMONICS = {"subtract": "sub", "and": "and", "xor": "eor", "multiply": "mul"}
+
+
+class ThumbCompiler(Compiler):
+    register_bits = 32
+    lane_operations = frozenset({"minimum", "maximum", "clamp", "xor"})
+
+    def __init__(self, code: Routine, bits: int) -> None:
+        super().__init__(code, bits)
+        self._core.sort(key=lambda machine: machine in CALLEE_SAVED)
+
+    @contextmanager
+    def borrowed(self, name: str, source: Source) -> Iterator[Register]:
+        register = self.temporary()
+        yield self.fetch(self.code.register(name, register.machine), source)
+        self.release(register)
+
+    def constant(self, value: int) -> Register:
+        return self.scalar(sum(value % 2**self.bits << self.bits * lane for lane in range(self.lanes)))
+
+    def load(self, dtype: str, address: Address, count: int) -> Register:
+        target = self.temporary()
+        size = np.dtype(dtype).itemsize * count
+        self.code.emit(f"ldr{scalar_suffix(dtype) if count == 1 else 'h' * (size == 2)}", target, address)
+        return target
+
+    def store(self, dtype: str, value: Register, address: Address, count: int) -> None:
+        size = np.dtype(dtype).itemsize * count
+        self.code.emit({1: "strb", 2: "strh", 3: "strh", 4: "str"}[size], value, address)
+        if size == 3:
+            assert isinstance(address.offset, int)
+            self.code.lsr(value, value, 16)
+            self.code.strb(value, replace(address, offset=address.offset + 2))
+        self.release(value)
+
+    def load_scalar(self, target: Register, dtype: str, pointer: Register) -> None:
+        super().load_scalar(target, dtype, pointer)
+        for width in (8, 16):
+            if self.bits <= width:
+                self.code.bfi(target, target, width, width)
+
+    def select(self, operation: str, target: Register, other: Register) -> None:
+        """Leaves the "minimum" or "maximum" of each pair of lanes in `target`."""
+        if self.lanes > 1:
+            flags = self.temporary()
+            self.code.emit(f"ssub{self.bits}", flags, target, other)
+            self.code.sel(target, *((target, other) if operation == "maximum" else (other, target)))
+            self.release(flags)
+            return
+        condition = "lt" if operation == "maximum" else "gt"
+        self.code.cmp(target, other)
+        self.code.it(condition)
+        self.code.emit(f"mov{condition}", target, other)
+
+    def _new_register(self, name: str) -> Register:
+        return self.core_register(name)
+
+    def _emit(self, node: Formula) -> Register:
+        if node.table is not None:
+            (index,) = self._read(*node.arguments)
+            shift = node.table.itemsize // 2
+            address = at(self.tables[node], index, f"lsl #{shift}" if shift else "")
+            return self._result(f"ldr{scalar_suffix(node.table.dtype)}", address)
+        first, second = node.arguments[:2]
+        match node.operation:
+            case "add":
+                return self._sum(self._terms(node))
+            case "shift_right":
+                return self._result("asr", *self._read(first), second.value)
+            case "high_multiply":
+                return self._high_multiply(first, second)
+            case "clamp":
+                return self._clamp(node)
+            case "minimum" | "maximum":
+                return self._extreme(node.operation, self._owned(first), second)
+            case "and" if second.value & (second.value + 1) == 0:
+                return self._result("ubfx", *self._read(first), 0, second.value.bit_length())
+        return self._result(_MNEMONICS[node.operation], *self._read(first, second))
+
+    def _result(self, mnemonic: str, *operands: Operand) -> Register:
+        target = self.temporary()
+        self.code.emit(mnemonic, target, *operands)
+        return target
+
+    def _sum(self, terms: list[Formula]) -> Register:
+        """Products join through `mla`, and shifted terms through the barrel shifter."""
+        products = [term for term in terms if self._absorbs(term, "multiply")]
+        shifted = [term for term in terms if self._absorbs(term, "shift_right")]
+        plain = [term for term in terms if term not in products + shifted]
+        first, *others = (*plain, *products, *shifted)
+        total, is_mine = self._value(first), False
+        for term in others:
+            parts = term.arguments if term in products else term.arguments[:1] if term in shifted else (term,)
+            is_small = term.is_constant and abs(term.value) < 4096
+            registers = [] if is_small else self._read(*parts)
+            if is_mine:
+                self.release(total)
+            else:
+                self._read(first)
+            if is_small:
+                total = self._result("add" if term.value > 0 else "sub", total, abs(term.value))
+            elif term in products:
+                total = self._result("mla", *registers, total)
+            else:
+                shift = [f"asr #{term.arguments[1].value}"] if term in shifted else []
+                total = self._result("add", total, *registers, *shift)
+            is_mine = True
+        return total
+
+    def _high_multiply(self, value: Formula, multiplier: Formula) -> Register:
+        """`smmulr` divides by 2**32, so a factor is doubled. If that wraps it, the value is added back."""
+        if not multiplier.is_constant:
+            self._value(multiplier)
+            doubled = self._result("lsl", *self._read(value), 1)
+            assert (value * 2).fits_with(0)
+            self.code.smmulr(doubled, doubled, *self._read(multiplier))
+            return doubled
+        (source,), twice = self._read(value), self.scalar(2 * multiplier.value)
+        if multiplier.value < 2**30:
+            return self._result("smmulr", source, twice)
+        return self._result("smmlar", source, twice, source)
+
+    def _clamp(self, node: Formula) -> Register:
+        value, low, high = node.arguments
+        is_power = high.value > 0 and high.value & (high.value + 1) == 0
+        if self.lanes == 1 and is_power and low.value in (0, ~high.value):
+            shift = []
+            if self._absorbs(value, "shift_right"):
+                value, shift = value.arguments[0], [f"asr #{value.arguments[1].value}"]
+            width = high.value.bit_length() + bool(low.value)
+            return self._result("ssat" if low.value else "usat", width, *self._read(value), *shift)
+        result = self._owned(value)
+        if value.bounds.low < low.value:
+            self._extreme("maximum", result, low)
+        if value.bounds.high > high.value:
+            self._extreme("minimum", result, high)
+        return result
+
+    def _extreme(self, operation: str, target: Register, other: Formula) -> Register:
+        if self.lanes == 1 and other.bounds == (0, 0):
+            self.code.emit("bic" if operation == "maximum" else "and", target, target, target, "asr #31")
+        else:
+            self.select(operation, target, self._value(other))
+            self._read(other)
+        return target
+
+    def _owned(self, node: Formula) -> Register:
+        """A temporary with the value of `node`, which may be overwritten."""
+        (source,) = self._read(node)
+        target = self.temporary()
+        if target != source:
+            self.code.mov(target, source)
+        return target

@@ -1,0 +1,88 @@
+"""Nests of counted loops that step through several buffers at once."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tvm_cmsis_ext.layers import Tensor
+
+
+@dataclass(frozen=True)
+class Count:
+    """`factor`, times the C variable `variable` if there is one. That is at most `limit`."""
+
+    factor: int
+    variable: str = ""
+    limit: int = 1
+
+    @staticmethod
+    def rows_of(tensor: Tensor) -> "Count":
+        return Count(1, "rows", tensor.rows) if tensor.rows > 1 else Count(1)
+
+    @property
+    def most(self) -> int:
+        return self.factor * self.limit
+
+    def __mul__(self, factor: int) -> "Count":
+        return replace(self, factor=self.factor * factor)
+
+    def __str__(self) -> str:
+        return scaled(self.variable, self.factor) if self.variable else str(self.factor)
+
+
+@dataclass(frozen=True)
+class Loop:
+    count: Count
+    steps: tuple[int, ...]  # one for each buffer
+
+
+def merged(loops: Iterable[Loop]) -> list[Loop]:
+    """The same walk, outermost loop first, in as few loops as it takes."""
+    result: list[Loop] = []
+    for loop in loops:
+        if loop.count == Count(1):
+            continue
+        spans = tuple(step * loop.count.factor for step in loop.steps)
+        if result and result[-1].steps == spans:
+            result[-1] = Loop(result[-1].count * loop.count.factor, loop.steps)
+        else:
+            result.append(loop)
+    return result
+
+
+def strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def broadcast_strides(shape: Sequence[int], rank: int) -> list[int]:
+    """The strides of an operand that is broadcast to `rank` axes."""
+    aligned = (1,) * (rank - len(shape)) + tuple(shape)
+    return [stride * (length > 1) for stride, length in zip(strides(aligned), aligned, strict=True)]
+
+
+def scaled(term: str, factor: int) -> str:
+    return {0: "", 1: term}.get(factor, f"{term} * {factor}")
+
+
+def total(*terms: str | int) -> str:
+    """A C sum, without its empty terms."""
+    return " + ".join(str(term) for term in terms if term).replace("+ -", "- ") or "0"
+
+
+def stepped(loops: Sequence[Loop], pointers: Sequence[str]) -> list[str]:
+    """Where the pointers have got to inside `nested(loops, ...)`."""
+    return [
+        total(pointer, *(scaled(f"i{depth}", loop.steps[index]) for depth, loop in enumerate(loops)))
+        for index, pointer in enumerate(pointers)
+    ]
+
+
+def block(head: str, body: str) -> str:
+    return f"{head} {{\n{textwrap.indent(body.strip(), '    ')}\n}}\n".lstrip()
+
+
+def nested(loops: Sequence[Loop], body: str) -> str:
+    for depth, loop in reversed(list(enumerate(loops))):
+        body = block(f"for (int i{depth} = 0; i{depth} < {loop.count}; i{depth}++)", body)
+    return body

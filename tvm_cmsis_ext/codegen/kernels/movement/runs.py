@@ -1,0 +1,139 @@
+"""Equal runs of bytes at equal steps: the innermost loop of every copy and fill."""
+
+import math
+from dataclasses import dataclass
+
+from tvm_cmsis_ext.codegen.assembly import LR, Register, Routine, at, post
+from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
+from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.targets.cpu import Isa
+
+_SUFFIXES = {1: "b", 2: "h", 4: ""}
+
+
+@dataclass(frozen=True)
+class Runs:
+    count: Count
+    size: int
+    target_step: int
+    source_step: int
+    alignment: int  # of every run's address, in both buffers
+    fills: bool  # the source is a word to repeat, not an address
+
+
+def write_runs(unit: Unit, runs: Runs, isa: Isa, target: str, source: str) -> str:
+    if isa in (Isa.HOST, Isa.THUMB1):
+        unit_size = math.gcd(runs.alignment, runs.size, 4)
+        return render("kernels/movement/runs.c.j2", runs=runs, size=unit_size, target=target, source=source)
+    parameters = ("void *target", "uint32_t source" if runs.fills else "const void *source", "int count")
+    summary = f"{'Fills' if runs.fills else 'Copies'} runs of {runs.size} bytes."
+    code = Routine("fill" if runs.fills else "copy", isa, parameters, summary)
+    registers = code.registers(target="r0", source="r1", count="r2")
+    (_helium if isa is Isa.HELIUM else _thumb)(code, runs, *registers)
+    return f"{unit.routine(code)}({target}, {source}, {runs.count});\n"
+
+
+def _helium(code: Routine, runs: Runs, target: Register, source: Register, count: Register) -> None:
+    data = code.register("data", "q0")
+    if runs.fills:
+        code.vdup_32(data, source)
+    if runs.size in _SUFFIXES and runs.alignment % runs.size == 0 and runs.count.most >= 8:
+        _helium_elements(code, runs, target, source, count)
+        return
+    to, from_ = Cursor(code, target), Cursor(code, source)
+    steps = advancing({to: runs.target_step} | ({} if runs.fills else {from_: runs.source_step}))
+    if runs.size > 96:
+        with code.countdown("run", count), steps:
+            code.load_constant(LR, runs.size)
+            code.dlstp_8(LR, LR)
+            top = code.place(code.new_label("vectors"))
+            if not runs.fills:
+                code.vldrb_u8(data, post(source, 16))
+            code.vstrb_8(data, post(target, 16))
+            code.letp(LR, top)
+            to.position = from_.position = runs.size + -runs.size % 16
+        return
+    masked = "t" * (runs.size < 16)
+    if masked:
+        code.mov(LR, runs.size)
+        code.vctp_8(LR)
+    with code.hardware_loop("run", count), steps:
+        for offset in _covering(runs.size, 16):
+            if masked:
+                code.emit("vpst" if runs.fills else "vpstt")
+            if not runs.fills:
+                code.emit(f"vldrb{masked}.u8", data, from_.at(offset))
+            code.emit(f"vstrb{masked}.8", data, to.at(offset))
+
+
+def _helium_elements(code: Routine, runs: Runs, target: Register, source: Register, count: Register) -> None:
+    """Four runs to a vector, gathered and scattered unless they lie side by side."""
+    data, letter = code.register("data", "q0"), _SUFFIXES[runs.size] or "w"
+    sides = [(f"vstr{letter}.32", target, runs.target_step, "q1")]
+    if not runs.fills:
+        sides.insert(0, (f"vldr{letter}.u32", source, runs.source_step, "q2"))
+    offsets = {
+        pointer: code.register(f"{pointer}_lanes", vector)
+        for _, pointer, step, vector in sides
+        if step != runs.size
+    }
+    for _, pointer, step, _ in sides:
+        if pointer in offsets:
+            work = code.register("work", "r12")
+            code.mov(work, 0)
+            code.vidup_u32(offsets[pointer], work, 1)
+            code.load_constant(work, step)
+            code.vmul_i32(offsets[pointer], offsets[pointer], work)
+    code.dlstp_32(LR, count)
+    top = code.place(code.new_label("four_runs"))
+    for mnemonic, pointer, step, _ in sides:
+        if pointer in offsets:
+            code.emit(mnemonic, data, at(pointer, offsets[pointer]))
+            code.add_constant(pointer, pointer, 4 * step)
+        else:
+            code.emit(mnemonic, data, post(pointer, 4 * step))
+    code.letp(LR, top)
+
+
+def _thumb(code: Routine, runs: Runs, target: Register, source: Register, count: Register) -> None:
+    """Thumb-2 allows unaligned words."""
+    to, from_, reach = Cursor(code, target), Cursor(code, source), scalar_reach(code.isa, 4)
+    width = 4 if runs.size >= 4 else 2 if runs.size >= 2 else 1
+    words = code.numbered("word", ("r3", "r12"))
+
+    def move(places: list[tuple[int, int]]) -> None:
+        for start in range(0, len(places), len(words)):
+            pair = list(zip(words, places[start:], strict=False))
+            for word, (_, offset) in pair if not runs.fills else ():
+                code.emit(f"ldr{_SUFFIXES[width]}", word, from_.at(offset, reach))
+            for word, (offset, _) in pair:
+                code.emit(f"str{_SUFFIXES[width]}", source if runs.fills else word, to.at(offset, reach))
+
+    def steps(target_step: int, source_step: int) -> dict[Cursor, int]:
+        return {to: target_step} | ({} if runs.fills else {from_: source_step})
+
+    offsets = _covering(runs.size, width)
+    together = max(n for n in range(1, max(8 // len(offsets), 1) + 1) if runs.count.factor % n == 0)
+    top = code.place(code.new_label("runs"))
+    with advancing(steps(together * runs.target_step, together * runs.source_step)):
+        if (turns := runs.size // 64) > 1:
+            code.load_constant(LR, turns)
+            with code.countdown("words", LR), advancing(steps(64, 64), turns):
+                move([(offset, offset) for offset in offsets[:16]])
+            offsets = offsets[16 * turns :]
+        move(
+            [
+                (n * runs.target_step + offset, n * runs.source_step + offset)
+                for n in range(together)
+                for offset in offsets
+            ]
+        )
+    code.subs(count, count, together)
+    code.bne(top)
+
+
+def _covering(size: int, width: int) -> list[int]:
+    """The offsets of accesses of `width` bytes that cover `size`; the last may overlap the one before."""
+    return [max(min(offset, size - width), 0) for offset in range(0, size, width)]

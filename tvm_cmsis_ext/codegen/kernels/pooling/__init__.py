@@ -1,0 +1,21 @@
+"""Kernels for pools and reductions."""
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.codegen.kernels.pooling.arg_max import PortableArgMax
+from tvm_cmsis_ext.codegen.kernels.pooling.kernels import FoldingPooling, Pooling, PoolingLayer
+from tvm_cmsis_ext.layers import ArgMax, Layer
+from tvm_cmsis_ext.targets.cpu import Isa
+
+
+def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
+    if isinstance(layer, ArgMax):
+        return [PortableArgMax(layer)]
+    if not isinstance(layer, PoolingLayer):
+        return []
+    kernel = Pooling(layer, isa)
+    folds = (
+        kernel.geometry.is_global
+        and layer.input.rows > 1
+        and kernel.geometry.most_cells % layer.input.rows == 0
+    )
+    return [kernel, FoldingPooling(layer, isa)] if folds else [kernel]

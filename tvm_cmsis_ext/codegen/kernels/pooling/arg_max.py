@@ -1,0 +1,23 @@
+"""The index of the largest code."""
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.kernels.pooling.geometry import Geometry
+from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.layers import ArgMax
+
+
+class PortableArgMax(Kernel[ArgMax]):
+    def __init__(self, layer: ArgMax) -> None:
+        super().__init__(layer)
+        self.name = f"portable_arg_max_s{8 * layer.input.itemsize}"
+
+    def cycles(self, rows: int) -> float:
+        return 20 + 7 * rows * self.layer.input.size / self.layer.output.rows
+
+    def write(self, unit: Unit) -> str:
+        layer, g = self.layer, Geometry.of(self.layer)
+        rows = Count.rows_of(layer.output) if g.row_is == "row" else Count(1)
+        groups = rows * (g.width // layer.count)
+        return render("kernels/pooling/arg_max.c.j2", layer=layer, groups=groups, stride=g.channels)

@@ -1,0 +1,163 @@
+"""Max and average pooling, and the reductions that are the same thing."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
+from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
+from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.kernels.pooling.box import Box
+from tvm_cmsis_ext.codegen.kernels.pooling.geometry import Geometry
+from tvm_cmsis_ext.codegen.kernels.pooling.writer import write_box
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
+from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.layers import AveragePool, Interval, MaxPool, Mean, ReduceMax
+from tvm_cmsis_ext.layers.formula import INT32, Formula
+from tvm_cmsis_ext.targets.cpu import Isa
+
+PoolingLayer = AveragePool | MaxPool | Mean | ReduceMax
+
+
+class Pooling(TunedKernel[PoolingLayer]):
+    """Whole windows run unrolled. Those that padding clips take their size at run time."""
+
+    cycles_per_value = 0.4, 1.2, 6
+
+    def __init__(self, layer: PoolingLayer, isa: Isa) -> None:
+        super().__init__(layer, isa)
+        self.geometry = Geometry.of(layer)
+        self.overread_bytes = {Isa.HELIUM: 15, Isa.DSP: 3}.get(isa, 0) * (self.geometry.channels % 16 != 0)
+
+    @property
+    def values_per_row(self) -> float:
+        return super().values_per_row * (self.geometry.most_cells + 3)
+
+    def write(self, unit: Unit) -> str:
+        add_arithmetic(unit)
+        g, spans = self.geometry, self.geometry.spans()
+        height, width = int(g.heights.max()), int(g.widths.max())
+        is_uniform = g.heights.min() == height and g.widths.min() == width
+        clipped = None if is_uniform else self._box(None, None)
+
+        def call(box: Box) -> str:
+            return write_box(unit, box, self.isa, "output", "corner", "pixels")
+
+        cells = np.arange(1, g.most_cells + 1)
+        return render(
+            "kernels/pooling/windows.c.j2",
+            g=g,
+            element=f"{self.layer.input.dtype}_t",
+            spans=spans,
+            span_table=len(spans) > 1 and unit.constant("spans", np.array(spans, np.int32)),
+            whole_size=(height, width),
+            whole=call(self._box(height, width)),
+            clipped=clipped and call(clipped),
+            scalars=clipped.scalars if clipped else (),
+            reciprocals=clipped
+            and clipped.scalars
+            and unit.constant("reciprocals", _reciprocal(cells).astype(np.int32)),
+        )
+
+    def _box(self, height: int | None, width: int | None) -> Box:
+        g, layer = self.geometry, self.layer
+        row_step, column_step = g.window.dilation[0] * g.width * g.channels, g.window.dilation[1] * g.channels
+        if height and width and row_step == width * column_step:
+            height, width = 1, height * width
+        formula = self._formula(is_whole=bool(height and width))
+        operands = {node.value for node in formula.nodes() if node.operation == "operand"}
+        return Box(
+            stem=self.operator,
+            dtype=layer.input.dtype,
+            is_sum=isinstance(layer, AveragePool | Mean),
+            channels=g.channels,
+            height=height,
+            width=width,
+            most_cells=g.most_cells,
+            row_step=row_step,
+            column_step=column_step,
+            pixel_step=g.window.stride[1] * g.channels,
+            formula=formula,
+            scalars=("reciprocal", "cells")[: max(operands, default=0)],
+        )
+
+    def _formula(self, is_whole: bool) -> Formula:
+        layer, limits, most = self.layer, self.layer.input.limits, self.geometry.most_cells
+        if isinstance(layer, MaxPool | ReduceMax):
+            return Formula.operand(0, limits).clamp(
+                layer.activation if isinstance(layer, MaxPool) else limits
+            )
+        total = Formula.operand(0, Interval(limits.low * most, limits.high * most).then(INT32))
+        if isinstance(layer, Mean):
+            return layer.formula(total)
+        reciprocal = (
+            Formula.of(int(_reciprocal(most))) if is_whole else Formula.operand(1, Interval(0, INT32.high))
+        )
+        cells = Formula.of(most) if is_whole else Formula.operand(2, Interval(1, most))
+        return _average(total, reciprocal, cells).known_within(limits).clamp(layer.activation)
+
+
+def _reciprocal(cells: np.ndarray | int) -> np.ndarray:
+    """A little over 2**31 / cells, so that ties round away from zero. One cell has no ties."""
+    return np.minimum(2**31 // cells + 1, INT32.high)
+
+
+def _average(total: Formula, reciprocal: Formula, cells: Formula) -> Formula:
+    """total / cells, rounded.
+
+    The reciprocal adds at most |total| / 2**31, and a quotient that is no tie misses one by at least
+    1 / (2 * cells). Where that leaves doubt, the remainder corrects the estimate.
+    """
+    if -total.bounds.low * 2 * cells.bounds.high < 2**31:
+        return total.high_multiply(reciprocal)
+    sign = total >> 31
+    dividend = ((total ^ sign) - sign).known_within(Interval(0, -total.bounds.low)) + (cells >> 1)
+    estimate = dividend.high_multiply(reciprocal)
+    return ((estimate + ((dividend - estimate * cells) >> 31)) ^ sign) - sign
+
+
+class FoldingPooling(Pooling):
+    """A global pool that takes its input a few rows at a time, and keeps its totals in scratch."""
+
+    folds_rows = True
+
+    def __init__(self, layer: PoolingLayer, isa: Isa) -> None:
+        super().__init__(layer, isa)
+        self.name += "_folding"
+        cells_per_row = self.geometry.most_cells // layer.input.rows
+        whole = self._box(self.geometry.most_cells, 1)
+        self.finish = whole.formula
+        channels = self.geometry.channels
+        self.box = replace(
+            whole,
+            height=None,
+            width=cells_per_row,
+            row_step=cells_per_row * channels,
+            column_step=channels,
+            formula=Formula.operand(0, INT32),
+            resumes=True,
+        )
+        self.scratch_bytes = -(-channels * np.dtype(self.box.output_dtype).itemsize // 16) * 16
+
+    @property
+    def values_per_row(self) -> float:
+        return 2 * self.layer.input.size / self.layer.input.rows
+
+    def write(self, unit: Unit) -> str:
+        box, output = self.box, Stream("output", self.layer.output.dtype)
+        finish = Sweep(
+            f"{self.operator}_end",
+            self.finish,
+            output,
+            (Stream("totals", box.output_dtype),),
+            Count(box.channels),
+        )
+        return render(
+            "kernels/pooling/folding.c.j2",
+            box=box,
+            layer=self.layer,
+            fold=write_box(unit, box, self.isa, "totals", "input0", "1"),
+            finish=write_sweep(unit, finish, self.isa),
+        )

@@ -1,0 +1,31 @@
+"""What the kernels that have a Helium, a DSP and a portable form share."""
+
+import re
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.layers.layer import AnyLayer
+from tvm_cmsis_ext.targets.cpu import Isa
+
+_FORMS = {Isa.HELIUM: "helium", Isa.DSP: "dsp"}
+_CALL_CYCLES = 60
+
+
+class TunedKernel(Kernel[AnyLayer]):
+    cycles_per_value: tuple[float, float, float]  # on Helium, with the DSP extension, and in C
+
+    def __init__(self, layer: AnyLayer, isa: Isa) -> None:
+        super().__init__(layer)
+        self.isa = isa
+        words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", type(layer).__name__).lower()
+        self.operator = f"{words}_s{8 * min(layer.input.itemsize, layer.output.itemsize)}"
+        self.name = f"{_FORMS.get(isa, 'portable')}_{self.operator}"
+        # Every register that a routine may save, and the arguments that reach it on the stack.
+        self.stack_bytes = {Isa.HELIUM: 116, Isa.DSP: 52}.get(isa, 0)
+
+    @property
+    def values_per_row(self) -> float:
+        return self.layer.output.size / self.layer.output.rows
+
+    def cycles(self, rows: int) -> float:
+        form = list(_FORMS).index(self.isa) if self.isa in _FORMS else len(_FORMS)
+        return _CALL_CYCLES + rows * self.values_per_row * self.cycles_per_value[form]

@@ -1,0 +1,39 @@
+"""Support rules that several families of layers share."""
+
+from dataclasses import dataclass
+
+from tvm_cmsis_ext.layers.layer import Layer, rule
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CodeLayer(Layer):
+    """Works on codes, whatever they stand for."""
+
+    @rule
+    def quantization_is_kept(self) -> str | None:
+        """Inputs and output share their type, scale and zero point."""
+        tensors = (*self.inputs, self.output)
+        if len({tensor.dtype for tensor in tensors}) > 1:
+            return ", ".join(tensor.dtype for tensor in tensors)
+        known = [tensor.quantization for tensor in tensors if tensor.quantization]
+        if len(set(known)) > 1:
+            return " and ".join(f"scale {each.scale:g} with zero point {each.zero_point}" for each in known)
+        return None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScaledLayer(Layer):
+    """Works on the real numbers that codes stand for."""
+
+    @rule
+    def codes_have_scales(self) -> str | None:
+        """Each integer tensor has one scale and one zero point."""
+        bare = (
+            each for each in (*self.inputs, self.output) if each.dtype != "float32" and not each.quantization
+        )
+        return next((f"a plain {tensor.dtype} tensor" for tensor in bare), None)
+
+
+def beyond(ratio: float, bits: int) -> str | None:
+    """The offence, if a ratio of scales is 2**bits or more."""
+    return None if abs(ratio) < 2**bits else f"a ratio of {ratio:g}"
