@@ -1,0 +1,75 @@
+"""Operators that blend the values of one quantized tensor: average pools, sums, resizing and softmax."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from tvm.relax import Call, Expr, op
+
+from tvm_cmsis_ext.importers.nchw import weighted
+from tvm_cmsis_ext.importers.nchw.builder import axes_of, channels_last, emit
+from tvm_cmsis_ext.importers.nchw.operands import Quantized
+from tvm_cmsis_ext.importers.nchw.selections import resize_images, window_of
+from tvm_cmsis_ext.layers import Quantization, Window
+from tvm_cmsis_ext.relax import qdq
+from tvm_cmsis_ext.relax.expressions import operator_of, shape_of
+
+_PROBABILITIES = {"int8": Quantization(1 / 256, -128), "int16": Quantization(1 / 65536, -32768)}
+
+
+def lower(call: Call, target: Quantization) -> Quantized | None:
+    """The result in int8: in `target`, or in a quantization from which a table gets there."""
+    name, source = operator_of(call), Quantized.of(call.args[0]) if call.args else None
+    if source is None:
+        return None
+    if name == "nn.softmax":
+        return _softmax(source, *axes_of(call), target)
+    if name == "sum":
+        count = math.prod(shape_of(source.codes)[axis] for axis in axes_of(call))
+        scaled = Quantized(
+            source.codes, replace(source.quantization, scale=source.quantization.scale * count)
+        )
+        codes = emit(qdq.quantize(op.mean(scaled.real, axes_of(call), bool(call.attrs.keepdims)), target))
+    elif name == "nn.avg_pool2d":
+        codes = channels_last(source.codes, lambda x: _pool(source.with_codes(x), window_of(call), target))
+    elif name == "image.resize2d" and call.attrs.method == "linear":
+        codes = channels_last(
+            source.codes,
+            lambda x: _blend(source.with_codes(x), lambda real: resize_images(call, real), target),
+        )
+    else:
+        return None
+    return Quantized(codes, target)
+
+
+def _pool(source: Quantized, window: Window, target: Quantization) -> Expr:
+    _, height, width, channels = shape_of(source.codes)
+    if window.needs_pad or (source.quantization == target and window.extent == window.kernel):
+        return _blend(source, lambda real: op.nn.avg_pool2d(real, **qdq.pool_attributes(window)), target)
+    if window.kernel == (height, width):
+        return qdq.quantize(op.mean(source.real, [1, 2], keepdims=True), target)
+    filters = weighted.Filters.uniform(channels, window.kernel, 1 / math.prod(window.kernel))
+    return weighted.convolve(source, filters, window, target)
+
+
+def _blend(source: Quantized, blend: Callable[[Expr], Expr], target: Quantization) -> Expr:
+    """For layers that keep their input's quantization. int16 holds the fractions that `target` may need."""
+    if source.quantization == target:
+        return qdq.quantize(blend(source.real), target)
+    fine = Quantization(source.quantization.scale / 128, 0)
+    blended = qdq.quantize(
+        blend(qdq.dequantize(qdq.quantize(source.real, fine, "int16"), fine)), fine, "int16"
+    )
+    return qdq.quantize(qdq.dequantize(blended, fine), target)
+
+
+def _softmax(source: Quantized, axis: int, target: Quantization) -> Quantized:
+    """The layer's output has a fixed scale in either type: int8 serves unless `target` is finer."""
+    dtype = "int8" if target.scale >= _PROBABILITIES["int8"].scale else "int16"
+    fixed = _PROBABILITIES[dtype]
+    codes = channels_last(
+        source.codes, lambda x: qdq.quantize(op.nn.softmax(source.with_codes(x).real), fixed, dtype), axis
+    )
+    if dtype == "int8":
+        return Quantized(codes, fixed)
+    return Quantized(emit(qdq.quantize(qdq.dequantize(codes, fixed), target)), target)

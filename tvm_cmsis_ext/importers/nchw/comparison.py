@@ -1,0 +1,54 @@
+"""Compares a run with a runtime that computes each layer in float.
+
+A right integer layer may round one step away from it, and such steps add up through a network with no
+useful bound. So the runtime computes each tensor from our own earlier tensors, and may differ by one step.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import permutations
+
+import numpy as np
+
+from tvm_cmsis_ext.checking.difference import Difference, largest_error
+
+Tensors = Mapping[str, np.ndarray]
+# Returns the outputs and the named tensors. Every reader of a tensor in the mapping reads that in its place.
+Runtime = Callable[[Sequence[str], Tensors], Tensors]
+
+FLOAT_TOLERANCE = 1e-4  # of a tensor's largest magnitude: float32 sums in another order
+
+
+def compare(
+    runtime: Runtime, output_labels: Sequence[str], outputs: Sequence[np.ndarray], tensors: Tensors
+) -> list[Difference]:
+    """`tensors` are layers' outputs by label, in the layers' own layouts and types."""
+    expected = runtime(list(tensors), {})
+    alike = {label: _as_in_file(tensors[label], expected[label]) for label in tensors if label in expected}
+    ours = {label: values for label, values in alike.items() if values is not None}
+    if ours:
+        expected = runtime(list(ours), ours)
+    compared = [*ours.items(), *zip(output_labels, outputs, strict=True)]
+    return [
+        Difference(label, largest_error(values, expected[label]), _tolerance(expected[label]))
+        for label, values in compared
+    ]
+
+
+def _as_in_file(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:
+    """Undoes the change to int8 and the transposes; None if the layer only helps to compute `theirs`."""
+    if (ours.dtype, theirs.dtype) == (np.int8, np.uint8):
+        ours = ours.view(np.uint8) ^ 0x80
+    if ours.size != theirs.size or ours.dtype != theirs.dtype:
+        return None
+    ours = ours.squeeze()
+    # Channels first is the likeliest order, so it comes first and wins a tie.
+    orders = permutations(np.roll(range(ours.ndim), 1).tolist())
+    layouts = (ours.transpose(order).reshape(theirs.shape) for order in orders)
+    return min(layouts, key=lambda values: np.abs(values.astype(np.float64) - theirs).sum())
+
+
+def _tolerance(expected: np.ndarray) -> float:
+    if expected.dtype.kind == "f":
+        return FLOAT_TOLERANCE * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    is_codes = expected.dtype.kind in "iu" and expected.itemsize <= 2
+    return 1 if is_codes else 0

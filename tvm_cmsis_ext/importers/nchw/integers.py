@@ -1,0 +1,134 @@
+"""Turns each stretch between dequantizes and a quantize into int8 layers.
+
+Going forward, a dequantize sinks below whatever can work on its codes, and elementwise functions of it
+become a table. Each quantize then climbs back to meet a layer. What it cannot reach stays in float.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import tvm
+from numpy.typing import ArrayLike
+from tvm.relax import Call, Expr, op
+
+from tvm_cmsis_ext.importers.nchw import averages, selections, tables, weighted
+from tvm_cmsis_ext.importers.nchw.builder import emit, emit_once, first, producer, reapply, rewrite
+from tvm_cmsis_ext.importers.nchw.operands import Constant, Quantized, quantization_of
+from tvm_cmsis_ext.importers.nchw.tables import BYTE_TYPES, Table, recoded
+from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.layers.functions import round_half_away
+from tvm_cmsis_ext.relax import folding, qdq
+from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, operator_of
+
+_SHIFTS = {"int8": 0, "uint8": -128}  # from a code to its int8 twin
+
+
+def to_integers(mod: tvm.IRModule, ties_to_even: bool) -> tvm.IRModule:
+    return rewrite(mod, _Integers(ties_to_even).rewritten)
+
+
+@dataclass(frozen=True)
+class _Integers:
+    ties_to_even: bool
+
+    def rewritten(self, call: Call) -> Expr | None:
+        name = operator_of(call)
+        if name in ("quantize", "dequantize"):
+            return self._converted(call)
+        if (values := folding.evaluate(call)) is not None:
+            return constant(values)
+        if name in ("argmax", "argmin") and (source := Quantized.of(call.args[0])):
+            return reapply(call, [source.codes])
+        return first(
+            lambda: self._dequantized_later(call),
+            lambda: tables.evaluate(call),
+            lambda: self._selected_as_int8(call),
+        )
+
+    def _converted(self, call: Call) -> Expr | None:
+        """A quantize or dequantize by way of int8."""
+        operand, is_quantize = call.args[0], operator_of(call) == "quantize"
+        if is_quantize and (known := Constant.of(operand)):
+            return constant(
+                folding.evaluate(Call(call.op, [constant(known.array), *call.args[1:]], call.attrs))
+            )
+        dtype, quantization = dtype_of(call if is_quantize else operand), quantization_of(call)
+        if dtype not in BYTE_TYPES or quantization is None or is_constant(operand):
+            return None
+        signed = replace(quantization, zero_point=quantization.zero_point + _SHIFTS[dtype])
+        if is_quantize:
+            return recoded(self._codes(operand, signed), dtype)
+        return Quantized(recoded(operand, "int8"), signed).real
+
+    def _dequantized_later(self, call: Call) -> Expr | None:
+        """A selection among tensors of one quantization, made among their codes."""
+        candidates = selections.candidates(call)
+        sources = [source for source in map(Quantized.of, candidates) if source]
+        if len(sources) < len(candidates) or len({source.quantization for source in sources}) != 1:
+            return None
+        codes, quantization = [source.codes for source in sources], sources[0].quantization
+        fixed = np.array(selections.fixed_values(call))
+        steps = self._encode(fixed, quantization).astype(int) - quantization.zero_point
+        if not np.allclose(steps * quantization.scale, fixed, rtol=1e-6, atol=0):
+            return None
+        return Quantized(self._select(call, codes, quantization), quantization).real
+
+    def _selected_as_int8(self, call: Call) -> Expr | None:
+        """A selection that the model itself makes among codes."""
+        candidates = selections.candidates(call)
+        if not candidates or (dtype := dtype_of(call)) not in BYTE_TYPES:
+            return None
+        codes = [recoded(operand, "int8") for operand in candidates]
+        return recoded(self._select(call, codes, Quantization(1, _SHIFTS[dtype])), dtype)
+
+    def _select(self, call: Call, codes: list[Expr], quantization: Quantization) -> Expr:
+        return selections.on_codes(call, codes, lambda value: int(self._encode(value, quantization)))
+
+    def _codes(self, real: Expr, target: Quantization) -> Expr:
+        """`real`, quantized to int8."""
+        return emit_once(
+            (real, target),
+            lambda: first(lambda: self._layers(real, target), lambda: qdq.quantize(real, target)),
+        )
+
+    def _layers(self, real: Expr, target: Quantization) -> Expr | None:
+        if known := Constant.of(real):
+            return constant(self._encode(known.array, target))
+        if table := Table.of(real):
+            return Table(table.source, self._encode(table.values, target)).emit()
+        call = producer(real)
+        if call is None:
+            return None
+        call = _prelu_as_maximum(call)
+        if candidates := selections.candidates(call):
+            return self._select(call, [self._codes(operand, target) for operand in candidates], target)
+        if averaged := averages.lower(call, target):
+            return self._codes(averaged.real, target)
+        attempts = [lambda: _of_two_quantized(call, target), lambda: weighted.lower(real, target)]
+        return first(*(reversed(attempts) if operator_of(call) == "matmul" else attempts))
+
+    def _encode(self, real: ArrayLike, target: Quantization) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            steps = np.nan_to_num(np.asarray(real, np.float32) / np.float32(target.scale)).clip(-256, 256)
+        whole = np.rint(steps) if self.ties_to_even else round_half_away(steps)
+        return np.asarray(np.clip(whole + target.zero_point, -128, 127), np.int8)
+
+
+def _of_two_quantized(call: Call, target: Quantization) -> Expr | None:
+    if operator_of(call) not in ("add", "subtract", "multiply", "matmul"):
+        return None
+    left, right = map(Quantized.or_constant, call.args)
+    return qdq.quantize(reapply(call, [left.real, right.real]), target) if left and right else None
+
+
+def _prelu_as_maximum(call: Call) -> Call:
+    """where(x < 0, x * slopes, x) is the larger of the two if no slope exceeds 1, and both have codes."""
+    if operator_of(call) != "where":
+        return call
+    test, scaled, source = producer(call.args[0], "less"), producer(call.args[1], "multiply"), call.args[2]
+    if test is None or scaled is None or not source.same_as(test.args[0]):
+        return call
+    zero = Constant.of(test.args[1])
+    slopes = Constant.of(scaled.args[1]) if source.same_as(scaled.args[0]) else None
+    is_prelu = zero and slopes and not zero.values.any() and slopes.values.max() <= 1
+    return producer(emit(op.maximum(source, call.args[1]))) if is_prelu else call

@@ -1,0 +1,71 @@
+"""From an importer's channels-first module to the one that `importers.load` returns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import tvm
+from tvm.relax import Expr
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers import limits
+from tvm_cmsis_ext.importers.nchw.builder import operands, outputs_of
+from tvm_cmsis_ext.importers.nchw.integers import to_integers
+from tvm_cmsis_ext.importers.nchw.operands import quantization_of
+from tvm_cmsis_ext.importers.nchw.transposes import cancel_transposes
+from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.matching.ports import Interface, Port
+from tvm_cmsis_ext.relax.expressions import bindings_of, dtype_of, has_fixed_shape, operator_of, shape_of
+
+
+def finish(mod: tvm.IRModule, output_labels: Sequence[str], ties_to_even: bool) -> tvm.IRModule:
+    main = mod["main"]
+    known = _quantizations(bindings_of(main))
+    inputs = [Port(parameter.name, known.get(parameter)) for parameter in main.params]
+    outputs = [Port(label, known.get(x)) for label, x in zip(output_labels, outputs_of(main), strict=True)]
+    mod = cancel_transposes(to_integers(mod, ties_to_even))
+    mod["main"] = mod["main"].with_attrs(
+        Interface(inputs, outputs, ties_to_even=ties_to_even).as_attributes()
+    )
+    return mod
+
+
+def _quantizations(bindings: dict[Expr, Expr]) -> dict[Expr, Quantization | None]:
+    """What integer tensors mean: as they were quantized, or will be dequantized, wherever they move."""
+    known: dict[Expr, Quantization | None] = {}
+    moves = []
+    for variable, call in bindings.items():
+        name = operator_of(call)
+        if name in ("quantize", "dequantize"):
+            known.setdefault(variable if name == "quantize" else call.args[0], quantization_of(call))
+        elif name and has_fixed_shape(call) and (sources := operands(call)):
+            moves += [(sources[0], variable)] if dtype_of(sources[0]) == dtype_of(call) else []
+    for source, target in moves + [pair[::-1] for pair in reversed(moves)]:
+        if source in known:
+            known.setdefault(target, known[source])
+    return known
+
+
+@contextmanager
+def converting(operator: str, label: str) -> Iterator[None]:
+    """Names the operator in whatever goes wrong with it. TVM's own checks raise many kinds of error."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        raise ModelError(f"cannot import the {operator} that computes {label!r}: {cause}") from error
+
+
+def checked(result: Expr, label: str) -> Expr:
+    """An operator's result, if a program can hold it."""
+    if not has_fixed_shape(result):
+        raise ModelError("its shape depends on the input's values, but every shape must be fixed")
+    limits.check_shape(label, shape_of(result))
+    if 0 in shape_of(result):
+        raise ModelError(f"its result is empty, with shape {shape_of(result)}")
+    return result
+
+
+def check_scales(scales: np.ndarray) -> None:
+    if (wrong := scales[~(np.isfinite(scales) & (scales > 0))]).size:
+        raise ModelError(f"a scale must be finite and positive, but is {wrong[0]}")

@@ -1,0 +1,104 @@
+"""Elementwise functions of one 8-bit tensor, worked out at compile time for each of its 256 codes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from tvm.relax import Call, Expr, op
+
+from tvm_cmsis_ext.importers.nchw.builder import behind, emit_once, operands, producer
+from tvm_cmsis_ext.importers.nchw.operands import Constant, Quantized
+from tvm_cmsis_ext.layers import Interval
+from tvm_cmsis_ext.relax import qdq
+from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, is_constant, operator_of, shape_of
+from tvm_cmsis_ext.relax.match import clip_bounds
+
+BYTE_TYPES = ("int8", "uint8")
+
+_erf = np.vectorize(math.erf)
+_NAMED_AS_IN_NUMPY = (
+    "add subtract multiply power maximum minimum negative abs sign floor ceil round square sqrt exp log"
+    " sin cos tan sinh cosh tanh less less_equal greater greater_equal equal not_equal logical_and"
+    " logical_or logical_not isnan isfinite where"
+)
+
+# The elementwise operators, as functions of a call and its operands' values.
+FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    **{name: lambda call, *x: getattr(np, operator_of(call))(*x) for name in _NAMED_AS_IN_NUMPY.split()},
+    "astype": lambda call, x: x,
+    "clip": lambda call, x: np.minimum(np.maximum(x, clip_bounds(call)[0]), clip_bounds(call)[1]),
+    "divide": lambda call, x, y: x / y,
+    "erf": lambda call, x: _erf(x),
+    "rsqrt": lambda call, x: 1 / np.sqrt(x),
+    "sigmoid": lambda call, x: 1 / (1 + np.exp(-x)),
+    "nn.gelu": lambda call, x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "nn.gelu_tanh": lambda call, x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "nn.leakyrelu": lambda call, x: np.where(x < 0, x * float(call.attrs.alpha), x),
+    "nn.relu": lambda call, x: np.maximum(x, 0),
+    "nn.softplus": lambda call, x: np.logaddexp(0, x * float(call.attrs.beta)) / float(call.attrs.beta),
+}
+
+
+def all_codes(dtype: str) -> np.ndarray:
+    low, high = Interval.of_type(dtype)
+    return np.arange(low, high + 1).astype(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    source: Expr
+    values: np.ndarray  # for each code of the source, from the lowest
+
+    @classmethod
+    def of(cls, expr: Expr) -> "Table | None":
+        """`expr` as a function of 8-bit codes. A table of a table is one table."""
+        if (quantized := Quantized.of(expr)) and (table := cls.of(quantized.codes)):
+            steps = table.values.astype(np.float32) - quantized.quantization.zero_point
+            return cls(table.source, steps * quantized.quantization.scale)
+        if (lookup := producer(expr, "take")) is not None:
+            source = behind(behind(lookup.args[1], "subtract"), "astype")
+            if source is not None and dtype_of(source) in BYTE_TYPES:  # the model's own casts are tables
+                return cls(source, array_of(lookup.args[0]))
+        is_bytes = dtype_of(expr) in BYTE_TYPES and not is_constant(expr)
+        return cls(expr, all_codes(dtype_of(expr))) if is_bytes else None
+
+    def emit(self) -> Expr:
+        """The cheapest way to compute it: nothing, a clamp, or a lookup."""
+        codes, low, high = all_codes(dtype_of(self.source)), self.values[0], self.values[-1]
+        key = (self.source, self.values.dtype, self.values.tobytes())
+        if self.values.dtype == codes.dtype and np.array_equal(self.values, codes):
+            return self.source
+        if self.values.dtype == codes.dtype == np.int8 and np.array_equal(self.values, codes.clip(low, high)):
+            return emit_once(key, lambda: op.clip(self.source, int(low), int(high)))
+        return emit_once(key, lambda: qdq.lookup(self.source, self.values, int(codes[0])))
+
+
+def recoded(codes: Expr, dtype: str) -> Expr:
+    """8-bit codes as int8 or uint8, which differ by 128."""
+    if dtype_of(codes) == dtype:
+        return codes
+    if is_constant(codes):
+        return constant((array_of(codes).view(np.uint8) ^ 0x80).view(dtype))
+    table = Table.of(codes)
+    assert table
+    return Table(table.source, (table.values.view(np.uint8) ^ 0x80).view(dtype)).emit()
+
+
+def evaluate(call: Call) -> Expr | None:
+    """An elementwise call as a constant or a table, if it reads only constants and at most one source."""
+    if operator_of(call) not in FUNCTIONS:
+        return None
+    known = [Constant.of(operand) or Table.of(operand) for operand in operands(call)]
+    sources = {item.source for item in known if isinstance(item, Table)}
+    if not all(known) or len(sources) > 1:
+        return None
+    arrays = [item.array if isinstance(item, Constant) else item.values for item in known if item]
+    if sources:
+        scalars = all(item.values.size == 1 for item in known if isinstance(item, Constant))
+        if not scalars or shape_of(call) != shape_of(*sources):
+            return None
+        arrays = [array.ravel() for array in arrays]
+    with np.errstate(all="ignore"):
+        values = np.asarray(FUNCTIONS[operator_of(call)](call, *arrays)).astype(dtype_of(call))
+    return Table(sources.pop(), values).emit() if sources else constant(values)

@@ -1,0 +1,207 @@
+"""Convolutions and matrix products, with every constant factor and term after them folded in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm.relax import Call, Expr, op
+
+from tvm_cmsis_ext.importers.nchw.builder import channels_last, emit, integers, producer, reshape
+from tvm_cmsis_ext.importers.nchw.operands import Constant, Quantized, fitting_zero_point
+from tvm_cmsis_ext.importers.nchw.selections import window_of
+from tvm_cmsis_ext.layers import Quantization, Sides, Window
+from tvm_cmsis_ext.relax import qdq
+from tvm_cmsis_ext.relax.expressions import operator_of, shape_of
+
+LARGEST_BIAS = 2**30  # leaves half of a 32-bit sum for the products
+LARGEST_WEIGHT = 255  # an 8-bit code less its zero point
+
+
+@dataclass(frozen=True, eq=False)
+class Filters:
+    """Output channel c is scales[c] * (steps[c] . input) + offsets[c]. Input channels are the last axis."""
+
+    steps: np.ndarray  # whole numbers
+    scales: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, weights: Constant) -> "Filters | None":
+        """None unless the weights were quantized to 8 bits, with one scale for each output channel."""
+        if weights.steps is None:
+            return None
+        scales, steps = weights.steps.reshape(len(weights.steps), -1), np.rint(weights.values / weights.steps)
+        fits = not np.ptp(scales, axis=1).any() and np.abs(steps).max() <= LARGEST_WEIGHT
+        return cls(steps, scales[:, 0], np.zeros(len(steps))) if fits else None
+
+    @classmethod
+    def uniform(cls, channels: int, kernel: tuple[int, int], weight: float) -> "Filters":
+        """Depthwise filters of one weight. The largest code gives a bias the finest steps."""
+        return cls(np.full((channels, *kernel, 1), 127), np.full(channels, weight / 127), np.zeros(channels))
+
+    def then(self, gains: np.ndarray, offsets: np.ndarray) -> "Filters":
+        scales = self.scales * np.where(gains, np.abs(gains), 1)
+        return Filters((self.steps.T * np.sign(gains)).T, scales, self.offsets * gains + offsets)
+
+    def with_room_for_bias(self, input_scale: float) -> "Filters":
+        """Coarsens a channel whose bias would overflow: beside that bias, its weights count for nothing."""
+        scales = np.maximum(self.scales, np.abs(self.offsets) / (input_scale * LARGEST_BIAS))
+        return Filters(np.rint(self.steps.T * (self.scales / scales)).T, scales, self.offsets)
+
+    @property
+    def parts(self) -> int:
+        """How many int8 weights must be added up to make the largest of these."""
+        return int(np.ceil(max(self.steps.max() / 127, self.steps.min() / -128, 1)))
+
+    def split(self) -> "Filters":
+        """int8 filters that give the same sums when the input's channels are repeated `parts` times."""
+        shares = [(self.steps + part) // self.parts for part in range(self.parts)]
+        return replace(self, steps=np.concatenate(shares, axis=-1))
+
+
+def lower(real: Expr, target: Quantization) -> Expr | None:
+    """The codes of `real`, if it is a per-channel affine function of a quantized tensor or product."""
+    core, gains, offsets = _affine(real)
+    shape, call = shape_of(core), producer(core, "nn.conv2d", "nn.conv2d_transpose", "matmul")
+    gains, offsets = np.broadcast_arrays(gains, offsets, np.ones([1] * len(shape)))[:2]
+    varying = [axis for axis, length in enumerate(gains.shape) if length > 1]
+    source = Quantized.of(core if call is None else call.args[0])
+    if source is None or len(varying) > 1 or not np.isfinite([gains, offsets]).all():
+        return None
+    if call is None:
+        return (
+            _scale_channels(source, varying[0], gains.ravel(), offsets.ravel(), target) if varying else None
+        )
+    filters, is_dense = _filters(call), operator_of(call) == "matmul"
+    if filters is None or varying not in ([], [len(shape) - 1 if is_dense else 1]):
+        return None
+    filters = filters.then(gains.ravel(), offsets.ravel())
+    if is_dense:
+        return _dense(source, filters, target)
+    if operator_of(call) == "nn.conv2d":
+        return channels_last(
+            source.codes, lambda x: convolve(source.with_codes(x), filters, window_of(call), target)
+        )
+    return channels_last(
+        source.codes, lambda x: _convolve_transposed(source.with_codes(x), filters, call, target)
+    )
+
+
+def _affine(real: Expr) -> tuple[Expr, np.ndarray, np.ndarray]:
+    """(core, gains, offsets), for real = core * gains + offsets."""
+    gains, offsets = np.ones(()), np.zeros(())
+    while (call := producer(real, "add", "subtract", "multiply", "divide")) is not None:
+        name, (first, second) = operator_of(call), map(Constant.of, call.args)
+        known, inner = second or first, call.args[0 if second else 1]
+        if known is None or shape_of(inner) != shape_of(real) or (name == "divide" and not second):
+            break
+        values = known.values.astype(np.float64)
+        if name == "add" or (name == "subtract" and second):
+            offsets = offsets + gains * (values if name == "add" else -values)
+        elif name == "subtract":
+            gains, offsets = -gains, offsets + gains * values
+        else:
+            with np.errstate(all="ignore"):
+                gains = gains * values if name == "multiply" else gains / values
+        real = inner
+    return real, gains, offsets
+
+
+def _filters(call: Call) -> Filters | None:
+    weights, name = Constant.of(call.args[1]), operator_of(call)
+    if weights is None or weights.values.ndim != (2 if name == "matmul" else 4):
+        return None
+    if name == "matmul":
+        return Filters.of(weights.moved(np.transpose))
+    if name == "nn.conv2d":
+        return Filters.of(weights.moved(lambda values: values.transpose(0, 2, 3, 1)))
+    groups = int(call.attrs.groups)
+    filters = Filters.of(
+        weights.moved(lambda x: np.concatenate(np.split(x.transpose(1, 2, 3, 0), groups, 3)))
+    )
+    if filters is None:
+        return None
+    # The layer has no groups, so each filter gets zeros for the channels of the others.
+    own_group = np.repeat(np.eye(groups), len(filters.steps) // groups, axis=0)
+    steps = np.einsum("ohwi,og->ohwgi", filters.steps, own_group)
+    return replace(filters, steps=steps.reshape(*steps.shape[:3], -1))
+
+
+def _scale_channels(
+    source: Quantized, axis: int, gains: np.ndarray, offsets: np.ndarray, target: Quantization
+) -> Expr:
+    """A batch normalization, say, as a 1x1 depthwise layer."""
+    filters = Filters.uniform(len(gains), (1, 1), 1).then(gains, offsets)
+
+    def scaled(codes: Expr) -> Expr:
+        shape = shape_of(codes)
+        images = codes if len(shape) == 4 else reshape(codes, (1, 1, -1, len(gains)))
+        return reshape(convolve(source.with_codes(images), filters, Window(), target), shape)
+
+    return channels_last(source.codes, scaled, axis)
+
+
+def convolve(source: Quantized, filters: Filters, window: Window, target: Quantization) -> Expr:
+    """A convolution of NHWC images."""
+    images, height, _, channels = shape_of(source.codes)
+    groups, parts = channels // filters.steps.shape[3], filters.parts
+    source, filters = _repeated(source, parts), filters.split()
+    if groups > 1 and parts > 1:
+        # Read as neighbouring pixels, the repeats leave each group its own channels.
+        source = source.with_codes(reshape(source.codes, (images, height, -1, channels)))
+        filters, window = _widened(filters, window, parts)
+    return _layer(source, filters, target, lambda real, weights: qdq.conv2d(real, weights, window, groups))
+
+
+def _widened(filters: Filters, window: Window, parts: int) -> tuple[Filters, Window]:
+    outputs, height, _, depth = filters.steps.shape
+    steps = np.zeros((outputs, height, window.extent[1], depth))
+    steps[:, :, :: window.dilation[1]] = filters.steps
+    steps = steps.reshape(outputs, height, -1, depth // parts)
+    top, left, bottom, right = window.padding
+    stride, padding = (
+        (window.stride[0], window.stride[1] * parts),
+        Sides(top, left * parts, bottom, right * parts),
+    )
+    return replace(filters, steps=steps), Window(steps.shape[1:3], stride, (window.dilation[0], 1), padding)
+
+
+def _convolve_transposed(source: Quantized, filters: Filters, call: Call, target: Quantization) -> Expr:
+    window, added = window_of(call), integers(call.attrs.output_padding)
+
+    def product(real: Expr, weights: Expr) -> Expr:
+        return op.nn.conv2d_transpose(
+            real, weights, window.stride, tuple(window.padding), added, window.dilation, 1, "NHWC", "OHWI"
+        )
+
+    return _layer(_repeated(source, filters.parts), filters.split(), target, product)
+
+
+def _dense(source: Quantized, filters: Filters, target: Quantization) -> Expr:
+    if fitting_zero_point(filters.steps) is None:
+        source, filters = _repeated(source, filters.parts), filters.split()
+    return _layer(source, filters, target, op.matmul, channel_axis=1)
+
+
+def _repeated(source: Quantized, times: int) -> Quantized:
+    last = len(shape_of(source.codes)) - 1
+    return source if times == 1 else source.with_codes(emit(op.concat([source.codes] * times, last)))
+
+
+def _layer(
+    source: Quantized,
+    filters: Filters,
+    target: Quantization,
+    product: Callable[[Expr, Expr], Expr],
+    channel_axis: int = 0,
+) -> Expr:
+    input_scale = source.quantization.scale
+    filters = filters.with_room_for_bias(input_scale)
+    zero_point = fitting_zero_point(filters.steps) or 0
+    codes = np.moveaxis(filters.steps + zero_point, 0, channel_axis).astype(np.int8)
+    scales = filters.scales.astype(np.float32)
+    scales = scales if np.ptp(scales) else scales[:1]
+    # Files hold this product in float32, so a bias in these units comes back whole.
+    bias = np.rint(filters.offsets / (np.float32(input_scale) * scales)).astype(np.int32)
+    sums = product(source.real, qdq.weights(codes, scales, zero_point, channel_axis))
+    return emit(qdq.quantize(op.add(sums, qdq.bias(bias, input_scale, scales)), target))

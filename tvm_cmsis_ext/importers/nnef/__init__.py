@@ -1,0 +1,14 @@
+"""NNEF models, from a folder or an archive, on Khronos's parser."""
+
+from pathlib import Path
+
+import tvm
+
+from tvm_cmsis_ext.importers.input_shapes import InputShapes
+from tvm_cmsis_ext.importers.nchw.module import finish
+from tvm_cmsis_ext.importers.nnef import importer, model
+
+
+def load(path: Path, input_shapes: InputShapes = None) -> tvm.IRModule:
+    network = model.read(path, importer.OPERATORS, input_shapes)
+    return finish(importer.convert(network), network.outputs, ties_to_even=False)

@@ -1,0 +1,149 @@
+"""Reads an NNEF model into flat operations, shapes, encodings and weights, all checked."""
+
+import io
+import posixpath
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nnef
+import numpy as np
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers import input_shapes, limits
+from tvm_cmsis_ext.importers.nchw.module import converting
+from tvm_cmsis_ext.importers.nnef.container import GRAPH, Files, open_model
+from tvm_cmsis_ext.importers.nnef.quantization import OPERATIONS, Encoding
+from tvm_cmsis_ext.importers.refusal import refuse
+
+PLAIN_TYPES = {"scalar": "float32", "integer": "int32", "logical": "bool"}
+_SOURCES = ("external", "variable", "constant")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    inputs: list[str]
+    outputs: list[str]
+    operations: list[nnef.Operation]  # those that compute, in order
+    tensors: Mapping[str, nnef.Tensor]
+    encodings: Mapping[str, Encoding]
+    constants: Mapping[str, np.ndarray]  # codes, for those with an encoding
+
+
+def read(path: Path, kept: Collection[str], shapes: input_shapes.InputShapes = None) -> Model:
+    """Operations other than those `kept` are replaced by their definitions, or refused if they have none."""
+    files = open_model(path)
+    kept = {*kept, *_SOURCES, *OPERATIONS}
+    graph = _parse(files, kept)
+    limits.check_count("tensors", len(graph.tensors), limits.MAX_TENSORS)
+    operations = [operation for operation in graph.operations if operation.name not in _SOURCES]
+    limits.check_count("operators", len(operations), limits.MAX_OPERATORS)
+    refuse(
+        (operation.name, None if operation.name in kept else _advice(operation.name))
+        for operation in operations
+    )
+    _infer_shapes(graph, shapes)
+    encodings, constants = {}, {}
+    for name, tensor in graph.tensors.items():
+        if tensor.quantization:
+            with converting("quantization", name):
+                encodings[name] = Encoding.of(
+                    tensor.quantization["op-name"], tensor.quantization, tensor.shape
+                )
+    for operation in graph.operations:
+        if operation.name in ("variable", "constant"):
+            name = operation.outputs["output"]
+            with converting(operation.name, str(name)):
+                constants[name] = _values(operation, files, encodings.get(name))
+    return Model(
+        list(map(str, graph.inputs)),
+        list(map(str, graph.outputs)),
+        operations,
+        graph.tensors,
+        encodings,
+        constants,
+    )
+
+
+def results_of(operation: nnef.Operation) -> list[str]:
+    results = operation.outputs.values()
+    return [str(name) for result in results for name in (result if isinstance(result, list) else [result])]
+
+
+def _parse(files: Files, kept: Collection[str]) -> nnef.Graph:
+    text, quantization = (
+        (files(name) or b"").decode("utf-8-sig", "replace") for name in (GRAPH, "graph.quant")
+    )
+    # The parser takes a list of the operations to expand, and leaves those with no definition as they are.
+    defined = {*nnef.StandardOperations, *re.findall(r"\bfragment\s+(\w+)", text)}
+    try:
+        return nnef.parse_string(text, quantization or None, lowered=sorted(defined - set(kept)))
+    except (nnef.Error, ValueError) as error:
+        raise ModelError(f"the NNEF text is malformed: {str(error).strip()[:300]}") from error
+
+
+def _advice(operation: str) -> str:
+    if operation == "update":
+        return "variables cannot change; pass state as inputs and outputs"
+    if operation not in nnef.StandardOperations:
+        return (
+            "a fragment without a body is a custom operation; define it by standard ones, or run it yourself"
+        )
+    return "not supported; docs/formats.md lists the operations that can take its place"
+
+
+def _infer_shapes(graph: nnef.Graph, given: input_shapes.InputShapes) -> None:
+    declared = {op.outputs["output"]: op.attribs["shape"] for op in graph.operations if op.name == "external"}
+    input_shapes.resolve([(str(name), declared[name]) for name in graph.inputs], given)
+    # Given the quantization, nnef.infer_shapes rejects the flat lists that nnef_tools writes.
+    bare = {name: nnef.Tensor(name, tensor.dtype) for name, tensor in graph.tensors.items()}
+    try:
+        nnef.infer_shapes(nnef.Graph(graph.name, bare, graph.operations, graph.inputs, graph.outputs))
+    except (nnef.Error, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"the graph's shapes or attributes disagree: {error}") from error
+    for name, tensor in graph.tensors.items():
+        limits.check_shape(name, bare[name].shape)
+        graph.tensors[name] = nnef.Tensor(name, tensor.dtype, bare[name].shape, None, tensor.quantization)
+
+
+class _Stream(io.BytesIO):
+    """nnef.read_tensor takes whatever can seek for a file on disk."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+def _values(operation: Any, files: Files, encoding: Encoding | None) -> np.ndarray:
+    shape, dtype = tuple(operation.attribs["shape"]), PLAIN_TYPES[operation.dtype]
+    if operation.name == "constant":
+        values = np.array(operation.attribs["value"], dtype)
+        values = np.full(shape, values.item()) if values.size == 1 else values.reshape(shape)
+    else:
+        values = _variable(operation.attribs["label"], files)
+    if values.shape != shape:
+        raise ModelError(f"its file has shape {values.shape}, but the graph says {shape}")
+    is_codes = dtype == "float32" and values.dtype.kind in "iu"
+    if is_codes and encoding is None:
+        raise ModelError("its file holds quantized codes, but graph.quant is missing or does not list it")
+    if encoding is None:
+        return values.astype(dtype)
+    return values if is_codes else encoding.encode(values.astype(np.float32))
+
+
+def _variable(label: str, files: Files) -> np.ndarray:
+    name = posixpath.normpath(f"{label.lstrip('/')}.dat")
+    if name.startswith("../"):
+        raise ModelError(f"its label {label!r} leads out of the model's folder")
+    content = files(name)
+    if content is None:
+        raise ModelError(f"its file {name!r} is missing")
+    if content.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{name!r} is a Git LFS pointer, not the tensor itself: run `git lfs pull`")
+    try:
+        return nnef.read_tensor(_Stream(content))
+    except (ValueError, OverflowError) as error:
+        raise ModelError(
+            f"{name!r} is not an NNEF tensor file, or is truncated or corrupt ({error})"
+        ) from error

@@ -1,0 +1,71 @@
+"""NNEF's linear quantization operations, in one form."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.nchw.module import check_scales
+from tvm_cmsis_ext.layers import Interval
+from tvm_cmsis_ext.layers.functions import round_half_away
+
+OPERATIONS = ("zero_point_linear_quantize", "min_max_linear_quantize", "linear_quantize")
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """real = scale * (code - zero_point), with parameters of the tensor's rank that broadcast against it."""
+
+    scales: np.ndarray
+    zero_points: np.ndarray  # a range from min to max may put them between two codes
+    codes: Interval
+    dtype: str
+
+    @classmethod
+    def of(cls, operation: str, arguments: Mapping[str, Any], shape: Sequence[int]) -> "Encoding":
+        if operation not in OPERATIONS:
+            raise ModelError(f"{operation} is not supported: quantize with zero_point_linear_quantize")
+        bits, signed = arguments["bits"], arguments.get("signed", False)
+        if not 2 <= bits <= 32:
+            raise ModelError(f"codes have 2 to 32 bits, but these have {bits}")
+        half = 2 ** (bits - 1)
+        codes = Interval(arguments["symmetric"] - half, half - 1) if signed else Interval(0, 2 * half - 1)
+        dtype = f"{'' if signed else 'u'}int{next(width for width in (8, 16, 32) if width >= bits)}"
+        if operation == "zero_point_linear_quantize":
+            scales, points = (_aligned(arguments[name], shape) for name in ("scale", "zero_point"))
+            scales = scales.astype(np.float32)
+            check_scales(scales)
+        else:
+            low, high = (_aligned(arguments[name], shape) for name in ("min", "max"))
+            scales = ((high - low) / (codes.high - codes.low)).astype(np.float32)
+            check_scales(scales)
+            points = codes.low - low / scales
+            points = np.where(np.abs(points - np.rint(points)) < 1e-3, np.rint(points), points)
+        return cls(*np.broadcast_arrays(scales, points), codes, dtype)
+
+    @property
+    def varying_axes(self) -> list[int]:
+        both = np.stack([self.scales, self.zero_points], axis=-1)
+        return [axis for axis in range(self.scales.ndim) if np.ptp(both, axis).any()]
+
+    def encode(self, real: np.ndarray) -> np.ndarray:
+        whole = np.rint(self.zero_points)
+        steps = real / self.scales + (self.zero_points - whole)
+        return np.clip(round_half_away(steps) + whole, *self.codes).astype(self.dtype)
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        return ((codes - self.zero_points) * self.scales).astype(np.float32)
+
+
+def _aligned(values: Any, shape: Sequence[int]) -> np.ndarray:
+    """NNEF aligns leading axes. But nnef_tools gives a flat list to whichever axis has the channels."""
+    array, lengths = np.asarray(values, np.float64), list(shape)
+    if array.size == 1:
+        return array.reshape([1] * len(lengths))
+    if array.ndim == 1 and array.size in lengths:
+        array = array.reshape(*[1] * lengths.index(array.size), -1)
+    if array.ndim > len(lengths) or any(n not in (1, m) for n, m in zip(array.shape, lengths, strict=False)):
+        raise ModelError(f"quantization parameters of shape {array.shape} do not fit shape {tuple(shape)}")
+    return array.reshape(*array.shape, *[1] * (len(lengths) - array.ndim))

@@ -1,0 +1,122 @@
+"""Runs an NNEF model in Khronos's interpreter.
+
+That has only float tensors, and lowers signed zero_point_linear_quantize wrongly. So it is given a float
+twin of the model, in which each quantization is spelled out.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import nnef
+import numpy as np
+
+from tvm_cmsis_ext.checking.difference import Difference
+from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.importers.nchw import comparison
+from tvm_cmsis_ext.importers.nchw.comparison import Tensors
+from tvm_cmsis_ext.importers.nnef.importer import OPERATORS
+from tvm_cmsis_ext.importers.nnef.model import Model, read, results_of
+from tvm_cmsis_ext.importers.nnef.quantization import Encoding
+
+# Those that we convert whole, but that the interpreter needs replaced by their definitions.
+_LOWERED = [
+    "clamp",
+    "prelu",
+    "add_n",
+    "batch_normalization",
+    "local_response_normalization",
+    "nearest_upsample",
+]
+_NNEF_TYPES = {"f": "scalar", "i": "integer", "b": "logical"}
+
+
+def run(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    model = read(path, OPERATORS)
+    results = _evaluate(model, inputs, [], {})
+    return [results[name] for name in model.outputs]
+
+
+def compare(
+    path: Path, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], tensors: Tensors
+) -> list[Difference]:
+    model = read(path, OPERATORS)
+    return comparison.compare(partial(_evaluate, model, inputs), model.outputs, outputs, tensors)
+
+
+class _Twin:
+    """A graph whose every given tensor is an input."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.feeds: dict[str, np.ndarray] = {}
+
+    def feed(self, values: np.ndarray) -> nnef.Identifier:
+        name = nnef.Identifier(f"given{len(self.feeds)}")
+        self.feeds[name] = np.array(
+            values, np.float32 if values.dtype.kind == "f" else values.dtype, order="C"
+        )
+        self.lines.append(
+            f"{name} = external<{_NNEF_TYPES[values.dtype.kind]}>(shape = {list(values.shape)});"
+        )
+        return name
+
+    def call(self, operation: str, *operands: Any, **attributes: Any) -> nnef.Identifier:
+        name = nnef.Identifier(f"step{len(self.lines)}")
+        self.lines.append(f"{nnef.format_invocation(operation, attributes, operands, [name])};")
+        return name
+
+    def rounded(self, real: nnef.Identifier, encoding: Encoding) -> nnef.Identifier:
+        whole = np.rint(encoding.zero_points)
+        steps = self.call(
+            "add", self.call("div", real, self.feed(encoding.scales)), self.feed(encoding.zero_points - whole)
+        )
+        codes = self.call("add", self.call("round", steps), self.feed(whole))
+        codes = self.call("clamp", codes, *map(float, encoding.codes))
+        return self.call(
+            "mul", self.call("sub", codes, self.feed(encoding.zero_points)), self.feed(encoding.scales)
+        )
+
+    def run(self, results: Sequence[nnef.Identifier]) -> Sequence[np.ndarray]:
+        results = [self.call("copy", result) for result in results]
+        header = f"version 1.0;\ngraph twin({', '.join(self.feeds)}) -> ({', '.join(results)})"
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "graph.nnef").write_text("\n".join([header, "{", *self.lines, "}"]))
+            try:
+                with nnef.Session(folder, lowered=_LOWERED) as session:
+                    return [np.array(result) for result in session(*self.feeds.values())]
+            except (nnef.Error, ValueError, RuntimeError) as error:
+                raise Error(f"the NNEF interpreter cannot run the model: {error}") from error
+
+
+def _evaluate(
+    model: Model, inputs: Sequence[np.ndarray], wanted: Sequence[str], replaced: Tensors
+) -> Tensors:
+    twin, encodings = _Twin(), model.encodings
+    given = {**model.constants, **dict(zip(model.inputs, inputs, strict=True)), **replaced}
+    reals = {name: encodings[name].decode(x) if name in encodings else x for name, x in given.items()}
+    read_as = {name: twin.feed(values) for name, values in reals.items()}
+    computed = {name: read_as[name] for name in (*model.constants, *model.inputs)}
+
+    def renamed(value: Any, names: dict[str, nnef.Identifier]) -> Any:
+        if isinstance(value, list):
+            return [renamed(item, names) for item in value]
+        return names[value] if isinstance(value, nnef.Identifier) else value
+
+    for operation in model.operations:
+        results = {name: nnef.Identifier(f"exact_{name}") for name in results_of(operation)}
+        operands = renamed(list(operation.inputs.values()), read_as)
+        outputs = renamed(list(operation.outputs.values()), results)
+        line = nnef.format_invocation(operation.name, operation.attribs, operands, outputs, operation.dtype)
+        twin.lines.append(f"{line};")
+        for name, result in results.items():
+            computed[name] = twin.rounded(result, encodings[name]) if name in encodings else result
+            read_as.setdefault(name, computed[name])
+    names = [name for name in dict.fromkeys([*wanted, *model.outputs]) if name in computed]
+    values = twin.run([computed[name] for name in names])
+    return {
+        name: encodings[name].encode(x) if name in encodings else x
+        for name, x in zip(names, values, strict=True)
+    }

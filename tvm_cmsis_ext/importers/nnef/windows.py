@@ -1,0 +1,125 @@
+"""NNEF's sliding windows. A convolution's attributes cover the spatial axes, and a pool's all axes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm.relax import Expr, op
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.nchw import operators, resizing
+from tvm_cmsis_ext.importers.nchw.builder import floats
+from tvm_cmsis_ext.importers.nchw.operators import Pair, Sweep
+from tvm_cmsis_ext.importers.nnef.node import Converter, Node
+from tvm_cmsis_ext.layers.window import same_padding
+from tvm_cmsis_ext.relax.expressions import shape_of
+
+_NUMPY_MODES = {
+    "constant": "constant",
+    "replicate": "edge",
+    "reflect": "reflect",
+    "reflect-even": "symmetric",
+}
+_UPSAMPLING = {"symmetric": "half_pixel", "asymmetric": "asymmetric", "aligned": "align_corners"}
+
+
+def _padded(data: Expr, widths: Sequence[Pair], border: str, value: float = 0.0) -> Expr:
+    if border not in _NUMPY_MODES:
+        raise ModelError(f"its border cannot be {border!r}")
+    return operators.pad(data, widths, _NUMPY_MODES[border], value)
+
+
+def _window(node: Node, sizes: Sequence[int], lengths: Sequence[int]) -> list[Sweep]:
+    """An empty padding is automatic: as TFLite's SAME over `lengths`."""
+    window = operators.sweeps(sizes, node["stride"], node["dilation"])
+    same = [
+        same_padding(length, sweep.extent, sweep.stride)
+        for length, sweep in zip(lengths, window, strict=True)
+    ]
+    return [sweep.padded(pair) for sweep, pair in zip(window, node["padding"] or same, strict=True)]
+
+
+def _bordered(
+    node: Node, window: list[Sweep], border: str, natural: Sequence[str]
+) -> tuple[Expr, list[Sweep]]:
+    """Leaves padding to the window where the border is one that it has anyway, and applies the rest."""
+    is_natural = border in natural
+    widths = np.array([sweep.padding for sweep in window])
+    left = np.maximum(widths, 0) * is_natural
+    applied = [(0, 0)] * (len(node.shape) - len(window)) + list(map(tuple, (widths - left).tolist()))
+    data = _padded(node.data, applied, "constant" if is_natural else border)
+    return data, [sweep.padded(tuple(pair)) for sweep, pair in zip(window, left.tolist(), strict=True)]
+
+
+def _convolution(node: Node) -> Expr:
+    _, weights, bias = node.inputs
+    window = _window(node, shape_of(weights)[2:], node.shape[2:])
+    data, window = _bordered(node, window, node["border"], natural=("constant", "ignore"))
+    return operators.convolution(data, weights, bias, window, node["groups"] or node.shape[1])
+
+
+def _deconvolution(node: Node) -> Expr:
+    data, weights, bias = node.inputs
+    if node["border"] not in ("constant", "ignore"):
+        raise ModelError(f"border {node['border']!r} is not supported here: use 'constant'")
+    window = []
+    for sweep, length, size in zip(
+        _window(node, shape_of(weights)[2:], node.output_shape[2:]),
+        node.shape[2:],
+        node.output_shape[2:],
+        strict=True,
+    ):
+        before = sweep.padding[0]
+        window.append(sweep.padded((before, (length - 1) * sweep.stride + sweep.extent - before - size)))
+    groups = node.output_shape[1] // shape_of(weights)[1]
+    return operators.transposed_convolution(data, weights, bias, window, groups)
+
+
+def _pool(node: Node) -> Expr:
+    window = _window(node, node["size"], node.shape)
+    is_sum = node.operation == "box" and not node["normalize"]
+    border = "constant" if is_sum and node["border"] == "ignore" else node["border"]  # alike, to a sum
+    data, window = _bordered(node, window, border, natural=("ignore",))
+    pooled = operators.pool(data, window, average=node.operation != "max_pool")
+    return op.multiply(pooled, floats(math.prod(node["size"]))) if is_sum else pooled
+
+
+def _nearest_upsample(node: Node) -> Expr:
+    factors = enumerate(node["factor"], start=2)
+    places = {axis: np.arange(node.output_shape[axis]) // factor for axis, factor in factors}
+    return resizing.resize(node.data, places, linear=False)
+
+
+def _multilinear_upsample(node: Node) -> Expr:
+    if node["method"] not in _UPSAMPLING:
+        raise ModelError(f"its method cannot be {node['method']!r}")
+    # Resizing repeats the edge, as two of the borders do. The others get a frame of their own.
+    frame = int(node["border"] in ("constant", "reflect") and node["method"] != "aligned")
+    data = node.data
+    if frame:
+        data = _padded(data, [(0, 0)] * 2 + [(1, 1)] * len(node["factor"]), node["border"])
+    places = {
+        axis: frame
+        + resizing.coordinates(_UPSAMPLING[node["method"]], node.shape[axis], node.output_shape[axis])
+        for axis in range(2, len(node.shape))
+    }
+    return resizing.resize(data, places, linear=True)
+
+
+def _local_response_normalization(node: Node) -> Expr:
+    return operators.local_response_normalization(
+        node.data, node["size"], node["alpha"], node["beta"], node["bias"]
+    )
+
+
+CONVERTERS: dict[str, Converter] = {
+    "conv": _convolution,
+    "deconv": _deconvolution,
+    "max_pool": _pool,
+    "avg_pool": _pool,
+    "box": _pool,
+    "pad": lambda node: _padded(node.data, node["padding"], node["border"], node["value"]),
+    "nearest_upsample": _nearest_upsample,
+    "multilinear_upsample": _multilinear_upsample,
+    "local_response_normalization": _local_response_normalization,
+}

@@ -1,0 +1,53 @@
+"""Reads an ONNX file, and checks what can be checked without converting it."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, inliner
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers import limits
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7  # before it, operators did not broadcast as numpy does
+
+
+def read(path: Path) -> onnx.ModelProto:
+    """The model, with its external data loaded and its functions inlined."""
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise ModelError(f"{path} is not an ONNX model, or is truncated or corrupt") from error
+    graph = model.graph
+    if not graph.node or not graph.output or not model.opset_import:
+        raise ModelError(f"{path} is truncated or corrupt: it lacks operators, outputs or an opset")
+    if (opset := opset_of(model)) < OLDEST_OPSET:
+        raise ModelError(f"{path} has opset {opset}: export it with opset {OLDEST_OPSET} or later")
+    for tensor in graph.initializer:
+        limits.check_shape(tensor.name, tensor.dims)
+    try:
+        _load_external_data(model, path.parent)
+        model = inliner.inline_local_functions(model) if model.functions else model
+    except (OSError, ValueError, RuntimeError, TypeError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"cannot read all of {path}: {error}") from error
+    operators = [node for node in model.graph.node if node.op_type not in _NOT_COUNTED]
+    limits.check_count("operators", len(operators), limits.MAX_OPERATORS)
+    limits.check_count("tensors", len(model.graph.node) + len(graph.initializer), limits.MAX_TENSORS)
+    return model
+
+
+_NOT_COUNTED = ("Constant", "QuantizeLinear", "DequantizeLinear")  # other formats hold these in tensors
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
+
+
+def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:
+    outside = filter(external_data_helper.uses_external_data, model.graph.initializer)
+    files = sorted({folder / external_data_helper.ExternalDataInfo(tensor).location for tensor in outside})
+    if missing := next((file for file in files if not file.is_file()), None):
+        raise FileNotFoundError(f"its weights are in {missing}, which is missing; copy that file too")
+    limits.check_count("bytes", sum(file.stat().st_size for file in files), limits.MAX_FILE_BYTES)
+    onnx.load_external_data_for_model(model, str(folder))

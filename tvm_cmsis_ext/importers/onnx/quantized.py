@@ -1,0 +1,116 @@
+"""QuantizeLinear and DequantizeLinear, and the QOperator form spelled with them."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from tvm.relax import Expr, op
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.nchw.builder import emit, floats, inverse, transpose
+from tvm_cmsis_ext.importers.nchw.module import check_scales
+from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
+
+_CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}  # by TensorProto.DataType
+
+
+def _parameters(node: Node, data: Expr, position: int, axis: int) -> tuple[Expr, Expr, int]:
+    """The scale at `position`, the zero point after it, and their axis."""
+    scales, points = node.array(position), node.array(position + 1)
+    if scales is None:
+        raise ModelError("its scale is missing")
+    check_scales(scales)
+    scales, points = np.broadcast_arrays(scales.ravel(), np.ravel(0 if points is None else points))
+    if not np.ptp(scales) and not np.ptp(points):
+        return floats(scales[0]), constant(np.int32(points[0])), -1
+    if shape_of(data)[axis:][:1] != scales.shape:
+        raise ModelError(f"{scales.size} scales do not fit axis {axis} of shape {shape_of(data)}")
+    return floats(scales), constant(points.astype(np.int32)), axis
+
+
+def _real(node: Node, position: int, axis: int = 1) -> Expr:
+    """The operand at `position`, dequantized by the two after it."""
+    codes = node.operand(position)
+    if "int" not in dtype_of(codes):
+        raise ModelError(f"{dtype_of(codes)} codes are not supported: quantize to int8 or uint8")
+    return emit(op.dequantize(codes, *_parameters(node, codes, position + 1, axis)))
+
+
+def _codes(node: Node, real: Expr, position: int, default_type: str, axis: int = 1) -> Expr:
+    """`real`, quantized by the scale at `position` and the zero point after it."""
+    point = node.optional(position + 1)
+    dtype = default_type if point is None else dtype_of(point)
+    if dtype not in _CODE_TYPES.values():
+        raise ModelError(f"{dtype} codes are not supported: quantize to int8 or uint8")
+    return emit(op.quantize(real, *_parameters(node, real, position, axis), out_dtype=dtype))
+
+
+def _quantize(node: Node) -> Expr:
+    dtype = _CODE_TYPES.get(node.get("output_dtype") or 2, "these")
+    return _codes(node, node.data, 1, dtype, node.get("axis", 1))
+
+
+def _bias(node: Node, position: int, weight_scale: int, factor: float = 1.0) -> Expr | None:
+    """An int32 bias is in units of the input's scale times the weights'."""
+    if (codes := node.array(position)) is None:
+        return None
+    return floats(codes * (np.ravel(node.array(1)) * np.ravel(node.array(weight_scale))) * factor)
+
+
+def _in_file_layout(node: Node, operator: str, *others: Expr | None) -> Expr:
+    """onnxruntime's optimizer may have made a convolution or pool NHWC."""
+    rank = len(node.shape)
+    axes = (0, rank - 1, *range(1, rank - 1)) if node.get("channels_last") else tuple(range(rank))
+    return transpose(node.as_operator(operator, transpose(_real(node, 0), axes), *others), inverse(axes))
+
+
+def _convolution(node: Node) -> Expr:
+    real = _in_file_layout(node, "Conv", _real(node, 3, axis=0), _bias(node, 8, weight_scale=4))
+    return _codes(node, real, 6, dtype_of(node.data))
+
+
+def _gemm(node: Node) -> Expr:
+    weights = _real(node, 3, axis=0 if node.get("transB") else 1)
+    real = node.as_operator("Gemm", _real(node, 0), weights, _bias(node, 6, 4, node.get("alpha", 1.0)))
+    return real if node.optional(7) is None else _codes(node, real, 7, dtype_of(node.data))
+
+
+def _binary(operator: str, node: Node) -> Expr:
+    real = node.as_operator(operator, _real(node, 0, axis=-2), _real(node, 3, axis=-1))
+    return _codes(node, real, 6, dtype_of(node.data))
+
+
+def _unary(operator: str, node: Node) -> Expr:
+    return _codes(node, _in_file_layout(node, operator), 3, dtype_of(node.data))
+
+
+def _softmax(node: Node) -> Expr:
+    attributes = {"axis": -1, **node.attributes}
+    return _unary("Softmax", replace(node, attributes=attributes, opset=node.get("opset", node.opset)))
+
+
+def _concat(node: Node) -> Expr:
+    parts = [_real(node, position) for position in range(2, len(node.inputs), 3)]
+    return _codes(node, node.as_operator("Concat", *parts), 0, dtype_of(node.operand(2)))
+
+
+def _where(node: Node) -> Expr:
+    real = node.as_operator("Where", node.data, _real(node, 1), _real(node, 4))
+    return _codes(node, real, 7, dtype_of(node.operand(1)))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "QuantizeLinear": _quantize,
+    "DequantizeLinear": lambda node: _real(node, 0, node.get("axis", 1)),
+    "QLinearConv": _convolution,
+    "QGemm": _gemm,
+    "QLinearSoftmax": _softmax,
+    "QLinearConcat": _concat,
+    "QLinearWhere": _where,
+    **{f"QLinear{name}": partial(_binary, name) for name in ("Add", "Mul", "MatMul")},
+    **{
+        f"QLinear{name}": partial(_unary, name)
+        for name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "ReduceMean")
+    },
+}

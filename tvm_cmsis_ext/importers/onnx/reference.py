@@ -1,0 +1,63 @@
+"""Runs an ONNX file in onnxruntime, operator by operator as the file has them."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from tvm_cmsis_ext.checking.difference import Difference
+from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.importers.nchw import comparison
+from tvm_cmsis_ext.importers.nchw.comparison import Tensors
+from tvm_cmsis_ext.importers.onnx.model import read
+
+
+def run(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    model = read(path)
+    results = _evaluate(model, inputs, [], {})
+    return [results[output.name] for output in model.graph.output]
+
+
+def compare(
+    path: Path, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], tensors: Tensors
+) -> list[Difference]:
+    model = read(path)
+    labels = [output.name for output in model.graph.output]
+    return comparison.compare(partial(_evaluate, model, inputs), labels, outputs, tensors)
+
+
+def _evaluate(
+    original: onnx.ModelProto, inputs: Sequence[np.ndarray], wanted: Sequence[str], replaced: Tensors
+) -> Tensors:
+    model = onnx.ModelProto()
+    model.CopyFrom(original)
+    graph = model.graph
+    constants = {tensor.name for tensor in graph.initializer}
+    feeds = dict(
+        zip((entry.name for entry in graph.input if entry.name not in constants), inputs, strict=True)
+    )
+    for label, values in replaced.items():
+        feeds[_stand_in(label)] = values
+        code = helper.np_dtype_to_tensor_dtype(values.dtype)
+        graph.input.append(helper.make_tensor_value_info(_stand_in(label), code, values.shape))
+    for node in graph.node:
+        node.input[:] = [_stand_in(name) if name in replaced else name for name in node.input]
+    inner = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
+    graph.output.extend(onnx.ValueInfoProto(name=label) for label in wanted if label in inner)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2 saturates pairs of products
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return dict(zip((output.name for output in graph.output), session.run(None, feeds), strict=True))
+    except Exception as error:  # its errors share no base class
+        raise Error(f"onnxruntime cannot run the model: {error}") from error
+
+
+def _stand_in(label: str) -> str:
+    return f"{label} as compiled"

@@ -1,0 +1,136 @@
+"""Convolutions, pools and resizing. TVM's converters hide their padding from a pattern, or misread it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm.relax import Expr
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.limits import check_shape
+from tvm_cmsis_ext.importers.nchw import operators, resizing
+from tvm_cmsis_ext.importers.nchw.module import check_scales
+from tvm_cmsis_ext.importers.nchw.operators import Pair, Sweep
+from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.layers.window import same_padding
+from tvm_cmsis_ext.relax.expressions import shape_of
+
+_NEAREST = {
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _window(node: Node, sizes: Sequence[int]) -> list[Sweep]:
+    """A sweep for each spatial axis."""
+    mode, pads = node.get("auto_pad") or "NOTSET", node.get("pads") or [0] * 2 * len(sizes)
+    if len(sizes) != len(node.shape) - 2 or len(pads) != 2 * len(sizes) or min(pads) < 0:
+        raise ModelError(f"a window of {list(sizes)} with padding {pads} does not fit shape {node.shape}")
+    window = operators.sweeps(sizes, node.get("strides"), node.get("dilations"))
+    if mode in ("NOTSET", "VALID"):
+        pairs = zip(pads, pads[len(sizes) :], strict=False) if mode == "NOTSET" else [(0, 0)] * len(sizes)
+    elif mode in ("SAME_UPPER", "SAME_LOWER"):
+        same = (
+            same_padding(n, sweep.extent, sweep.stride)
+            for n, sweep in zip(node.shape[2:], window, strict=True)
+        )
+        pairs = [pair if mode == "SAME_UPPER" else (pair[1], pair[0]) for pair in same]
+    else:
+        raise ModelError(f"auto_pad cannot be {mode!r}")
+    return [sweep.padded(pair) for sweep, pair in zip(window, pairs, strict=True)]
+
+
+def _convolution(node: Node) -> Expr:
+    weights = node.operand(1)
+    window = _window(node, shape_of(weights)[2:])
+    return operators.convolution(node.data, weights, node.optional(2), window, node.get("group", 1))
+
+
+def _transposed_convolution(node: Node) -> Expr:
+    weights, mode = node.operand(1), node.get("auto_pad", "")
+    window = _window(node, shape_of(weights)[2:])
+    wanted, added = node.get("output_shape"), node.get("output_padding") or [0] * len(window)
+
+    def cropped(axis: int, sweep: Sweep) -> Pair:
+        length, (before, after) = node.shape[2 + axis], sweep.padding
+        if wanted or mode.startswith("SAME"):
+            whole = (length - 1) * sweep.stride + sweep.extent + added[axis]
+            total = whole - (wanted[axis - len(window)] if wanted else min(length * sweep.stride, whole))
+            before = max(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
+            after = total - before
+        return before, after - added[axis]
+
+    window = [sweep.padded(cropped(axis, sweep)) for axis, sweep in enumerate(window)]
+    return operators.transposed_convolution(
+        node.data, weights, node.optional(2), window, node.get("group", 1)
+    )
+
+
+def _pool(node: Node) -> Expr:
+    data, window = node.data, [Sweep(), Sweep(), *_window(node, node.get("kernel_shape", []))]
+    overhangs = [
+        _overhang(*axis) if node.get("ceil_mode") else 0 for axis in zip(node.shape, window, strict=True)
+    ]
+    if node.get("count_include_pad"):
+        data = operators.pad(data, [sweep.padding for sweep in window])
+        window = [sweep.padded((0, 0)) for sweep in window]
+    window = [
+        sweep.padded((sweep.padding[0], sweep.padding[1] + extra))
+        for sweep, extra in zip(window, overhangs, strict=True)
+    ]
+    return operators.pool(data, window, average=node.operator == "AveragePool")
+
+
+def _overhang(length: int, sweep: Sweep) -> int:
+    """The cells that ceil_mode adds. Its last window must start before the input ends."""
+    travel = length + sum(sweep.padding) - sweep.extent
+    extra = -travel % sweep.stride
+    return extra if travel + extra < length + sweep.padding[0] else 0
+
+
+def _resize(node: Node) -> Expr:
+    """Upsample too, and Resize as opset 10 had it, which takes only scales."""
+    is_old = node.operator == "Upsample" or node.opset < 11
+    mode = "asymmetric" if is_old else node.get("coordinate_transformation_mode", "half_pixel")
+    method = node.get("mode", "nearest")
+    if method not in ("nearest", "linear") or node.get("antialias") or mode == "tf_crop_and_resize":
+        raise ModelError("only nearest and linear resizing are supported, without antialiasing or cropping")
+    if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise ModelError("keep_aspect_ratio_policy is not supported: give the output's exact sizes")
+    axes = [node.axis(axis) for axis in node.get("axes") or range(len(node.shape))]
+    lengths, scales = [node.shape[axis] for axis in axes], node.setting(1 if is_old else 2, "scales")
+    check_scales(np.array(scales))
+    sizes = [math.floor(np.float32(n) * np.float32(scale)) for n, scale in zip(lengths, scales, strict=False)]
+    sizes = sizes or node.setting(3, "sizes")
+    if len(sizes) != len(axes) or min(sizes) < 1:
+        raise ModelError(f"shape {node.shape} cannot be resized to {sizes}")
+    check_shape(node.operator, sizes)
+    places = {}
+    for axis, length, size, scale in zip(axes, lengths, sizes, scales or [None] * len(axes), strict=True):
+        rounding = (
+            ("floor" if size >= length else "ceil")
+            if is_old
+            else node.get("nearest_mode", "round_prefer_floor")
+        )
+        exact = resizing.coordinates(mode, length, size, scale)
+        places[axis] = exact if method == "linear" else _NEAREST[rounding](exact)
+    return resizing.resize(node.data, places, linear=method == "linear")
+
+
+def _local_response_normalization(node: Node) -> Expr:
+    sizes = [1, node.get("size"), *[1] * (len(node.shape) - 2)]
+    numbers = node.get("alpha", 1e-4), node.get("beta", 0.75), node.get("bias", 1.0)
+    return operators.local_response_normalization(node.data, sizes, *numbers)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
+    "MaxPool": _pool,
+    "AveragePool": _pool,
+    "Resize": _resize,
+    "Upsample": _resize,
+    "LRN": _local_response_normalization,
+}
