@@ -41,7 +41,8 @@ def compare(
     ]
     for index, (values, expected) in enumerate(zip(outputs, expected_outputs, strict=True)):
         pairs.append((names[interpreter.graph.Outputs(index)] or f"output {index}", values, expected))
-    return [_difference(*pair, interpreter.computes_in_float()) for pair in pairs]
+    in_float = interpreter.computes_in_float()
+    return [_difference(*pair, in_float) for pair in pairs]
 
 
 def _difference(label: str, actual: np.ndarray, expected: np.ndarray, in_float: bool) -> Difference:

@@ -35,4 +35,7 @@ def _arena(summary: Summary) -> dict[str, Any]:
         for region in summary["regions"]
         if region["size"]
     ]
+    for box in boxes:  # for its size to be written in it
+        width, height = (box["last"] + 1 - box["first"]) / columns, box["size"] / summary["arena_bytes"]
+        box["is_roomy"] = min(width, height) >= 0.05
     return {"columns": columns, "ticks": range(0, columns, -(-columns // _MOST_TICKS)), "boxes": boxes}

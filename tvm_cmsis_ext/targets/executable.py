@@ -141,7 +141,7 @@ def built(
     program: Program, toolchain: Toolchain | None, probes: Probes | None = None
 ) -> Iterator[Executable]:
     """The linked program, in a folder that lasts as long as the `with` block."""
-    with tempfile.TemporaryDirectory(prefix="tvm-cmsis-") as folder:
+    with tempfile.TemporaryDirectory(prefix="tvm-cmsis-", ignore_cleanup_errors=True) as folder:
         executable = Executable(program, toolchain or Toolchain(), Path(folder))
         executable.build(probes or Probes())
         yield executable

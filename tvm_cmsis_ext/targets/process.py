@@ -1,5 +1,6 @@
 """Calls compilers, binary tools and QEMU."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def start(
         return subprocess.run(
             [str(word) for word in command],
             cwd=cwd,
+            env={**os.environ, "TMPDIR": "."} if cwd else None,  # so a killed compiler leaves nothing behind
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
