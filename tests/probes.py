@@ -42,7 +42,8 @@ class Probe(Kernel):
                 f"for (int i = 0; first_row && i < {self.scratch_bytes}; i++)\n"
                 "    assert(((uint8_t *)scratch)[i] == (uint8_t)first_row);\n"
                 f"memset(scratch, first_row + rows, {self.scratch_bytes});\n"
-                f"if (first_row + rows == {self.layer.input.rows}) memcpy(output, {expected}, {output.nbytes});"
+                f"if (first_row + rows == {self.layer.input.rows})\n"
+                f"    memcpy(output, {expected}, {output.nbytes});"
             )
         else:
             store = (
@@ -78,7 +79,8 @@ PRELUDE = """
 #include <stdlib.h>
 #include <string.h>
 static int within(int row, int rows) { return row < 0 ? 0 : row > rows ? rows : row; }
-static void check_rows(const void *input, const uint8_t *all, int start, int stop, int rows, int size, int over) {
+static void check_rows(const void *input, const uint8_t *all, int start, int stop, int rows, int size,
+                       int over) {
     start = within(start, rows), stop = within(stop, rows);
     if (stop <= start) return;
     assert(memcmp(input, all + start * size, (stop - start) * size) == 0);
@@ -123,9 +125,8 @@ class ProbedModel:
         stride, extent = self._pick(1, 1, 1, 2, 3) if source.rows > 5 else 1, self._pick(1, 2, 3, 3, 5)
         before, after = self._pick(0, 1, extent // 2, extent + 1, -1), self._pick(0, 1, extent // 2, 6)
         rows = max((source.rows + before + after - extent) // stride + 1, 1)
-        layer = Anything(
-            inputs=(source,), output=self._tensor(rows), reaches=(Reach(stride, extent, before),)
-        )
+        reach = self._pick(*[Reach(stride, extent, before)] * 12, Reach(0, source.rows))
+        layer = Anything(inputs=(source,), output=self._tensor(rows), reaches=(reach,))
         promises = {
             "row_step": self._pick(1, 1, 2, 4),
             "overread_bytes": self._pick(0, 0, 15),

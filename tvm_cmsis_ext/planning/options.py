@@ -29,6 +29,7 @@ class Option(NamedTuple):
     kernels: tuple[Kernel, ...]
     rows_per_step: int = 0  # 0 for one layer in one call
     stashes: bool = False
+    workspace: int = 0  # its share of the peak
 
     @property
     def stop(self) -> int:
@@ -87,9 +88,9 @@ class Options:
 
     def _in_one_call(self, index: int) -> Iterator[Option]:
         for kernel in self.flow.kernels[index]:
-            overlap = self._in_place(index, kernel)
-            peak = self.flow.whole_bytes(index) + aligned(kernel.scratch_bytes) - _saving(overlap)
-            yield Option(peak, kernel.cycles(stepped_rows(kernel)), index, (kernel,))
+            scratch = aligned(kernel.scratch_bytes)
+            peak = self.flow.whole_bytes(index) + scratch - _saving(self._in_place(index, kernel))
+            yield Option(peak, kernel.cycles(stepped_rows(kernel)), index, (kernel,), workspace=scratch)
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:
         output = self.flow.buffer(kernel.layer.output)
@@ -115,7 +116,9 @@ class Options:
                 for workspace, cycles, kernels in _thriftier(held, prices):
                     if whole + workspace < self.ceiling:
                         cycles += sum(copying) * (1 + stashes)
-                        yield Option(whole + workspace, cycles, start, kernels, rows_per_step, stashes)
+                        yield Option(
+                            whole + workspace, cycles, start, kernels, rows_per_step, stashes, workspace
+                        )
             if not fits_later:
                 return
 

@@ -18,8 +18,8 @@ from tvm_cmsis_ext.targets.cpu import Isa
 # The default plan gives up SMALL_SLOWDOWN for less RAM, or LARGE_SLOWDOWN if that is what it takes
 # to come within DEFAULT_SHARE of the RAM that whole tensors need.
 SMALL_SLOWDOWN, LARGE_SLOWDOWN, DEFAULT_SHARE = 1.015, 1.06, 0.75
-# Up to this slowdown from the default, `min` takes nearly any saving; beyond it, only a large one.
-MIN_SLOWDOWN = 1.10
+# `min` is slower than the default by more than MIN_SLOWDOWN only to come nearer to MIN_SHARE.
+MIN_SLOWDOWN, MIN_SHARE = 1.12, 0.42
 
 # Ranks a plan by its RAM and cycles, the lowest first. More of either never ranks lower.
 Score = Callable[[int, float], tuple[float, ...]]
@@ -42,7 +42,7 @@ def plan_memory(graph: Graph, kernels: Mapping[Layer, list[Kernel]], isa: Isa, r
 
 class _Plans:
     def __init__(self, graph: Graph, kernels: Mapping[Layer, list[Kernel]], isa: Isa) -> None:
-        # Another order, and nesting, usually save RAM but can stand in the way of streaming, so each is tried.
+        # Reordering and nesting save RAM but can stand in the way of streaming, so each is tried both ways.
         orders = filter(None, [leaner_order(graph)])
         nestings = [nesting for nesting in [Nesting(graph)] if nesting.idle_layers]
         flows = [
@@ -82,7 +82,9 @@ class _Plans:
 
         def score(ram: int, cycles: float) -> tuple[float, ...]:
             slowdown = cycles / usual
-            return ram * slowdown**0.1 * max(slowdown / MIN_SLOWDOWN, 1) ** 2, ram
+            excess = max(slowdown / MIN_SLOWDOWN, 1)
+            # Neither pays many cycles for a few bytes: 1% of the RAM is worth 4% of them, or 10% below the limit.
+            return max(ram, MIN_SHARE * self.whole_bytes) * excess**0.25, ram * slowdown**0.1, ram
 
         return self.best(score)
 
@@ -94,7 +96,7 @@ def _refusal(least: Plan, ram: int) -> str:
         for index, layer in layers
     ]
     return (
-        f"the model does not fit in {ram} bytes of RAM. The least that it fits in is {least.ram_bytes} bytes: "
-        f"an arena of {least.arena_bytes} and a stack of up to {least.stack_bytes}."
+        f"the model does not fit in {ram} bytes of RAM. The least that it fits in is {least.ram_bytes} "
+        f"bytes: an arena of {least.arena_bytes} and a stack of up to {least.stack_bytes}."
         + (" The peak is at:" + "".join(lines) if lines else "")
     )

@@ -1,5 +1,6 @@
 """Finds, for every size of arena, the fastest way to cut the layers into stages."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,35 +20,43 @@ class Route(NamedTuple):
 
 
 def best_routes(options: Options) -> list[Route]:
-    """The routes that no other beats in both peak and cycles: shortest paths, for many budgets at once."""
+    """The fastest route for each size of arena."""
     layers = len(options.flow.layers)
     edges = [option for start in range(layers) for option in options.starting_at(start)]
-    budgets = _budgets(edges, layers)
+    # A workspace needs one unbroken gap, which the stages before may not leave. So beside the routes
+    # that are best if packing wastes nothing come those that have room for it on either side.
+    tight, roomy = [edge.peak for edge in edges], [edge.peak + edge.workspace for edge in edges]
+    paths = dict.fromkeys(path for needs in (tight, roomy) for path in _shortest_paths(edges, needs, layers))
+    return [
+        Route(options, path, max((edge.peak for edge in path), default=0), sum(edge.cycles for edge in path))
+        for path in paths
+    ]
+
+
+def _shortest_paths(edges: list[Option], needs: list[int], layers: int) -> Iterator[tuple[Option, ...]]:
+    """For many budgets at once, the path of fewest cycles among the edges whose need is within it."""
+    budgets = _budgets(edges, needs, layers)
     cycles = np.full((layers + 1, len(budgets)), np.inf)
     cycles[0] = 0
     last_edge = np.zeros(cycles.shape, int)
-    for number, edge in enumerate(edges):
+    for number, (edge, need) in enumerate(zip(edges, needs, strict=True)):
         through = cycles[edge.start] + edge.cycles
-        is_better = (through < cycles[edge.stop]) & (budgets >= edge.peak)
+        is_better = (through < cycles[edge.stop]) & (budgets >= need)
         np.copyto(cycles[edge.stop], through, where=is_better)
         np.copyto(last_edge[edge.stop], number, where=is_better)
 
-    routes: list[Route] = []
-    for budget, total in enumerate(cycles[layers].tolist()):
-        if not routes or total < routes[-1].cycles:
-            stages, stop = [], layers
-            while stop:
-                stages.append(edges[last_edge[stop, budget]])
-                stop = stages[-1].start
-            peak = max((stage.peak for stage in stages), default=0)
-            routes.append(Route(options, tuple(stages[::-1]), peak, total))
-    return routes
+    for budget in np.flatnonzero(np.diff(cycles[layers], prepend=np.inf)):
+        path, stop = [], layers
+        while stop:
+            path.append(edges[last_edge[stop, budget]])
+            stop = path[-1].start
+        yield tuple(path[::-1])
 
 
-def _budgets(edges: list[Option], layers: int) -> np.ndarray:
-    """The peaks worth trying, from the least that any route has."""
+def _budgets(edges: list[Option], needs: list[int], layers: int) -> np.ndarray:
+    """The budgets worth trying, from the least that any path is within."""
     least = [0] + [2**62] * layers
-    for edge in edges:
-        least[edge.stop] = min(least[edge.stop], max(least[edge.start], edge.peak))
-    peaks = np.unique([least[layers], *(edge.peak for edge in edges if edge.peak > least[layers])])
-    return peaks[np.linspace(0, len(peaks) - 1, min(len(peaks), MOST_BUDGETS)).round().astype(int)]
+    for edge, need in zip(edges, needs, strict=True):
+        least[edge.stop] = min(least[edge.stop], max(least[edge.start], need))
+    budgets = np.unique([least[layers], *(need for need in needs if need > least[layers])])
+    return budgets[np.linspace(0, len(budgets) - 1, min(len(budgets), MOST_BUDGETS)).round().astype(int)]

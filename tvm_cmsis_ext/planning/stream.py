@@ -24,7 +24,9 @@ def stepped_rows(kernel: Kernel) -> int:
 
 
 def reach_of(kernel: Kernel, position: int) -> Reach | None:
-    return Reach() if kernel.folds_rows else kernel.layer.reach(position)
+    """None if every call needs the whole input, which a stride of 0 also says."""
+    reach = Reach() if kernel.folds_rows else kernel.layer.reach(position)
+    return reach if reach and reach.stride else None
 
 
 def stepping_kernels(kernels: Sequence[Kernel]) -> list[Kernel]:

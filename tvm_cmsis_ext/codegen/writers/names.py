@@ -7,8 +7,8 @@ from tvm_cmsis_ext.errors import Error
 LONGEST_NAME = 64
 # <name>.h is on the include path, where it would hide a header of the C library.
 _LIBRARY_HEADERS = """alloca assert complex ctype endian errno features fenv float inttypes limits locale
-    malloc math newlib pthread sched setjmp signal stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib
-    string strings threads time unistd wchar wctype arm_nnfunctions arm_nn_types"""
+    malloc math newlib pthread sched setjmp signal stdalign stdarg stdatomic stdbool stddef stdint stdio
+    stdlib string strings threads time unistd wchar wctype arm_nnfunctions arm_nn_types"""
 _CMAKE_TARGETS = "all clean help install preinstall edit_cache rebuild_cache debug optimized general"
 
 
