@@ -209,3 +209,10 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_it(tmp_path):
     assert b"Traceback" not in shown
     assert list(tmp_path.iterdir()) == []
     os.close(screen)
+
+
+@pytest.mark.relax
+def test_a_model_with_tile_can_be_checked_though_tflm_lacks_it(command):
+    net = Network()
+    Path("tile.tflite").write_bytes(net.build(net.conv(net.tile(net.input((1, 3, 2, 5)), (1, 2, 3, 1)), 4)))
+    assert command("run", "tile.tflite", "--cpu", "host", "--check", "--json")["check"]["passed"]

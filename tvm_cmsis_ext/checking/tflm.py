@@ -61,6 +61,8 @@ class _Interpreter:
     def __init__(self, model: bytes) -> None:
         try:
             from tflite_micro import runtime
+
+            from tvm_cmsis_ext.checking.tiles import without_tiles
         except ModuleNotFoundError:
             raise Error(
                 "checking a .tflite file needs TFLM's interpreter: pip install --pre tflite-micro"
@@ -68,13 +70,14 @@ class _Interpreter:
         self.graph = tflite.Model.GetRootAs(model).Subgraphs(0)
         try:
             self._runtime: Any = runtime.Interpreter.from_bytes(
-                model,
+                without_tiles(model),
                 arena_size=_ARENA_BYTES,
                 intrepreter_config=runtime.InterpreterConfig.kPreserveAllTensors,
             )
         except RuntimeError as error:
             raise Error(
-                f"TensorFlow Lite Micro cannot run this model, so it cannot be checked: {error}"
+                f"TensorFlow Lite Micro cannot run this model ({error}), so it cannot be checked. It needs "
+                "operators that it has, and a fixed batch size if the model computes shapes as it runs"
             ) from None
 
     def invoke(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
