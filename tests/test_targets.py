@@ -221,3 +221,10 @@ def test_accesses_up_to_each_edge_are_allowed():
 def test_the_sanitizers_are_on(run, message):
     with pytest.raises(TargetError, match=message):
         execute(handwritten("host", run), [SAMPLES], Toolchain(sanitize=True))
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m0", "host"])
+def test_the_chosen_compiler_and_level_build_the_model(cpu, clang):
+    run = "\n#if defined __clang__ && defined __OPTIMIZE_SIZE__\narena[16] = 42;\n#endif\n"
+    execution = execute(handwritten(cpu, run), [SAMPLES], Toolchain(clang, "s", float_abi="soft"))
+    assert execution.outputs[0][0, 0, 0] == 42

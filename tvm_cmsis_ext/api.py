@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     name: str  # the prefix of the C names
     kernels: str  # "generated" or "cmsis-nn"
     ram: int | str | None  # bytes, such as 65536, "64k" or "1M", or "min"
-    input_shapes: InputShapes  # for a file, by name or in order
+    input_shapes: InputShapes  # for a file, by name or by position
     params: Mapping[str, Any] | None  # for a module, the constants to bind
     remove_dead_filters: bool
     progress: Callable[[str], None]  # is told each stage as it starts

@@ -137,7 +137,7 @@ def _read(source: Source, graph: Graph, wanted: Sequence[int]) -> list[np.ndarra
 def _pick(arrays: Mapping[str, np.ndarray], graph: Graph, wanted: Sequence[int]) -> list[np.ndarray]:
     """By the model's own names first: those of Keras, such as input_1, look like positions."""
     if len(arrays) == len(wanted) == 1:
-        return [np.asarray(*arrays.values())]
+        return [np.asarray(array) for array in arrays.values()]
     namings = [[f"{stem}_{index}" for index in wanted] for stem in ("input", "arr")]
     if graph.input_labels:
         namings.insert(0, [graph.input_labels[index] for index in wanted])

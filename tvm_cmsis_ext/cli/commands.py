@@ -54,11 +54,8 @@ def run(arguments: Namespace, progress: Progress) -> Outcome:
 
 
 def _model_options(arguments: Namespace, progress: Progress) -> api.Options:
-    named = {name: shape for name, shape in arguments.input_shape if name}
-    in_order = [shape for name, shape in arguments.input_shape if not name]
-    if named and in_order:
-        raise UsageError("give every --input-shape a name, or none")
-    return {"input_shapes": named or in_order or None, "progress": progress}
+    shapes = {name or position: shape for position, (name, shape) in enumerate(arguments.input_shape)}
+    return {"input_shapes": shapes or None, "progress": progress}
 
 
 def _options(arguments: Namespace, progress: Progress) -> api.Options:

@@ -141,6 +141,8 @@ def _totals(summary: Summary) -> list[str]:
             "RAM    {ram_bytes:,} bytes: arena {arena_bytes:,}, " + static + stack,
             "Flash  {flash_bytes:,} bytes, of which {constant_bytes:,} are constants",
         ]
+    elif "target" in summary:
+        lines.insert(0, "Time   not estimated on the host: choose a Cortex-M with --cpu")
     return [line.format(**summary) for line in lines]
 
 

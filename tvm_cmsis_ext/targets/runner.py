@@ -8,6 +8,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.errors import TargetError
+from tvm_cmsis_ext.layers import Fallback
 from tvm_cmsis_ext.samples import from_raw, to_raw
 from tvm_cmsis_ext.targets import elf
 from tvm_cmsis_ext.targets.executable import Executable, built
@@ -28,6 +29,8 @@ _FAULT_CAUSES = {  # by bit of the Configurable Fault Status Register
     24: "an unaligned access",
 }
 _SLOWEST_CYCLES_A_SECOND = 1e6  # far below QEMU's speed on a busy machine
+_FALLBACK_SECONDS = 600
+_LONGEST_WAIT = 7 * 24 * 3600  # the system takes no timeout of a month
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,18 @@ def run_samples(
     program, samples = executable.program, len(inputs[0]) if inputs else 1
     data = to_raw(inputs, program.graph.inputs)
     (executable.folder / "in.bin").write_bytes(samples.to_bytes(4, "little") + data)
-    cycles = samples * sum(entry.kernel.cycles(entry.layer.output.rows) for entry in program.schedule)
-    _launch(executable, plugin, timeout or 60 + cycles / _SLOWEST_CYCLES_A_SECOND)
+    _launch(executable, plugin, timeout or _patience(program, samples))
     written = (executable.folder / "out.bin").read_bytes()
     stack_bytes = int.from_bytes(written[-4:], "little") if executable.board else None
     return Execution(from_raw(written[:-4], program.graph.outputs), stack_bytes)
+
+
+def _patience(program: Program, samples: int) -> float:
+    """The seconds after which a run counts as a hang. What TVM's loops cost is not known beforehand."""
+    cycles = sum(entry.kernel.cycles(entry.layer.output.rows) for entry in program.schedule)
+    has_fallback = any(isinstance(entry.layer, Fallback) for entry in program.schedule)
+    each = cycles / _SLOWEST_CYCLES_A_SECOND + _FALLBACK_SECONDS * has_fallback
+    return min(60 + samples * each, _LONGEST_WAIT)
 
 
 def _launch(executable: Executable, plugin: str | None, timeout: float) -> None:

@@ -1,5 +1,6 @@
 """How generated code is compiled and linked."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +18,7 @@ _CORES_WITHOUT_FPU = ("cortex-m0", "cortex-m0plus", "cortex-m3")
 
 @dataclass(frozen=True)
 class Toolchain:
-    compiler: str = "gcc"  # gcc, or the command of a clang, such as clang-19
+    compiler: str = "gcc"  # the target's usual gcc, or the command of a clang or of another gcc
     optimization: str = "2"  # what follows -O
     float_abi: str | None = None  # by default hard, if the core has an FPU
     flags: tuple[str, ...] = ()  # for the model's sources only
@@ -35,11 +36,11 @@ class Toolchain:
 
     def compile_command(self, cpu: Cpu) -> list[str]:
         """Compiles the model's sources."""
-        if self.compiler == "gcc" or cpu.isa is Isa.HOST:
+        if cpu.isa is Isa.HOST or not self._is_clang:
             command = self.link_command(cpu)
         else:
             target = ["--target=arm-none-eabi", f"-isystem{_newlib_headers()}", "-fshort-enums"]
-            command = [self.compiler, *target, *self._machine_flags(cpu)]
+            command = [self._command(ARM_GCC), *target, *self._machine_flags(cpu)]
         sections = ["-ffunction-sections", "-fdata-sections"]
         return [*command, f"-O{self.optimization}", *sections, *self.include_flags, *self.flags]
 
@@ -47,8 +48,8 @@ class Toolchain:
         """Compiles the harness, and links. For Arm that is always gcc, which brings the C library."""
         if cpu.isa is not Isa.HOST:
             _newlib_headers()
-            return [ARM_GCC, *self._machine_flags(cpu)]
-        return ["cc" if self.compiler == "gcc" else self.compiler, *(SANITIZERS if self.sanitize else ())]
+            return [ARM_GCC if self._is_clang else self._command(ARM_GCC), *self._machine_flags(cpu)]
+        return [self._command("cc"), *(SANITIZERS if self.sanitize else ())]
 
     @property
     def include_flags(self) -> list[str]:
@@ -57,6 +58,15 @@ class Toolchain:
     @property
     def library_flags(self) -> list[str]:
         return [*(str(Path(library).resolve()) for library in self.libraries), "-lm"]
+
+    @property
+    def _is_clang(self) -> bool:
+        return "clang" in Path(self.compiler).name
+
+    def _command(self, usual_gcc: str) -> str:
+        if self.compiler == "gcc":
+            return usual_gcc
+        return os.path.abspath(self.compiler) if os.sep in self.compiler else self.compiler
 
     def _machine_flags(self, cpu: Cpu) -> list[str]:
         # An M85 has the instructions of an M55, and gcc knows its name only from version 13.
