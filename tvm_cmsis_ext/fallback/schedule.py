@@ -13,7 +13,7 @@ def schedule_for_small_memory(schedule: Any, root: Any) -> None:
     kept = [block for block in blocks[:-1] if not _attempt(schedule.compute_inline, block)] + blocks[-1:]
     sums = [block for block in kept if _REDUCTION in _kinds(schedule, block)]
     if sums and sums[-1] is kept[-1]:
-        kept.append(schedule.cache_write(kept[-1], 0, "local"))
+        kept.append(schedule.cache_write(kept[-1], 0, "global"))
     if sums and sums[-1] is kept[-2] and _size(schedule, sums[-1]) == _size(schedule, kept[-1]):
         if loops := schedule.get_loops(kept[-1]):
             _attempt(schedule.compute_at, sums[-1], loops[-1], True)

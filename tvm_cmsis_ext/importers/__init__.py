@@ -23,4 +23,10 @@ def load(path: str | PathLike[str], input_shapes: InputShapes = None) -> "IRModu
     importers, other = (_RELAY_IMPORTERS, "Relax") if frontend.has_relay() else (_RELAX_IMPORTERS, "Relay")
     if name not in importers:
         raise ModelError(f"a {name} model needs the environment with {other}; docs/migration.md sets up both")
-    return import_module(f"{__name__}.{importers[name]}").load(Path(path), input_shapes)
+    try:
+        importer = import_module(f"{__name__}.{importers[name]}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("onnx", "nnef"):
+            raise
+        raise ModelError(f"{name} needs an extra: pip install 'tvm-cmsis-ext[{error.name}]'") from None
+    return importer.load(Path(path), input_shapes)

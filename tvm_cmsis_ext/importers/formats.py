@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.limits import MAX_FILE_BYTES, check_count
+from tvm_cmsis_ext.importers import limits
 
 _SUFFIXES = {
     "TFLite": (".tflite", ".lite"),
@@ -45,7 +45,7 @@ def format_of(path: Path) -> str:
 
 def _start_of(path: Path) -> bytes:
     try:
-        check_count("bytes", path.stat().st_size, MAX_FILE_BYTES)
+        limits.check_count("bytes", path.stat().st_size, limits.MAX_FILE_BYTES)
         with path.open("rb") as file:
             start = file.read(64)
     except OSError as error:

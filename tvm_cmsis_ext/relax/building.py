@@ -12,9 +12,10 @@ def build_module(
     parameters: Sequence[relax.Var],
     emit: Callable[[relax.BlockBuilder], Sequence[relax.Expr]],
     interface: Interface | None = None,
+    builder: relax.BlockBuilder | None = None,
 ) -> tvm.IRModule:
     """A module whose `main` is one dataflow block. `emit` fills the block, and returns the outputs."""
-    builder, failure = relax.BlockBuilder(), None
+    builder, failure = builder or relax.BlockBuilder(), None
     with builder.function("main", list(parameters), attrs=interface and interface.as_attributes()):
         with builder.dataflow():
             try:

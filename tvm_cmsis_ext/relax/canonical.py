@@ -27,7 +27,7 @@ from tvm_cmsis_ext.relax.expressions import (
     shape_of,
     variables_in,
 )
-from tvm_cmsis_ext.relax.match import clip_bounds, code_bounds
+from tvm_cmsis_ext.relax.match import clip_bounds
 
 # Operators that commute with a dequantize of their one tensor.
 _SELECTIONS = {*folding.MOVES, "flip", "broadcast_to", "max", "nn.max_pool2d"}
@@ -38,9 +38,25 @@ def canonicalize(mod: tvm.IRModule) -> tvm.IRModule:
     if not all(isinstance(block, relax.DataflowBlock) for block in blocks):
         mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
     mod = mod.clone()
-    main = relax.analysis.remove_all_unused(_Canonicalizer(mod).visit_expr(mod["main"]))
+    main = _without_unused(_Canonicalizer(mod).visit_expr(mod["main"]))
     mod["main"] = _with_edges_cast(main)
     return mod
+
+
+def _without_unused(main: relax.Function) -> relax.Function:
+    """As TVM's remove_all_unused, whose time is quadratic in the number of bindings."""
+    blocks = []
+    for block in main.body.blocks:
+        live: set[relax.Var] = set()
+        kept = []
+        for binding in reversed(block.bindings):
+            is_private = isinstance(binding, relax.VarBinding) and isinstance(binding.var, relax.DataflowVar)
+            if binding.var in live or not is_private:
+                kept.append(binding)
+                live.update(relax.analysis.free_vars(binding.value))
+        blocks.append(type(block)(kept[::-1]))
+    body = relax.BlockBuilder().normalize(relax.SeqExpr(blocks, main.body.body))
+    return relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
 
 
 def _with_edges_cast(main: relax.Function) -> relax.Function:
@@ -113,13 +129,18 @@ class _Canonicalizer(relax.PyExprMutator):
             return self.quantized(call)
         if name == "take":
             return self.gathered(call)
+        if name == "nn.prelu" and operator_of(call.args[0]) == operator_of(call.args[1]) == "dequantize":
+            source, slopes = call.args
+            trailing = len(shape_of(source.args[0])) - 1 - call.attrs.axis % len(shape_of(source.args[0]))
+            shape = (*shape_of(slopes.args[0]), *[1] * trailing)
+            return qdq.prelu(source, self.simplified(relax.op.reshape(slopes, shape)))
         if call.args and operator_of(call.args[0]) == "dequantize":
             moved = _moving_codes(call)
             return call if moved is None else moved
         return call
 
     def quantized(self, call: relax.Call) -> relax.Expr:
-        """Moves a quantize up through a clip or a concatenation of codes, and drops one that undoes."""
+        """Moves a quantize up through what only selects codes, and drops one that undoes a dequantize."""
         target, dtype = _quantization(call), str(call.attrs.out_dtype)
         real = self.value_of(call.args[0])
         if target is None:
@@ -136,10 +157,14 @@ class _Canonicalizer(relax.PyExprMutator):
             source = self.builder_.normalize(real.args[0])
             return source if dtype_of(source) == dtype else call
         if name == "clip" and is_dequantized(real.args[0]):
-            return relax.op.clip(codes(real.args[0]), *code_bounds(*clip_bounds(real), target, dtype))
-        if name == "concat" and isinstance(parts := real.args[0], relax.Tuple):
-            if all(is_dequantized(part) or is_constant(part) for part in parts.fields):
-                return relax.op.concat([codes(part) for part in parts.fields], real.attrs.axis)
+            return relax.op.clip(
+                codes(real.args[0]), *matching.code_bounds(*clip_bounds(real), target, dtype)
+            )
+        if name in ("minimum", "maximum") and all(map(is_dequantized, real.args)):
+            return _with_operands(real, [codes(part) for part in real.args])
+        is_join = name == "concat" and isinstance(real.args[0], relax.Tuple)
+        if is_join and all(is_dequantized(part) or is_constant(part) for part in real.args[0].fields):
+            return relax.op.concat([codes(part) for part in real.args[0].fields], real.attrs.axis)
         return call
 
     def gathered(self, call: relax.Call) -> relax.Expr:

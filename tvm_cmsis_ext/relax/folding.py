@@ -29,7 +29,8 @@ def evaluate(expr: relax.Expr, lookup: Lookup = lambda variable: None) -> np.nda
         if (array := evaluate(tensor, lookup)) is None:
             return None
         arrays.append(array)
-    values = _OPERATORS[name](expr, *arrays)
+    with np.errstate(all="ignore"):
+        values = _OPERATORS[name](expr, *arrays)
     return None if values is None else np.asarray(values)
 
 

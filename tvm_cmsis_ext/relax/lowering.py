@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.layers import Graph, Layer, Quantize, Tensor
+from tvm_cmsis_ext.layers import Graph, Layer, Quantize, ResizeBilinear, Tensor
 from tvm_cmsis_ext.matching.ports import Interface, with_known_quantization
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, has_fixed_shape, is_constant, operator_of
 from tvm_cmsis_ext.relax.fallback import compile_group
@@ -95,6 +95,8 @@ class _Lowering:
         layer = read(Match(root, bindings, lambda expr: self._value(expr, values)))
         if isinstance(layer, Quantize):
             layer = replace(layer, ties_to_even=self.interface.ties_to_even)
+        if isinstance(layer, ResizeBilinear):
+            layer = replace(layer, exact_places=not self.interface.bit_exact)
         self.layers.append(replace(layer, label=attribute(function, LABEL)))
         return values[root]
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from tvm import relax
 
 from tvm_cmsis_ext import matching
@@ -51,13 +50,14 @@ class Match:
         return call
 
     def operand(self, expr: relax.Expr) -> Tensor:
-        """The tensor behind `expr`, with the quantization of the dequantize that reads it, if one does."""
+        """The tensor that the match reads to get `expr`, with the quantization of a dequantize on the way."""
         call = self.value_of(expr)
-        if operator_of(call) == "astype":
-            return self.operand(call.args[0])
-        if operator_of(call) != "dequantize":
+        if not operator_of(call):
             return self.tensor(expr)
-        return replace(self.tensor(call.args[0]), quantization=_quantization(call))
+        source = self.operand(call.args[0])
+        return (
+            replace(source, quantization=_quantization(call)) if operator_of(call) == "dequantize" else source
+        )
 
     @cached_property
     def output(self) -> Tensor:
@@ -78,7 +78,9 @@ class Match:
             if operator_of(call) not in CLIPS:
                 continue
             if output.quantization and "float" in dtype_of(call):
-                allowed = allowed.then(code_bounds(*clip_bounds(call), output.quantization, output.dtype))
+                allowed = allowed.then(
+                    matching.code_bounds(*clip_bounds(call), output.quantization, output.dtype)
+                )
             else:
                 allowed = allowed.then(matching.clip_codes(output.dtype, *clip_bounds(call)))
         return allowed
@@ -105,14 +107,6 @@ def clip_bounds(call: relax.Call) -> tuple[float, float]:
     if operator_of(call) == "clip":
         return float(call.args[1].value), float(call.args[2].value)
     return 0.0, math.inf
-
-
-def code_bounds(low: float, high: float, quantization: Quantization, dtype: str) -> Interval:
-    """The codes that a clip of real values allows, rounded as TFLM rounds a fused activation's."""
-    limits = Interval.of_type(dtype)
-    reach = (limits.high - limits.low + 1) * quantization.scale  # keeps an infinite bound finite
-    first, last = (limits.clamp(quantization.code(np.clip(bound, -reach, reach))) for bound in (low, high))
-    return Interval(first, max(first, last))
 
 
 def _quantization(call: relax.Call) -> Quantization:

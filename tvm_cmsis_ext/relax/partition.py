@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 from tvm.relax.transform import FusionPattern, PatternCheckContext
 
@@ -23,8 +24,10 @@ def pattern_table() -> list[FusionPattern]:
 
 
 def partition_for_cmsisnn(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> tvm.IRModule:
-    """Makes each supported layer a composite function, and merges neighbours into regions for our compiler."""
-    return mod if is_partitioned(mod) else relax.transform.MergeCompositeFunctions()(fuse_layers(mod, params))
+    """Makes each supported layer a composite function, and merges neighbours into regions."""
+    if is_partitioned(mod):
+        return mod
+    return _with_numbered_regions(relax.transform.MergeCompositeFunctions()(fuse_layers(mod, params)))
 
 
 def fuse_layers(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> tvm.IRModule:
@@ -41,7 +44,28 @@ def fuse_layers(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> t
 
 
 def is_partitioned(mod: tvm.IRModule) -> bool:
-    return any(attribute(function, "Codegen") == COMPILER for _, function in mod.functions_items())
+    return any(_is_region(function) for _, function in mod.functions_items())
+
+
+def _is_region(function: tvm.ir.BaseFunc) -> bool:
+    return attribute(function, "Codegen") == COMPILER
+
+
+def _with_numbered_regions(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM's own name for a region, which becomes a C symbol, lists every operator in it."""
+    callees = (value.op for value in bindings_of(mod["main"]).values() if isinstance(value, relax.Call))
+    regions = [
+        callee for callee in callees if isinstance(callee, relax.GlobalVar) and _is_region(mod[callee])
+    ]
+    builder, renamed = relax.BlockBuilder(mod), {}
+    for number, region in enumerate(dict.fromkeys(regions)):
+        name = f"{COMPILER}_region_{number}"
+        renamed[region] = builder.add_func(mod[region].with_attr("global_symbol", name), name)
+    mod = builder.get()
+    mod["main"] = tvm_ffi.structural_map(mod["main"], (relax.GlobalVar, lambda old: renamed.get(old, old)))
+    for region in renamed:
+        del mod[region]
+    return mod
 
 
 def _with_check(pattern: Pattern) -> FusionPattern:

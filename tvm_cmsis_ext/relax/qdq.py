@@ -44,7 +44,8 @@ def weights(codes: np.ndarray, scales: ArrayLike, zero_points: ArrayLike = 0, ax
 
 def bias(codes: np.ndarray, input_scale: float, weight_scales: ArrayLike) -> relax.Expr:
     """A bias in units of the layer's sums. An int64 one is cast and scaled, since dequantize refuses it."""
-    scales = np.float32(input_scale) * np.asarray(weight_scales, np.float32)
+    with np.errstate(all="ignore"):  # the layer's rules refuse such scales
+        scales = np.float32(input_scale) * np.asarray(weight_scales, np.float32)
     if codes.dtype == np.int64:
         return relax.op.multiply(relax.op.astype(constant(codes), "float32"), constant(scales))
     return weights(codes, scales)

@@ -120,8 +120,8 @@ class ModelWriter:
         return outputs[0]
 
     def build(self, *outputs: Value) -> bytes:
-        """The .tflite file."""
-        self.graph.outputs = [value.index for value in outputs]
+        """The .tflite file. Without `outputs`, it has those of the last build."""
+        self.graph.outputs = [value.index for value in outputs] or self.graph.outputs
         builder = flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())

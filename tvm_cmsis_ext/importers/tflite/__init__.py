@@ -1,1 +1,4 @@
-"""The TFLite importer. `model` and `support` need no TVM, and serve Relay too; the rest writes Relax."""
+"""The TFLite importer.
+
+`model`, `support`, `dilation` and `reading` need no TVM, and serve Relay too. The rest writes Relax.
+"""

@@ -5,10 +5,11 @@ from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, TensorInfo
-from tvm_cmsis_ext.importers.tflite.node import Node, activation_bounds, window_of
+from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.reading import activation_bounds, window_of
+from tvm_cmsis_ext.matching import code_bounds
 from tvm_cmsis_ext.relax import folding, qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant
-from tvm_cmsis_ext.relax.match import code_bounds
 
 
 def pool(node: Node) -> relax.Expr:
@@ -68,6 +69,10 @@ def arg_extreme(node: Node) -> relax.Expr:
     search = relax.op.argmax if node.operator.name == "ARG_MAX" else relax.op.argmin
     (axis,) = node.integers(1)
     return relax.op.astype(search(node.input(), axis), node.output.dtype)
+
+
+def cast(node: Node) -> relax.Expr:
+    return relax.op.astype(node.input(), node.output.dtype)
 
 
 def quantize(node: Node) -> relax.Expr:

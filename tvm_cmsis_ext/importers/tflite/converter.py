@@ -1,6 +1,5 @@
 """TVM's TFLite converter, extended to quantized operators and to the files that people really export."""
 
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,12 @@ from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter, TensorWrapper
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.importers.tflite import arithmetic, movement, support, weighted
 from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution, with_dilations
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.node import Node, real_values
+from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
 from tvm_cmsis_ext.relax import folding, qdq
 from tvm_cmsis_ext.relax.building import build_module, emit_labelled
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, is_constant, shape_of
@@ -38,6 +37,7 @@ OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
     "REDUCE_MIN": arithmetic.reduce_extreme,
     "ARG_MAX": arithmetic.arg_extreme,
     "ARG_MIN": arithmetic.arg_extreme,
+    "CAST": arithmetic.cast,
     "QUANTIZE": arithmetic.quantize,
     "DEQUANTIZE": arithmetic.dequantize,
     "SHAPE": movement.shape,
@@ -90,21 +90,14 @@ class _Converter(OperatorConverter):
         super().__init__(model.table, model.table.Subgraphs(0), ExprTable(), builder)
         self.file = model
         self.values: dict[TensorInfo, relax.Expr] = dict(zip(model.inputs, parameters, strict=True))
-        self.has_fixed_shapes = not any(None in tensor.signature for tensor in model.inputs)
         self.on_reals = False
 
     def convert_graph(self) -> list[relax.Expr]:
         for operator in with_dilations(self.file):
-            try:
+            with blaming(operator):
                 is_foldable = all(is_constant(self._expression(each)) for each in operator.inputs if each)
                 for tensor, expr in zip(operator.outputs, self._converted(operator), strict=True):
                     self._bind(tensor, expr, is_foldable)
-            except (
-                Exception
-            ) as error:  # TVM raises every kind, and for a malformed file any is the file's fault
-                label = operator.outputs[0].label if operator.outputs else ""
-                cause = (str(error).strip() or "it is malformed").splitlines()[0]
-                raise ModelError(f"{operator.name} {label!r} cannot be compiled: {cause}") from error
         return [self._expression(tensor) for tensor in self.file.outputs]
 
     def _converted(self, operator: OperatorInfo) -> list[relax.Expr]:
@@ -122,15 +115,9 @@ class _Converter(OperatorConverter):
         if tensor in self.values or (tensor.data is not None and tensor.data.size):
             raise ModelError("its output already has a value")
         expr = self.bb.normalize(expr)
-        shape = shape_of(expr)
-        limits.check_shape(tensor.label, shape)
-        is_stale = not self.has_fixed_shapes or None in tensor.signature or not tensor.shape
-        is_view = len(shape) != len(tensor.shape) and math.prod(shape) == math.prod(tensor.shape)
-        if dtype_of(expr) != tensor.dtype or not (is_stale or is_view or shape == tensor.shape):
-            stored = f"{tensor.dtype} of shape {tensor.shape}"
-            raise ModelError(f"its inputs give {dtype_of(expr)} of shape {shape}, but its output is {stored}")
-        if is_view and not is_stale:
-            expr = relax.op.reshape(expr, tensor.shape)
+        shape = checked_shape(self.file, tensor, dtype_of(expr), shape_of(expr))
+        if shape != shape_of(expr):
+            expr = relax.op.reshape(expr, shape)
         folded = folding.evaluate(expr, self.bb.lookup_binding) if is_foldable else array_of(expr)
         self.values[tensor] = (
             emit_labelled(self.bb, expr, tensor.label) if folded is None else constant(folded)

@@ -1,4 +1,4 @@
-"""Finds the dilated convolutions that TensorFlow spells as SPACE_TO_BATCH_ND, convolution, BATCH_TO_SPACE_ND."""
+"""Finds dilated convolutions that are spelled SPACE_TO_BATCH_ND, convolution, BATCH_TO_SPACE_ND."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -101,7 +101,7 @@ def _read_model(table: tflite.Model, contents: bytes) -> Model:
         raise ModelError("the TFLite file holds no graph")
     graph = table.Subgraphs(0)
     if 4 * max(graph.OperatorsLength(), graph.TensorsLength()) > len(contents):
-        raise ValueError
+        raise ValueError("a list is longer than the file")
     limits.check_count("operators", graph.OperatorsLength(), limits.MAX_OPERATORS)
     limits.check_count("tensors", graph.TensorsLength(), limits.MAX_TENSORS)
     tensors = tuple(_read_tensor(i, graph.Tensors(i), table, contents) for i in range(graph.TensorsLength()))
@@ -115,7 +115,7 @@ def _read_model(table: tflite.Model, contents: bytes) -> Model:
 
 
 def _read_tensor(index: int, table: tflite.Tensor, model: tflite.Model, contents: bytes) -> TensorInfo:
-    label = (table.Name() or b"").decode(errors="replace")
+    label = _text(table.Name())
     shape = tuple(_vector(table.ShapeAsNumpy()).tolist())
     limits.check_shape(label, shape)
     signature = _vector(table.ShapeSignatureAsNumpy()).tolist()
@@ -172,7 +172,7 @@ def _read_operator(
     is_custom = number == tflite.BuiltinOperator.CUSTOM
     name = tflite.BUILTIN_OPCODE2NAME.get(number, f"builtin operator {number}")
     if is_custom:
-        name = repr((code.CustomCode() or b"").decode(errors="replace"))
+        name = repr(_text(code.CustomCode()))
     indices = _vector(table.InputsAsNumpy()).tolist()
     inputs = tuple(None if index == -1 else _listed(tensors, np.array([index]))[0] for index in indices)
     return OperatorInfo(name, is_custom, inputs, _listed(tensors, table.OutputsAsNumpy()), table)
@@ -182,6 +182,12 @@ def _listed(tensors: Sequence[TensorInfo], indices: np.ndarray | int) -> tuple[T
     if np.any(_vector(indices) < 0):
         raise IndexError
     return tuple(tensors[index] for index in _vector(indices).tolist())
+
+
+def _text(stored: bytes | None) -> str:
+    if b"\0" in (stored or b""):
+        raise ValueError("a string runs past its terminator")
+    return (stored or b"").decode(errors="replace")
 
 
 def _vector(values: np.ndarray | int) -> np.ndarray:

@@ -3,17 +3,18 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.arithmetic import requantized
-from tvm_cmsis_ext.importers.tflite.node import Node, activation_bounds
+from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.reading import activation_bounds, slice_bounds, slice_index
+from tvm_cmsis_ext.matching import RESIZE_MODES, code_bounds
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant
-from tvm_cmsis_ext.relax.match import code_bounds
-from tvm_cmsis_ext.relax.patterns.movement import RESIZE_MODES
 
 
 def shape(node: Node) -> relax.Expr:
@@ -30,13 +31,13 @@ def reshape(node: Node) -> relax.Expr:
         lengths = node.integers(1)
     else:
         lengths = options.NewShapeAsNumpy().tolist() if options.NewShapeLength() else list(node.output.shape)
-    return relax.op.reshape(node.input(), _outline(node).reshape([] if lengths == [0] else lengths).shape)
+    return relax.op.reshape(node.input(), node.outline().reshape([] if lengths == [0] else lengths).shape)
 
 
 def squeeze(node: Node) -> relax.Expr:
     options = node.operator.options("SqueezeOptions")
     axes = tuple(options.SqueezeDimsAsNumpy()) if options.SqueezeDimsLength() else None
-    return relax.op.reshape(node.input(), _outline(node).squeeze(axes).shape)
+    return relax.op.reshape(node.input(), node.outline().squeeze(axes).shape)
 
 
 def expand_dims(node: Node) -> relax.Expr:
@@ -44,19 +45,7 @@ def expand_dims(node: Node) -> relax.Expr:
 
 
 def strided_slice(node: Node) -> relax.Expr:
-    options = node.operator.options("StridedSliceOptions")
-    index: list[object] = []
-    for position, (start, stop, step) in enumerate(zip(*map(node.integers, (1, 2, 3)), strict=True)):
-        bit = 1 << position
-        first = None if options.BeginMask() & bit else start
-        last = None if options.EndMask() & bit else stop + (start if options.Offset() else 0)
-        if options.EllipsisMask() & bit:
-            index.append(...)
-        elif options.NewAxisMask() & bit:
-            index.append(None)
-        else:
-            index.append(first or 0 if options.ShrinkAxisMask() & bit else slice(first, last, step))
-    return _indexed(node, index)
+    return _indexed(node, slice_index(node))
 
 
 def plain_slice(node: Node) -> relax.Expr:
@@ -131,6 +120,7 @@ def mirror_pad(node: Node) -> relax.Expr:
 
 
 def space_to_batch(node: Node) -> relax.Expr:
+    """Pads with the zero point, as the specification says. TFLM pads with uninitialised memory."""
     block, widths = node.integers(1), node.array(2).reshape(-1, 2)
     batch, *lengths = node.shape()
     spatial, rest = np.add(lengths[: len(block)], widths.sum(axis=1)).tolist(), lengths[len(block) :]
@@ -181,26 +171,13 @@ def resize(node: Node) -> relax.Expr:
     return qdq.quantize(real, quantization, node.output.dtype)
 
 
-def _outline(node: Node) -> np.ndarray:
-    """An array of the input's shape that takes no memory, so that numpy can work out the output's."""
-    return np.broadcast_to(np.False_, node.shape())
-
-
-def _indexed(node: Node, index: Sequence[object]) -> relax.Expr:
+def _indexed(node: Node, index: Sequence[Any]) -> relax.Expr:
     """The input, indexed as numpy would."""
-    result = _outline(node)[tuple(index)].shape  # type: ignore[index]
-    cuts = [part for part in index if part is not None]
-    if ... in cuts:
-        at = cuts.index(...)
-        cuts[at : at + 1] = [slice(None)] * (len(node.shape()) - len(cuts) + 1)
-    kept = [range(length)[cut] for length, cut in zip(node.shape(), cuts, strict=False)]  # type: ignore[call-overload]
-    kept = [range(part, part + 1) if isinstance(part, int) else part for part in kept]
-    starts, steps = [part.start for part in kept], [part.step for part in kept]
-    stops = [part.stop if part.stop >= 0 else -1 - max(node.shape()) for part in kept]
-    sliced = relax.op.strided_slice(node.input(), list(range(len(kept))), starts, stops, steps)
-    return (
-        sliced if len(result) == len(node.shape()) and None not in index else relax.op.reshape(sliced, result)
-    )
+    result = node.outline()[tuple(index)].shape
+    starts, stops, steps = slice_bounds(node.shape(), index)
+    sliced = relax.op.strided_slice(node.input(), list(range(len(starts))), starts, stops, steps)
+    keeps_axes = len(result) == len(node.shape()) and None not in index
+    return sliced if keeps_axes else relax.op.reshape(sliced, result)
 
 
 def _padded(node: Node, widths: np.ndarray, value: float | None = None) -> relax.Expr:

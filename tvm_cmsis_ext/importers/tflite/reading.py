@@ -81,7 +81,9 @@ def activation_bounds(function: int) -> tuple[float, float]:
     return _ACTIVATIONS[function]
 
 
-def window_of(options: Any, size: Sequence[int], kernel: Sequence[int], dilation: Sequence[int] = (1, 1)) -> Window:
+def window_of(
+    options: Any, size: Sequence[int], kernel: Sequence[int], dilation: Sequence[int] = (1, 1)
+) -> Window:
     """The window of a convolution's or a pool's options over a (height, width) input."""
     modes = {tflite.Padding.SAME: "SAME", tflite.Padding.VALID: "VALID"}
     padding = modes.get(options.Padding(), str(options.Padding()))
@@ -149,7 +151,9 @@ def bias_codes(node: Reading, options: Any, channels: int, position: int) -> np.
         return np.zeros(channels, np.int64 if is_wide else np.int32)
     stored = node.array(position).ravel()
     if stored.dtype.kind != "i" or stored.size != channels:
-        raise ModelError(f"it has {channels} filters, but a {stored.dtype} bias of shape {node.shape(position)}")
+        raise ModelError(
+            f"it has {channels} filters, but a {stored.dtype} bias of shape {node.shape(position)}"
+        )
     return stored.astype(np.int64) if always_wide else stored
 
 

@@ -1,8 +1,6 @@
 """Which TFLite operators compile, and the one message that lists those that do not."""
 
-from collections import defaultdict
-
-from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.refusal import refuse
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, NUMERIC_TYPES, Model, OperatorInfo
 
 
@@ -19,10 +17,10 @@ ON_REALS = WEIGHTED | _names("""
 
 # Computed on the codes themselves, or with conversions of their own.
 ON_CODES = _names("""
-    QUANTIZE DEQUANTIZE AVERAGE_POOL_2D MAX_POOL_2D RELU6 MINIMUM MAXIMUM REDUCE_MAX REDUCE_MIN ARG_MAX ARG_MIN
+    QUANTIZE DEQUANTIZE AVERAGE_POOL_2D MAX_POOL_2D RELU6 MINIMUM MAXIMUM REDUCE_MAX REDUCE_MIN
     RESHAPE SQUEEZE EXPAND_DIMS SHAPE TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT_V CONCATENATION PACK UNPACK
     TILE BROADCAST_TO GATHER REVERSE_V2 PAD PADV2 MIRROR_PAD DEPTH_TO_SPACE SPACE_TO_DEPTH
-    SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND RESIZE_NEAREST_NEIGHBOR RESIZE_BILINEAR
+    SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND RESIZE_NEAREST_NEIGHBOR RESIZE_BILINEAR ARG_MAX ARG_MIN
 """)
 
 # Left to TVM, which is exact only for tensors that are not quantized.
@@ -39,13 +37,7 @@ _FULL_INTEGER = "convert it again with a representative dataset, for full intege
 
 def check(model: Model) -> None:
     """Refuses a model in one message that lists every operator that cannot be compiled, and what to do."""
-    refused: dict[str, dict[str, None]] = defaultdict(dict)
-    for operator in model.operators:
-        if advice := _refusal(operator):
-            refused[advice][operator.name] = None
-    if refused:
-        lines = "".join(f"\n  {', '.join(names)}: {advice}." for advice, names in refused.items())
-        raise ModelError(f"the model has operators that cannot be compiled:{lines}")
+    refuse((operator.name, _refusal(operator)) for operator in model.operators)
 
 
 def _refusal(operator: OperatorInfo) -> str | None:
@@ -75,5 +67,5 @@ def _refusal(operator: OperatorInfo) -> str | None:
     if name in ON_REALS and any(tensor.dtype == "uint8" for tensor in codes):
         return f"uint8 arithmetic, from TensorFlow 1, is not supported; {_FULL_INTEGER} to int8"
     if codes and name in UNQUANTIZED:
-        return "there is no exact integer kernel; replace it, or keep it in float (the quantizer's denylisted_ops)"
+        return "there is no exact integer kernel; replace it, or have the quantizer keep it in float"
     return None

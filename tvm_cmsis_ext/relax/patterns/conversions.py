@@ -4,6 +4,7 @@ A quantize or dequantize is a layer of its own at the module's edge, or where a 
 (`qdq.to_float`). Any other belongs to the float operator beside it, and stays in TVM with that.
 """
 
+import numpy as np
 from tvm.relax.dpl import is_const
 
 from tvm_cmsis_ext import layers
@@ -38,5 +39,6 @@ def lookup(match: Match) -> Layer:
     indices, lowest = match.call("subtract").args
     table, source = array_of(match.call("take").args[0]), match.operand(indices)
     is_index = dtype_of(indices) in ("int32", "int64") and source.dtype in ("int8", "uint8")
-    Requirement.FORMULA.check(is_index and match.scalar(lowest) == source.limits.low, "others")
+    is_whole = is_index and match.scalar(lowest) == source.limits.low and np.shape(table) == (256,)
+    Requirement.FORMULA.check(is_whole, "others")
     return match.layer(layers.Lookup, indices, table=table)

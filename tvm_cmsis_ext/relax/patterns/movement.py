@@ -5,24 +5,14 @@ from dataclasses import replace
 import numpy as np
 from tvm import relax
 
-from tvm_cmsis_ext import layers
+from tvm_cmsis_ext import layers, matching
 from tvm_cmsis_ext.layers import Interval, Layer
 from tvm_cmsis_ext.matching import Requirement
-from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of, shape_of, slices_of
+from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of, permutation_of, shape_of, slices_of
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, real
 
 _RESHAPES = "reshape flatten squeeze expand_dims"
-
-# (method, coordinate transformation, rounding) -> (align_corners, half_pixel_centers)
-RESIZE_MODES = {
-    ("linear", "asymmetric", ""): (False, False),
-    ("linear", "align_corners", ""): (True, False),
-    ("linear", "half_pixel", ""): (False, True),
-    ("nearest_neighbor", "asymmetric", "floor"): (False, False),
-    ("nearest_neighbor", "align_corners", "round_prefer_ceil"): (True, False),
-    ("nearest_neighbor", "half_pixel", "round_prefer_ceil"): (False, True),
-}
 
 
 @pattern(_RESHAPES, call(_RESHAPES))
@@ -34,9 +24,8 @@ def reshape(match: Match) -> Layer:
 @pattern("permute_dims", call("permute_dims"))
 def transpose(match: Match) -> Layer:
     """permute_dims(x)"""
-    permutation, rank = match.call("permute_dims"), len(match.output.shape)
-    axes = reversed(range(rank)) if permutation.attrs.axes is None else permutation.attrs.axes
-    return match.layer(layers.Transpose, *permutation.args, axes=tuple(int(axis) % rank for axis in axes))
+    transposition = match.call("permute_dims")
+    return match.layer(layers.Transpose, *transposition.args, axes=permutation_of(transposition))
 
 
 @pattern("nn.pad", call("nn.pad"))
@@ -95,17 +84,4 @@ def resize_nearest(match: Match) -> Layer:
 
 def _read_resize(match: Match, kind: type[layers.Resize], method: str) -> Layer:
     resize = match.call("image.resize2d")
-    attrs, source = resize.attrs, resize.args[0]
-    Requirement.DATA_LAYOUT.check(attrs.layout == "NHWC", attrs.layout)
-    coordinates, rounding = str(attrs.coordinate_transformation_mode), str(attrs.rounding_method)
-    sizes = zip(shape_of(source)[1:3], match.output.shape[1:3], strict=True)
-    if method == "linear":
-        rounding = ""
-    elif coordinates == "half_pixel" and "round" in rounding and all(new % old == 0 for old, new in sizes):
-        rounding = "round_prefer_ceil"  # whole factors meet no ties
-    elif coordinates == "asymmetric":
-        rounding = rounding or "floor"
-    mode = (str(attrs.method), coordinates, rounding)
-    Requirement.RESIZE.check(mode in RESIZE_MODES and attrs.method == method, " ".join(mode).strip())
-    align_corners, half_pixel_centers = RESIZE_MODES[mode]
-    return match.layer(kind, source, align_corners=align_corners, half_pixel_centers=half_pixel_centers)
+    return match.layer(kind, resize.args[0], **matching.resize_options(resize.attrs, method))

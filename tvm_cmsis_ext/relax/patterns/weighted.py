@@ -9,7 +9,7 @@ from tvm.relax.dpl import DFPattern, is_const, wildcard
 from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.layers import BatchMatMul, Layer
 from tvm_cmsis_ext.matching import Requirement
-from tvm_cmsis_ext.relax.expressions import array_of, is_constant, operator_of, shape_of
+from tvm_cmsis_ext.relax.expressions import array_of, is_constant, operator_of, permutation_of, shape_of
 from tvm_cmsis_ext.relax.folding import along
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.patterns.vocabulary import activated_codes, call, codes, optional, pattern, real
@@ -65,6 +65,15 @@ def qnn_fully_connected(match: Match) -> Layer:
     source = match.operand(product.args[0])
     weights = replace(weights, values=weights.codes().T)
     return matching.fully_connected(source, match.output, weights, bias, activation=match.activation)
+
+
+@pattern("matmul", codes(call("matmul", real(), call("dequantize", call("permute_dims")))))
+def qnn_batch_matmul_transposed(match: Match) -> Layer:
+    """quantize(matmul(dequantize(x), dequantize(permute_dims(y)))), with y's last two axes swapped"""
+    swap = match.call("permute_dims")
+    *batch, rows, columns = range(max(swap.ty.ndim, 2))
+    Requirement.FORMULA.check(permutation_of(swap) == (*batch, columns, rows), "others")
+    return match.layer(BatchMatMul, *match.call("matmul").args, second_is_transposed=True)
 
 
 @pattern("matmul", codes(call("matmul", real(), real())))

@@ -1,0 +1,39 @@
+"""Whole models: the shared ones against their vectors, and random ones against TFLM."""
+
+import pytest
+from conftest import SHARED
+
+from tvm_cmsis_ext import frontend
+from tvm_cmsis_ext.layers import Fallback
+from tvm_cmsis_ext.testing import Network, assert_matches_tflm, assert_outputs, random_cnn, random_model
+
+pytestmark = pytest.mark.relax
+
+TFLITE_MODELS = sorted(path.parent.name for path in SHARED.glob("models/*/model.tflite")) or ["absent"]
+
+
+@pytest.mark.parametrize("name", TFLITE_MODELS)
+def test_shared_model_meets_its_tolerance(shared_model, name):
+    model = shared_model(name)
+    run = assert_outputs(model.path, model.inputs, model.outputs, tolerance=model.facts["tolerance"])
+    assert name == "hello_world_float" or not any(isinstance(x, Fallback) for x in run.program.graph.layers)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graph_matches_tflm(seed, dtype):
+    assert_matches_tflm(random_model(seed, steps=8, dtype=dtype))
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m0"])
+@pytest.mark.parametrize("seed", range(100, 103))
+def test_random_graph_matches_tflm_on_a_microcontroller(seed, cpu):
+    assert_matches_tflm(random_cnn(seed) if seed % 3 == 0 else random_model(seed, steps=8), cpu)
+
+
+def test_a_thousand_layers_need_no_recursion():
+    net = Network()
+    x = net.input((1, 4))
+    for _ in range(500):
+        x = net.binary("ADD", x, net.dense(x, 4))
+    assert len(frontend.lower(frontend.partition_for_cmsisnn(net.module(x))).layers) == 1000

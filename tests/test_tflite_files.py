@@ -1,0 +1,253 @@
+"""Files as converters write them, and files that must be refused."""
+
+import numpy as np
+import pytest
+
+from tvm_cmsis_ext import api, frontend, importers
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers import limits
+from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.testing import (
+    Network,
+    assert_matches_tflm,
+    assert_offloaded,
+    assert_outputs,
+    load_bytes,
+    random_model,
+)
+
+
+def classifier(size=8):
+    net = Network()
+    features = net.pool("MAX_POOL_2D", net.conv(net.input((1, size, size, 3)), 4, 3, activation="RELU"))
+    net.build(net.softmax(net.dense(net.reduce("MEAN", features, (1, 2)), 5)))
+    return net
+
+
+def lowered(net, input_shapes=None):
+    return frontend.lower(load_bytes(net.build(), input_shapes))
+
+
+def operand(net, operator, position):
+    return net.graph.tensors[net.graph.operators[operator].inputs[position]]
+
+
+@pytest.mark.relax
+def test_inputs_and_outputs_keep_their_order_labels_and_quantization():
+    net = Network()
+    unused, second, first = net.input((1, 2)), net.input((1, 3)), net.input((1, 4, 4, 1))
+    net.graph.inputs.reverse()
+    pooled, dense = net.pool("MAX_POOL_2D", first), net.dense(second, 2)
+    net.graph.tensors[pooled.index].name = 'a "pool" */\n名'
+    graph = frontend.lower(net.module(dense, pooled, dense))
+    assert [tensor.quantization for tensor in graph.inputs] == [
+        x.quantization for x in (first, second, unused)
+    ]
+    assert [tensor.quantization for tensor in graph.outputs] == [
+        x.quantization for x in (dense, pooled, dense)
+    ]
+    assert graph.input_labels == ("tensor2", "tensor1", "tensor0")
+    assert [layer.label for layer in graph.layers] == [graph.output_labels[1], graph.output_labels[0]]
+    assert graph.output_labels[1] == 'a "pool" */\n名'
+
+
+@pytest.mark.relax
+@pytest.mark.parametrize("name", ["same", "", None, b"\xff\xfe"])
+def test_tensor_names_do_not_matter(name):
+    net = classifier()
+    run = assert_matches_tflm(net.build())
+    for tensor in net.graph.tensors:
+        tensor.name = name
+    assert_outputs(load_bytes(net.build()), run.inputs, run.outputs)
+
+
+@pytest.mark.relax
+def test_a_dynamic_batch_is_one_and_its_shape_chain_folds_away():
+    net = Network()
+    x = net.conv(net.input((1, 4, 4, 2)), 3)
+    net.graph.tensors[0].shapeSignature = [-1, 4, 4, 2]
+    shape = net.operator("SHAPE", [x], net.tensor(np.zeros(4), "int32"), outType=2)
+    batch = net.move("STRIDED_SLICE", shape, np.zeros(()), [0], [1], [1], shrinkAxisMask=1)
+    target = net.operator("PACK", [batch, net.integers(48)], net.tensor(np.zeros(2), "int32"), valuesCount=2)
+    y = net.dense(net.operator("RESHAPE", [x, target], net.like(x, x.sample.reshape(1, 48))), 2)
+    assert_offloaded(net.module(y), ["Conv2D", "Reshape", "FullyConnected"])
+    assert_matches_tflm(net.build(y))
+    assert lowered(net, {0: (5, 4, 4, 2)}).outputs[0].shape == (5, 2)
+
+
+@pytest.mark.relax
+def test_other_dynamic_lengths_are_given_and_stale_shapes_inferred():
+    net = classifier()
+    run = assert_matches_tflm(net.build())
+    for tensor in net.graph.tensors:
+        if len(tensor.shape) == 4 and not tensor.buffer:
+            tensor.shape, tensor.shapeSignature = [1, 1, 1, tensor.shape[3]], [-1, -1, -1, tensor.shape[3]]
+    assert_outputs(load_bytes(net.build(), {"tensor0": (1, 8, 8, 3)}), run.inputs, run.outputs)
+    for given, message in [
+        (None, r"dynamic shape \?x\?x\?x3: fix it with --input-shape"),
+        ({0: (1, 8, 8, 4)}, "does not fit"),
+        ({0: (1, 0, 8, 3)}, "must be positive"),
+        ({"image": (1, 8, 8, 3)}, "no input 'image'"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            lowered(net, given)
+
+
+@pytest.mark.relax
+def test_float16_weights_become_float32():
+    net = Network(0, "float32")
+    halves = net.rng.normal(size=(3, 4)).astype(np.float16)
+    weights = net.operator("DEQUANTIZE", [net.stored(halves)], net.tensor(halves, "float32"))
+    y = net.operator(
+        "FULLY_CONNECTED", [net.input((1, 4)), weights, None], net.tensor(np.zeros((1, 3)), "float32")
+    )
+    x = np.float32([[1, 2, -3, 0.5]])
+    assert_outputs(net.module(y), [x], [x @ halves.astype(np.float32).T], tolerance=1e-6)
+
+
+def test_one_message_lists_every_operator_that_cannot_compile():
+    net = Network()
+    x = net.input((1, 4))
+    for name in ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF", "WHILE", "CUSTOM", "TOPK_V2", "DIV"):
+        net.operator(name, [x, x], net.like(x, x.sample))
+    net.model.operatorCodes[3].customCode = "MyOperator"
+    real, weights = net.input((1, 4), "float32"), net.stored(np.ones((4, 4), np.int8), [0.1])
+    y = net.operator("FULLY_CONNECTED", [real, weights], net.like(real, real.sample))
+    with pytest.raises(ModelError) as refusal:
+        net.module(y)
+    assert [line.split(";")[0].strip() for line in str(refusal.value).splitlines()[1:]] == [
+        "UNIDIRECTIONAL_SEQUENCE_LSTM, SVDF: recurrent layers are not supported",
+        "WHILE: control flow and variables are not supported",
+        "'MyOperator': custom operators are not supported",
+        "TOPK_V2: not supported",
+        "DIV: there is no exact integer kernel",
+        "FULLY_CONNECTED: dynamic-range quantization is not supported",
+    ]
+
+
+def test_a_file_from_vela_is_refused(shared):
+    with pytest.raises(ModelError, match="Vela has already compiled"):
+        importers.load(shared / "models/refuse/person_detect_vela.tflite")
+
+
+@pytest.mark.relax
+def test_a_quantized_operator_that_breaks_a_rule_is_refused_rather_than_run_in_float():
+    net = Network()
+    x = net.input((1, 4, 4, 2))
+    net.build(net.conv(x, 2, weight_zero_point=3), net.conv(x, 2, quantization=Quantization(1e-20, 0)))
+    with pytest.raises(
+        ModelError, match=r"exactly:\n.*Weights have zero point 0. Found zero point 3.\n.*2\^30"
+    ):
+        lowered(net)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("model.tflite", b"", "is empty"),
+        ("model.tflite", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
+        ("model.tflite", b"\n<!DOCTYPE html><html>", "web page"),
+        ("model.tflite", b"\x89HDF\r\n\x1a\n", "Keras model"),
+        ("model.tflite", bytes(range(200)), "not a TFLite model"),
+        ("model.tflite", b"\xff\xff\xff\x7fTFL3", "truncated or corrupt"),
+        ("model.keras", b"PK\3\4", "Keras model: convert it to .tflite"),
+        ("model.pt", b"PK\3\4", "PyTorch model"),
+        ("model.bin", b"12345678", "not a TFLite, ONNX or NNEF model"),
+        ("missing.tflite", None, "cannot read .*No such file"),
+    ],
+)
+def test_a_file_that_is_no_model_is_named(tmp_path, name, data, message):
+    if data is not None:
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(ModelError, match=message):
+        importers.load(tmp_path / name)
+
+
+def test_a_tflite_file_loads_under_any_name(tmp_path):
+    (tmp_path / "model.bin").write_bytes(classifier().build())
+    assert len(api.inspect(tmp_path / "model.bin").outputs) == 1
+
+
+def options(net):
+    return net.graph.operators[0].builtinOptions
+
+
+@pytest.mark.relax
+@pytest.mark.parametrize(
+    ("part", "field", "value", "message"),
+    [
+        (lambda net: operand(net, 0, 0).quantization, "scale", [0.0], "'tensor0' has the scale 0.0"),
+        (lambda net: operand(net, 0, 1).quantization, "scale", [1, np.nan, 1, 1], "has the scale nan"),
+        (
+            lambda net: operand(net, 0, 0).quantization,
+            "zeroPoint",
+            [200],
+            "zero point 200, which does not fit",
+        ),
+        (lambda net: operand(net, 0, 0), "quantization", None, "needs one scale, but has 0"),
+        (options, "strideH", 0, r"stride must be positive, but is \(0, 1\)"),
+        (options, "strideW", -2, "stride must be positive"),
+        (options, "dilationWFactor", 0, "dilation must be positive"),
+        (options, "fusedActivationFunction", 4, "fused activation must be"),
+        (lambda net: operand(net, 0, 0), "shape", [1, 8, 8, 5], "do not fit its input"),
+        (lambda net: operand(net, 0, 0), "shape", [8, 8, 3], "must have 4 axes"),
+        (
+            lambda net: operand(net, 0, 0),
+            "shape",
+            [1, 2**20, 2**20, 3],
+            "values in tensor 'tensor0', and the limit",
+        ),
+        (lambda net: operand(net, 0, 1), "shape", [4, 3, 3, 2], "but holds 108 bytes"),
+        (lambda net: operand(net, 1, 0), "shape", [1, 7, 8, 4], r"give int8 of shape \(1, 8, 8, 4\), but"),
+        (lambda net: net.graph.operators[0], "inputs", [0], "input 1 is missing"),
+        (lambda net: net.graph.operators[0], "inputs", [0, 999, 2], "corrupt"),
+        (lambda net: net.graph, "inputs", [], "nothing has written it"),
+    ],
+)
+def test_a_malformed_model_is_refused_with_the_cause(part, field, value, message, capfd):
+    net = classifier()
+    setattr(part(net), field, value)
+    with pytest.raises(ModelError, match=message):
+        lowered(net)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [("MAX_OPERATORS", "5 operators"), ("MAX_FILE_BYTES", "bytes")]
+)
+def test_limits_refuse_a_model(monkeypatch, limit, message):
+    monkeypatch.setattr(limits, limit, 4)
+    with pytest.raises(ModelError, match=f"{message}, and the limit is 4"):
+        lowered(classifier())
+
+
+def mutants(model, seed, count):
+    """Copies of a file that are cut short, or have a few bytes or words overwritten."""
+    rng = np.random.default_rng(seed)
+    for _ in range(count):
+        data = np.frombuffer(model, np.uint8).copy()
+        kind, spots = rng.integers(8), rng.integers(1, 4)
+        if kind == 0:
+            data = data[: rng.integers(1, len(data))]
+        elif kind < 4:
+            data[rng.integers(len(data), size=spots)] = rng.integers(256, size=spots)
+        else:
+            words = data[: len(data) // 4 * 4].view(np.int32)
+            words[rng.integers(len(words), size=spots)] = rng.choice(
+                [0, 1, 2, 3, -1, -2, 2**31 - 1, -(2**31)], spots
+            )
+        yield data.tobytes()
+
+
+@pytest.mark.relax
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(8))
+def test_a_mutated_file_compiles_or_is_refused_in_a_few_lines(seed, capfd):
+    refusals = []
+    for mutant in mutants(random_model(seed, steps=3, shape=(1, 4, 4, 2)), seed, 40):
+        try:
+            api.compile(load_bytes(mutant), "host")
+        except ModelError as error:
+            refusals.append(str(error))
+    assert 0 < max(map(len, refusals)) < 600
+    assert capfd.readouterr().err == ""
