@@ -44,9 +44,9 @@ def lower(call: Call, target: Quantization) -> Quantized | None:
 
 def _pool(source: Quantized, window: Window, target: Quantization) -> Expr:
     _, height, width, channels = shape_of(source.codes)
-    if window.needs_pad or (source.quantization == target and window.extent == window.kernel):
+    if window.needs_pad or source.quantization == target:
         return _blend(source, lambda real: op.nn.avg_pool2d(real, **qdq.pool_attributes(window)), target)
-    if window.kernel == (height, width):
+    if window.kernel == window.extent == (height, width):
         return qdq.quantize(op.mean(source.real, [1, 2], keepdims=True), target)
     filters = weighted.Filters.uniform(channels, window.kernel, 1 / math.prod(window.kernel))
     return weighted.convolve(source, filters, window, target)

@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 from tvm.relax import Call, Expr, op
 
-from tvm_cmsis_ext.relax.building import emit_labelled
+from tvm_cmsis_ext.relax.building import build_module, emit_labelled
 from tvm_cmsis_ext.relax.expressions import constant, operator_of, shape_of
 
 
@@ -25,12 +25,7 @@ def build(
     """A module whose main function returns what `body` emits. It may call the other functions of `mod`."""
     functions = [] if mod is None else mod.functions_items()
     builder = Builder(tvm.IRModule({name: other for name, other in functions if name.name_hint != "main"}))
-    with builder.function("main", list(params)):
-        with builder.dataflow():
-            outputs = body(builder)
-            result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
-        builder.emit_func_output(result)
-    return builder.get()
+    return build_module(params, body, builder=builder)
 
 
 def outputs_of(main: relax.Function) -> list[Expr]:

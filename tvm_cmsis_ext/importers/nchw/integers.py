@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tvm
 from numpy.typing import ArrayLike
-from tvm.relax import Call, Expr, op
+from tvm.relax import Call, Expr
 
 from tvm_cmsis_ext.importers.nchw import averages, selections, tables, weighted
-from tvm_cmsis_ext.importers.nchw.builder import emit, emit_once, first, producer, reapply, rewrite
+from tvm_cmsis_ext.importers.nchw.builder import emit_once, first, producer, reapply, rewrite
 from tvm_cmsis_ext.importers.nchw.operands import Constant, Quantized, quantization_of
 from tvm_cmsis_ext.importers.nchw.tables import BYTE_TYPES, Table, recoded
 from tvm_cmsis_ext.layers import Quantization
@@ -99,7 +99,6 @@ class _Integers:
         call = producer(real)
         if call is None:
             return None
-        call = _prelu_as_maximum(call)
         if candidates := selections.candidates(call):
             return self._select(call, [self._codes(operand, target) for operand in candidates], target)
         if averaged := averages.lower(call, target):
@@ -119,16 +118,3 @@ def _of_two_quantized(call: Call, target: Quantization) -> Expr | None:
         return None
     left, right = map(Quantized.or_constant, call.args)
     return qdq.quantize(reapply(call, [left.real, right.real]), target) if left and right else None
-
-
-def _prelu_as_maximum(call: Call) -> Call:
-    """where(x < 0, x * slopes, x) is the larger of the two if no slope exceeds 1, and both have codes."""
-    if operator_of(call) != "where":
-        return call
-    test, scaled, source = producer(call.args[0], "less"), producer(call.args[1], "multiply"), call.args[2]
-    if test is None or scaled is None or not source.same_as(test.args[0]):
-        return call
-    zero = Constant.of(test.args[1])
-    slopes = Constant.of(scaled.args[1]) if source.same_as(scaled.args[0]) else None
-    is_prelu = zero and slopes and not zero.values.any() and slopes.values.max() <= 1
-    return producer(emit(op.maximum(source, call.args[1]))) if is_prelu else call

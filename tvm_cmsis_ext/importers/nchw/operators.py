@@ -11,6 +11,8 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw.builder import Builder, emit, floats, reshape
+from tvm_cmsis_ext.importers.nchw.operands import Constant
+from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
 
 Pair = tuple[int, int]
@@ -48,6 +50,14 @@ def sweeps(
     return [Sweep(*axis) for axis in zip(sizes, strides or ones, dilations or ones, strict=True)]
 
 
+def _check_fit(data: Expr, window: Sequence[Sweep]) -> None:
+    for length, sweep in zip(shape_of(data)[-len(window) :], window, strict=True):
+        if sweep.extent > length + sum(sweep.padding):
+            raise ModelError(
+                f"a window of {sweep.extent} cells does not fit {length} with padding {sweep.padding}"
+            )
+
+
 def _window(window: Sequence[Sweep]) -> dict[str, list[int]]:
     return {
         "strides": [sweep.stride for sweep in window],
@@ -76,6 +86,7 @@ def convolution(data: Expr, weights: Expr, bias: Expr | None, window: Sequence[S
     channels, (filters, depth, *_) = shape_of(data)[1], shape_of(weights)
     if groups < 1 or depth * groups != channels or filters % groups:
         raise ModelError(f"weights {shape_of(weights)} in {groups} groups do not fit {channels} channels")
+    _check_fit(data, window)
     if len(window) == 1:
         return as_sequence(convolution(as_image(data), as_image(weights), bias, [Sweep(), *window], groups))
     convolve = op.nn.conv2d if len(window) == 2 else op.nn.conv3d
@@ -102,6 +113,7 @@ def transposed_convolution(
 
 def pool(data: Expr, window: Sequence[Sweep], average: bool) -> Expr:
     """Pools with a sweep for every axis, batch and channels included. Padded cells are ignored."""
+    _check_fit(data, window)
     if len(window) in (3, 4) and window[0] == window[1] == Sweep():
         if len(window) == 3:
             return as_sequence(pool(as_image(data), [Sweep(), *window], average))
@@ -141,7 +153,7 @@ def gather(data: Expr, indices: np.ndarray | range, axis: int) -> Expr:
     if runs == [range(length)]:
         return data
     if len(runs) > MOST_SLICES:
-        return emit(op.take(data, constant(np.array(picked, np.int32)), axis))
+        return emit(op.take(data, constant(np.array(picked, np.int32)), axis, "clip"))
     stops = [run.stop if run.stop >= 0 else -length - 1 for run in runs]
     parts = [
         op.strided_slice(data, [axis], [run.start], [stop], [run.step])
@@ -184,6 +196,13 @@ def clip(data: Expr, low: float, high: float) -> Expr:
     limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     number: Callable[[float], float] = float if dtype.kind == "f" else int
     return emit(op.clip(data, number(max(low, float(limits.min))), number(min(high, float(limits.max)))))
+
+
+def prelu(data: Expr, slopes: Expr) -> Expr:
+    """With no slope above 1 it is a maximum, which works on codes, however precise the slopes are."""
+    known = Constant.of(slopes)
+    is_maximum = known and known.values.max() <= 1
+    return emit(op.maximum(data, op.multiply(data, slopes)) if is_maximum else qdq.prelu(data, slopes))
 
 
 def batch_normalization(

@@ -7,8 +7,9 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.importers.nchw.builder import emit, floats
 from tvm_cmsis_ext.importers.nchw.operators import as_image, as_sequence, gather
-from tvm_cmsis_ext.layers import ResizeNearest, Tensor
-from tvm_cmsis_ext.relax.expressions import shape_of
+from tvm_cmsis_ext.layers import Quantization, ResizeNearest, Tensor
+from tvm_cmsis_ext.relax import qdq
+from tvm_cmsis_ext.relax.expressions import dtype_of, shape_of
 
 # Each of TFLite's coordinate modes, and how Relax must round to find its nearest neighbour.
 _ROUNDING = {"asymmetric": "floor", "half_pixel": "round_prefer_ceil", "align_corners": "round_prefer_ceil"}
@@ -30,7 +31,10 @@ def coordinates(mode: str, length: int, size: int, scale: float | None = None) -
 
 def resize(data: Expr, places: Mapping[int, np.ndarray], linear: bool) -> Expr:
     """`places` holds the input coordinates along each axis that changes: whole numbers unless `linear`."""
-    shape = shape_of(data)
+    shape, dtype = shape_of(data), dtype_of(data)
+    if linear and "int" in dtype:
+        whole = Quantization(1, 0)
+        return emit(qdq.quantize(resize(emit(qdq.dequantize(data, whole)), places, linear), whole, dtype))
     every = [np.clip(places.get(axis, np.arange(length)), 0, length - 1) for axis, length in enumerate(shape)]
     changed = [axis for axis, length in enumerate(shape) if not np.array_equal(every[axis], range(length))]
     if len(shape) == 3 and changed == [2]:

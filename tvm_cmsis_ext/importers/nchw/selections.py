@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 
-import numpy as np
 from tvm.relax import Call, Expr, op
 
-from tvm_cmsis_ext.importers.nchw import operators
 from tvm_cmsis_ext.importers.nchw.builder import channels_last, emit, integers, operands, reapply
 from tvm_cmsis_ext.importers.nchw.operands import Constant
 from tvm_cmsis_ext.layers import Window
@@ -48,7 +45,8 @@ def on_codes(call: Call, codes: Sequence[Expr], encode: Callable[[float], int]) 
             op.nn.pad(codes[0], integers(call.attrs.pad_width), pad_value=encode(call.attrs.pad_value))
         )
     if name == "nn.max_pool2d":
-        return channels_last(codes[0], lambda images: _max_pool(images, window_of(call)))
+        attributes = qdq.pool_attributes(window_of(call))
+        return channels_last(codes[0], lambda images: op.nn.max_pool2d(images, **attributes))
     if name == "image.resize2d":
         return channels_last(codes[0], lambda images: resize_images(call, images))
     return reapply(call, [call.args[0], *codes] if name == "where" else codes)
@@ -81,18 +79,3 @@ def _bounds(call: Call) -> tuple[float, float] | None:
     if limit is None or limit.values.size > 1 or shape_of(call) != shape_of(call.args[0]):
         return None
     return (limit.values.item(), math.inf) if name == "maximum" else (-math.inf, limit.values.item())
-
-
-def _max_pool(images: Expr, window: Window) -> Expr:
-    if window.extent == window.kernel:
-        return op.nn.max_pool2d(images, **qdq.pool_attributes(window))
-    # No layer pools with a dilation, so each tap is a slice.
-    size, (top, left, bottom, right) = window.output_size(shape_of(images)[1:3]), window.padding
-    images = operators.pad(images, [(0, 0), (top, bottom), (left, right), (0, 0)], value=-128)
-    for axis in (0, 1):
-        starts = np.arange(size[axis]) * window.stride[axis]
-        offsets = range(0, window.extent[axis], window.dilation[axis])
-        images = emit(
-            reduce(op.maximum, [operators.gather(images, starts + tap, axis + 1) for tap in offsets])
-        )
-    return images

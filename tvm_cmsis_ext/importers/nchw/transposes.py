@@ -144,6 +144,8 @@ def _along_axes(call: Call, axes: tuple[int, ...]) -> Expr | None:
     elif name == "strided_slice":
         cuts = [(axes[axis], cut.start, cut.stop, cut.step or 1) for axis, cut in slices_of(call).items()]
         result = op.strided_slice(_transposed(call.args[0], back), *map(list, zip(*cuts, strict=True)))
+    elif name == "take" and len(shape_of(call.args[1])) == 1:
+        result = op.take(_transposed(call.args[0], back), call.args[1], axes[axes_of(call)[0]], attrs.mode)
     elif name == "tile" and len(attrs.repeats) == len(axes):
         result = op.tile(_transposed(call.args[0], back), [int(attrs.repeats[axis]) for axis in back])
     elif name == "broadcast_to" and len(shape_of(call)) == len(axes):

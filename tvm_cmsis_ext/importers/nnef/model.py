@@ -18,6 +18,7 @@ from tvm_cmsis_ext.importers.nnef.container import GRAPH, Files, open_model
 from tvm_cmsis_ext.importers.nnef.quantization import OPERATIONS, Encoding
 from tvm_cmsis_ext.importers.refusal import refuse
 
+QUANTIZATION = "graph.quant"
 PLAIN_TYPES = {"scalar": "float32", "integer": "int32", "logical": "bool"}
 _SOURCES = ("external", "variable", "constant")
 
@@ -74,14 +75,27 @@ def results_of(operation: nnef.Operation) -> list[str]:
 
 def _parse(files: Files, kept: Collection[str]) -> nnef.Graph:
     text, quantization = (
-        (files(name) or b"").decode("utf-8-sig", "replace") for name in (GRAPH, "graph.quant")
+        (files(name) or b"").decode("utf-8-sig", "replace") for name in (GRAPH, QUANTIZATION)
     )
     # The parser takes a list of the operations to expand, and leaves those with no definition as they are.
     defined = {*nnef.StandardOperations, *re.findall(r"\bfragment\s+(\w+)", text)}
-    try:
-        return nnef.parse_string(text, quantization or None, lowered=sorted(defined - set(kept)))
-    except (nnef.Error, ValueError) as error:
-        raise ModelError(f"the NNEF text is malformed: {str(error).strip()[:300]}") from error
+    lowered = sorted(defined - set(kept))
+    for name, listed in ((GRAPH, None), (QUANTIZATION, quantization)):  # twice, to know which is at fault
+        try:
+            graph = nnef.parse_string(text, listed or None, lowered=lowered)
+        except (nnef.Error, ValueError) as error:
+            cause = (
+                str(error)
+                .strip()
+                .partition("\n")[0]
+                .replace(" in 'input'", "")
+                .replace(" in 'quantization'", "")
+            )
+            raise ModelError(f"{name} is malformed: {cause[:300]}") from error
+    for name in re.findall(r'^\s*"(\w+)"', quantization, re.MULTILINE):
+        if name not in graph.tensors:
+            raise ModelError(f"{QUANTIZATION} lists {name!r}, which is not in the graph")
+    return graph
 
 
 def _advice(operation: str) -> str:

@@ -11,7 +11,6 @@ from tvm_cmsis_ext.importers.nchw import operators
 from tvm_cmsis_ext.importers.nchw.builder import emit, floats, inverse, reshape, transpose
 from tvm_cmsis_ext.importers.nchw.operands import Constant
 from tvm_cmsis_ext.importers.nnef.node import Converter, Node
-from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import shape_of
 
 _SAME_NAMES = (
@@ -43,7 +42,7 @@ _ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "select": op.where,
     "copy": lambda x: x,
     "relu": op.nn.relu,
-    "prelu": qdq.prelu,
+    "prelu": operators.prelu,
     "clamp": lambda x, low, high: op.maximum(op.minimum(x, high), low),
     "add_n": lambda *terms: reduce(op.add, terms),
 }

@@ -12,8 +12,7 @@ from tvm_cmsis_ext.importers.nchw import operators
 from tvm_cmsis_ext.importers.nchw.builder import floats, reshape, transpose
 from tvm_cmsis_ext.importers.nchw.operands import Constant
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
-from tvm_cmsis_ext.relax import qdq
-from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
+from tvm_cmsis_ext.relax.expressions import shape_of
 
 
 def _gemm(node: Node) -> Expr:
@@ -83,7 +82,7 @@ def _gather(node: Node) -> Expr:
             node.data, np.where(known.values < 0, known.values + length, known.values), axis
         )
     # Negative indices count from the end, and no index may reach outside the tensor.
-    return op.take(node.data, op.floor_mod(indices, constant(np.array(length, dtype_of(indices)))), axis)
+    return op.take(node.data, indices, axis, "wrap")
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -95,7 +94,7 @@ CONVERTERS: dict[str, Converter] = {
     "Slice": _slice,
     "Split": _split,
     "Gather": _gather,
-    "PRelu": lambda node: qdq.prelu(node.data, node.operand(1)),
+    "PRelu": lambda node: operators.prelu(node.data, node.operand(1)),
     "Tile": lambda node: op.tile(node.data, node.setting(1, "repeats")),
     "Dropout": lambda node: node.data,
     "Sum": partial(_combined, op.add),
