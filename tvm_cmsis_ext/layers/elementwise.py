@@ -43,7 +43,6 @@ class SumLayer(BinaryLayer, ScaledLayer):
     """Brings both operands to one fine scale, combines them there, and rescales the result."""
 
     sign: ClassVar[int]  # of the second operand
-    precision: ClassVar[type[np.floating]]  # in which TFLM divides the scales
 
     @property
     def headroom(self) -> int:
@@ -52,9 +51,9 @@ class SumLayer(BinaryLayer, ScaledLayer):
     @property
     def rescales(self) -> tuple[Rescale, Rescale, Rescale]:
         """From each operand to the common scale, and from there to the output."""
-        first, second, output = (self.precision(tensor.scale) for tensor in (*self.inputs, self.output))
-        common = self.precision(2) * max(first, second)
-        to_output = float(common / output) / 2**self.headroom
+        first, second = (tensor.scale for tensor in self.inputs)
+        common = 2 * max(first, second)
+        to_output = common / self.output.scale / 2**self.headroom
         return Rescale.of(first / common), Rescale.of(second / common), Rescale.of(to_output)
 
     def formula(self, first: Formula, second: Formula) -> Formula:
@@ -76,14 +75,14 @@ class SumLayer(BinaryLayer, ScaledLayer):
 class Add(SumLayer):
     """Addition."""
 
-    sign, precision = 1, np.float64
+    sign = 1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Subtract(SumLayer):
     """The first operand less the second."""
 
-    sign, precision = -1, np.float32
+    sign = -1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,7 +6,7 @@ constructors use them to drop or fold whatever cannot matter.
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -153,9 +153,9 @@ class Formula:
     def requantize(self, by: Rescale, zero_point: int, limits: Interval) -> "Formula":
         return (self.rescale(by, negatives_matter=limits.low < zero_point) + zero_point).clamp(limits)
 
-    def nodes(self) -> list["Formula"]:
-        """Every node once, each after its arguments."""
-        found: dict[Formula, None] = {}
+    def nodes(self, known: Iterable["Formula"] = ()) -> list["Formula"]:
+        """Every node once, each after its arguments. Nothing behind the `known` ones is visited."""
+        found = dict.fromkeys(known)
 
         def visit(node: Formula) -> None:
             if node not in found:

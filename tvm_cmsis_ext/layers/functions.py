@@ -57,16 +57,16 @@ def tanh(values: np.ndarray) -> np.ndarray:
 def hard_swish(steps: np.ndarray, input_scale: float, output_scale: float) -> np.ndarray:
     """From input steps to output steps, in 16-bit arithmetic."""
 
-    def short_multiplier(real: np.float32) -> tuple[int, int]:
-        multiplier, shift = quantize_multiplier(float(real))
+    def short_multiplier(real: float) -> tuple[int, int]:
+        multiplier, shift = quantize_multiplier(real)
         return min((multiplier + 2**15) >> 16, 2**15 - 1), shift
 
     def saturated(values: np.ndarray) -> np.ndarray:
         return np.clip(values, -(2**15), 2**15 - 1)
 
-    fine, fine_scale = steps << 7, np.float32(input_scale) / np.float32(128)
-    output_multiplier, output_shift = short_multiplier(fine_scale / np.float32(output_scale))
-    gate_multiplier, gate_shift = short_multiplier(fine_scale / np.float32(3 / 32768))
+    fine, fine_scale = steps << 7, input_scale / 128
+    output_multiplier, output_shift = short_multiplier(fine_scale / output_scale)
+    gate_multiplier, gate_shift = short_multiplier(fine_scale / (3 / 32768))
     gate = multiply(saturated(fine << max(gate_shift - 1, 0)), gate_multiplier << 16)
     gate = saturated(gate << 1) if gate_shift > 0 else rounding_shift(gate, -gate_shift)
     product = ((gate + 2**15) >> 1) * multiply(fine, output_multiplier << 16)

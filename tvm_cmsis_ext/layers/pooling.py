@@ -2,15 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, WindowLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale, quantize_multiplier
 from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach, Window
+
+# As TFLM's integers do; or the real result, with ties to the even step (ONNX) or away from zero (NNEF).
+Rounding = Literal["tflm", "even", "away"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,13 +49,46 @@ class MaxPool(Pool):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AveragePool(Pool):
-    """Average pooling; ties round away from zero."""
+    """Average pooling. TFLM rounds ties away from code 0."""
+
+    rounding: Rounding = "tflm"
+
+    def formula(self, total: Formula, cells: Formula, reciprocal: Formula) -> Formula:
+        """The output code for a sum of codes. `reciprocal` is `reciprocal_of(cells)`."""
+        origin = 0 if self.rounding == "tflm" else self.input.zero_point
+        steps = total + cells * -origin if origin else total
+        mean = _quotient(steps, cells, reciprocal)
+        if self.rounding == "even" and not (cells.is_constant and cells.value % 2):
+            is_odd_tie = (cells - abs((steps - mean * cells) * 2) - (mean & 1)) >> 31
+            sign = steps >> 31
+            mean += (is_odd_tie ^ sign) - sign
+        return (mean + origin).known_within(self.input.limits).clamp(self.activation)
 
     @rule
     def sums_fit(self) -> str | None:
         """A window holds fewer than 2^22 cells (2^14 for int16)."""
         cells = math.prod(map(min, self.window.kernel, self.input.shape[1:3]))
         return None if cells << 8 * self.input.itemsize < 2**30 else f"{cells} cells"
+
+
+def reciprocal_of(cells: ArrayLike) -> np.ndarray:
+    """A little over 2**31 / cells, so that ties round away from zero. One cell has no ties."""
+    return np.minimum(2**31 // np.asarray(cells, np.int64) + 1, INT32.high).astype(np.int32)
+
+
+def _quotient(total: Formula, cells: Formula, reciprocal: Formula) -> Formula:
+    """total / cells, with ties rounded away from zero.
+
+    The reciprocal adds at most |total| / 2**31, and a quotient that is no tie misses one by at least
+    1 / (2 * cells). Where that leaves doubt, the remainder corrects the estimate.
+    """
+    largest = max(map(abs, total.bounds))
+    if largest * 2 * cells.bounds.high < 2**31:
+        return total.high_multiply(reciprocal)
+    sign = total >> 31
+    dividend = ((total ^ sign) - sign).known_within(Interval(0, largest)) + (cells >> 1)
+    estimate = dividend.high_multiply(reciprocal)
+    return ((estimate + ((dividend - estimate * cells) >> 31)) ^ sign) - sign
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,12 +132,18 @@ class AxesReduction(Reduction, IntegerLayer):
 class Mean(AxesReduction, ScaledLayer):
     """The mean over `axes`, requantized. The output may keep or drop them."""
 
+    rounding: Rounding = "tflm"
+
     def formula(self, total: Formula) -> Formula:
-        """The output code for a sum of input codes. TFLM divides the multiplier, rounding down."""
-        multiplier, shift = quantize_multiplier(self.input.scale / self.output.scale)
-        spare = min(self.count.bit_length() - 1, 31 + shift)
-        rescale = Rescale(np.array([(multiplier << spare) // self.count]), np.array([shift - spare]))
-        steps = total - self.input.zero_point * self.count
+        """The output code for a sum of input codes."""
+        steps, ratio = total - self.input.zero_point * self.count, self.input.scale / self.output.scale
+        if self.rounding == "tflm":  # it divides the multiplier, rounding down
+            multiplier, shift = quantize_multiplier(ratio)
+            spare = min(self.count.bit_length() - 1, 31 + shift)
+            rescale = Rescale(np.array([(multiplier << spare) // self.count]), np.array([shift - spare]))
+        else:  # with more fractional bits, the first of the two roundings hardly shows
+            spare = Interval(0, 12).clamp(31 - max(map(abs, steps.bounds)).bit_length())
+            steps, rescale = steps * 2**spare, Rescale.of(ratio / self.count / 2**spare)
         return steps.requantize(rescale, self.output.zero_point, self.output.limits)
 
     @rule

@@ -51,7 +51,7 @@ class BatchMatMul(IntegerLayer, ScaledLayer):
 
     @property
     def rescale(self) -> Rescale:
-        return Rescale.for_fully_connected(self.inputs[0].scale, self.inputs[1].scale, self.output.scale)
+        return Rescale.for_convolution(self.inputs[0].scale, self.inputs[1].scale, self.output.scale)
 
     @rule
     def shapes_agree(self) -> str | None:

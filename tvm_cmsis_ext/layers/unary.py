@@ -49,6 +49,12 @@ class Lookup(UnaryLayer):
     def formula(self, code: Formula) -> Formula:
         return self._tabulated(code, self.table)
 
+    @rule
+    def types_are_narrow(self) -> str | None:
+        """The input is int8 or uint8, and an output value has at most 32 bits."""
+        fits = self.input.dtype in ("int8", "uint8") and self.output.itemsize <= 4
+        return None if fits else f"{self.input.dtype} to {self.output.dtype}"
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Clamp(UnaryLayer, IntegerLayer):
@@ -62,9 +68,8 @@ class Clamp(UnaryLayer, IntegerLayer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RescalingLayer(UnaryLayer, ScaledLayer):
-    def _float32_rescale(self, factor: float = 1.0) -> Rescale:
-        """TFLM works out an activation's multiplier in float32."""
-        return Rescale.of(np.float32(self.input.scale) * np.float32(factor) / np.float32(self.output.scale))
+    def _rescale(self, factor: float = 1.0) -> Rescale:
+        return Rescale.of(self.input.scale * float(np.float32(factor)) / self.output.scale)
 
     @rule
     def scale_ratio_is_in_range(self) -> str | None:
@@ -79,7 +84,7 @@ class Relu(RescalingLayer, IntegerLayer):
     def formula(self, code: Formula) -> Formula:
         zero_point = self.output.zero_point
         limits = Interval(zero_point, self.output.limits.high)
-        return (code - self.input.zero_point).requantize(self._float32_rescale(), zero_point, limits)
+        return (code - self.input.zero_point).requantize(self._rescale(), zero_point, limits)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,8 +95,8 @@ class LeakyRelu(RescalingLayer, IntegerLayer):
 
     def formula(self, code: Formula) -> Formula:
         value = code - self.input.zero_point
-        positive = value.maximum(0).rescale(self._float32_rescale())
-        negative = value.minimum(0).rescale(self._float32_rescale(abs(self.alpha)))
+        positive = value.maximum(0).rescale(self._rescale())
+        negative = value.minimum(0).rescale(self._rescale(abs(self.alpha)))
         total = positive - negative if self.alpha < 0 else positive + negative
         return (total + self.output.zero_point).clamp(self.output.limits)
 
@@ -212,8 +217,9 @@ class Requantize(RescalingLayer):
     """From one integer type and quantization to another."""
 
     def formula(self, code: Formula) -> Formula:
-        rescale = Rescale.of(self.input.scale / self.output.scale)
-        return (code - self.input.zero_point).requantize(rescale, self.output.zero_point, self.output.limits)
+        return (code - self.input.zero_point).requantize(
+            self._rescale(), self.output.zero_point, self.output.limits
+        )
 
     @rule
     def codes_have_scales(self) -> str | None:

@@ -10,6 +10,10 @@ _FORMS = {Isa.HELIUM: "helium", Isa.DSP: "dsp"}
 _CALL_CYCLES = 60
 
 
+def has_assembly(isa: Isa) -> bool:
+    return isa in _FORMS
+
+
 class TunedKernel(Kernel[AnyLayer]):
     cycles_per_value: tuple[float, float, float]  # on Helium, with the DSP extension, and in C
 

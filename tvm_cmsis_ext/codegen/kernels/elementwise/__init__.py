@@ -8,6 +8,6 @@ from tvm_cmsis_ext.targets.cpu import Isa
 
 
 def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
-    if isinstance(layer, Quantize | Dequantize) and not has_integer_form(layer):
+    if isinstance(layer, Quantize | Dequantize) and not has_integer_form(layer, isa):
         return [FloatConversion(layer)]
     return [Elementwise(layer, isa)] if isinstance(layer, UnaryLayer | BinaryLayer) else []

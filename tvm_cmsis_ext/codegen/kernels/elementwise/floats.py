@@ -9,21 +9,16 @@ from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.layers import Dequantize, Interval, Quantize
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.functions import round_half_away
+from tvm_cmsis_ext.targets.cpu import Isa
 
 _BINADES = 12  # of magnitudes, from well under half a step to over 256 steps
 
 
-def has_integer_form(layer: Quantize | Dequantize) -> bool:
+def has_integer_form(layer: Quantize | Dequantize, isa: Isa) -> bool:
     """Whether a kilobyte of table is worth it, and every magnitude that matters is a normal float."""
     codes = layer.output if isinstance(layer, Quantize) else layer.input
-    return codes.itemsize == 1 and codes.size >= 64 and 2.0**-100 < codes.scale < 2.0**100
-
-
-def dequantize_formula(layer: Dequantize) -> Formula:
-    """From a byte to the bits of a float."""
-    steps = np.roll(layer.input_codes, layer.input.limits.low) - layer.input.zero_point
-    reals = (steps * layer.input.scale).astype(np.float32)
-    return Formula.operand(0, Interval.of_type("uint8")).look_up(reals.view(np.int32))
+    is_worthwhile = codes.size >= 64 or isa in (Isa.THUMB1, Isa.THUMB2)  # those cores have no FPU
+    return codes.itemsize == 1 and is_worthwhile and 2.0**-100 < codes.scale < 2.0**100
 
 
 def quantize_formula(layer: Quantize) -> Formula:
@@ -60,6 +55,8 @@ def _thresholds(layer: Quantize, count: int) -> np.ndarray:
 
 
 class FloatConversion(Kernel[Quantize | Dequantize]):
+    call_depth = 2  # without an FPU it calls the soft-float routines
+
     def __init__(self, layer: Quantize | Dequantize) -> None:
         super().__init__(layer)
         self.codes = layer.output if isinstance(layer, Quantize) else layer.input

@@ -41,10 +41,10 @@ class Elementwise(TunedKernel[UnaryLayer | BinaryLayer]):
         if isinstance(layer, Quantize):
             return floats.quantize_formula(layer), [layer.output.dtype, "int32"]
         if isinstance(layer, Dequantize):
-            return floats.dequantize_formula(layer), ["int32", "uint8"]
+            reals = (layer.input_codes - layer.input.zero_point) * layer.input.scale
+            return shortcuts.table_formula(reals.astype(np.float32), layer.input.dtype)
         if isinstance(layer, Lookup):
-            formula, dtype = shortcuts.lookup_formula(layer)
-            return formula, [layer.output.dtype, dtype]
+            return shortcuts.table_formula(layer.table.astype(layer.output.dtype), layer.input.dtype)
         dtypes = [tensor.dtype for tensor in (layer.output, *layer.inputs)]
         if isinstance(layer, BinaryLayer):
             return shortcuts.binary_formula(layer), dtypes

@@ -9,6 +9,7 @@ from tvm_cmsis_ext.codegen.assembly import LR, Address, Register, Routine, post
 from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
 from tvm_cmsis_ext.codegen.kernels.formulas.compiler import Compiler, widest_that_fits
 from tvm_cmsis_ext.codegen.kernels.formulas.helium import HeliumCompiler
+from tvm_cmsis_ext.codegen.kernels.formulas.helium_product import HeliumProductCompiler, ScaledProduct
 from tvm_cmsis_ext.codegen.kernels.formulas.thumb import ThumbCompiler
 from tvm_cmsis_ext.codegen.pipeline import overlapped
 from tvm_cmsis_ext.targets.cpu import Isa
@@ -21,8 +22,6 @@ def sweep_routine(sweep: Sweep, isa: Isa) -> Routine:
 
 
 class _SweepRoutine(ABC):
-    compiler_type: type[Compiler]
-
     def __init__(self, sweep: Sweep, isa: Isa, ways: int) -> None:
         """`ways` registers full of values are in flight at once."""
         self.sweep, self.ways = sweep, ways
@@ -34,8 +33,7 @@ class _SweepRoutine(ABC):
         summary = f"Elementwise {sweep.stem}" + f", in runs of {sweep.length}" * sweep.has_runs + "."
         code = self.code = Routine(sweep.stem, isa, parameters, summary)
 
-        bits = self.compiler_type.lane_bits(sweep.formula, [stream.dtype for stream in sweep.streams])
-        compiler = self.compiler = self.compiler_type(code, bits)
+        compiler = self.compiler = self._new_compiler([stream.dtype for stream in sweep.streams])
         arguments = [compiler.argument_register(name) for name in (*names, count_name, *tables)]
         self.pointers, count = arguments[: len(names)], arguments[len(names)]
         compiler.tables = dict(zip(sweep.lookups, arguments[len(names) + 1 :], strict=True))
@@ -56,6 +54,9 @@ class _SweepRoutine(ABC):
     def _move_to_next_run(self, passed: int) -> None:
         for stream, pointer in zip(self.sweep.streams, self.pointers, strict=True):
             self.code.add_constant(pointer, pointer, _size(stream) * (stream.run_step - stream.step * passed))
+
+    @abstractmethod
+    def _new_compiler(self, dtypes: list[str]) -> Compiler: ...
 
     @abstractmethod
     def _fixed_run(self, length: int) -> int:
@@ -80,8 +81,12 @@ class _SweepRoutine(ABC):
 class _HeliumSweep(_SweepRoutine):
     """Pairs of vectors, interleaved across the pipes; then the rest, in a loop that masks its last lanes."""
 
-    compiler_type = HeliumCompiler
     compiler: HeliumCompiler
+
+    def _new_compiler(self, dtypes: list[str]) -> Compiler:
+        if "int32" not in dtypes and (parts := ScaledProduct.match(self.sweep.formula)):
+            return HeliumProductCompiler(self.code, parts, self.sweep.output.dtype)
+        return HeliumCompiler(self.code, HeliumCompiler.lane_bits(self.sweep.formula, dtypes))
 
     @property
     def _stride(self) -> int:
@@ -94,10 +99,7 @@ class _HeliumSweep(_SweepRoutine):
         if turns:
             with self.compiler.inner_loop("pairs", turns):
                 self._vectors(self.ways)
-        if rest:
-            with self.compiler.masked_loop("rest", rest):
-                self._vectors(1)
-        return length + -rest % self.compiler.lanes
+        return length + -rest % self._rest(rest) if rest else length
 
     def _variable_run(self, length: Register) -> None:
         if self._stride:
@@ -107,8 +109,18 @@ class _HeliumSweep(_SweepRoutine):
             if self.sweep.length.factor % self._stride == 0:
                 return
             self.code.and_(length, length, self._stride - 1)
-        with self.compiler.masked_loop("rest", length):
+        self._rest(length)
+
+    def _rest(self, length: Register | int) -> int:
+        """Returns the values of one turn. A mask must not split a lane that a product has widened."""
+        compiler = self.compiler
+        splits_lanes = isinstance(compiler, HeliumProductCompiler) and self.sweep.length.factor % 2
+        with (
+            compiler.in_lanes_of(32 if splits_lanes else compiler.bits),
+            compiler.masked_loop("rest", length),
+        ):
             self._vectors(1)
+            return compiler.lanes
 
     def _vectors(self, count: int) -> None:
         compiler, retired = self.compiler, list[Register]()
@@ -123,7 +135,8 @@ class _HeliumSweep(_SweepRoutine):
 class _ThumbSweep(_SweepRoutine):
     """An unrolled loop, then the rest value by value. Loads follow stores, where they cost one cycle."""
 
-    compiler_type = ThumbCompiler
+    def _new_compiler(self, dtypes: list[str]) -> Compiler:
+        return ThumbCompiler(self.code, ThumbCompiler.lane_bits(self.sweep.formula, dtypes))
 
     @property
     def _stride(self) -> int:
@@ -134,7 +147,7 @@ class _ThumbSweep(_SweepRoutine):
     def _fixed_run(self, length: int) -> int:
         turns, rest = divmod(length, self._stride) if length > 4 else (0, length)
         if turns:
-            with self.compiler.inner_loop("values", turns):
+            with self.compiler.inner_loop("turns", turns):
                 self._values(self._stride)
         self._values(rest)
         return length

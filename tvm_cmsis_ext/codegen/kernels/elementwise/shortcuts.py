@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tvm_cmsis_ext.layers import BinaryLayer, Interval, Lookup
+from tvm_cmsis_ext.layers import BinaryLayer, Interval
 from tvm_cmsis_ext.layers.elementwise import SumLayer
 from tvm_cmsis_ext.layers.formula import Formula
 
@@ -49,14 +49,12 @@ def _linear(layer: SumLayer, operands: list[Formula], expected: np.ndarray) -> F
     return None
 
 
-def lookup_formula(layer: Lookup) -> tuple[Formula, str]:
-    """A formula for a table, and the type as which it reads the input."""
-    table = np.asarray(layer.table).astype(layer.output.dtype)
+def table_formula(table: np.ndarray, input_dtype: str) -> tuple[Formula, list[str]]:
+    """A formula for the outputs of each 8-bit code, and the types as which it sees output and input."""
+    by_byte = np.roll(table, Interval.of_type(input_dtype).low).view(f"i{table.itemsize}")
     if table.itemsize == 1:
-        signed = np.roll(table, 128 * (layer.input.dtype == "uint8")).view(np.int8)
-        code = Formula.operand(0, Interval.of_type("int8"))
-        for formula in (code.clamp(Interval(int(signed[0]), int(signed[-1]))), code ^ Formula.of(-128)):
-            if not formula.is_constant and np.array_equal(formula.evaluate([_CODES]), signed):
-                return formula, "int8"
-    by_byte = np.roll(table, layer.input.limits.low)
-    return Formula.operand(0, Interval.of_type("uint8")).look_up(by_byte), "uint8"
+        code, expected = Formula.operand(0, Interval.of_type("int8")), by_byte[_CODES]
+        for formula in (code.clamp(Interval(int(expected[0]), int(expected[-1]))), code ^ Formula.of(-128)):
+            if not formula.is_constant and np.array_equal(formula.evaluate([_CODES]), expected):
+                return formula, ["int8", "int8"]
+    return Formula.operand(0, Interval.of_type("uint8")).look_up(by_byte), [by_byte.dtype.name, "uint8"]

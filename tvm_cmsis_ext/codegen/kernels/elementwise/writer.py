@@ -4,13 +4,14 @@ from tvm_cmsis_ext.codegen.kernels.elementwise.routines import sweep_routine
 from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
 from tvm_cmsis_ext.codegen.kernels.formulas.portable import c_statements
 from tvm_cmsis_ext.codegen.kernels.loops import scaled, total
+from tvm_cmsis_ext.codegen.kernels.tuned import has_assembly
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.targets.cpu import Isa
 
 
 def write_sweep(unit: Unit, sweep: Sweep, isa: Isa) -> str:
-    if isa not in (Isa.HELIUM, Isa.DSP):
+    if not has_assembly(isa):
         return _portable(unit, sweep)
     tables = [unit.constant("table", node.table) for node in sweep.lookups if node.table is not None]
     count = sweep.runs if sweep.has_runs else sweep.length

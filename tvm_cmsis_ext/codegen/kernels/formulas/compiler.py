@@ -85,7 +85,7 @@ class Compiler(ABC):
         if count == 1:
             yield
             return
-        with self.borrowed(f"{stem}_left", count) as counter, self.code.countdown(stem, counter):
+        with self.borrowed(stem, count) as counter, self.code.countdown(stem, counter):
             yield
 
     def inner_loop(self, stem: str, count: Source) -> AbstractContextManager[None]:
@@ -128,10 +128,19 @@ class Compiler(ABC):
 
     def compute(self, formula: Formula, operands: Sequence[Register]) -> Register:
         """Returns the register of the result. Operands that are temporaries are used up."""
-        nodes = formula.nodes()
-        self._uses = Counter(argument for node in nodes for argument in node.arguments)
-        self._values = {node: operands[node.value] for node in nodes if node.operation == "operand"}
-        self.release(*(register for register in operands if register not in self._values.values()))
+        return self._evaluate(formula, self._operands_of(formula, operands))
+
+    def _operands_of(self, formula: Formula, operands: Sequence[Register]) -> dict[Formula, Register]:
+        known = {node: operands[node.value] for node in formula.nodes() if node.operation == "operand"}
+        self.release(*(register for register in operands if register not in known.values()))
+        return known
+
+    def _begin(self, formula: Formula, known: dict[Formula, Register]) -> None:
+        self._values = known
+        self._uses = Counter(argument for node in formula.nodes(known) for argument in node.arguments)
+
+    def _evaluate(self, formula: Formula, known: dict[Formula, Register]) -> Register:
+        self._begin(formula, known)
         return self._value(formula)
 
     def _value(self, node: Formula) -> Register:

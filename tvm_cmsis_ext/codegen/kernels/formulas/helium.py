@@ -1,5 +1,6 @@
 """A formula on the lanes of a Helium vector."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -23,7 +24,7 @@ class HeliumCompiler(Compiler):
         super().__init__(code, bits)
         self._core.remove("lr")  # it counts the hardware loops
         self._vectors = [f"q{number}" for number in range(8)]
-        self._has_predicate = False
+        self._has_predicate = self._shifts_multiply = False
         self._loop_registers: dict[str, Register] = {}
 
     @contextmanager
@@ -84,6 +85,13 @@ class HeliumCompiler(Compiler):
             raise OutOfRegisters
         return self.code.register(name, self._vectors.pop(0))
 
+    def _begin(self, formula: Formula, known: dict[Formula, Register]) -> None:
+        """Shifts go to the multiplier if the integer pipe would have far more to do."""
+        super()._begin(formula, known)
+        work = Counter(node.operation for node in formula.nodes(known) if node.arguments)
+        elsewhere = work["multiply"] + work["high_multiply"] + work["lookup"]
+        self._shifts_multiply = work.total() - 3 * elsewhere > 4
+
     def _emit(self, node: Formula) -> Register:
         if node.table is not None:
             return self._look_up(self.tables[node], node.table, *node.arguments)
@@ -91,6 +99,8 @@ class HeliumCompiler(Compiler):
         match node.operation:
             case "add":
                 return self._sum(self._terms(node))
+            case "shift_right" if self._shifts_multiply:
+                return self._result("vqdmulh.s", *self._vectors_of(first), self.scalar(2**31 >> second.value))
             case "shift_right":
                 return self._result("vshr.s", *self._vectors_of(first), second.value)
             case "clamp":
@@ -109,16 +119,18 @@ class HeliumCompiler(Compiler):
         return target
 
     def _is_scalar(self, node: Formula) -> bool:
-        return node.is_constant or (node in self._values and not self._values[node].machine.startswith("q"))
+        return node.is_constant or (node in self._values and not _is_vector(self._values[node]))
 
     def _scalar_of(self, node: Formula) -> Register:
         return self.scalar(node.value) if node.is_constant else self._read(node)[0]
 
     def _vectors_of(self, *nodes: Formula) -> list[Register]:
-        for node in nodes:
-            if self._is_scalar(node) and not node.is_constant:
-                self._values[node] = self._result("vdup.", self._values[node])
-        return self._read(*nodes)
+        """As `_read`, with each scalar operand spread over a vector."""
+        registers = [self._value(node) for node in nodes]
+        spread = {each: self._result("vdup.", each) for each in registers if not _is_vector(each)}
+        self._read(*nodes)
+        self.release(*spread.values())
+        return [spread.get(register, register) for register in registers]
 
     def _owned(self, node: Formula) -> Register:
         """A temporary with the value of `node`, which may be overwritten."""
@@ -182,6 +194,10 @@ class HeliumCompiler(Compiler):
                 result = self._result(mnemonic, result, self._value(limit))
                 self.release(result)
         return self.temporary()
+
+
+def _is_vector(register: Register) -> bool:
+    return register.machine.startswith("q")
 
 
 def _size_letter(kind: np.dtype) -> str:

@@ -1,28 +1,55 @@
-"""The dot products of one int8 vector with each row of a matrix."""
+"""The dot products of one vector with each row of a matrix: 32-bit for int8, 64-bit for int16."""
+
+from abc import ABC, abstractmethod
 
 from tvm_cmsis_ext.codegen.assembly import LR, Register, Routine, at, post
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
 from tvm_cmsis_ext.targets.cpu import Isa
 
-_PARAMETERS = ("int32_t *dots", "const int8_t *vector", "const int8_t *matrix", "int count")
-_SLAB = 7 * 16  # the values of the vector that Helium's registers hold
-_ROWS = 4  # of the matrix, that share each word of the vector on the DSP
+_PARAMETERS = ("void *dots", "const void *vector", "const void *matrix", "int count")
 
 
-def dot_products_routine(depth: int, isa: Isa) -> Routine:
-    code = Routine("dot_products", isa, _PARAMETERS, f"Dot products of depth {depth}.")
-    arguments = code.registers(dots="r0", vector="r1", matrix="r2", count="r3")
-    (_helium if isa is Isa.HELIUM else _dsp)(code, depth, *arguments)
-    return code
+def dot_products_routine(depth: int, itemsize: int, isa: Isa) -> Routine:
+    return (_Helium if isa is Isa.HELIUM else _Dsp)(depth, itemsize, isa).code
 
 
-def _helium(
-    code: Routine, depth: int, dots: Register, vector: Register, matrix: Register, count: Register
-) -> None:
+class _DotProducts(ABC):
+    def __init__(self, depth: int, itemsize: int, isa: Isa) -> None:
+        code = self.code = Routine("dot_products", isa, _PARAMETERS, f"Dot products of depth {depth}.")
+        self.dots, self.vector, self.matrix, self.count = code.registers(
+            dots="r0", vector="r1", matrix="r2", count="r3"
+        )
+        self.is_wide, self.row_bytes = itemsize == 2, depth * itemsize
+        self._emit()
+
+    @abstractmethod
+    def _emit(self) -> None: ...
+
+    def _store(self, dot: list[Register]) -> None:
+        self.code.emit("strd" if self.is_wide else "str", *dot, post(self.dots, 4 * len(dot)))
+
+
+class _Helium(_DotProducts):
     """A slab of the vector stays in registers while every row passes."""
-    dot, row = code.registers(dot="r12", row="q0")
 
-    def slab(size: int, is_first: bool) -> None:
+    SLAB_BYTES = 7 * 16
+
+    def _emit(self) -> None:
+        code = self.code
+        if self.row_bytes % 16:
+            code.mov(LR, self.row_bytes % 16)
+            code.vctp_8(LR)
+        later_slabs = (self.row_bytes - 1) // self.SLAB_BYTES
+        self._slab(self.row_bytes - later_slabs * self.SLAB_BYTES, is_first=True)
+        if later_slabs:
+            slabs = code.register("slabs", "r6")
+            code.load_constant(slabs, later_slabs)
+            with code.countdown("slab", slabs):
+                self._slab(self.SLAB_BYTES, is_first=False)
+
+    def _slab(self, size: int, is_first: bool) -> None:
+        code, row = self.code, self.code.register("row", "q0")
+        dot = code.numbered("dot", ("r4", "r5") if self.is_wide else ("r12",))
         held = {offset: code.register(f"held{n}", f"q{n + 1}") for n, offset in enumerate(range(0, size, 16))}
 
         def load(target: Register, base: Register, offset: int) -> None:
@@ -32,86 +59,85 @@ def _helium(
             code.emit(f"vldrb{'t' * is_partial}.u8", target, at(base, offset))
 
         for offset, register in held.items():
-            load(register, vector, offset)
-        with code.hardware_loop("rows", count):
+            load(register, self.vector, offset)
+        with code.hardware_loop("rows", self.count):
             if not is_first:
-                code.ldr(dot, at(dots))
+                code.emit("ldrd" if self.is_wide else "ldr", *dot, at(self.dots))
             for offset, register in held.items():
-                load(row, matrix, offset)
-                code.emit("vmladav.s8" if is_first and not offset else "vmladava.s8", dot, register, row)
-            code.add_constant(matrix, matrix, depth)
-            code.str(dot, post(dots, 4))
-        if size < depth:
-            code.sub(dots, dots, count, "lsl #2")
-            code.load_constant(LR, depth)
-            code.mls(matrix, count, LR, matrix)
-            code.add(matrix, matrix, size)
-            code.add(vector, vector, size)
-
-    if depth % 16:
-        code.mov(LR, depth % 16)
-        code.vctp_8(LR)
-    later_slabs = (depth - 1) // _SLAB
-    slab(depth - later_slabs * _SLAB, is_first=True)
-    if later_slabs:
-        slabs = code.register("slabs", "r4")
-        code.load_constant(slabs, later_slabs)
-        with code.countdown("slab", slabs):
-            slab(_SLAB, is_first=False)
+                load(row, self.matrix, offset)
+                adds = "" if is_first and not offset else "a"
+                code.emit(f"vmlaldav{adds}.s16" if self.is_wide else f"vmladav{adds}.s8", *dot, register, row)
+            code.add_constant(self.matrix, self.matrix, self.row_bytes)
+            self._store(dot)
+        if size < self.row_bytes:
+            code.sub(self.dots, self.dots, self.count, f"lsl #{len(dot) + 1}")
+            code.load_constant(LR, self.row_bytes)
+            code.mls(self.matrix, self.count, LR, self.matrix)
+            code.add(self.matrix, self.matrix, size)
+            code.add(self.vector, self.vector, size)
 
 
-def _dsp(
-    code: Routine, depth: int, dots: Register, vector: Register, matrix: Register, count: Register
-) -> None:
-    """Four rows at a time, then the rest one by one."""
-    sums = code.numbered("dot", ("r4", "r5", "r6", "r7"))
-    even, odd, word, other, half = code.registers(even="r8", odd="r9", word="r10", other="r11", half="r12")
-    reach = scalar_reach(code.isa, 4)
+class _Dsp(_DotProducts):
+    """Several rows at a time share each word of the vector. The rest go one by one."""
 
-    def block(rows: int) -> None:
-        source, values = Cursor(code, vector), Cursor(code, matrix)
+    def _emit(self) -> None:
+        code = self.code
+        sums = code.numbered("dot", ("r4", "r5", "r6", "r7"))
+        groups = [sums[:2], sums[2:]] if self.is_wide else [[total] for total in sums]
+        self.even, self.odd, self.half = code.registers(even="r8", odd="r9", half="r12")
+        self.words = code.numbered("word", ("r10", "r11"))
+        self.source, self.values = Cursor(code, self.vector), Cursor(code, self.matrix)
+        self.reach = scalar_reach(code.isa, 4)
+        for dots in (groups, groups[:1]):
+            top, test = code.new_label(f"by_{len(dots)}"), code.new_label("test")
+            code.b(test)
+            code.place(top)
+            self._rows(dots)
+            code.place(test)
+            code.subs(self.count, self.count, len(dots))
+            code.bge(top)
+            code.add(self.count, self.count, len(dots))
 
-        def four_values(offset: int) -> None:
-            code.ldr(even, source.at(offset, reach))
-            for first in range(0, rows, 2):
-                pair = list(zip((word, other), range(first, rows), strict=False))
-                for register, row in pair:
-                    code.ldr(register, values.at(row * depth + offset, reach))
-                if not first:
-                    code.sxtb16(odd, even, "ror #8")
-                    code.sxtb16(even, even)
-                for register, row in pair:
-                    code.sxtb16(half, register, "ror #8")
-                    code.sxtb16(register, register)
-                    code.smlad(sums[row], half, odd, sums[row])
-                    code.smlad(sums[row], register, even, sums[row])
-
-        for total in sums[:rows]:
-            code.mov(total, 0)
-        turns = depth // 16 if depth >= 32 else 0
-        if turns:
+    def _rows(self, dots: list[list[Register]]) -> None:
+        code, size = self.code, self.row_bytes
+        start = self.source.position = self.values.position = 0
+        for register in (register for dot in dots for register in dot):
+            code.mov(register, 0)
+        turn = 32 if self.is_wide else 16
+        if (turns := size // turn) > 1:
             code.load_constant(LR, turns)
-            with code.countdown("sixteen_values", LR), advancing({source: 16, values: 16}, turns):
-                for offset in range(0, 16, 4):
-                    four_values(offset)
-        for offset in range(16 * turns, depth - 3, 4):
-            four_values(offset)
-        for offset in range(depth - depth % 4, depth):
-            code.ldrsb(even, source.at(offset, reach))
-            for row in range(rows):
-                code.ldrsb(word, values.at(row * depth + offset, reach))
-                code.mla(sums[row], word, even, sums[row])
-        for total in sums[:rows]:
-            code.str(total, post(dots, 4))
-        source.move_to(0)
-        values.move_to(rows * depth)
+            with code.countdown("words", LR), advancing({self.source: turn, self.values: turn}, turns):
+                for offset in range(0, turn, 4):
+                    self._word(dots, offset)
+            start = turn * turns
+        for offset in range(start, size - 3, 4):
+            self._word(dots, offset)
+        load, multiply = ("ldrsh", "smlal") if self.is_wide else ("ldrsb", "mla")
+        for offset in range(size - size % 4, size, 1 + self.is_wide):
+            code.emit(load, self.even, self.source.at(offset, self.reach))
+            for row, dot in enumerate(dots):
+                code.emit(load, self.half, self.values.at(row * size + offset, self.reach))
+                code.emit(multiply, *dot, self.half, self.even, *([] if self.is_wide else dot))
+        for dot in dots:
+            self._store(dot)
+        self.source.move_to(0)
+        self.values.move_to(len(dots) * size)
 
-    for rows in (_ROWS, 1):
-        top, test = code.new_label(f"by_{rows}"), code.new_label("test")
-        code.b(test)
-        code.place(top)
-        block(rows)
-        code.place(test)
-        code.subs(count, count, rows)
-        code.bge(top)
-        code.add(count, count, rows)
+    def _word(self, dots: list[list[Register]], offset: int) -> None:
+        code = self.code
+        code.ldr(self.even, self.source.at(offset, self.reach))
+        for first in range(0, len(dots), 2):
+            pair = list(zip(self.words, dots[first:], strict=False))
+            for row, (word, _) in enumerate(pair, first):
+                code.ldr(word, self.values.at(row * self.row_bytes + offset, self.reach))
+            if not first and not self.is_wide:
+                code.sxtb16(self.odd, self.even, "ror #8")
+                code.sxtb16(self.even, self.even)
+            for word, dot in pair:
+                if self.is_wide:
+                    code.smlald(*dot, word, self.even)
+                    continue
+                code.sxtb16(self.half, word, "ror #8")
+                code.sxtb16(word, word)
+                code.smlad(*dot, self.half, self.odd, *dot)
+                code.smlad(*dot, word, self.even, *dot)

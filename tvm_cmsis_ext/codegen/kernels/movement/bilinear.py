@@ -1,4 +1,6 @@
-"""Bilinear resizing: for each output pixel, a sweep over the channels of its four neighbours."""
+"""Bilinear resizing: two input rows are blended into a line, then two of its pixels for each output."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,44 +14,65 @@ from tvm_cmsis_ext.layers import Interval, ResizeBilinear
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.targets.cpu import Isa
 
+_WEIGHT = Interval(0, 1023)
+
 
 class Bilinear(TunedKernel[ResizeBilinear]):
-    cycles_per_value = 8, 25, 30
+    cycles_per_value = 6, 15, 30
 
     def __init__(self, layer: ResizeBilinear, isa: Isa) -> None:
-        """A call for each pixel pays only if it fills a vector."""
-        super().__init__(layer, isa if isa is Isa.HELIUM and layer.input.channels >= 4 else Isa.HOST)
+        super().__init__(layer, isa)
+        self.line = Count(layer.input.shape[2] * layer.input.channels)
+        self.scratch_bytes = 4 * self.line.factor
 
     def write(self, unit: Unit) -> str:
-        layer, dtype = self.layer, self.layer.input.dtype
-        _, _, width, channels = layer.input.shape
-        corners = [Stream(f"{row} + column[{side}]", dtype) for row in ("upper", "lower") for side in (0, 1)]
-        weights = [Stream(f"{axis} + 2", "int32", step=0) for axis in ("column", "row")]
-        sweep = Sweep(
-            self.operator, self._formula(), Stream("output", dtype), (*corners, *weights), Count(channels)
+        layer, dtype, channels = self.layer, self.layer.input.dtype, self.layer.input.channels
+
+        def blend(
+            stem: str, formula: Formula, target: Stream, source: Stream, places: str, count: Count
+        ) -> Sweep:
+            ends = [replace(source, pointer=f"{source.pointer} + {places}[{side}]") for side in (0, 1)]
+            return Sweep(stem, formula, target, (*ends, Stream(f"{places} + 2", "int32", step=0)), count)
+
+        def places(axis: int, stride: int) -> str:
+            table = np.stack(layer.sources(axis), 1) * (stride, stride, 1)
+            return unit.constant("neighbours", table.astype(np.int32))
+
+        line = Stream("line", "int32")
+        down = blend(
+            "blend_rows", _blend(layer.input.limits), line, Stream("input0", dtype), "row", self.line
         )
-
-        def table(axis: int, stride: int) -> str:
-            return unit.constant(
-                "neighbours", (np.stack(layer.sources(axis), 1) * (stride, stride, 1)).astype(np.int32)
-            )
-
+        across = blend(
+            "blend_pixels", self._across(), Stream("output", dtype), line, "column", Count(channels)
+        )
         return render(
             "kernels/movement/bilinear.c.j2",
             layer=layer,
-            rows=table(1, width * channels),
-            columns=table(2, channels),
-            pixel=write_sweep(unit, sweep, self.isa),
+            rows=places(1, self.line.factor),
+            columns=places(2, channels),
+            down=write_sweep(unit, down, self.isa),
+            across=write_sweep(
+                unit, across, self.isa if channels >= 4 else Isa.HOST
+            ),  # or a call costs too much
         )
 
-    def _formula(self) -> Formula:
-        """Blends across, then down, in 2**20ths; ties round away from zero."""
-        codes = [Formula.operand(index, self.layer.input.limits) for index in range(4)]
-        across, down = (Formula.operand(index, Interval(0, 1023)) for index in (4, 5))
-        upper, lower = ((right - left) * across + left * 1024 for left, right in (codes[:2], codes[2:]))
-        rise = lower - upper
+    def _across(self) -> Formula:
+        """Blends 1024ths into 2**20ths, and rounds ties away from zero."""
+        bounds = Interval(*(1024 * limit for limit in self.layer.input.limits))
         if self.layer.input.dtype == "int8":
-            blend = rise * down + upper * 1024
+            blend = _blend(bounds)
             return (blend + (blend >> 31)).rounding_shift(20)
-        coarse, fine = (rise >> 10) * down + upper, (rise & 1023) * down  # the blend would not fit 32 bits
+        left, right, weight = (
+            Formula.operand(0, bounds),
+            Formula.operand(1, bounds),
+            Formula.operand(2, _WEIGHT),
+        )
+        rise = right - left
+        coarse, fine = (rise >> 10) * weight + left, (rise & 1023) * weight  # the blend would not fit 32 bits
         return (coarse + ((fine + ((coarse + (fine >> 10)) >> 31)) >> 10)).rounding_shift(10)
+
+
+def _blend(bounds: Interval) -> Formula:
+    """1024 times the point between two values that a weight picks."""
+    first, second = Formula.operand(0, bounds), Formula.operand(1, bounds)
+    return (second - first) * Formula.operand(2, _WEIGHT) + first * 1024

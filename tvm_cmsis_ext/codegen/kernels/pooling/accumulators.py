@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from tvm_cmsis_ext.codegen.assembly import Address, Register, Routine
+from tvm_cmsis_ext.codegen.assembly import Address, Register, Routine, post
 from tvm_cmsis_ext.codegen.kernels.formulas.compiler import Compiler
 from tvm_cmsis_ext.codegen.kernels.formulas.helium import HeliumCompiler
 from tvm_cmsis_ext.codegen.kernels.formulas.thumb import ThumbCompiler
@@ -16,10 +16,10 @@ Target = Callable[[int], Address]  # where the output for a lane goes
 
 
 def accumulator_for(box: Box, code: Routine) -> "Accumulator":
-    has_short_sums = box.is_sum and box.itemsize == 1 and box.most_cells <= 256 and not box.resumes
+    has_short_sums = box.is_sum and box.output_dtype == "int8" and box.most_cells <= 256 and box.channels > 1
     bits = 32 if box.is_sum else 8 * box.itemsize
     if code.isa is Isa.HELIUM:
-        return (_HeliumShortSums if has_short_sums else _Helium)(box, HeliumCompiler(code, bits))
+        return (_HeliumShortSums if has_short_sums else HeliumAccumulator)(box, HeliumCompiler(code, bits))
     return (_DspShortSums if has_short_sums else _Dsp)(box, ThumbCompiler(code, bits))
 
 
@@ -50,7 +50,9 @@ class Accumulator(ABC):
         self.compiler.store(self.box.output_dtype, finish(totals[0]), target(0), count)
 
 
-class _Helium(Accumulator):
+class HeliumAccumulator(Accumulator):
+    compiler: HeliumCompiler
+
     @property
     def bits(self) -> int:
         return 128 // self.lanes
@@ -67,8 +69,21 @@ class _Helium(Accumulator):
     def add(self, totals: Totals, cells: Register) -> None:
         self.code.emit(f"{'vadd.i' if self.box.is_sum else 'vmax.s'}{self.bits}", *totals, *totals, cells)
 
+    def across(self, source: Register, length: int) -> Totals:
+        """The total of one run of values, in every lane."""
+        compiler, bits, is_sum = self.compiler, 8 * self.box.itemsize, self.box.is_sum
+        cursor, total = compiler.core_register("cursor"), compiler.core_register("total")
+        assert total.machine == "r4", "`vaddva` needs an even register"
+        compiler.fetch(total, 0 if is_sum else -(2 ** (bits - 1)))
+        compiler.fetch(cursor, source)
+        with compiler.in_lanes_of(bits), compiler.masked_loop("cells", length):
+            cells = compiler.load(self.box.dtype, post(cursor, 16), compiler.lanes)
+            self.code.emit(f"{'vaddva' if is_sum else 'vmaxv'}.s{bits}", total, cells)
+        self.code.emit(f"vdup.{self.bits}", cells, total)
+        return [cells]
 
-class _HeliumShortSums(_Helium):
+
+class _HeliumShortSums(HeliumAccumulator):
     """Eight 16-bit sums. Even and odd lanes are finished apart, in 32 bits."""
 
     lanes = 8
@@ -86,6 +101,9 @@ class _HeliumShortSums(_Helium):
 
 class _Dsp(Accumulator):
     compiler: ThumbCompiler
+
+    def load(self, address: Address) -> Register:
+        return self.compiler.load(self.box.dtype, address, 1 if self.box.channels == 1 else self.lanes)
 
     def zeros(self) -> Totals:
         return [self.compiler.fetch(self.compiler.temporary(), 0)]

@@ -17,6 +17,7 @@ class Box:
 
     stem: str
     dtype: str
+    output_dtype: str
     is_sum: bool
     channels: int
     height: int | None
@@ -27,15 +28,16 @@ class Box:
     pixel_step: int
     formula: Formula
     scalars: tuple[str, ...] = ()
-    resumes: bool = False  # the output holds totals so far, and stays in their type
+    resumes: bool = False  # the output holds the totals so far
 
     @property
     def itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
 
     @property
-    def output_dtype(self) -> str:
-        return "int32" if self.resumes and self.is_sum else self.dtype
+    def is_one_run(self) -> bool:
+        """Whether the cells of a pixel are just a long run of neighbouring values."""
+        return self.height == self.column_step == 1 and (self.width or 0) >= 8
 
     @property
     def variables(self) -> list[str]:

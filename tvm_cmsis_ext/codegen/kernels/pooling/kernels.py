@@ -16,6 +16,7 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.layers import AveragePool, Interval, MaxPool, Mean, ReduceMax
 from tvm_cmsis_ext.layers.formula import INT32, Formula
+from tvm_cmsis_ext.layers.pooling import reciprocal_of
 from tvm_cmsis_ext.targets.cpu import Isa
 
 PoolingLayer = AveragePool | MaxPool | Mean | ReduceMax
@@ -56,9 +57,7 @@ class Pooling(TunedKernel[PoolingLayer]):
             whole=call(self._box(height, width)),
             clipped=clipped and call(clipped),
             scalars=clipped.scalars if clipped else (),
-            reciprocals=clipped
-            and clipped.scalars
-            and unit.constant("reciprocals", _reciprocal(cells).astype(np.int32)),
+            reciprocals=clipped and clipped.scalars and unit.constant("reciprocals", reciprocal_of(cells)),
         )
 
     def _box(self, height: int | None, width: int | None) -> Box:
@@ -71,6 +70,7 @@ class Pooling(TunedKernel[PoolingLayer]):
         return Box(
             stem=self.operator,
             dtype=layer.input.dtype,
+            output_dtype=layer.output.dtype,
             is_sum=isinstance(layer, AveragePool | Mean),
             channels=g.channels,
             height=height,
@@ -92,30 +92,11 @@ class Pooling(TunedKernel[PoolingLayer]):
         total = Formula.operand(0, Interval(limits.low * most, limits.high * most).then(INT32))
         if isinstance(layer, Mean):
             return layer.formula(total)
-        reciprocal = (
-            Formula.of(int(_reciprocal(most))) if is_whole else Formula.operand(1, Interval(0, INT32.high))
+        if is_whole:
+            return layer.formula(total, Formula.of(most), Formula.of(int(reciprocal_of(most))))
+        return layer.formula(
+            total, Formula.operand(2, Interval(1, most)), Formula.operand(1, Interval(0, INT32.high))
         )
-        cells = Formula.of(most) if is_whole else Formula.operand(2, Interval(1, most))
-        return _average(total, reciprocal, cells).known_within(limits).clamp(layer.activation)
-
-
-def _reciprocal(cells: np.ndarray | int) -> np.ndarray:
-    """A little over 2**31 / cells, so that ties round away from zero. One cell has no ties."""
-    return np.minimum(2**31 // cells + 1, INT32.high)
-
-
-def _average(total: Formula, reciprocal: Formula, cells: Formula) -> Formula:
-    """total / cells, rounded.
-
-    The reciprocal adds at most |total| / 2**31, and a quotient that is no tie misses one by at least
-    1 / (2 * cells). Where that leaves doubt, the remainder corrects the estimate.
-    """
-    if -total.bounds.low * 2 * cells.bounds.high < 2**31:
-        return total.high_multiply(reciprocal)
-    sign = total >> 31
-    dividend = ((total ^ sign) - sign).known_within(Interval(0, -total.bounds.low)) + (cells >> 1)
-    estimate = dividend.high_multiply(reciprocal)
-    return ((estimate + ((dividend - estimate * cells) >> 31)) ^ sign) - sign
 
 
 class FoldingPooling(Pooling):
@@ -132,6 +113,7 @@ class FoldingPooling(Pooling):
         channels = self.geometry.channels
         self.box = replace(
             whole,
+            output_dtype="int32" if whole.is_sum else whole.dtype,
             height=None,
             width=cells_per_row,
             row_step=cells_per_row * channels,

@@ -9,7 +9,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.assembly import Address, Register, Routine
 from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.formulas.compiler import widest_that_fits
-from tvm_cmsis_ext.codegen.kernels.pooling.accumulators import Totals, accumulator_for
+from tvm_cmsis_ext.codegen.kernels.pooling.accumulators import HeliumAccumulator, Totals, accumulator_for
 from tvm_cmsis_ext.codegen.kernels.pooling.box import Box
 from tvm_cmsis_ext.targets.cpu import Isa
 
@@ -70,7 +70,9 @@ class _BoxRoutine:
         if box.resumes:
             load = partial(self.compiler.load, box.output_dtype, count=lanes)
             self.totals = {first: [load(self._target(first, 0))] for first in self.firsts}
-        if box.height and box.width and (box.height == 1 or box.height * box.width <= _UNROLLED_CELLS):
+        if box.is_one_run and box.width and isinstance(self.accumulator, HeliumAccumulator):
+            self.totals = {0: self.accumulator.across(self.input.register, box.width)}
+        elif box.height and box.width and (box.height == 1 or box.height * box.width <= _UNROLLED_CELLS):
             for row in range(box.height):
                 self._columns(self.input, row * box.row_step, box.width)
         else:
@@ -119,7 +121,9 @@ class _BoxRoutine:
             ):
                 yield
 
-        for columns in unroll(width, _UNROLLED_CELLS if width <= _UNROLLED_CELLS else 4, loop):
+        for columns in unroll(
+            width, width if width <= _UNROLLED_CELLS else max(4, 12 // len(self.firsts)), loop
+        ):
             for column in columns:
                 self._cell(cursor, start + column * step)
 

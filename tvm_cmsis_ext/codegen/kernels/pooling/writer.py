@@ -3,6 +3,7 @@
 from tvm_cmsis_ext.codegen.kernels.formulas.portable import c_statements
 from tvm_cmsis_ext.codegen.kernels.pooling.box import Box
 from tvm_cmsis_ext.codegen.kernels.pooling.routines import box_routine
+from tvm_cmsis_ext.codegen.kernels.tuned import has_assembly
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.targets.cpu import Isa
@@ -10,7 +11,7 @@ from tvm_cmsis_ext.targets.cpu import Isa
 
 def write_box(unit: Unit, box: Box, isa: Isa, output: str, source: str, pixels: str) -> str:
     """The box's `variables` are C variables of the same names."""
-    if isa in (Isa.HELIUM, Isa.DSP):
+    if has_assembly(isa):
         arguments = ", ".join([output, source, pixels, *box.variables])
         return f"{unit.routine(box_routine(box, isa))}({arguments});\n"
     statements = c_statements(unit, box.formula, ["total", *box.scalars])
