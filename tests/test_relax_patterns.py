@@ -97,27 +97,40 @@ OFFLOADED = {
     "four-sided padding": (lambda x: codes(conv(real(x), padding=(1, 2, 0, 3))), ["Conv2D"]),
     "clips of reals and codes": (lambda x: op.clip(codes(op.nn.relu6(conv(real(x)))), -128, 60), ["Conv2D"]),
     "HWIO": (
-        lambda x: codes(conv(real(x), qdq.weights(random_codes(2, 3, 4, 4), SCALES, axis=3), kernel_layout="HWIO")),
+        lambda x: codes(
+            conv(real(x), qdq.weights(random_codes(2, 3, 4, 4), SCALES, axis=3), kernel_layout="HWIO")
+        ),
         ["Conv2D"],
     ),
     "weights reshaped after their dequantize": (
-        lambda x: codes(conv(
-            real(x), op.reshape(qdq.weights(random_codes(1, 3, 3, 4), SCALES, axis=3), (3, 3, 4, 1)),
-            kernel_layout="HWOI", groups=4,
-        )),
+        lambda x: codes(
+            conv(
+                real(x),
+                op.reshape(qdq.weights(random_codes(1, 3, 3, 4), SCALES, axis=3), (3, 3, 4, 1)),
+                kernel_layout="HWOI",
+                groups=4,
+            )
+        ),
         ["Conv2D"],
     ),
     "weights quantized in the module": (
-        lambda x: codes(conv(
-            real(x), fake_quantized(np.float32(random_codes(4, 1, 1, 4) / 99)), constant(np.float32(0))
-        )),
+        lambda x: codes(
+            conv(real(x), fake_quantized(np.float32(random_codes(4, 1, 1, 4) / 99)), constant(np.float32(0)))
+        ),
         ["Conv2D"],
     ),
     "a float bias of whole steps": (
-        lambda x: codes(conv(real(x), bias=constant(np.float32(BIAS * SCALES * SOURCE.scale)))), ["Conv2D"]
+        lambda x: codes(conv(real(x), bias=constant(np.float32(BIAS * SCALES * SOURCE.scale)))),
+        ["Conv2D"],
     ),
-    "a bias of twice the scale": (lambda x: codes(conv(real(x), bias=qdq.bias(BIAS, 2**-4, SCALES))), ["Conv2D"]),
-    "a pad of reals": (lambda x: codes(conv(op.nn.pad(real(x), [0, 0, 1, 2, 3, 0, 0, 0]))), ["Pad", "Conv2D"]),
+    "a bias of twice the scale": (
+        lambda x: codes(conv(real(x), bias=qdq.bias(BIAS, 2**-4, SCALES))),
+        ["Conv2D"],
+    ),
+    "a pad of reals": (
+        lambda x: codes(conv(op.nn.pad(real(x), [0, 0, 1, 2, 3, 0, 0, 0]))),
+        ["Pad", "Conv2D"],
+    ),
     "linear": (
         lambda x: codes(op.linear(op.reshape(real(x), (6, 20)), qdq.weights(random_codes(4, 20), SCALES))),
         ["Reshape", "FullyConnected"],
@@ -125,21 +138,25 @@ OFFLOADED = {
     "a shared dequantize": (shared_dequantize, ["Dequantize", "Conv2D", "Multiply"]),
     "an inner value that is an output": (sums_that_are_also_an_output, ["Conv2D", "Clamp"]),
     "a max pool of reals": (
-        lambda x: codes(op.nn.max_pool2d(real(x), (2, 2), (2, 2), layout="NHWC")), ["MaxPool", "Requantize"]
+        lambda x: codes(op.nn.max_pool2d(real(x), (2, 2), (2, 2), layout="NHWC")),
+        ["MaxPool", "Requantize"],
     ),
     "a concatenation of reals": (
-        lambda x: codes(op.concat([real(x), qdq.dequantize(x, TARGET)], -1)), ["Requantize", "Concatenate"]
+        lambda x: codes(op.concat([real(x), qdq.dequantize(x, TARGET)], -1)),
+        ["Requantize", "Concatenate"],
     ),
     "a split": (lambda x: codes(op.split(real(x), [1, 4], 1)[1]), ["Slice", "Requantize"]),
     "relu6 alone": (lambda x: codes(op.nn.relu6(real(x))), ["Requantize", "Clamp"]),
     "prelu": (
-        lambda x: codes(op.nn.prelu(real(x), qdq.weights(random_codes(4), 1 / 200), axis=3)), ["PRelu"]
+        lambda x: codes(op.nn.prelu(real(x), qdq.weights(random_codes(4), 1 / 200), axis=3)),
+        ["PRelu"],
     ),
     "the larger of two reals": (
-        lambda x: codes(op.maximum(real(x), qdq.dequantize(x, TARGET))), ["Requantize", "Maximum"]
+        lambda x: codes(op.maximum(real(x), qdq.dequantize(x, TARGET))),
+        ["Requantize", "Maximum"],
     ),
     "a table": (lambda x: qdq.lookup(x, random_codes(256), -128), ["Lookup"]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("body", "layers"), OFFLOADED.values(), ids=OFFLOADED)
@@ -166,9 +183,13 @@ REFUSED = {
     "Found weights that are computed at run time": lambda x: codes(
         op.nn.conv2d(real(x), real(x), data_layout="NHWC", kernel_layout="OHWI")
     ),
-    "Found a bias that is computed at run time": lambda x: codes(conv(real(x), bias=op.exp(real(x)), padding=1)),
+    "Found a bias that is computed at run time": lambda x: codes(
+        conv(real(x), bias=op.exp(real(x)), padding=1)
+    ),
     "Found a bias between two steps": lambda x: codes(conv(real(x), bias=constant(np.float32([0.1] * 4)))),
-    "Found scales along axis 3": lambda x: codes(conv(real(x), qdq.weights(random_codes(4, 3, 3, 4), SCALES, axis=3))),
+    "Found scales along axis 3": lambda x: codes(
+        conv(real(x), qdq.weights(random_codes(4, 3, 3, 4), SCALES, axis=3))
+    ),
     "Weights have zero point 0. Found zero point 2": lambda x: codes(
         conv(real(x), qdq.weights(random_codes(4, 3, 3, 4), SCALES, 2))
     ),
@@ -179,7 +200,7 @@ REFUSED = {
     "Found reflect padding": lambda x: op.nn.pad(x, [0, 0, 1, 1, 0, 0, 0, 0], "reflect"),
     "Found cubic": lambda x: codes(op.image.resize2d(real(x), (7, 7), layout="NHWC", method="cubic")),
     "No pattern matches exp": lambda x: codes(op.exp(real(x))),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("reason", "body"), REFUSED.items(), ids=REFUSED)

@@ -187,6 +187,7 @@ def options(net):
         (lambda net: operand(net, 0, 0), "quantization", None, "needs one scale, but has 0"),
         (options, "strideH", 0, r"stride must be positive, but is \(0, 1\)"),
         (options, "strideW", -2, "stride must be positive"),
+        (options, "dilationHFactor", 2**30, "cells in a window or stride, and the limit"),
         (options, "dilationWFactor", 0, "dilation must be positive"),
         (options, "fusedActivationFunction", 4, "fused activation must be"),
         (lambda net: operand(net, 0, 0), "shape", [1, 8, 8, 5], "do not fit its input"),

@@ -61,6 +61,7 @@ def activations(net, x):
     yield from (net.softmax(x, beta) for beta in (1.0, 0.3))
     if net.dtype != "int16":
         yield net.unary("HARD_SWISH", x)
+        yield net.operator("ELU", [x], net.tensor(np.maximum(x.sample, -1), x.dtype))
         yield from (net.binary("PRELU", x, net.constant(net.rng.normal(size=s))) for s in ((4,), (7, 1, 4)))
 
 
@@ -177,7 +178,7 @@ def test_float_operators_match_tflm():
     def apply(name, *inputs, dtype="float32", **options):
         return net.operator(name, inputs, net.tensor(inputs[0].sample, dtype), **options)
 
-    unary = "ABS CEIL COS ELU EXP FLOOR L2_NORMALIZATION NEG ROUND SIN SQUARE ZEROS_LIKE"
+    unary = "ABS CEIL COS EXP FLOOR L2_NORMALIZATION NEG ROUND SIN SQUARE ZEROS_LIKE"
     outputs = [apply(name, x) for name in unary.split()]
     outputs += [apply(name, positive) for name in ("LOG", "RSQRT", "SQRT")]
     outputs += [

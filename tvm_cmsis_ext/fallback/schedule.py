@@ -14,9 +14,9 @@ def schedule_for_small_memory(schedule: Any, root: Any) -> None:
     sums = [block for block in kept if _REDUCTION in _kinds(schedule, block)]
     if sums and sums[-1] is kept[-1]:
         kept.append(schedule.cache_write(kept[-1], 0, "global"))
-    if sums and sums[-1] is kept[-2] and _size(schedule, sums[-1]) == _size(schedule, kept[-1]):
-        if loops := schedule.get_loops(kept[-1]):
-            _attempt(schedule.compute_at, sums[-1], loops[-1], True)
+    feeds_output = sums and sums[-1] is kept[-2] and _size(schedule, sums[-1]) == _size(schedule, kept[-1])
+    if feeds_output and (loops := schedule.get_loops(kept[-1])):
+        _attempt(schedule.compute_at, sums[-1], loops[-1], True)
     for block in sums:
         if _REDUCTION in (kinds := _kinds(schedule, block)) and (loops := schedule.get_loops(block)):
             _attempt(schedule.decompose_reduction, block, loops[max(-kinds.count(_REDUCTION), -len(loops))])

@@ -8,6 +8,7 @@ from tvm_cmsis_ext.errors import ModelError
 MAX_FILE_BYTES = 512 * 2**20
 MAX_TENSOR_VALUES = 2**27
 MAX_RANK = 8
+MAX_WINDOW = 2**15  # cells along one axis, of a dilated kernel or a stride
 MAX_OPERATORS = 10_000
 MAX_TENSORS = 10 * MAX_OPERATORS
 

@@ -26,6 +26,7 @@ _LOWERING = [
     tirx.transform.RemoveNoOp(),
     tirx.transform.LowerIntrin(),
 ]
+_LIBM = ("fabs",)  # what TVM's C back end does not know to find in <math.h>
 
 
 def compile_group(
@@ -100,9 +101,16 @@ def _c_source(function: tirx.PrimFunc) -> str:
         tirx.DeclBuffer(buffer, data=pointer)
         for buffer, pointer in zip(function.params, pointers, strict=True)
     ]
-    body = tvm_ffi.structural_map(tirx.SeqStmt([*views, function.body]), (tirx.FloatImm, _marked))
+    body = tvm_ffi.structural_map(
+        tirx.SeqStmt([*views, function.body]), [(tirx.FloatImm, _marked), (tvm.ir.Call, _from_libm)]
+    )
     module = tvm.IRModule({fallback.FUNCTION: tirx.PrimFunc(pointers, body, attrs=function.attrs)})
     return tvm.get_global_func("target.build.c")(module, target).inspect_source()
+
+
+def _from_libm(call: tvm.ir.Call) -> tvm.ir.Expr:
+    name = operator_of(call).removeprefix("tirx.")
+    return tirx.call_pure_extern("float32", f"{name}f", *call.args) if name in _LIBM else call
 
 
 def _marked(number: tirx.FloatImm) -> tvm.ir.Expr:

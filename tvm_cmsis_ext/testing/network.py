@@ -222,7 +222,7 @@ class Network(ModelWriter):
         codes: np.ndarray | None = None, dead: float = 0, quantization: Quantization | None = None,
         channel_axis: int = 0,
     ) -> tuple[Value, Value | None, Value]:  # fmt: skip
-        """Weights, bias and output. Here the output channel comes first; the file has it at `channel_axis`."""
+        """Weights, bias and output. `shape` has the output channel first; the file, at `channel_axis`."""
         codes = self.rng.integers(-127, 128, shape) if codes is None else np.reshape(codes, shape).copy()
         codes[self.rng.random(len(codes)) < dead] = weight_zero_point
         steps = (codes.astype(np.float64) - weight_zero_point).T

@@ -11,8 +11,10 @@ from tvm_cmsis_ext.testing.network import Network
 
 # Each of these reads only nearby rows of its input, so that a chain of them can be streamed.
 STREAMABLE = ("conv", "depthwise", "pool", "residual", "pad", "activation", "constant")
-STEPS = (*STREAMABLE, "gate", "branches", "split", "slice", "transpose", "reshape", "resize", "transpose_conv",
-         "extreme", "matmul", "requantize", "dense", "softmax", "reduce")  # fmt: skip
+STEPS = (
+    *STREAMABLE, "gate", "branches", "split", "slice", "transpose", "reshape", "resize", "transpose_conv",
+    "extreme", "matmul", "requantize", "dense", "softmax", "reduce",
+)  # fmt: skip
 
 _CHANNELS = (1, 2, 3, 4, 5, 7, 8, 12, 13, 16, 19, 24, 37)
 _KERNELS = (1, 1, 2, 3, 3, 3, 5, (1, 7), (7, 1), (2, 3), (4, 1))

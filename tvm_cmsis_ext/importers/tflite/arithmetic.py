@@ -37,6 +37,23 @@ def relu6(node: Node) -> relax.Expr:
     return relax.op.clip(node.input(), *bounds)
 
 
+def elu(node: Node) -> relax.Expr:
+    if not node.is_quantized:
+        below = relax.op.subtract(relax.op.exp(node.input()), relax.const(1.0))
+        return relax.op.where(relax.op.less(node.input(), relax.const(0.0)), below, node.input())
+    source, target = node.tensor(0).quantization, node.output.quantization
+    with np.errstate(all="ignore"):
+        real = np.float32(source.scale) * np.arange(
+            -128 - source.zero_point, 128 - source.zero_point, dtype="f4"
+        )
+        real = np.where(real < 0, np.exp(real, dtype="f8").astype("f4") - 1, real)
+        steps = (real * (1 / np.float32(target.scale))).astype("f8")  # TFLM multiplies in float32
+        table = np.clip(np.trunc(steps + np.copysign(0.5, steps)) + target.zero_point, -128, 127).astype(
+            np.int8
+        )
+    return qdq.lookup(node.input(), table, -128)
+
+
 def softmax(node: Node) -> relax.Expr:
     beta = node.operator.options("SoftmaxOptions").Beta()
     return relax.op.nn.softmax(

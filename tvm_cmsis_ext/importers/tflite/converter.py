@@ -30,6 +30,7 @@ OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
     "AVERAGE_POOL_2D": arithmetic.pool,
     "MAX_POOL_2D": arithmetic.pool,
     "RELU6": arithmetic.relu6,
+    "ELU": arithmetic.elu,
     "SOFTMAX": arithmetic.softmax,
     "PRELU": arithmetic.prelu,
     "MEAN": arithmetic.mean,

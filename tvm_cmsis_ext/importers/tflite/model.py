@@ -1,5 +1,6 @@
 """A .tflite file as plain, validated data."""
 
+import inspect
 import math
 import struct
 from collections.abc import Sequence
@@ -18,6 +19,11 @@ CODE_TYPES = ("int8", "uint8", "int16")
 NUMERIC_TYPES = (*CODE_TYPES, "int32", "int64", "uint32", "float16", "float32", "bool")
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
+_OPTIONS_TYPES = {
+    code: getattr(tflite, name)
+    for name, code in vars(tflite.BuiltinOptions).items()
+    if name.endswith("Options")
+}
 _EMPTY_TABLE = (struct.pack("<HHi", 4, 4, 4), 4)  # a vtable without fields, and its table
 
 
@@ -173,9 +179,21 @@ def _read_operator(
     name = tflite.BUILTIN_OPCODE2NAME.get(number, f"builtin operator {number}")
     if is_custom:
         name = repr(_text(code.CustomCode()))
+    _probe_options(table)
     indices = _vector(table.InputsAsNumpy()).tolist()
     inputs = tuple(None if index == -1 else _listed(tensors, np.array([index]))[0] for index in indices)
     return OperatorInfo(name, is_custom, inputs, _listed(tensors, table.OutputsAsNumpy()), table)
+
+
+def _probe_options(operator: tflite.Operator) -> None:
+    """Reads every field once, so that a corrupt one fails now and not in the middle of a conversion."""
+    table, kind = operator.BuiltinOptions(), _OPTIONS_TYPES.get(operator.BuiltinOptionsType())
+    if table is not None and kind is not None:
+        options = kind()
+        options.Init(table.Bytes, table.Pos)
+        for accessor in vars(kind).values():
+            if inspect.isfunction(accessor) and accessor.__code__.co_argcount == 1:
+                accessor(options)
 
 
 def _listed(tensors: Sequence[TensorInfo], indices: np.ndarray | int) -> tuple[TensorInfo, ...]:

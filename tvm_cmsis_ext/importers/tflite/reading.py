@@ -88,6 +88,7 @@ def window_of(
     modes = {tflite.Padding.SAME: "SAME", tflite.Padding.VALID: "VALID"}
     padding = modes.get(options.Padding(), str(options.Padding()))
     window = Window.of(size, kernel, (options.StrideH(), options.StrideW()), dilation, padding)
+    limits.check_count("cells in a window or stride", max(*window.extent, *window.stride), limits.MAX_WINDOW)
     if min(window.output_size(size)) < 1:
         raise ModelError(f"its window of {window.extent} does not fit its input of {tuple(size)}")
     return window
@@ -199,10 +200,11 @@ def checked_shape(model: Model, tensor: TensorInfo, dtype: str, shape: Shape) ->
 
 @contextmanager
 def blaming(operator: OperatorInfo) -> Iterator[None]:
-    """Names the operator in any error. TVM raises every kind, and for a malformed file any is the file's fault."""
+    """Names the operator in any error: for a malformed file, TVM raises every kind."""
     try:
         yield
     except Exception as error:
         label = operator.outputs[0].label if operator.outputs else ""
-        cause = (str(error).strip() or "it is malformed").splitlines()[0]
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = cause if isinstance(error, ModelError) else f"its operands or options disagree ({cause})"
         raise ModelError(f"{operator.name} {label!r} cannot be compiled: {cause}") from error

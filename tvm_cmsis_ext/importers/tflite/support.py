@@ -23,9 +23,12 @@ ON_CODES = _names("""
     SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND RESIZE_NEAREST_NEIGHBOR RESIZE_BILINEAR ARG_MAX ARG_MIN
 """)
 
+# Quantized, a table of int8 codes.
+TABULATED = _names("ELU")
+
 # Left to TVM, which is exact only for tensors that are not quantized.
 UNQUANTIZED = _names("""
-    ABS ADD_N CAST CEIL COS DIV ELU EQUAL EXP FILL FLOOR FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL
+    ABS ADD_N CAST CEIL COS DIV EQUAL EXP FILL FLOOR FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL
     L2_NORMALIZATION L2_POOL_2D LESS LESS_EQUAL LOCAL_RESPONSE_NORMALIZATION LOG LOG_SOFTMAX LOGICAL_AND
     LOGICAL_NOT LOGICAL_OR NEG NOT_EQUAL POW REDUCE_PROD ROUND RSQRT SELECT SELECT_V2 SIN SQRT SQUARE
     SQUARED_DIFFERENCE SUM ZEROS_LIKE
@@ -56,8 +59,10 @@ def _refusal(operator: OperatorInfo) -> str | None:
         )
     if "LSTM" in name or "RNN" in name or name == "SVDF":
         return "recurrent layers are not supported; export them unrolled (unroll=True in Keras)"
-    if name not in ON_REALS | ON_CODES | UNQUANTIZED:
+    if name not in ON_REALS | ON_CODES | TABULATED | UNQUANTIZED:
         return "not supported; docs/operators.md lists the operators that can take its place"
+    if not operator.inputs or not operator.outputs:
+        return "an operator lacks its inputs or outputs; the file is corrupt"
     if odd := next((tensor.dtype for tensor in tensors if tensor.dtype not in NUMERIC_TYPES), None):
         return f"{odd} tensors are not supported; convert the model with int8 weights and activations"
     if any(tensor.is_sparse for tensor in tensors):
@@ -66,6 +71,6 @@ def _refusal(operator: OperatorInfo) -> str | None:
         return f"dynamic-range quantization is not supported; {_FULL_INTEGER}"
     if name in ON_REALS and any(tensor.dtype == "uint8" for tensor in codes):
         return f"uint8 arithmetic, from TensorFlow 1, is not supported; {_FULL_INTEGER} to int8"
-    if codes and name in UNQUANTIZED:
+    if (codes and name in UNQUANTIZED) or (name in TABULATED and any(each.dtype != "int8" for each in codes)):
         return "there is no exact integer kernel; replace it, or have the quantizer keep it in float"
     return None

@@ -1,0 +1,53 @@
+"""Writes docs/operators.md from the support rules. Run it in the Relax environment."""
+
+import inspect
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+from jinja2 import Template
+
+from tvm_cmsis_ext import layers
+from tvm_cmsis_ext.importers import limits
+from tvm_cmsis_ext.importers.tflite import support
+from tvm_cmsis_ext.layers.layer import rules_of
+from tvm_cmsis_ext.matching import Requirement
+from tvm_cmsis_ext.relax.patterns import PATTERNS
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
+
+
+def page() -> str:
+    kinds = [
+        kind for kind in vars(layers).values() if inspect.isclass(kind) and issubclass(kind, layers.Layer)
+    ]
+    bases = {base for kind in kinds for base in kind.__bases__}
+    common = [summary(rule) for rule in rules_of(layers.Layer)]
+    rules = {
+        kind: [text for rule in rules_of(kind) if (text := summary(rule)) not in common]
+        for kind in sorted(set(kinds) - bases - {layers.Fallback}, key=lambda kind: kind.__name__)
+    }
+    source = Path(__file__).with_suffix(".md.j2").read_text()
+    return Template(source, trim_blocks=True, keep_trailing_newline=True).render(
+        common=common,
+        rules=rules,
+        requirements=Requirement,
+        patterns=PATTERNS,
+        support=support,
+        limits=limits,
+        summary=summary,
+        listed=listed,
+    )
+
+
+def summary(documented: object) -> str:
+    """The first paragraph of a docstring, on one line."""
+    return " ".join((documented.__doc__ or "").split("\n\n")[0].split())
+
+
+def listed(names: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 110)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
