@@ -12,6 +12,7 @@ from tvm_cmsis_ext.targets.cpu import Isa
 CORE_REGISTERS = (*(f"r{number}" for number in range(13)), "lr")
 CALLEE_SAVED = ("r4", "r5", "r6", "r7", "r8", "r9", "r10", "r11")
 CALLEE_SAVED_VECTORS = ("q4", "q5", "q6", "q7")
+_OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt"}
 _REGISTER = re.compile(r"\b(?:[rq]\d+|lr)\b")
 
 
@@ -39,6 +40,8 @@ class Address:
     moves: str = ""  # "before" or "after" the access, if the base moves by the offset
 
     def __str__(self) -> str:
+        if self.moves == "after" and not self.offset:  # an interleaving access moves it by its own size
+            return f"[{self.base}]!"
         offset = _operand(self.offset)
         if self.moves == "after":
             return f"[{self.base}], {offset}"
@@ -60,11 +63,20 @@ def pre(base: Register, step: int) -> Address:
     return Address(base, step, moves="before")
 
 
-Operand = Register | Address | int | str | Sequence[Register]
+@dataclass(frozen=True)
+class Lane:
+    vector: Register
+    index: int
+
+    def __str__(self) -> str:
+        return f"{self.vector}[{self.index}]"
+
+
+Operand = Register | Lane | Address | int | str | Sequence[Register]
 
 
 def _operand(operand: Operand) -> str:
-    if isinstance(operand, Register | Address | str):
+    if isinstance(operand, Register | Lane | Address | str):
         return str(operand)
     if isinstance(operand, Sequence):
         return "{" + ", ".join(map(str, operand)) + "}"
@@ -139,6 +151,17 @@ class Routine:
         self.lines.append(f"{label}:")
         return label
 
+    def branch(self, condition: str, label: str) -> None:
+        """A branch, conditional or not, to anywhere in the function: Thumb-1's own reach 256 bytes."""
+        if self.isa is not Isa.THUMB1:
+            self.emit(f"b{condition}", label)
+            return
+        if condition:
+            self.emit(f"b{_OPPOSITES[condition]}", past := self.new_label("past"))
+        self.bl(label)  # lr is saved, and not to be used across it
+        if condition:
+            self.place(past)
+
     def load_constant(self, target: Register, value: int) -> None:
         """Leaves the flags undefined."""
         value = int(value) & 0xFFFFFFFF
@@ -156,9 +179,21 @@ class Routine:
             if value >> 16:
                 self.movt(target, value >> 16)
 
-    def add_constant(self, target: Register, source: Register, value: int) -> None:
-        """Thumb-2 only. Needs no spare register, and keeps the flags."""
+    def add_constant(
+        self, target: Register, source: Register, value: int, spare: Register | None = None
+    ) -> None:
+        """Thumb-2 keeps the flags. Thumb-1 does not, works in place, and needs `spare` beyond 510."""
         mnemonic, left = ("add" if value >= 0 else "sub"), abs(int(value))
+        if self.isa is Isa.THUMB1:
+            assert target == source
+            if left > 510:
+                assert spare
+                self.load_constant(spare, left)
+                self.emit(f"{mnemonic}s", target, target, spare)
+            else:
+                for part in filter(None, (min(left, 255), max(left - 255, 0))):
+                    self.emit(f"{mnemonic}s", target, part)
+            return
         while left:
             low_bits = 0 if left < 4096 else left.bit_length() - 8
             part = left >> low_bits << low_bits
@@ -173,6 +208,16 @@ class Routine:
         top = self.place(self.new_label(stem))
         yield
         self.subs(counter, counter, 1)
+        self.bne(top)
+
+    @contextmanager
+    def countdown_in_frame(self, stem: str, counter: Address, spare: Register) -> Iterator[None]:
+        """Like `countdown`, for a body that needs every register."""
+        top = self.place(self.new_label(stem))
+        yield
+        self.ldr(spare, counter)
+        self.subs(spare, spare, 1)
+        self.emit("str", spare, counter)
         self.bne(top)
 
     @contextmanager
@@ -206,7 +251,7 @@ class Routine:
         body = [*enter, *self.lines, *leave]
         lines = [
             f"{symbol}:",
-            *(f"    {name:<14}.req {machine}" for name, machine in self._names.items()),
+            *(f"    {name:<13} .req {machine}" for name, machine in self._names.items()),
             *([f"    .set .Larguments, {self.stack_bytes}"] if len(self.parameters) > 4 else []),
             *map(str, body),
             *(f"    .unreq {name}" for name in self._names),

@@ -12,13 +12,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 
-from tvm_cmsis_ext.codegen.assembly import Address, Instruction, Register, Routine
+from tvm_cmsis_ext.codegen.assembly import Address, Instruction, Lane, Register, Routine
 
 _MEMORY = re.compile(r"v?(ldr|str|ld[24]|st[24])")
 _STORE = re.compile(r"v?st")
 _MULTIPLY = re.compile(r"v(q?r?dm|mul|ml[as]|rmul|rml|fm[as]|addl?v|cvt)")
-_TWO_RESULTS = re.compile(r"ldrd|[su]m(ul|la)l\b|vr?mlal?ldav|vaddlv|[al]s[lr]l")
-_UNMOVABLE = re.compile(r"vp[st]|vctp|vcmp|it|cmp|b(\b|ne|eq)|(add|sub|mov)s|ldm|stm")
+_TWO_RESULTS = re.compile(r"ldrd|[su]m(ul|la)l\b|vr?mlal?ldav|vaddlv|[al]s[lr]l|sqshll")
+_UNMOVABLE = re.compile(
+    r"vctp|vcmp|cm[pn]|tst|b..$|b$|cb|[dw]ls|le|(add|sub|mov|and|[al]s[lr])s|[as][db]c|ldm|stm"
+)
+_PREDICATES = re.compile(r"(?:vps?|i)(t[te]*)")  # as many instructions as it has letters
 _WINDOW = 14  # how far ahead to look for an instruction that can issue
 
 
@@ -33,7 +36,6 @@ class _Node:
 
 @cache
 def _pipe(mnemonic: str) -> str:
-    assert not _UNMOVABLE.match(mnemonic), f"{mnemonic} cannot be reordered"
     if _MEMORY.match(mnemonic):
         return "memory"
     return "" if mnemonic[0] != "v" else "multiply" if _MULTIPLY.match(mnemonic) else "integer"
@@ -49,11 +51,13 @@ def _effects(instruction: Instruction) -> tuple[list[str], list[str]]:
         if isinstance(operand, Address):
             (changed if operand.moves else read).append(operand.base.machine)
             read += [operand.offset.machine] if isinstance(operand.offset, Register) else []
+            if operand.base.machine == "sp":
+                (read if results else changed).append("frame")
+        elif isinstance(operand, Lane):
+            (changed if position < results else read).append(operand.vector.machine)
         elif isinstance(operand, Register | list | tuple):
             group = [operand] if isinstance(operand, Register) else operand
             (changed if position < results else read).extend(register.machine for register in group)
-    if mnemonic.startswith("vst4") or mnemonic.startswith("vst2"):
-        changed.append("interleaving")  # the parts of one store stay in order
     return read, changed
 
 
@@ -95,8 +99,8 @@ def _issue(nodes: list[_Node], by_height: bool, previous_pipe: str) -> tuple[int
 def schedule(block: Sequence[Instruction]) -> list[Instruction]:
     """Reorders straight-line code that sets no flags or predicates.
 
-    Only registers order it: a store must not feed a load of the block, nor overwrite what a load reads
-    unless the stored value depends on that load.
+    Only registers and the stack frame order it: any other store must not feed a load of the block, nor
+    overwrite what a load reads unless the stored value depends on that load.
     """
     if not block:
         return []
@@ -110,10 +114,22 @@ def schedule(block: Sequence[Instruction]) -> list[Instruction]:
 
 @contextmanager
 def overlapped(code: Routine) -> Iterator[None]:
-    """Schedules the instructions that are emitted inside it."""
+    """Schedules what is emitted inside it. Nothing crosses a label, a branch, a comparison or a predicate."""
     start = len(code.lines)
     yield
-    block = code.lines[start:]
-    comments = [line for line in block if isinstance(line, str)]
-    assert not any(line.endswith(":") for line in comments), "a label cannot be reordered"
-    code.lines[start:] = [*comments, *schedule([line for line in block if isinstance(line, Instruction)])]
+    emitted, code.lines[start:] = code.lines[start:], []
+    block: list[Instruction] = []
+    predicated = 0
+    for line in emitted:
+        if isinstance(line, str) and not line.endswith(":"):
+            code.lines.append(line)  # a comment goes ahead of its block
+            continue
+        if isinstance(line, Instruction):
+            if predicate := _PREDICATES.match(line.mnemonic):
+                predicated = 1 + len(predicate[1])
+            if not predicated and not _UNMOVABLE.match(line.mnemonic):
+                block.append(line)
+                continue
+        code.lines += [*schedule(block), line]
+        block, predicated = [], max(predicated - 1, 0)
+    code.lines += schedule(block)

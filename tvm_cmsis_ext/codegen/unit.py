@@ -23,7 +23,7 @@ class Unit:
 
     def constant(self, stem: str, values: np.ndarray) -> str:
         """The name of a read-only C array of `values`, flattened, in their own type."""
-        symbol = self._symbol(stem, (values.dtype.name, values.tobytes()))
+        symbol = self._symbol(f"{self.prefix}_{stem}", (values.dtype.name, values.tobytes()))
         self.constants.setdefault(symbol, values)
         return symbol
 

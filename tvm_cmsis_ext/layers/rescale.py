@@ -47,17 +47,8 @@ class Rescale:
 
     @classmethod
     def for_convolution(cls, input_scale: float, weight_scales: ArrayLike, output_scale: float) -> "Rescale":
+        """All in double precision, as TFLM has it for fully connected layers too."""
         return cls.of(input_scale * np.asarray(weight_scales, np.float64) / output_scale)
-
-    @classmethod
-    def for_fully_connected(
-        cls, input_scale: float, weight_scales: ArrayLike, output_scale: float
-    ) -> "Rescale":
-        """TFLM multiplies a per-tensor layer's scales in float32, and a per-channel layer's in double."""
-        if np.size(weight_scales) > 1:
-            return cls.for_convolution(input_scale, weight_scales, output_scale)
-        product = np.float32(input_scale) * np.asarray(weight_scales, np.float32)
-        return cls.of(product.astype(np.float64) / output_scale)
 
     def __getitem__(self, channels: np.ndarray | slice) -> "Rescale":
         return Rescale(self.multipliers[channels], self.shifts[channels])

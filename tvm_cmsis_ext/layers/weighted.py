@@ -54,6 +54,18 @@ class WeightedLayer(IntegerLayer):
         scaled = self.rescale.apply_wide(sums) if self.has_wide_sums else self.rescale.apply(sums)
         return np.clip(scaled + self.output.zero_point, *self.activation)
 
+    def constant_channels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Which channels give one code whatever the input, and that code. All-zero filters are among them."""
+        least, greatest = self.sum_bounds()
+        # Short of overflow the output rises with the sum, so its two ends decide.
+        headroom = 46 if self.has_wide_sums else 31
+        is_monotonic = np.maximum(-least, greatest) < 1 << (headroom - self.rescale.left_shifts)
+        if self.has_wide_sums:
+            is_monotonic &= np.maximum(-least, greatest) < 1 << (31 - self.rescale.shifts)
+        codes = self.requantize(least)
+        is_fixed = (least == greatest) | (self.rescale.multipliers == 0)
+        return is_fixed | (is_monotonic & (codes == self.requantize(greatest))), codes
+
     @rule
     def weights_are_int8(self) -> str | None:
         """Weights are int8 constants."""

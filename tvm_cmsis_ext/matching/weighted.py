@@ -1,6 +1,5 @@
 """Convolutions and fully connected layers, from weights in any layout."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -49,9 +48,7 @@ def convolution(
     found = f"{int(groups)} groups of {filters.shape[3]} for {source.channels} channels"
     Requirement.GROUPS.check(int(groups) * filters.shape[3] == source.channels, found)
     window = Window.of(source.shape[1:3], filters.shape[1:3], strides, dilation, padding)
-    fields = _fields(
-        source, output, replace(weights, values=filters), bias, activation, Rescale.for_convolution
-    )
+    fields = _fields(source, output, replace(weights, values=filters), bias, activation)
     return Conv2D(window=window, **fields).checked()
 
 
@@ -70,9 +67,7 @@ def transposed_convolution(
     Requirement.GROUPS.check(int(attrs.groups) == 1, "a transposed convolution with groups")
     filters = _as_ohwi(weights.codes(), str(attrs.kernel_layout))
     window = Window.of(source.shape[1:3], filters.shape[1:3], attrs.strides, attrs.dilation, attrs.padding)
-    fields = _fields(
-        source, output, replace(weights, values=filters), bias, activation, Rescale.for_convolution
-    )
+    fields = _fields(source, output, replace(weights, values=filters), bias, activation)
     return TransposeConv2D(window=window, **fields).checked()
 
 
@@ -85,7 +80,7 @@ def fully_connected(
     activation: Interval | None = None,
 ) -> FullyConnected:
     """Weights are (outputs, depth)."""
-    fields = _fields(source, output, weights, bias, activation, Rescale.for_fully_connected)
+    fields = _fields(source, output, weights, bias, activation)
     return FullyConnected(**fields).checked()
 
 
@@ -101,7 +96,6 @@ def _fields(
     weights: Weights,
     bias: np.ndarray | None,
     activation: Interval | None,
-    rescale: Callable[[float, np.ndarray, float], Rescale],
 ) -> dict[str, Any]:
     """What all weighted layers hold, from weights whose first axis is the output channel."""
     Layer(inputs=(source,), output=output).checked()  # the scales, before anything divides by them
@@ -112,7 +106,7 @@ def _fields(
         "weights": np.ascontiguousarray(weights.codes()),
         "weight_zero_point": weights.zero_point(),
         "bias": _channel_bias(bias, channels, source.dtype),
-        "rescale": rescale(source.scale, weights.channel_scales(channels), output.scale),
+        "rescale": Rescale.for_convolution(source.scale, weights.channel_scales(channels), output.scale),
         "activation": activation or output.limits,
     }
 

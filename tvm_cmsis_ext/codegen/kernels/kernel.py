@@ -28,6 +28,7 @@ class Kernel(ABC, Generic[AnyLayer]):
     stack_bytes = 0  # of assembly routines, and of arrays in C
     call_depth = 1  # C frames, its own included, when nothing is inlined
     takes_row_ranges = True  # if not, it is called once, for all rows
+    returns_status = False  # if so, the function returns an int, and any but 0 ends the run
     row_step = 1  # calls are at their most efficient on multiples of this many rows
     overread_bytes = 0  # how far past its input rows it may read; what it finds there has no effect
     in_place = False  # the output may start at or before an input of the same size, and overlap it

@@ -1,34 +1,44 @@
 """Every weighted layer as a convolution over images."""
 
-from dataclasses import dataclass
-
-import numpy as np
+import math
+from dataclasses import dataclass, replace
 
 from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Window
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Geometry:
-    images: int
     height: int
     width: int
     channels: int
+    filters: int
+    groups: int
+    itemsize: int
     window: Window
-    weights: np.ndarray  # OHWI, less their zero point
-    row_is: str  # what one of the layer's rows is here: an image "row", an "image", or the "whole"
+    row_is: str  # one of the layer's rows is an image "row", an "image", some "pixels", or the "whole"
+    row_pixels: int = 0  # how many, if it is some pixels of a single long row
 
     @classmethod
     def of(cls, layer: Conv2D | FullyConnected) -> "Geometry":
+        source, filters = layer.input, layer.output.channels
         has_rows = layer.reach(0) is not None
         if isinstance(layer, FullyConnected):
-            height = layer.output.rows if has_rows else 1
-            width = layer.input.size // layer.depth // height
-            weights = layer.filters.reshape(-1, 1, 1, layer.depth)
-            return cls(1, height, width, layer.depth, Window(), weights, "row" if has_rows else "whole")
-        images, height, width, channels = layer.input.shape
+            window, groups, channels, images, height = Window(), 1, layer.depth, 1, 1
+            width = source.size // channels
+        else:
+            window, groups, (images, height, width, channels) = layer.window, layer.groups, source.shape
         row_is = "whole" if not has_rows else "image" if images > 1 else "row"
-        weights = layer.filters.reshape(layer.weights.shape)
-        return cls(images, height, width, channels, layer.window, weights, row_is)
+        plain = cls(height, width, channels, filters, groups, source.itemsize, window, row_is)
+        if window == Window():  # each pixel stands alone, so rows and images do not matter
+            pixels = images * height * width
+            line = replace(plain, height=1, width=pixels)
+            return (
+                replace(line, row_is="pixels", row_pixels=pixels // layer.output.rows) if has_rows else line
+            )
+        if width == plain.output_width == window.kernel[1] == 1 and not window.padding.left:  # a sequence
+            line = replace(plain, height=1, width=height, window=window.transposed())
+            return replace(line, row_is="pixels", row_pixels=1) if row_is == "row" else line
+        return plain
 
     @property
     def output_height(self) -> int:
@@ -39,21 +49,54 @@ class Geometry:
         return self.window.output_size((self.height, self.width))[1]
 
     @property
-    def output_channels(self) -> int:
-        return len(self.weights)
-
-    @property
     def group_channels(self) -> int:
-        return self.weights.shape[3]
-
-    @property
-    def groups(self) -> int:
-        return self.channels // self.group_channels
+        return self.channels // self.groups
 
     @property
     def group_filters(self) -> int:
-        return self.output_channels // self.groups
+        return self.filters // self.groups
 
-    def image_rows(self, rows: int) -> int:
-        """The output image rows that a call on `rows` of the layer's rows computes."""
-        return {"row": rows, "image": rows * self.output_height, "whole": self.output_height}[self.row_is]
+    @property
+    def column_step(self) -> int:
+        """The distance between the input columns that one run of pixels reads."""
+        return self.window.dilation[1] if self.window.kernel[1] > 1 else self.window.stride[1]
+
+    @property
+    def phases(self) -> int:
+        """Under dilation only every so-manyth pixel shares columns, so a run takes those."""
+        return self.column_step // math.gcd(self.column_step, self.window.stride[1])
+
+    @property
+    def pixel_step(self) -> int:
+        """How many of a run's columns lie between two of its pixels."""
+        return self.phases * self.window.stride[1] // self.column_step
+
+    @property
+    def output_step(self) -> int:
+        """The bytes between the outputs of two pixels of a run."""
+        return self.phases * self.filters * self.itemsize
+
+    def columns(self, pixels: int) -> int:
+        """How many columns a run of `pixels` reads."""
+        return (pixels - 1) * self.pixel_step + self.window.kernel[1]
+
+    def call_size(self, rows: int) -> tuple[int, int]:
+        """How many image rows a call on `rows` of the layer's rows computes, and their width."""
+        if self.row_is == "pixels":
+            return 1, rows * self.row_pixels
+        return rows * (1 if self.row_is == "row" else self.output_height), self.output_width
+
+    def runs(self, width: int, longest: int) -> list[tuple[int, int]]:
+        """The runs that cover `width` pixels, as (length, how many)."""
+        found = []
+        for phase in range(min(self.phases, width)):
+            whole, rest = divmod(len(range(phase, width, self.phases)), longest)
+            found += [(longest, whole), (rest, 1)]
+        return [(length, count) for length, count in found if length and count]
+
+    def run_lengths(self, longest: int) -> frozenset[int]:
+        """Every length that a run can have."""
+        if self.row_is != "pixels":
+            return frozenset(length for length, _ in self.runs(self.output_width, longest))
+        widths = range(self.row_pixels, self.output_width + 1, self.row_pixels)[: longest * self.phases + 1]
+        return frozenset(length for width in widths for length, _ in self.runs(width, longest))

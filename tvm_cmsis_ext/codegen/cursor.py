@@ -1,0 +1,77 @@
+"""Pointers whose position is known while code is generated."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+
+from tvm_cmsis_ext.codegen.assembly import Address, Register, Routine, at, post, pre
+from tvm_cmsis_ext.targets.cpu import Isa
+
+VECTOR_REACH = range(-127, 128)  # the offsets that every contiguous Helium access can encode
+
+
+def scalar_reach(isa: Isa, size: int) -> range:
+    """The offsets that a load or store of `size` bytes can encode."""
+    return range(0, 32 * size, size) if isa is Isa.THUMB1 else range(-255, 4096)
+
+
+class Cursor:
+    """A pointer register, addressed by offsets from where it pointed when the cursor was made."""
+
+    def __init__(self, code: Routine, register: Register, spare: Register | None = None) -> None:
+        self.code, self.register, self.spare = code, register, spare
+        self.position = 0
+
+    def at(self, offset: int, reach: range = VECTOR_REACH) -> Address:
+        """Moves the pointer only if `offset` is out of reach."""
+        if offset - self.position not in reach:
+            self.move_to(offset)
+        return at(self.register, offset - self.position)
+
+    def walk_to(self, offset: int, reach: range = VECTOR_REACH) -> Address:
+        """Moves the pointer as part of the access, which is free."""
+        step = self.at(offset, reach).offset
+        assert isinstance(step, int)
+        self.position = offset
+        return pre(self.register, step) if step else at(self.register)
+
+    def step(self, size: int) -> Address:
+        """Accesses where the pointer is, and moves it on by `size`."""
+        self.position += size
+        return post(self.register, size)
+
+    def copy(self, register: Register) -> "Cursor":
+        self.code.mov(register, self.register)
+        twin = Cursor(self.code, register, self.spare)
+        twin.position = self.position
+        return twin
+
+    def move_to(self, offset: int) -> None:
+        if offset != self.position:
+            self.code.add_constant(self.register, self.register, offset - self.position, self.spare)
+        self.position = offset
+
+
+@contextmanager
+def advancing(steps: Mapping[Cursor, int], times: int = 1) -> Iterator[None]:
+    """Wraps the body of a loop that runs `times` times, and moves each cursor by its step each time."""
+    starts = {cursor: cursor.position for cursor in steps}
+    yield
+    for cursor, step in steps.items():
+        cursor.move_to(starts[cursor] + step)
+        cursor.position = starts[cursor] + step * times
+
+
+def unroll(
+    count: int, limit: int, loop: Callable[[int, int], AbstractContextManager[None]]
+) -> Iterator[range]:
+    """Yields the steps to emit, out of `count`: all, or a few and then a loop body of at most `limit`.
+
+    The body is yielded inside `loop(times, steps in the body)`. At least one step comes before it.
+    """
+    times = -(-count // limit)
+    body = (count - 1) // times if times > 1 else 0
+    ahead = count - body * times
+    yield range(ahead)
+    if body:
+        with loop(times, body):
+            yield range(ahead, ahead + body)

@@ -1,0 +1,115 @@
+"""The band: the input that a run of output pixels reads, laid out so that each patch is contiguous.
+
+A band stores whole columns one after another, so the patch of a pixel is `kernel width` adjacent columns
+and neighbouring patches overlap. Padding holds the zero point. The inner loops see no border, stride or
+dilation, and each input is copied once for each output row, not once for each patch.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import Routine
+from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
+from tvm_cmsis_ext.targets.cpu import Isa
+
+
+@dataclass(frozen=True)
+class Staging:
+    """The routines that fill a band, each called as (band, source, columns)."""
+
+    copies: dict[range, Routine]  # by the kernel rows that lie inside the image; they pad the others
+    copy_row: Routine | None = None  # for any other case: one kernel row, over a band full of padding
+
+
+@dataclass(frozen=True)
+class Band(ABC):
+    geometry: Geometry
+    isa: Isa
+    channels: int  # the input channels of one block
+
+    @property
+    def lines(self) -> int:
+        """How many output rows one band serves."""
+        return 1
+
+    @property
+    def height(self) -> int:
+        return self.geometry.window.kernel[0] + self.lines - 1
+
+    @property
+    def itemsize(self) -> int:
+        return self.geometry.itemsize
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.geometry.channels // self.channels)
+
+    @property
+    def filters(self) -> int:
+        """The output channels of one block."""
+        return self.channels * self.geometry.filters // self.geometry.channels
+
+    @property
+    def pixel_bytes(self) -> int:
+        """The distance from one patch to the next."""
+        return self.geometry.pixel_step * self.column_bytes
+
+    @property
+    def source_column_bytes(self) -> int:
+        return self.geometry.column_step * self.geometry.channels * self.geometry.itemsize
+
+    @property
+    def source_row_bytes(self) -> int:
+        geometry = self.geometry
+        return geometry.window.dilation[0] * geometry.width * geometry.channels * geometry.itemsize
+
+    @property
+    def overread_bytes(self) -> int:
+        missing = self.blocks * self.channels - self.geometry.channels
+        return missing * self.geometry.itemsize + (15 if self.isa is Isa.HELIUM else 3)
+
+    def scratch_bytes(self, pixels: int) -> int:
+        return self.geometry.columns(pixels) * self.column_bytes + 16  # copies and loads may overshoot
+
+    @property
+    @abstractmethod
+    def column_bytes(self) -> int: ...
+
+    @abstractmethod
+    def taps(self) -> np.ndarray:
+        """For each element of a patch, the index of its weight in a filter; -1 for a hole."""
+
+    @abstractmethod
+    def cycles(self, pixels: int) -> float:
+        """A rough estimate of staging one run."""
+
+    @abstractmethod
+    def staging(self, zero_point: int) -> Staging | None: ...
+
+
+class InPlace(Band):
+    """The input itself, when its patches are contiguous and need no padding."""
+
+    @staticmethod
+    def suits(geometry: Geometry) -> bool:
+        window = geometry.window
+        is_contiguous = window.kernel[1] == 1 or window.dilation[1] == geometry.groups == 1
+        return window.kernel[0] == 1 and is_contiguous and not window.needs_pad
+
+    @property
+    def column_bytes(self) -> int:
+        return self.source_column_bytes
+
+    def scratch_bytes(self, pixels: int) -> int:
+        return 0
+
+    def taps(self) -> np.ndarray:
+        return np.arange(self.geometry.window.kernel[1] * self.channels)
+
+    def cycles(self, pixels: int) -> float:
+        return 0
+
+    def staging(self, zero_point: int) -> None:
+        return None

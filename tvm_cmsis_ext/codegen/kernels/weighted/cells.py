@@ -1,0 +1,183 @@
+"""A band of cells: each column holds one cell of channels for each kernel row."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import Register, Routine, post
+from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, scalar_reach, unroll
+from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging
+from tvm_cmsis_ext.targets.cpu import Isa
+
+COPY_PARAMETERS = ("void *band", "const void *source", "int columns")
+_SUFFIXES = {1: "b", 2: "h", 4: ""}
+_BATCH = 4  # loads that follow one another cost a Cortex-M4 one cycle each, not two
+_UNROLL = 16
+
+
+class _Move(NamedTuple):
+    source: int
+    target: int
+    size: int  # of the source
+
+
+@dataclass(frozen=True)
+class CellBand(Band):
+    widens: bool = False  # int8 to int16 for the dual multiplies, each four channels in the order 0, 2, 1, 3
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.widens else self.geometry.itemsize
+
+    @property
+    def cell_bytes(self) -> int:
+        return self.channels * self.itemsize
+
+    @property
+    def column_bytes(self) -> int:
+        size = self.height * self.cell_bytes
+        return size + (-size % 4 if self.isa is Isa.DSP else 0)  # keeps word loads aligned
+
+    def taps(self) -> np.ndarray:
+        cell = np.arange(self.channels)
+        if self.widens:
+            quads = cell[: self.channels // 4 * 4].reshape(-1, 4)
+            quads[:] = quads[:, [0, 2, 1, 3]]
+        height, width = self.geometry.window.kernel
+        columns = np.arange(height * width * self.channels).reshape(height, width, -1)[..., cell]
+        holes = self.column_bytes // self.itemsize - height * self.channels
+        padded = np.pad(columns.swapaxes(0, 1).reshape(width, -1), ((0, 0), (0, holes)), constant_values=-1)
+        return padded.ravel()[: padded.size - holes]
+
+    def cycles(self, pixels: int) -> float:
+        costs = {16: 4, 4: 5.3 if self.widens else 2.3, 2: 2.3, 1: 2.3}
+        cell = sum(costs[move.size] for move in self._cell(0, overshoots=True))
+        column = self.height * cell * (2 if self.isa is Isa.THUMB1 else 1)
+        return 40 + self.geometry.columns(pixels) * (column + (1 if self.isa is Isa.HELIUM else 6))
+
+    def staging(self, zero_point: int) -> Staging:
+        padding = self.geometry.window.padding
+        copy_row = self._copy(rows=1) if padding.top or padding.bottom else None
+        return Staging({range(self.height): self._copy(self.height)}, copy_row)
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        """The sizes that can be moved at once, largest first."""
+        if self.widens:
+            return 4, 1
+        if self.isa is Isa.THUMB1:  # no unaligned access
+            steps = self.geometry.channels * self.itemsize | self.cell_bytes
+            return (next(size for size in (4, 2, 1) if steps % size == 0),)
+        return (16, 4, 2, 1) if self.isa is Isa.HELIUM else (4, 2, 1)
+
+    def _cell(self, row: int, overshoots: bool) -> list[_Move]:
+        """The moves for one cell. If it `overshoots`, the last may spill into the cell that comes next."""
+        total, growth = self.channels * self.geometry.itemsize, self.itemsize // self.geometry.itemsize
+        moves, done = [], 0
+        while (left := total - done) > 0:
+            covering = [size for size in self._sizes if size >= left and overshoots and not self.widens]
+            size = covering[-1] if covering else next(size for size in self._sizes if size <= left)
+            moves.append(
+                _Move(row * self.source_row_bytes + done, row * self.cell_bytes + done * growth, size)
+            )
+            done += size
+        return moves
+
+    def _copy(self, rows: int) -> Routine:
+        verb = "widen" if self.widens else "copy"
+        summary = f"For each column, {verb} {rows} x {self.channels} values into the band."
+        copier = _Copier(Routine(verb, self.isa, COPY_PARAMETERS, summary), self.widens)
+        code, steps = copier.code, {copier.band: self.column_bytes, copier.source: self.source_column_bytes}
+        columns = code.register("columns", "r2")
+        loop = code.hardware_loop if self.isa is Isa.HELIUM else code.countdown
+        cells = [self._cell(row, overshoots=rows == self.height) for row in range(rows)]
+        with loop("column", columns), advancing(steps):
+            if len(cells[0]) <= _UNROLL:
+                copier.move([move for cell in cells for move in cell])
+            else:
+                for cell in cells:
+                    copier.move_long(cell)
+        return code
+
+
+class _Copier:
+    """Emits moves from `source` to `band`."""
+
+    def __init__(self, code: Routine, widens: bool) -> None:
+        self.code, self.widens = code, widens
+        spare = code.register("step", "r6") if code.isa is Isa.THUMB1 else None
+        self.band, self.source = (
+            Cursor(code, each, spare) for each in code.registers(band="r0", source="r1")
+        )
+
+    def move(self, moves: list[_Move]) -> None:
+        batch = _BATCH if self.code.isa is Isa.DSP else 1
+        for start in range(0, len(moves), batch):
+            held = [(move, self._load(move, slot)) for slot, move in enumerate(moves[start : start + batch])]
+            for move, value in held:
+                self._store(move, value)
+
+    def move_long(self, moves: list[_Move]) -> None:
+        """Loops over the full-sized moves of a cell."""
+        full = [move for move in moves if move.size == moves[0].size]
+        for steps in unroll(len(full), _UNROLL // 2, partial(self._loop, full)):
+            self.move([full[step] for step in steps])
+        self.move(moves[len(full) :])
+
+    @contextmanager
+    def _loop(self, moves: list[_Move], times: int, body: int) -> Iterator[None]:
+        counter = self.code.register("chunks", "r7")
+        self.code.load_constant(counter, times)
+        first, later = moves[0], moves[body]
+        steps = {self.source: later.source - first.source, self.band: later.target - first.target}
+        with self.code.countdown("chunk", counter), advancing(steps, times):
+            yield
+
+    def _load(self, move: _Move, slot: int) -> Register:
+        code = self.code
+        if move.size == 16:
+            vector = code.register("cell", "q0")
+            code.vldrb_u8(vector, self.source.at(move.source, VECTOR_REACH))
+            return vector
+        value = code.register(f"value{slot}", ("r3", "r12", "lr", "r4")[slot])
+        mnemonic = "ldrsb" if self.widens and move.size == 1 else f"ldr{_SUFFIXES[move.size]}"
+        code.emit(mnemonic, value, self.source.at(move.source, scalar_reach(code.isa, move.size)))
+        return value
+
+    def _store(self, move: _Move, value: Register) -> None:
+        code, reach = self.code, scalar_reach(self.code.isa, move.size)
+        if move.size == 16:
+            code.vstrb_8(value, self.band.at(move.target, VECTOR_REACH))
+        elif not self.widens:
+            code.emit(f"str{_SUFFIXES[move.size]}", value, self.band.at(move.target, reach))
+        elif move.size == 1:
+            code.strh(value, self.band.at(move.target, reach))
+        else:
+            even = code.register("even", "r5")
+            code.sxtb16(even, value)
+            code.sxtb16(value, value, "ror #8")
+            code.emit("str", even, self.band.at(move.target, reach))
+            code.emit("str", value, self.band.at(move.target + 4, reach))
+
+
+def fill_routine(isa: Isa, unit_bytes: int) -> Routine:
+    """Writes a repeating pattern over `bytes`, which like the address is a multiple of `unit_bytes`."""
+    code = Routine("fill", isa, ("void *band", "uint32_t pattern", "int bytes"), "Pad part of a band.")
+    band, pattern, count = code.registers(band="r0", pattern="r1", bytes="r2")
+    if isa is Isa.HELIUM:
+        padding, top = code.register("padding", "q0"), code.new_label("vector")
+        code.vdup_32(padding, pattern)
+        code.dlstp_8(code.register("left", "lr"), count)
+        code.place(top)
+        code.vstrb_8(padding, post(band, 16))
+        code.letp("lr", top)
+        return code
+    top = code.place(code.new_label("unit"))
+    code.subs(count, unit_bytes)
+    code.emit(f"str{_SUFFIXES[unit_bytes]}", pattern, f"[{band}, {count}]")
+    code.bne(top)
+    return code

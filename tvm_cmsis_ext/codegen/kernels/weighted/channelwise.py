@@ -1,0 +1,115 @@
+"""The loops around a scalar depthwise tile, which computes several pixels of one channel."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import Register, Routine, at
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine, side_by_side, words
+from tvm_cmsis_ext.targets.cpu import Isa
+
+WIDEST_TILE = 6  # pixels, each with a register for its sum
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelwiseTiles(Tiles):
+    """Uses only Thumb-1 instructions, so that it serves every core."""
+
+    width: int  # the pixels of a full tile
+
+    isa: ClassVar[Isa]
+    arguments = (*Tiles.arguments, "channels")
+
+    @property
+    def name(self) -> str:
+        return f"{self.isa.value}_depthwise_s{8 * self.band.geometry.itemsize}"
+
+    @property
+    def pixel_multiple(self) -> int:
+        return self.width
+
+    @abstractmethod
+    def _tile_cycles(self, pixels: int) -> float: ...
+
+    @abstractmethod
+    def _pack_channels(self, channels: range) -> list[np.ndarray]:
+        """Arrays of bytes, each with one row for each channel."""
+
+    @abstractmethod
+    def _tile(self, code: Routine, pixels: int) -> None:
+        """One channel: moves `weights` and `output` on to the next, and leaves `patch` where it was."""
+
+    def cycles(self, pixels: int, lines: int) -> float:
+        geometry = self.band.geometry
+        whole, rest = divmod(pixels, self.width)
+        tail = self._tail(geometry.run_lengths(self.width))
+        tiles = [self._tile_cycles(self.width)] * whole + [self._tile_cycles(tail)] * (
+            rest // tail if tail else 0
+        )
+        return 35 + sum(20 + cycles * geometry.filters / self.band.blocks for cycles in tiles)
+
+    def pack(self, channels: range) -> bytes:
+        parts, multiplier = self._pack_channels(channels), self.band.geometry.group_filters
+        if multiplier > 1:  # the patch moves on only after an input's last filter
+            moves_on = (np.array(channels) + 1) % multiplier == 0
+            parts.append(words(moves_on[:, None] * self.band.itemsize))
+        return side_by_side(parts)
+
+    def _tail(self, run_lengths: frozenset[int]) -> int:
+        """The width of the tile for what full tiles leave over: all of it, if that is always the same."""
+        rests = {length % self.width for length in run_lengths} - {0}
+        return 1 if len(rests) > 1 else max(rests, default=0)
+
+    @staticmethod
+    def _pointers(code: Routine) -> list[Register]:
+        return code.registers(patch="r0", output="r1", weights="r2")
+
+    def routine(self, run_lengths: frozenset[int]) -> Routine:
+        height, width = self.band.geometry.window.kernel
+        code = begin_routine(
+            self.name, self.isa, self.arguments, f"Depthwise {height}x{width}, a channel at a time."
+        )
+        patch, output, stream = self._pointers(code)
+        count, spare = code.registers(count="r3", spare="r4")
+        saved = {register: code.slot() for register in (patch, output, stream, count)}
+        end = code.slot()
+        code.emit("str", stream, saved[stream])
+        code.ldr(spare, code.stack_argument(4))
+        if self.band.itemsize == 2:
+            code.lsls(spare, spare, 1)
+        code.emit("str", spare, size := code.slot())
+
+        widths = [self.width] * (max(run_lengths) >= self.width) + [self._tail(run_lengths)]
+        for pixels in filter(None, widths):
+            top, done = map(code.new_label, (f"tile_of_{pixels}", "done"))
+            code.place(top)
+            code.cmp(count, pixels)
+            code.branch("lt", done)
+            code.subs(count, pixels)
+            code.ldr(spare, size)
+            code.adds(spare, spare, output)
+            for register, slot in ((spare, end), *((each, saved[each]) for each in (patch, output, count))):
+                code.emit("str", register, slot)
+            channel = code.place(code.new_label("channel"))
+            self._tile(code, pixels)
+            self._next_channel(code, patch, stream, spare)
+            code.ldr(spare, end)
+            code.cmp(output, spare)
+            code.branch("ne", channel)
+            for register, slot in saved.items():
+                code.ldr(register, slot)
+            code.add_constant(patch, patch, pixels * self.band.pixel_bytes, spare)
+            code.add_constant(output, output, pixels * self.band.geometry.output_step, spare)
+            code.branch("", top)
+            code.place(done)
+        return code
+
+    def _next_channel(self, code: Routine, patch: Register, stream: Register, spare: Register) -> None:
+        if self.band.geometry.group_filters == 1:
+            code.adds(patch, self.band.itemsize)
+        else:
+            code.ldr(spare, at(stream))
+            code.adds(stream, 4)
+            code.adds(patch, patch, spare)

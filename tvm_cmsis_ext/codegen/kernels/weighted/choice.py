@@ -1,0 +1,83 @@
+"""Lists the tilings of a weighted layer, and keeps those that no other beats on both cycles and scratch."""
+
+from collections.abc import Iterator
+
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
+from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution
+from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
+from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import WIDEST_TILE
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise import DspDepthwise
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix import DspMatrix
+from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.depthwise import HeliumDepthwise
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
+from tvm_cmsis_ext.codegen.kernels.weighted.portable import PortableConvolution
+from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
+from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Layer
+from tvm_cmsis_ext.targets.cpu import Isa
+
+_RUNS = (2, 4, 8, 16, 32, 64)  # pixels, before rounding to the tiles' width
+_WORTHWHILE_GAIN = 0.995  # more scratch must save at least this much
+_MOST_DEPTHWISE_TAPS = 128  # its tiles are unrolled in full
+_MOST_MULTIPLIER = 8  # beyond it, each input channel makes a good convolution of its own
+
+
+def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
+    if not isinstance(layer, Conv2D | FullyConnected):
+        return []
+    geometry = Geometry.of(layer)
+    plan = None if isa is Isa.HOST else Requantization.of(layer)
+    tilings = (
+        [*_matrix_tilings(geometry, plan, isa), *_depthwise_tilings(geometry, plan, isa)] if plan else []
+    )
+    kernels = [BandedConvolution(layer, tiles, run) for tiles in tilings for run in _runs(tiles)]
+    kept: list[Kernel] = []
+    best = float("inf")
+    for _, cycles, index in sorted(
+        (k.scratch_bytes, k.cycles(layer.output.rows), i) for i, k in enumerate(kernels)
+    ):
+        if cycles < best * _WORTHWHILE_GAIN:
+            best = cycles
+            kept.insert(0, kernels[index])
+    return kept or [PortableConvolution(layer, geometry)]
+
+
+def _runs(tiles: Tiles) -> list[int]:
+    geometry, multiple = tiles.band.geometry, tiles.pixel_multiple
+    widest = -(-geometry.output_width // geometry.phases)
+    if not tiles.band.scratch_bytes(1):
+        return [widest]
+    return sorted({min(-(-run // multiple) * multiple, widest) for run in _RUNS})
+
+
+def _matrix_tilings(geometry: Geometry, plan: Requantization, isa: Isa) -> Iterator[Tiles]:
+    channels = geometry.group_channels
+    widens = isa is Isa.DSP and geometry.itemsize == 1
+    is_in_place = InPlace.suits(geometry) and not widens
+    band: Band = (
+        InPlace(geometry, isa, channels) if is_in_place else CellBand(geometry, isa, channels, widens)
+    )
+    if isa is Isa.HELIUM:
+        yield HeliumMatrix(band, plan)
+    elif isa is Isa.DSP:
+        yield DspMatrix(band, plan)
+
+
+def _depthwise_tilings(geometry: Geometry, plan: Requantization, isa: Isa) -> Iterator[Tiles]:
+    window = geometry.window
+    is_small = plan.filters.shape[1] <= _MOST_DEPTHWISE_TAPS and geometry.group_filters <= _MOST_MULTIPLIER
+    if geometry.group_channels > 1 or not is_small or plan.needs_saturation:
+        return
+    blocks = sorted({min(size // geometry.itemsize, geometry.channels) for size in (16, 32, 64)})
+    if isa is Isa.HELIUM:
+        may_stack = window.stride[0] == window.dilation[0] == geometry.itemsize == 1 < geometry.output_height
+        for channels in blocks:
+            for is_stacked in range(1 + may_stack):
+                yield HeliumDepthwise(QuadBand(geometry, isa, channels, bool(is_stacked)), plan)
+    elif isa is Isa.DSP:
+        for channels in blocks:
+            for width in range(WIDEST_TILE - 2, WIDEST_TILE + 1):
+                yield DspDepthwise(CellBand(geometry, isa, channels), plan, width)

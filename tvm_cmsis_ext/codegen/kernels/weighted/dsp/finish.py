@@ -1,0 +1,104 @@
+"""Turns a sum in a core register into an output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import Register, Routine
+from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
+
+
+@dataclass(frozen=True, eq=False)
+class ScalarFinish:
+    """The general sequence, for sums as they are.
+
+    Twice the multiplier, read as signed, falls short by 2^32, so `smmlar y, x, that, x` is the exact
+    doubling high product. `asrs` leaves the last bit shifted out in the carry, which `adc` adds.
+    """
+
+    plan: Requantization
+
+    def parameters(self) -> dict[str, np.ndarray]:
+        """Each channel's constants, in the order that they are loaded."""
+        left = {"left": self.plan.left} if self.plan.left.any() else {}
+        return {**left, "multiplier": 2 * self.plan.multipliers, "right": self.plan.right}
+
+    @property
+    def cycles(self) -> int:
+        """For one output, its store included."""
+        plan = self.plan
+        extras = int(plan.left.any()) + int(plan.has_negative_ties.any()) + 2 * int(not plan.right.all())
+        return (
+            5
+            + extras
+            + 3 * sum(mine != full for mine, full in zip(plan.activation, plan.limits, strict=True))
+        )
+
+    def apply(self, code: Routine, total: Register, constants: Sequence[Register]) -> None:
+        plan, (*left, multiplier, right) = self.plan, constants
+        if left:
+            code.lsl(total, total, left[0])
+        code.emit("smmlar" if plan.rounds_twice else "smmla", total, total, multiplier, total)
+        may_not_shift = not plan.right.all()
+        if may_not_shift:
+            code.cmn(right, 0)  # clears the carry, which a shift by 0 leaves alone
+        if plan.has_negative_ties.any():
+            if may_not_shift:
+                code.it("ne")
+            code.emit("addne" if may_not_shift else "add", total, total, total, "asr #31")
+        code.asrs(total, total, right)
+        code.emit(
+            "adc" if plan.zero_point >= 0 else "sbc", total, total, max(plan.zero_point, ~plan.zero_point)
+        )
+        self._clamp(code, total)
+
+    def _clamp(self, code: Routine, total: Register, shift: int = 0) -> None:
+        (low, high), limits = self.plan.activation, self.plan.limits
+        bits, shifted = limits.high.bit_length(), [f"asr #{shift}"] if shift else []
+        if low == 0:
+            code.usat(total, bits, total, *shifted)
+        else:
+            code.ssat(total, bits + 1, total, *shifted)
+        for mnemonic, bound in (
+            ("bic", low if low not in (0, limits.low) else None),
+            ("and", high if high < limits.high else None),
+        ):
+            if bound is not None:  # keeps only what lies above, or below, the bound
+                code.add_constant(total, total, -bound)
+                code.emit(mnemonic, total, total, total, "asr #31")
+                code.add_constant(total, total, bound)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledFinish(ScalarFinish):
+    """The short sequence, for sums that arrive shifted left: one addend does both roundings."""
+
+    scale: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, plan: Requantization, scale: int | np.ndarray) -> "ScaledFinish | None":
+        offsets = plan.offsets(scale)
+        if offsets is None or not plan.fits(scale).all():
+            return None
+        return cls(plan, np.broadcast_to(scale, offsets.shape), offsets)
+
+    @property
+    def _shifts(self) -> np.ndarray:
+        return self.plan.right + self.scale - 1
+
+    def parameters(self) -> dict[str, np.ndarray]:
+        right = {"right": self._shifts} if np.ptp(self._shifts) else {}
+        return {"multiplier": self.plan.multipliers, "offset": self.offsets, **right}
+
+    @property
+    def cycles(self) -> int:
+        return super().cycles - 4 + len(self.parameters())
+
+    def apply(self, code: Routine, total: Register, constants: Sequence[Register]) -> None:
+        multiplier, offset, *right = constants
+        code.smmla(total, total, multiplier, offset)
+        if right:
+            code.asr(total, total, right[0])
+        self._clamp(code, total, 0 if right else int(self._shifts[0]))

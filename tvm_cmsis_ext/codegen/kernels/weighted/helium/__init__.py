@@ -1,0 +1,1 @@
+"""Inner loops for Helium: Cortex-M55 and M85."""

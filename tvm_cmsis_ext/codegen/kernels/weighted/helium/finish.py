@@ -1,0 +1,106 @@
+"""Turns vectors of four channels' sums into outputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import Address, Register, Routine
+from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped, words
+from tvm_cmsis_ext.layers import Interval
+
+LANES = 4
+Fetch = Callable[[str], Register]  # loads the named parameter of the four channels
+
+
+def parameter_values(requantization: Requantization) -> dict[str, np.ndarray]:
+    """Each channel's constants, in the order that `VectorFinish.requantize` fetches them."""
+    bias, multipliers, divisors = requantization.bias, requantization.multipliers, requantization.divisors()
+    if divisors is not None:
+        return {"bias": bias, "multiplier": multipliers, "divisor": divisors}
+    left = {"left": requantization.left} if requantization.left.any() else {}
+    return {"bias": bias, **left, "multiplier": multipliers, "right": -requantization.right}
+
+
+def packed_parameters(requantization: Requantization, names: Sequence[str], channels: range) -> np.ndarray:
+    """For each group of four channels, one vector for each name."""
+    values = parameter_values(requantization)
+    return words(np.stack([grouped(values[name][channels], LANES) for name in names], axis=1))
+
+
+@dataclass(frozen=True)
+class VectorFinish:
+    parameters: tuple[str, ...]
+    rounds_twice: bool
+    fixes_ties: bool
+    saturates: bool
+    zero_point: int
+    activation: Interval
+    limits: Interval
+
+    @classmethod
+    def of(cls, plan: Requantization) -> "VectorFinish":
+        parameters = tuple(parameter_values(plan))
+        fixes_ties = "right" in parameters and bool(plan.has_negative_ties.any())
+        return cls(
+            parameters, plan.rounds_twice, fixes_ties, plan.needs_saturation,
+            plan.zero_point, plan.activation, plan.limits,
+        )  # fmt: skip
+
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.limits.high == 127 else 2
+
+    def cycles(self, vectors: int) -> int:
+        """Moving the sums in and storing the outputs included."""
+        each = 8 + ("right" in self.parameters) + ("left" in self.parameters) + 3 * self.fixes_ties
+        return len(self.parameters) + max(vectors * each, each + 3) + 2 * (self.activation != self.limits)
+
+    def requantize(
+        self, code: Routine, sums: Sequence[Register], fetch: Fetch, zero_point: Register, spare: Register
+    ) -> None:
+        """`spare` is a vector that `fetch` does not return; only `fixes_ties` uses it."""
+        _each(code, "vqadd.s32" if self.saturates else "vadd.i32", sums, fetch("bias"))
+        if "left" in self.parameters:
+            _each(code, "vshl.s32", sums, fetch("left"))
+        _each(code, "vqrdmulh.s32" if self.rounds_twice else "vqdmulh.s32", sums, fetch("multiplier"))
+        if "divisor" in self.parameters:
+            divisor = fetch("divisor")
+            for vector in sums:
+                code.vqrdmlash_s32(vector, divisor, zero_point)
+            return
+        right = fetch("right")
+        for vector in sums if self.fixes_ties else ():  # less 1 where both value and shift are negative
+            code.vand(spare, vector, right)
+            code.vshr_s32(spare, spare, 31)
+            code.vadd_i32(vector, vector, spare)
+        _each(code, "vrshl.s32", sums, right)
+        _each(code, "vqadd.s32", sums, zero_point)
+
+    def clamp(self, code: Routine, sums: Sequence[Register], bound: Register, scalar: Register) -> None:
+        """Leaves each output in the low bits of its lane. `bound` and `scalar` are overwritten."""
+        if self.activation == self.limits:
+            for width in (32, 16)[: 3 - self.itemsize]:
+                for vector in sums:
+                    code.emit(f"vqmovnb.s{width}", vector, vector)
+            return
+        for mnemonic, value in zip(("vmax.s32", "vmin.s32"), self.activation, strict=True):
+            if -256 <= value < 256:
+                code.emit("vmov.i32" if value >= 0 else "vmvn.i32", bound, max(value, ~value))
+            else:
+                code.load_constant(scalar, value)
+                code.vdup_32(bound, scalar)
+            _each(code, mnemonic, sums, bound)
+
+    def store(self, code: Routine, stores: Sequence[tuple[Register, Address]], is_partial: bool) -> None:
+        """A partial store writes only the lanes that the last `vctp` enabled."""
+        if is_partial:
+            code.emit("vps" + "t" * len(stores))
+        for vector, address in stores:
+            code.emit(f"vstr{'bh'[self.itemsize - 1]}{'t' * is_partial}.32", vector, address)
+
+
+def _each(code: Routine, mnemonic: str, vectors: Sequence[Register], operand: Register) -> None:
+    for vector in vectors:
+        code.emit(mnemonic, vector, vector, operand)

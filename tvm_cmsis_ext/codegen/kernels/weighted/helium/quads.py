@@ -1,0 +1,116 @@
+"""A band for depthwise layers in which each word holds one channel's values from several rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import Routine, at, post
+from tvm_cmsis_ext.codegen.cursor import Cursor, advancing
+from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging
+from tvm_cmsis_ext.codegen.kernels.weighted.cells import COPY_PARAMETERS
+from tvm_cmsis_ext.codegen.pipeline import overlapped
+from tvm_cmsis_ext.targets.cpu import Isa
+
+
+@dataclass(frozen=True)
+class QuadBand(Band):
+    """Laid out as [column][layer][channel][row]: one gather of four words brings up to 16 taps.
+
+    A stacked band serves two output rows. Each word then holds three kernel rows and the input row
+    below them, so that shifting it by a byte gives the lower pixel's taps.
+    """
+
+    is_stacked: bool = False
+
+    @property
+    def lines(self) -> int:
+        return 1 + self.is_stacked
+
+    @property
+    def word_rows(self) -> int:
+        return 4 // self.itemsize
+
+    @property
+    def layer_rows(self) -> int:
+        """The kernel rows that one word serves."""
+        return self.word_rows - self.is_stacked
+
+    @property
+    def layers(self) -> int:
+        return -(-self.geometry.window.kernel[0] // self.layer_rows)
+
+    @property
+    def vectors(self) -> int:
+        """Vectors of input that hold the block's channels."""
+        return -(-self.channels * self.itemsize // 16)
+
+    @property
+    def word_step(self) -> int:
+        """The bytes between two words of one channel."""
+        return self.vectors * 16 * self.word_rows
+
+    @property
+    def column_bytes(self) -> int:
+        return self.layers * self.word_step
+
+    def scratch_bytes(self, pixels: int) -> int:
+        spare_words = -self.layers * self.geometry.window.kernel[1] % 4  # gathered, and multiplied by 0
+        return self.geometry.columns(pixels) * self.column_bytes + spare_words * self.word_step
+
+    def taps(self) -> np.ndarray:
+        height, width = self.geometry.window.kernel
+        column, layer, byte = np.indices((width, self.layers, self.word_rows))
+        row = layer * self.layer_rows + byte
+        return np.where((byte < self.layer_rows) & (row < height), row * width + column, -1).ravel()
+
+    def cycles(self, pixels: int) -> float:
+        loads = self.height + self.is_stacked * (self.layers - 1)
+        return 45 + self.geometry.columns(pixels) * self.vectors * 2 * (loads + self.layers * self.word_rows)
+
+    def staging(self, zero_point: int) -> Staging:
+        geometry, window = self.geometry, self.geometry.window
+        cases: dict[range, None] = {}
+        for lines in range(self.lines, 0, -1):
+            for y in range(geometry.output_height - lines + 1):
+                top = y * window.stride[0] - window.padding.top
+                rows = range(window.kernel[0] + lines - 1)
+                inside = [row for row in rows if 0 <= top + row * window.dilation[0] < geometry.height]
+                cases |= {range(inside[0], inside[-1] + 1): None} if inside else {}
+        ordered = sorted(cases or [range(self.height)], key=len, reverse=True)
+        return Staging({rows: self._interleave(rows, zero_point) for rows in ordered})
+
+    def _interleave(self, inside: range, zero_point: int) -> Routine:
+        summary = f"For each column, interleave rows {inside.start} to {inside.stop - 1} of the band, and pad the rest."
+        code = Routine("interleave", Isa.HELIUM, COPY_PARAMETERS, summary)
+        band, first_row, columns, zero = code.registers(
+            band="r0", source0="r1", columns="r2", zero_point="r3"
+        )
+        rows = code.numbered("row", [f"q{number}" for number in range(self.word_rows)])
+        source, bits = Cursor(code, first_row), 8 * self.itemsize
+        offsets = [layer * self.layer_rows for layer in range(self.layers)]
+
+        def pad(offset: int) -> None:
+            for index, vector in enumerate(rows):
+                if offset + index not in inside and offset + index < self.height:
+                    code.emit(f"vdup.{bits}", vector, zero)
+
+        code.load_constant(zero, zero_point)
+        if self.layers == 1:
+            pad(0)
+        with (
+            code.hardware_loop("column", columns),
+            overlapped(code),
+            advancing({source: self.source_column_bytes}),
+        ):
+            for offset in offsets:
+                if self.layers > 1:
+                    pad(offset)
+                for vector in range(self.vectors):
+                    for index, row in enumerate(rows):
+                        if offset + index in inside:
+                            start = (offset + index - inside.start) * self.source_row_bytes
+                            code.vldrb_u8(row, source.at(start + 16 * vector))
+                    for part in range(self.word_rows):
+                        address = post(band, 0) if part == self.word_rows - 1 else at(band)
+                        code.emit(f"vst{self.word_rows}{part}.{bits}", rows, address)
+        return code

@@ -1,0 +1,112 @@
+"""The one account of how a sum becomes an output, and of which shortcuts a layer's constants allow.
+
+With `y = (sum << left) * multiplier / 2^31`, the output is `clamp(y / 2^right + zero_point)`.
+TFLM's 32-bit rule rounds `y` half up, then the quotient half away from zero. Its 64-bit rule rounds
+once, which is the same as flooring `y` and rounding the quotient half up.
+docs/kernels.md derives each shortcut.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.layers import Interval, WeightedLayer
+
+INT32_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Requantization:
+    """Arrays have one entry for each output channel."""
+
+    filters: np.ndarray
+    bias: np.ndarray  # with the input's zero point folded in
+    left: np.ndarray
+    multipliers: np.ndarray  # from 2^30 to 2^31 - 1
+    right: np.ndarray
+    least: np.ndarray  # the extremes of the sum, bias included, over every possible input
+    greatest: np.ndarray
+    rounds_twice: bool
+    zero_point: int
+    activation: Interval
+    limits: Interval  # of the output's type
+
+    @classmethod
+    def of(cls, layer: WeightedLayer) -> "Requantization | None":
+        """None if 8-bit weights and a 32-bit sum, saturated if need be, cannot give the layer's outputs."""
+        rescale, wide = layer.rescale.broadcast(layer.output.channels), layer.has_wide_sums
+        filters, bias, (least, greatest) = layer.filters, layer.folded_bias, layer.sum_bounds()
+        multipliers = rescale.short_multipliers << 16 if wide else rescale.multipliers
+        shifts = rescale.shifts
+
+        # A channel that no input can change often has wild constants: give it tame ones.
+        constant, codes = layer.constant_channels()
+        if not (rescale.is_uniform and multipliers[0]):
+            tame_sums = (codes - layer.output.zero_point) << 8
+            filters = np.where(constant[:, None], 0, filters)
+            bias, least, greatest = (np.where(constant, tame_sums, sums) for sums in (bias, least, greatest))
+            multipliers, shifts = np.where(constant, 2**30, multipliers), np.where(constant, -7, shifts)
+
+        right = np.maximum(-shifts, int(wide))
+        found = cls(
+            filters, bias, shifts + right, multipliers, right, least, greatest, not wide,
+            layer.output.zero_point, layer.activation, layer.output.limits,
+        )  # fmt: skip
+        fits_int8 = filters.min() >= -128 and filters.max() <= 127
+        return found if fits_int8 and (not found.needs_saturation or found._may_saturate()) else None
+
+    @property
+    def magnitudes(self) -> np.ndarray:
+        return np.maximum(-self.least, self.greatest)
+
+    def fits(self, shift: int | np.ndarray) -> np.ndarray:
+        """For each channel: does every sum, shifted left, fit 32 bits?"""
+        return self.magnitudes <= INT32_MAX >> shift
+
+    @property
+    def needs_saturation(self) -> bool:
+        """TFLM keeps 64 bits here, and 32 could overflow."""
+        return not self.rounds_twice and not self.fits(self.left).all()
+
+    def _may_saturate(self) -> bool:
+        """A sum cut off at 32 bits, before or after its bias is added, still clamps the output."""
+        smallest_cut = (INT32_MAX - np.abs(self.bias)) >> (self.right + 1)
+        return not self.left.any() and bool((self.fits(0) | (smallest_cut > self.limits.high + 1)).all())
+
+    @property
+    def has_negative_ties(self) -> np.ndarray:
+        """For each channel: could rounding the quotient half up, not away from zero, change an output?"""
+        shows_negatives = self.rounds_twice and self.activation.low < self.zero_point
+        return shows_negatives & (self.right > 0) & ((self.least < 0) | ~self.fits(self.left))
+
+    @property
+    def clamps_within_type(self) -> bool:
+        return self.activation != self.limits
+
+    @property
+    def is_uniform(self) -> bool:
+        return not (np.ptp(self.multipliers) or np.ptp(self.left) or np.ptp(self.right))
+
+    def divisors(self) -> np.ndarray | None:
+        """Multipliers whose rounding high product divides `y` by 2^right as the rule does, if any do.
+
+        2^(31 - right) rounds half up. One more tips ties away from zero, and moves nothing else while
+        |y| stays below 2^(31 - right), as it must until the output clamps.
+        """
+        if self.left.any():
+            return None
+        exact, tipped = 2**31 >> self.right, self.has_negative_ties
+        span = max(self.zero_point - self.activation.low, self.activation.high - self.zero_point)
+        largest = np.minimum(self.magnitudes, (span + 1) << self.right)
+        return None if (tipped & (largest >= exact)).any() else np.minimum(exact + tipped, INT32_MAX)
+
+    def offsets(self, scale: int | np.ndarray) -> np.ndarray | None:
+        """For sums that arrive shifted left by `scale`, 2 or more: one addend for both roundings and the
+        zero point. The output is then `((sum * multiplier >> 32) + addend) >> (right + scale - 1)`.
+        """
+        shift = self.right + scale - 1
+        if self.left.any() or self.has_negative_ties.any() or (shift > 22).any():
+            return None
+        first_half = int(self.rounds_twice) << (scale - 2)
+        second_half = (1 << self.right >> 1) << (scale - 1)
+        return first_half + second_half + (self.zero_point << shift)
