@@ -12,13 +12,16 @@ from probes import PRELUDE, Anything, Probe, ProbedModel
 from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.layers import Concatenate, Graph, Reach, Slice, Tensor
+from tvm_cmsis_ext.planning import stream
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
 from tvm_cmsis_ext.planning.options import Options
 from tvm_cmsis_ext.planning.placement import place
 from tvm_cmsis_ext.planning.planner import plan_memory
 from tvm_cmsis_ext.planning.routes import Route
+from tvm_cmsis_ext.planning.stage import Overlap
 from tvm_cmsis_ext.targets.cpu import Cpu, Isa
+from tvm_cmsis_ext.targets.runner import execute
 
 HOST = Cpu.parse("host")
 
@@ -74,7 +77,7 @@ def test_no_live_byte_is_overwritten_in_any_kind_of_stage(tmp_path, monkeypatch)
 
 
 def test_the_probes_catch_an_output_that_starts_too_close(tmp_path, monkeypatch):
-    monkeypatch.setattr("tvm_cmsis_ext.planning.stream.aligned", lambda size: (size - 1) // 16 * 16)
+    monkeypatch.setattr(stream, "Overlap", lambda source, output, lead: Overlap(source, output, lead - 16))
     done = run_probed([ProbedModel(seed, breaks=0) for seed in range(3)], tmp_path, monkeypatch, "min")
     assert done.returncode and re.search("check_rows|AddressSanitizer", done.stderr)
 
@@ -165,8 +168,6 @@ def test_a_refusal_names_the_least_that_fits(seed):
 
 
 def test_outputs_may_be_inputs_constants_or_each_other():
-    from tvm_cmsis_ext.targets.runner import execute
-
     used, unused = Tensor("used", (2, 3), "int8"), Tensor("unused", (5,), "int16")
     values = np.array([[1e-40, -0.0], [np.inf, 0.1]], np.float32)
     constant = Tensor("constant", (2, 2), "float32", data=values)

@@ -29,7 +29,7 @@ class Option(NamedTuple):
     kernels: tuple[Kernel, ...]
     rows_per_step: int = 0  # 0 for one layer in one call
     stashes: bool = False
-    workspace: int = 0  # its share of the peak
+    elbow_room: int = 0  # with this much more, it fits wherever earlier stages leave its input
 
     @property
     def stop(self) -> int:
@@ -90,7 +90,7 @@ class Options:
         for kernel in self.flow.kernels[index]:
             scratch = aligned(kernel.scratch_bytes)
             peak = self.flow.whole_bytes(index) + scratch - _saving(self._in_place(index, kernel))
-            yield Option(peak, kernel.cycles(stepped_rows(kernel)), index, (kernel,), workspace=scratch)
+            yield Option(peak, kernel.cycles(stepped_rows(kernel)), index, (kernel,), elbow_room=scratch)
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:
         output = self.flow.buffer(kernel.layer.output)
@@ -108,17 +108,16 @@ class Options:
         while len(prices) < MOST_LAYERS and stream.extend():
             prices.append(self._prices(stream.members[-1]))
             copying += (self._copy_cycles(stream, line) for line in stream.lines[len(copying) :])
-            whole = stream.whole_bytes() - _saving(stream.overlap())
+            overlap = stream.overlap()
+            whole, lead = stream.whole_bytes() - _saving(overlap), max(overlap.lead, 0) if overlap else 0
             fits_later = False
             for stashes in (False, True)[: 1 + (sum(line.kept_size > 0 for line in stream.lines) > 1)]:
                 held = _held_bytes(stream, stashes)
                 fits_later |= self.flow.bytes_before[start] + max(held) < self.ceiling
                 for workspace, cycles, kernels in _thriftier(held, prices):
                     if whole + workspace < self.ceiling:
-                        cycles += sum(copying) * (1 + stashes)
-                        yield Option(
-                            whole + workspace, cycles, start, kernels, rows_per_step, stashes, workspace
-                        )
+                        cycles, room = cycles + sum(copying) * (1 + stashes), workspace + lead
+                        yield Option(whole + workspace, cycles, start, kernels, rows_per_step, stashes, room)
             if not fits_later:
                 return
 

@@ -105,6 +105,6 @@ def _furthest_read(flow: Flow, stages: dict[Stage, int], buffers: dict[Buffer, P
         }
         for index, kernel in enumerate(stage.kernels, stage.start):
             for _, _, buffer in flow.operands(index):
-                end = line_ends.get(buffer.name) or buffers[buffer].offset + buffer.nbytes
+                end = buffers[buffer].offset + buffer.nbytes if buffer in buffers else line_ends[buffer.name]
                 furthest = max(furthest, end + kernel.overread_bytes)
     return furthest

@@ -71,9 +71,11 @@ class _Plans:
         fastest = min(route.cycles for route in self.routes) or 1
 
         def score(ram: int, cycles: float) -> tuple[float, ...]:
-            slowdown, is_large = cycles / fastest, ram > DEFAULT_SHARE * self.whole_bytes
-            # Even within the small slowdown, 1% of the cycles must buy 4% of the RAM.
-            return slowdown > LARGE_SLOWDOWN, is_large, max(slowdown, SMALL_SLOWDOWN), ram * slowdown**4, ram
+            slowdown = cycles / fastest
+            is_too_slow = slowdown > LARGE_SLOWDOWN
+            if ram > DEFAULT_SHARE * self.whole_bytes:  # 1% of the cycles must then buy 6% of the RAM
+                return is_too_slow, True, ram * slowdown**6, ram
+            return is_too_slow, False, max(slowdown, SMALL_SLOWDOWN), ram * slowdown**4, ram
 
         return self.best(score)
 
@@ -83,7 +85,7 @@ class _Plans:
         def score(ram: int, cycles: float) -> tuple[float, ...]:
             slowdown = cycles / usual
             excess = max(slowdown / MIN_SLOWDOWN, 1)
-            # Neither pays many cycles for a few bytes: 1% of the RAM is worth 4% of them, or 10% below the limit.
+            # 1% of the RAM is worth 4% of the cycles beyond the limit, and 10% within it.
             return max(ram, MIN_SHARE * self.whole_bytes) * excess**0.25, ram * slowdown**0.1, ram
 
         return self.best(score)

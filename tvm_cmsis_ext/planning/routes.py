@@ -23,9 +23,9 @@ def best_routes(options: Options) -> list[Route]:
     """The fastest route for each size of arena."""
     layers = len(options.flow.layers)
     edges = [option for start in range(layers) for option in options.starting_at(start)]
-    # A workspace needs one unbroken gap, which the stages before may not leave. So beside the routes
-    # that are best if packing wastes nothing come those that have room for it on either side.
-    tight, roomy = [edge.peak for edge in edges], [edge.peak + edge.workspace for edge in edges]
+    # Stages that are all as large as the arena may not pack, since each fixes where the next one's input
+    # lies. So beside the routes that are best if packing wastes nothing come roomier ones.
+    tight, roomy = [edge.peak for edge in edges], [edge.peak + edge.elbow_room for edge in edges]
     paths = dict.fromkeys(path for needs in (tight, roomy) for path in _shortest_paths(edges, needs, layers))
     return [
         Route(options, path, max((edge.peak for edge in path), default=0), sum(edge.cycles for edge in path))
