@@ -22,10 +22,11 @@ def inspection(summary: Summary) -> str:
         for where in ["offloaded" if layer["offloaded"] else "fallback"]
     ]
     offloaded = sum(layer["offloaded"] for layer in layers)
+    macs = f", with {summary['macs']:,} MACs" if summary["macs"] else ""
     return _paragraphs(
         list(_tensors(summary)),
         _table(["#", "Layer", "Output", "MACs", "Runs as", "Name"], "><<><<", rows),
-        [f"{offloaded} of {len(layers)} layers are offloaded, with {summary['macs']:,} MACs."],
+        [f"{offloaded} of {len(layers)} layers are offloaded{macs}."],
         _remarks(summary),
     )
 
