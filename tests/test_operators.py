@@ -1,10 +1,11 @@
 """Every operator but convolution and fully connected, against TFLM, on each form of its kernel."""
 
+import itertools
 from functools import cache
 
 import numpy as np
 import pytest
-from operator_cases import FAMILIES
+from operator_cases import FAMILIES, binary, movements, pools, reductions
 
 from tvm_cmsis_ext import frontend, samples
 from tvm_cmsis_ext.checking.tflm import interpret
@@ -42,11 +43,21 @@ def assert_computes(graph, inputs, expected, cpu, toolchain=None):
         np.testing.assert_array_equal(actual, wanted, err_msg=message)
 
 
-@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m0"])
-@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize(
+    ("dtype", "cpu", "uses_clang"),
+    [
+        ("int8", "cortex-m55", False),
+        ("int8", "cortex-m4", True),
+        ("int8", "cortex-m0", False),
+        ("int16", "cortex-m55", True),
+        ("int16", "cortex-m4", False),
+        ("int16", "host", False),
+    ],
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_matches_tflm(family, dtype, cpu):
-    assert_computes(*case(family, dtype), cpu, Toolchain(flags=WARNINGS))
+def test_matches_tflm(family, dtype, cpu, uses_clang, request):
+    compiler = {"compiler": request.getfixturevalue("clang"), "optimization": "s"} if uses_clang else {}
+    assert_computes(*case(family, dtype), cpu, Toolchain(flags=WARNINGS, **compiler))
 
 
 class InUnevenSteps(Kernel):
@@ -81,19 +92,26 @@ class InUnevenSteps(Kernel):
             steps += [
                 taken.start,
                 len(taken),
-                *(row * x.size // x.rows for row, x in zip(firsts, tensors.values())),
+                *(row * x.size // x.rows for row, x in zip(firsts, tensors.values(), strict=True)),
             ]
         table, width = unit.constant("calls", np.array(steps, np.int32)), len(tensors) + 2
         starts = "".join(f"__auto_type {name}_start = {name};\n" for name in tensors)
         moves = "".join(f"{name} = {name}_start + step[{index + 2}];\n" for index, name in enumerate(tensors))
         return (
-            f"{starts}for (const int32_t *step = {table}; step < {table} + {len(steps)}; step += {width}) {{\n"
+            f"{starts}for (int i = 0; i < {len(steps)}; i += {width}) {{ const int32_t *step = {table} + i;\n"
             f"first_row = step[0], rows = step[1];\n{moves}{kernel.write(unit)}}}\n"
         )
 
 
-@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "host"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "cpu"),
+    [
+        *((family, "host") for family in FAMILIES),
+        *itertools.product((binary, pools, reductions), ("cortex-m55", "cortex-m4")),
+        (movements, "cortex-m55"),
+        (movements, "cortex-m3"),
+    ],
+)
 def test_any_range_of_rows(family, cpu, monkeypatch):
     def stepping(layer, *options):
         kernel = kernels.kernels_for(layer, *options)[-1]
@@ -101,4 +119,4 @@ def test_any_range_of_rows(family, cpu, monkeypatch):
         return [InUnevenSteps(kernel) if has_rows or kernel.folds_rows else kernel]
 
     monkeypatch.setattr(program, "kernels_for", stepping)
-    assert_computes(*case(family, "int8"), cpu, Toolchain(sanitize=cpu == "host"))
+    assert_computes(*case(family, "int8"), cpu, Toolchain(sanitize=cpu == "host", optimization="1"))

@@ -15,7 +15,7 @@ from tvm_cmsis_ext.codegen.pipeline import overlapped
 from tvm_cmsis_ext.targets.cpu import Isa
 
 
-def sweep_routine(sweep: Sweep, isa: Isa) -> Routine:
+def sweep_routine(sweep: Sweep, isa: Isa) -> Routine | None:
     """Takes the output, each operand, the number of runs (or of values, if one run), and each table."""
     kind = _HeliumSweep if isa is Isa.HELIUM else _ThumbSweep
     return widest_that_fits(lambda ways: kind(sweep, isa, ways).code, (2, 1))

@@ -1,6 +1,7 @@
 """Cheaper formulas for 8-bit layers. Each is taken only if it agrees with the layer on every input."""
 
 import itertools
+import math
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tvm_cmsis_ext.layers.formula import Formula
 
 _CODES = np.arange(-128, 128)
 _PAIRS = _CODES[:, None], _CODES[None, :]
-_NUDGES = np.array(sorted(itertools.product(range(-3, 4), repeat=2), key=lambda pair: np.hypot(*pair)))
+_NUDGES = np.array(sorted(itertools.product(range(-3, 4), repeat=2), key=lambda pair: math.hypot(*pair)))
 
 
 def binary_formula(layer: BinaryLayer) -> Formula:

@@ -11,12 +11,13 @@ from tvm_cmsis_ext.targets.cpu import Isa
 
 
 def write_sweep(unit: Unit, sweep: Sweep, isa: Isa) -> str:
-    if not has_assembly(isa):
+    routine = sweep_routine(sweep, isa) if has_assembly(isa) else None
+    if routine is None:
         return _portable(unit, sweep)
     tables = [unit.constant("table", node.table) for node in sweep.lookups if node.table is not None]
     count = sweep.runs if sweep.has_runs else sweep.length
     arguments = [*(stream.pointer for stream in sweep.streams), str(count), *tables]
-    return f"{unit.routine(sweep_routine(sweep, isa))}({', '.join(arguments)});\n"
+    return f"{unit.routine(routine)}({', '.join(arguments)});\n"
 
 
 def _portable(unit: Unit, sweep: Sweep) -> str:

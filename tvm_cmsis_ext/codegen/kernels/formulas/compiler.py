@@ -4,8 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import numpy as np
 
@@ -13,21 +12,18 @@ from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Address, Instruction,
 from tvm_cmsis_ext.layers.formula import Formula
 
 Source = int | Register | str  # a constant, a register, or an address on the stack
-Built = TypeVar("Built")
 
 
 class OutOfRegisters(Exception):
     pass
 
 
-def widest_that_fits(build: Callable[[int], Built], widths: Sequence[int]) -> Built:
-    """Builds for each width in turn until the registers suffice."""
-    for width in widths[:-1]:
-        try:
+def widest_that_fits(build: Callable[[int], Routine], widths: Sequence[int]) -> Routine | None:
+    """Builds for each width in turn until the registers suffice. If they never do, C must serve."""
+    for width in widths:
+        with suppress(OutOfRegisters):
             return build(width)
-        except OutOfRegisters:
-            continue
-    return build(widths[-1])
+    return None
 
 
 class Compiler(ABC):

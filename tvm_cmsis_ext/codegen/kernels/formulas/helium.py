@@ -99,10 +99,14 @@ class HeliumCompiler(Compiler):
         match node.operation:
             case "add":
                 return self._sum(self._terms(node))
-            case "shift_right" if self._shifts_multiply:
+            case "shift_right" if self._shifts_multiply and len(self._core) > 3:
                 return self._result("vqdmulh.s", *self._vectors_of(first), self.scalar(2**31 >> second.value))
             case "shift_right":
                 return self._result("vshr.s", *self._vectors_of(first), second.value)
+            case "and" if second.value == 2**31 - 1:
+                magnitude = self._owned(first)
+                self.code.vbic_i32(magnitude, 2**31)
+                return magnitude
             case "clamp":
                 return self._clamp(node)
             case "multiply" if self._is_scalar(first):
@@ -144,7 +148,7 @@ class HeliumCompiler(Compiler):
         self._value(index)
         target = self.temporary()  # a gather must not overwrite its offsets
         shift = table.itemsize // 2
-        address = at(base, *self._vectors_of(index), f"uxtw #{shift}" if shift else "")
+        address = at(base, self._vectors_of(index)[0], f"uxtw #{shift}" if shift else "")
         self.code.emit(f"{self._load_mnemonic(table.dtype)}{self.bits}", target, address)
         return target
 

@@ -18,6 +18,7 @@ class ScaledProduct(NamedTuple):
     scaled: Formula
     shift: int
     zero_point: int
+    bounds: Interval  # before the clamp
     limits: Interval
 
     @classmethod
@@ -33,7 +34,10 @@ class ScaledProduct(NamedTuple):
             return None
         if any(node.operation == "operand" for node in scaled.nodes(known=products)):
             return None
-        return cls(products[0], scaled, shift, offset >> shift, formula.bounds)
+        limits = (
+            Interval(*(limit.value for limit in formula.arguments[1:])) if formula is not shifted else _INT16
+        )
+        return cls(products[0], scaled, shift, offset >> shift, shifted.bounds.then(_INT16), limits)
 
 
 def _is_short_operand(node: Formula) -> bool:
@@ -53,21 +57,21 @@ class HeliumProductCompiler(HeliumCompiler):
             return super().compute(formula, operands)
         parts, code = self.parts, self.code
         self._begin(parts.product, self._operands_of(parts.product, operands))
-        for factor in parts.product.arguments:
-            self._value(factor)
-        even = self.temporary()
-        factors = self._vectors_of(*parts.product.arguments)
-        code.vmullb_s16(even, *factors)
-        odd = self._result("vmullt.s", *factors)
-        with self.in_lanes_of(32):
-            result, odd = (self._evaluate(parts.scaled, {parts.product: half}) for half in (even, odd))
-        code.vqrshrnb_s32(result, result, parts.shift)
-        code.vqrshrnt_s32(result, odd, parts.shift)
-        self.release(odd)
+        factors = [self._owned(factor) for factor in parts.product.arguments]
+        halves: list[Register] = []
+        for half in "bt":
+            if halves:
+                self.release(*factors)
+            product = self._result(f"vmull{half}.s", *factors)
+            with self.in_lanes_of(32):
+                halves.append(self._evaluate(parts.scaled, {parts.product: product}))
+            code.emit(f"vqrshrn{half}.s32", halves[0], halves[-1], parts.shift)
+        result = halves[0]
+        self.release(halves[1])
         if parts.zero_point:
             code.vqadd_s16(result, result, self.scalar(parts.zero_point))
         if self.dtype == "int8" and parts.limits == Interval.of_type("int8"):
             code.vqmovnb_s16(result, result)  # the store keeps only the low byte of each lane
             return result
-        narrow = Formula.operand(0, _INT16)
+        narrow = Formula.operand(0, parts.bounds)
         return self._evaluate(narrow.clamp(parts.limits), {narrow: result})

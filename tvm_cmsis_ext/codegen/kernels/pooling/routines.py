@@ -16,7 +16,7 @@ from tvm_cmsis_ext.targets.cpu import Isa
 _UNROLLED_CELLS = 9
 
 
-def box_routine(box: Box, isa: Isa) -> Routine:
+def box_routine(box: Box, isa: Isa) -> Routine | None:
     return widest_that_fits(lambda ways: _BoxRoutine(box, isa, ways).code, (4, 3, 2, 1)[isa is Isa.HELIUM :])
 
 

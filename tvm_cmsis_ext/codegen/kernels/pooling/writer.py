@@ -11,9 +11,9 @@ from tvm_cmsis_ext.targets.cpu import Isa
 
 def write_box(unit: Unit, box: Box, isa: Isa, output: str, source: str, pixels: str) -> str:
     """The box's `variables` are C variables of the same names."""
-    if has_assembly(isa):
+    if has_assembly(isa) and (routine := box_routine(box, isa)):
         arguments = ", ".join([output, source, pixels, *box.variables])
-        return f"{unit.routine(box_routine(box, isa))}({arguments});\n"
+        return f"{unit.routine(routine)}({arguments});\n"
     statements = c_statements(unit, box.formula, ["total", *box.scalars])
     return render(
         "kernels/pooling/box.c.j2",
