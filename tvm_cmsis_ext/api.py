@@ -135,8 +135,8 @@ def _announce(stage: str, options: Options) -> None:
 
 def _generate(graph: Graph, cpu: Cpu, options: Options) -> Program:
     _announce("Planning and generating code", options)
-    graph = passes.optimize(graph, remove_dead_filters=options.get("remove_dead_filters", True))
     name, kernels = options.get("name", "model"), options.get("kernels", "generated")
+    graph = passes.optimize(graph, options.get("remove_dead_filters", True), kernels == "cmsis-nn")
     return generate(graph, cpu, name, kernels, parse_ram(options.get("ram")))
 
 

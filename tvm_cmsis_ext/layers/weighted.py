@@ -1,6 +1,7 @@
 """Layers that multiply by constant weights: convolution, depthwise and fully connected."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class WeightedLayer(IntegerLayer):
     def has_wide_sums(self) -> bool:
         return self.bias.dtype == np.int64
 
-    @property
+    @cached_property
     def filters(self) -> np.ndarray:
         """One row of int64 weights for each output channel, less their zero point."""
         return self.weights.reshape(len(self.weights), -1).astype(np.int64) - self.weight_zero_point
@@ -38,33 +39,28 @@ class WeightedLayer(IntegerLayer):
         """The bias for a kernel that multiplies raw input codes, and pads with the zero point."""
         return self.bias.astype(np.int64) - self.input.zero_point * self.filters.sum(axis=1)
 
-    def product_bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and greatest sum of weight * raw input code that each channel can reach."""
-        filters, (low, high) = self.filters, self.input.limits
-        positive, negative = np.maximum(filters, 0).sum(axis=1), np.minimum(filters, 0).sum(axis=1)
-        return positive * low + negative * high, positive * high + negative * low
-
     def sum_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and greatest sum, bias included, that each channel can reach."""
-        (least, greatest), bias = self.product_bounds(), self.folded_bias
-        return least + bias, greatest + bias
+        filters, bias, (low, high) = self.filters, self.folded_bias, self.input.limits
+        positive, negative = np.maximum(filters, 0).sum(axis=1), np.minimum(filters, 0).sum(axis=1)
+        return bias + positive * low + negative * high, bias + positive * high + negative * low
 
     def requantize(self, sums: np.ndarray) -> np.ndarray:
         """The output codes for sums whose last axis is the channel."""
         scaled = self.rescale.apply_wide(sums) if self.has_wide_sums else self.rescale.apply(sums)
         return np.clip(scaled + self.output.zero_point, *self.activation)
 
-    def constant_channels(self) -> tuple[np.ndarray, np.ndarray]:
-        """Which channels give one code whatever the input, and that code. All-zero filters are among them."""
-        least, greatest = self.sum_bounds()
+    def output_bounds(self, least: np.ndarray, greatest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The least and greatest code of each channel, for sums between these."""
+        shifts = self.rescale.shifts
+        bits = np.minimum(47, 30 - shifts) if self.has_wide_sums else 31 - self.rescale.left_shifts
         # Short of overflow the output rises with the sum, so its two ends decide.
-        headroom = 46 if self.has_wide_sums else 31
-        is_monotonic = np.maximum(-least, greatest) < 1 << (headroom - self.rescale.left_shifts)
-        if self.has_wide_sums:
-            is_monotonic &= np.maximum(-least, greatest) < 1 << (31 - self.rescale.shifts)
-        codes = self.requantize(least)
-        is_fixed = (least == greatest) | (self.rescale.multipliers == 0)
-        return is_fixed | (is_monotonic & (codes == self.requantize(greatest))), codes
+        ends_decide = (np.maximum(-least, greatest) < 1 << bits) | (least == greatest)
+        ends_decide |= self.rescale.multipliers == 0
+        low, high = self.activation
+        return np.where(ends_decide, self.requantize(least), low), np.where(
+            ends_decide, self.requantize(greatest), high
+        )
 
     @rule
     def weights_are_int8(self) -> str | None:

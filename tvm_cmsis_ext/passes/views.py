@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tvm_cmsis_ext.layers import Graph, Reshape, Tensor
+from tvm_cmsis_ext.layers import Graph, Layer, Reshape, Tensor, WeightedLayer, WindowLayer
 
 
 def remove_reshapes(graph: Graph) -> Graph:
@@ -24,3 +24,31 @@ def remove_reshapes(graph: Graph) -> Graph:
         else:
             layers.append(replace(layer, inputs=inputs))
     return replace(graph, layers=tuple(layers), outputs=tuple(map(resolved, graph.outputs)))
+
+
+def stand_sequences_upright(graph: Graph) -> Graph:
+    """Views a 1 x W image as W x 1, the same bytes, so that each step is a row that can be streamed."""
+    return replace(graph, layers=tuple(map(_upright, graph.layers)))
+
+
+def _upright(layer: Layer) -> Layer:
+    if not isinstance(layer, WindowLayer):
+        return layer
+    if (
+        not layer.input.shape[1] == layer.output.shape[1] == layer.window.kernel[0] == 1
+        or layer.window.padding.top
+    ):
+        return layer
+
+    def turned(tensor: Tensor) -> Tensor:
+        images, _, width, channels = tensor.shape
+        return replace(tensor, shape=(images, width, 1, channels))
+
+    upright = replace(
+        layer, inputs=(turned(layer.input),), output=turned(layer.output), window=layer.window.transposed()
+    )
+    return (
+        replace(upright, weights=upright.weights.swapaxes(1, 2))
+        if isinstance(upright, WeightedLayer)
+        else upright
+    )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Window
+from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Sides, Window
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,16 @@ class Geometry:
             return (
                 replace(line, row_is="pixels", row_pixels=pixels // layer.output.rows) if has_rows else line
             )
-        if width == plain.output_width == window.kernel[1] == 1 and not window.padding.left:  # a sequence
-            line = replace(plain, height=1, width=height, window=window.transposed())
+        is_full_width = width == window.kernel[1] == window.extent[1] and (width == 1 or groups == 1)
+        if is_full_width and plain.output_width == 1 and not window.padding.left:  # a sequence of whole rows
+            top, _, bottom, _ = window.padding
+            along = Window(
+                (1, window.kernel[0]),
+                (1, window.stride[0]),
+                (1, window.dilation[0]),
+                Sides(0, top, 0, bottom),
+            )
+            line = replace(plain, height=1, width=height, channels=width * channels, window=along)
             return replace(line, row_is="pixels", row_pixels=1) if row_is == "row" else line
         return plain
 

@@ -40,7 +40,8 @@ class Requantization:
         shifts = rescale.shifts
 
         # A channel that no input can change often has wild constants: give it tame ones.
-        constant, codes = layer.constant_channels()
+        codes, highest_codes = layer.output_bounds(least, greatest)
+        constant = codes == highest_codes
         if not (rescale.is_uniform and multipliers[0]):
             tame_sums = (codes - layer.output.zero_point) << 8
             filters = np.where(constant[:, None], 0, filters)

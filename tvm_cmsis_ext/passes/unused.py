@@ -1,0 +1,123 @@
+"""Removes the layers and the channels that no output depends on."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tvm_cmsis_ext.layers import (
+    BinaryLayer,
+    Clamp,
+    Conv2D,
+    FullyConnected,
+    Graph,
+    Layer,
+    Lookup,
+    Mean,
+    Pool,
+    ReduceMax,
+    Tensor,
+    WeightedLayer,
+)
+
+_CHANNEL_MULTIPLE = 4  # kernels compute this many at once, so fewer save nothing
+
+
+def remove_unused_layers(graph: Graph) -> Graph:
+    needed, kept = set(graph.output_names), []
+    for layer in reversed(graph.layers):
+        if layer.output.name in needed:
+            needed.update(tensor.name for tensor in layer.inputs)
+            kept.append(layer)
+    return replace(graph, layers=tuple(reversed(kept)))
+
+
+def remove_unused_channels(graph: Graph) -> Graph:
+    """Drops each channel on which every later weight is zero, from the filter that makes it onwards."""
+    used = _channel_masks(graph)
+    changed = True
+    while changed:  # once for a chain; a residual can call for another round
+        changed = False
+        for layer in reversed(graph.layers):
+            if _mixes_channels(layer) and not (mask := used[layer.input.name]).all():
+                assert isinstance(layer, WeightedLayer)
+                is_read = layer.filters[used[layer.output.name]].reshape(-1, len(mask)).any(axis=0)
+                changed |= bool((is_read & ~mask).any())
+                mask |= is_read
+    for mask in used.values():
+        spare = -int(mask.sum()) % _CHANNEL_MULTIPLE if mask.any() else _CHANNEL_MULTIPLE
+        mask[np.flatnonzero(~mask)[:spare]] = True
+    return replace(graph, layers=tuple(_narrowed(layer, used) for layer in graph.layers))
+
+
+def _mixes_channels(layer: Layer) -> bool:
+    return isinstance(layer, FullyConnected) or (isinstance(layer, Conv2D) and layer.groups == 1)
+
+
+def _keeps_channels(layer: Layer) -> bool:
+    """Each output channel depends on the same channel of the inputs, and on no other."""
+    if isinstance(layer, Mean | ReduceMax):
+        is_channelwise = len(layer.input.shape) - 1 not in layer.axes
+    elif isinstance(layer, Conv2D):
+        is_channelwise = layer.is_depthwise
+    else:
+        is_channelwise = isinstance(layer, Pool | Lookup | Clamp | BinaryLayer)
+    return is_channelwise and all(
+        t.data is None and t.channels == layer.output.channels for t in layer.inputs
+    )
+
+
+def _channel_masks(graph: Graph) -> dict[str, np.ndarray]:
+    """A mask of used channels for each buffer, one object for all that must keep the same ones.
+
+    It starts full where anything but weights would notice a missing channel, and empty elsewhere.
+    """
+    leaders: dict[str, str] = {}
+
+    def leader(name: str) -> str:
+        while name in leaders:
+            name = leaders[name]
+        return name
+
+    channels = {tensor.name: tensor.channels for tensor in graph.inputs}
+    pinned = {*channels, *graph.output_names}
+    for layer in graph.layers:
+        channels |= {t.name: t.channels for t in layer.inputs if t.name not in channels}
+        channels[layer.output.name] = layer.output.channels
+        pinned.update(tensor.name for tensor in layer.inputs if tensor.data is not None)
+        if _keeps_channels(layer) and all(channels[t.name] == t.channels for t in layer.inputs):
+            first, *others = dict.fromkeys(leader(tensor.name) for tensor in (*layer.inputs, layer.output))
+            leaders |= dict.fromkeys(others, first)
+        elif not _mixes_channels(layer):
+            pinned.update(tensor.name for tensor in (*layer.inputs, layer.output))
+        elif isinstance(layer, WeightedLayer) and layer.weights.shape[-1] % channels[layer.input.name]:
+            pinned.add(layer.input.name)
+    full = set(map(leader, pinned))
+    masks = {name: np.full(count, name in full) for name, count in channels.items()}
+    return {name: masks[leader(name)] for name in channels}
+
+
+def _narrowed(layer: Layer, used: dict[str, np.ndarray]) -> Layer:
+    def kept(name: str, channels: int) -> np.ndarray:
+        return np.resize(used[name], channels)
+
+    def narrowed(tensor: Tensor, channels: int) -> Tensor:
+        if used[tensor.name].all():
+            return tensor
+        pixels = tensor.shape[:-1] if tensor.channels == channels else (tensor.size // channels,)
+        return replace(tensor, shape=(*pixels, int(kept(tensor.name, channels).sum())))
+
+    if all(used[tensor.name].all() for tensor in (*layer.inputs, layer.output)):
+        return layer
+    output = narrowed(layer.output, layer.output.channels)
+    if not isinstance(layer, WeightedLayer):
+        return replace(layer, inputs=tuple(narrowed(t, t.channels) for t in layer.inputs), output=output)
+    filters, depth = used[layer.output.name], layer.input.channels
+    weights = layer.weights[filters]
+    if _mixes_channels(layer):
+        depth = weights.shape[-1]
+        weights = weights[..., kept(layer.input.name, depth)]
+    rescale = layer.rescale.broadcast(len(filters))[filters]
+    source = narrowed(layer.input, depth)
+    return replace(
+        layer, inputs=(source,), output=output, weights=weights, bias=layer.bias[filters], rescale=rescale
+    )
