@@ -279,9 +279,10 @@ def test_a_mixed_module_runs_alike_on_corstone_300_and_through_tvm():
     assert_matches_tvm(mod, tolerance=1)
 
 
-def test_a_library_from_tvm_can_be_saved_and_loaded(tmp_path):
+def test_a_library_from_tvm_can_be_saved_and_loaded_and_rounds_as_tflm(tmp_path):
     net = Network()
-    y = net.dense(net.conv(net.input(IMAGE), 3, 3), 7, flatten=True)
+    features = net.conv(net.convert(net.input(IMAGE, "float32"), "int8"), 3, 3)
+    y = net.resize("RESIZE_BILINEAR", features, (13, 11), halfPixelCenters=True)
     run = assert_matches_tflm(net.build(y), count=1)
     tvm.compile(partition_for_cmsisnn(net.module(y)), target="llvm").export_library(
         str(tmp_path / "model.so")

@@ -43,48 +43,6 @@ def canonicalize(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
-def _without_unused(main: relax.Function) -> relax.Function:
-    """As TVM's remove_all_unused, whose time is quadratic in the number of bindings."""
-    blocks = []
-    for block in main.body.blocks:
-        live: set[relax.Var] = set()
-        kept = []
-        for binding in reversed(block.bindings):
-            is_private = isinstance(binding, relax.VarBinding) and isinstance(binding.var, relax.DataflowVar)
-            if binding.var in live or not is_private:
-                kept.append(binding)
-                live.update(relax.analysis.free_vars(binding.value))
-        blocks.append(type(block)(kept[::-1]))
-    body = relax.BlockBuilder().normalize(relax.SeqExpr(blocks, main.body.body))
-    return relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
-
-
-def _with_edges_cast(main: relax.Function) -> relax.Function:
-    """Sets apart, as `qdq.to_float` does, each quantize of an input and each dequantize to an output."""
-    bindings, parameters = bindings_of(main), set(main.params)
-    read = {variable for value in bindings.values() if operator_of(value) for variable in variables_in(value)}
-    edges = {
-        value
-        for variable, value in bindings.items()
-        if (operator_of(value) == "quantize" and value.args[0] in parameters)
-        or (operator_of(value) == "dequantize" and variable not in read)
-    }
-
-    @relax.expr_functor.mutator
-    class Caster(relax.PyExprMutator):
-        def visit_call_(self, original: relax.Call) -> relax.Expr:
-            call = self.visit_expr_post_order(original)
-            if original not in edges:
-                return call
-            if operator_of(call) == "dequantize":
-                return relax.op.astype(call, dtype_of(call))
-            return _with_operands(
-                call, [relax.op.astype(call.args[0], dtype_of(call.args[0])), *call.args[1:]]
-            )
-
-    return Caster().visit_expr(main) if edges else main
-
-
 @relax.expr_functor.mutator
 class _Canonicalizer(relax.PyExprMutator):
     def visit_call_(self, call: relax.Call) -> relax.Expr:
@@ -157,9 +115,8 @@ class _Canonicalizer(relax.PyExprMutator):
             source = self.builder_.normalize(real.args[0])
             return source if dtype_of(source) == dtype else call
         if name == "clip" and is_dequantized(real.args[0]):
-            return relax.op.clip(
-                codes(real.args[0]), *matching.code_bounds(*clip_bounds(real), target, dtype)
-            )
+            bounds = matching.code_bounds(*clip_bounds(real), target, dtype)
+            return relax.op.clip(codes(real.args[0]), *bounds)
         if name in ("minimum", "maximum") and all(map(is_dequantized, real.args)):
             return _with_operands(real, [codes(part) for part in real.args])
         is_join = name == "concat" and isinstance(real.args[0], relax.Tuple)
@@ -190,13 +147,12 @@ def _moving_codes(call: relax.Call) -> relax.Expr | None:
     if source is None:
         return None
     moved = _with_operands(call, [codes, *call.args[1:]])
+    is_nearest = name == "image.resize2d" and call.attrs.method == "nearest_neighbor"
     if name in ("argmax", "argmin"):
         return moved
     if name == "nn.pad" and call.attrs.pad_mode == "constant" and call.attrs.pad_value == 0:
         moved = relax.op.nn.pad(codes, list(call.attrs.pad_width), pad_value=source.zero_point)
-    elif name not in _SELECTIONS and not (
-        name == "image.resize2d" and call.attrs.method == "nearest_neighbor"
-    ):
+    elif name not in _SELECTIONS and not is_nearest:
         return None
     return qdq.dequantize(moved, source)
 
@@ -216,6 +172,47 @@ def _moved_weights(dequantize: relax.Call, move: Callable[[np.ndarray], np.ndarr
         return None
     order = np.moveaxis(channels, axes[0], 0).reshape(channels.shape[axes[0]], -1)[:, 0]
     return qdq.weights(move(codes), scales[order], points[order], axes[0])
+
+
+def _without_unused(main: relax.Function) -> relax.Function:
+    """As TVM's remove_all_unused, whose time is quadratic in the number of bindings."""
+    blocks = []
+    for block in main.body.blocks:
+        live: set[relax.Var] = set()
+        kept = []
+        for binding in reversed(block.bindings):
+            is_private = isinstance(binding, relax.VarBinding) and isinstance(binding.var, relax.DataflowVar)
+            if binding.var in live or not is_private:
+                kept.append(binding)
+                live.update(relax.analysis.free_vars(binding.value))
+        blocks.append(type(block)(kept[::-1]))
+    body = relax.BlockBuilder().normalize(relax.SeqExpr(blocks, main.body.body))
+    return relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
+
+
+def _with_edges_cast(main: relax.Function) -> relax.Function:
+    """Sets apart, as `qdq.to_float` does, each quantize of an input and each dequantize to an output."""
+    bindings, parameters = bindings_of(main), set(main.params)
+    read = {variable for value in bindings.values() if operator_of(value) for variable in variables_in(value)}
+    edges = {
+        value
+        for variable, value in bindings.items()
+        if (operator_of(value) == "quantize" and value.args[0] in parameters)
+        or (operator_of(value) == "dequantize" and variable not in read)
+    }
+
+    @relax.expr_functor.mutator
+    class Caster(relax.PyExprMutator):
+        def visit_call_(self, original: relax.Call) -> relax.Expr:
+            call = self.visit_expr_post_order(original)
+            if original not in edges:
+                return call
+            if operator_of(call) == "dequantize":
+                return relax.op.astype(call, dtype_of(call))
+            source, *quantization = call.args
+            return _with_operands(call, [relax.op.astype(source, dtype_of(source)), *quantization])
+
+    return Caster().visit_expr(main) if edges else main
 
 
 def _quantization(call: relax.Call) -> Quantization | None:

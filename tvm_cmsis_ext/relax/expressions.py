@@ -20,9 +20,14 @@ def is_constant(expr: relax.Expr) -> bool:
     return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
 
 
+def values_of(known: relax.Expr) -> np.ndarray:
+    """The values of what is known to be a constant."""
+    return known.value.numpy()
+
+
 def array_of(expr: relax.Expr) -> np.ndarray | None:
     """The values of a constant; None for any other expression."""
-    return expr.value.numpy() if is_constant(expr) else None
+    return values_of(expr) if is_constant(expr) else None
 
 
 def constant(values: np.ndarray | np.generic) -> relax.Expr:

@@ -9,9 +9,9 @@ import tvm
 from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.layers import Graph, Layer, Quantize, ResizeBilinear, Tensor
+from tvm_cmsis_ext.layers import AveragePool, Graph, Layer, Mean, Quantize, ResizeBilinear, Tensor
 from tvm_cmsis_ext.matching.ports import Interface, with_known_quantization
-from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, has_fixed_shape, is_constant, operator_of
+from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, has_fixed_shape, is_constant
 from tvm_cmsis_ext.relax.fallback import compile_group
 from tvm_cmsis_ext.relax.match import Match, tensor_of
 from tvm_cmsis_ext.relax.partition import LABEL, fuse_layers, is_partitioned
@@ -26,27 +26,28 @@ _READERS = {pattern.name: pattern.read for pattern in PATTERNS}
 def lower(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> Graph:
     """Partitions `mod`, unless that has been done. What no pattern matched becomes `Fallback` layers."""
     mod = mod if is_partitioned(mod) else fuse_layers(mod, params)
-    return lower_function(mod["main"], mod)
+    main = mod["main"]
+    graph = lower_function(main, mod)
+    if interface := Interface.from_attributes(main.attrs):
+        return interface.applied_to(graph)
+    return with_known_quantization(replace(graph, input_labels=tuple(each.name for each in main.params)))
 
 
 def lower_function(function: relax.Function, mod: tvm.IRModule | None = None) -> Graph:
-    interface = Interface.from_attributes(function.attrs)
-    lowering = _Lowering(mod, interface)
+    """`main`, or one offloaded region."""
+    lowering = _Lowering(mod, Interface.from_attributes(function.attrs))
     inputs = tuple(map(lowering.new_tensor, function.params))
     outputs = _flattened(lowering.inline(function, inputs))
     if lowering.inexact:
         listed = "".join(f"\n  {line}" for line in lowering.inexact)
         raise ModelError(f"these quantized operators cannot be compiled exactly:{listed}")
-    graph = Graph(inputs, outputs, tuple(lowering.layers))
-    if interface is None:
-        return with_known_quantization(replace(graph, input_labels=tuple(p.name for p in function.params)))
-    return interface.applied_to(graph)
+    return Graph(inputs, outputs, tuple(lowering.layers))
 
 
 class _Lowering:
     def __init__(self, mod: tvm.IRModule | None, interface: Interface | None) -> None:
         self.functions = dict(mod.functions_items()) if mod else {}
-        self.interface = interface or Interface((), (), ties_to_even=True)  # as Relax itself rounds
+        self.interface = interface
         self.layers: list[Layer] = []
         self.inexact: list[str] = []
         self._names = (f"t{number}" for number in itertools.count())
@@ -93,21 +94,33 @@ class _Lowering:
         root, bindings = function.body.body, bindings_of(function)
         values = {**dict(zip(function.params, arguments, strict=True)), root: self.new_tensor(root)}
         layer = read(Match(root, bindings, lambda expr: self._value(expr, values)))
-        if isinstance(layer, Quantize):
-            layer = replace(layer, ties_to_even=self.interface.ties_to_even)
-        if isinstance(layer, ResizeBilinear):
-            layer = replace(layer, exact_places=not self.interface.bit_exact)
-        self.layers.append(replace(layer, label=attribute(function, LABEL)))
+        self.layers.append(replace(_rounded(layer, self.interface), label=attribute(function, LABEL)))
         return values[root]
 
     def _fall_back(self, group: Group, values: Mapping[relax.Var, Value]) -> Tensor:
         output = self.new_tensor(group.root)
-        if self.interface.bit_exact and {"quantize", "dequantize"} & set(map(operator_of, group.values)):
+        if self.interface and self.interface.bit_exact and group.is_quantized:
             self.inexact.append(f"{group.operators[0]} {group.root.name!r}: {group.reason}")
         else:
             inputs = tuple(self._value(operand, values) for operand in group.operands)
             self.layers.append(compile_group(group, inputs, output, self.functions))
         return output
+
+
+def _rounded(layer: Layer, interface: Interface | None) -> Layer:
+    """Where TFLM and the others round differently, follows the model's format, or else Relax itself."""
+    if interface and interface.bit_exact:
+        return layer
+    ties_to_even = interface is None or interface.ties_to_even
+    if isinstance(layer, Quantize):
+        return replace(layer, ties_to_even=ties_to_even)
+    if isinstance(layer, ResizeBilinear):
+        return replace(layer, exact_places=True)
+    if interface and isinstance(
+        layer, AveragePool | Mean
+    ):  # without one, it may be from TVM's TFLite importer
+        return replace(layer, rounding="even" if ties_to_even else "away")
+    return layer
 
 
 def _flattened(value: Value) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from tvm import relax
 from tvm.relax.transform import FusionPattern, PatternCheckContext
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.matching.ports import Interface
 from tvm_cmsis_ext.relax.canonical import canonicalize
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, operator_of
 from tvm_cmsis_ext.relax.match import Match
@@ -57,10 +58,12 @@ def _with_numbered_regions(mod: tvm.IRModule) -> tvm.IRModule:
     regions = [
         callee for callee in callees if isinstance(callee, relax.GlobalVar) and _is_region(mod[callee])
     ]
+    interface = Interface.from_attributes(mod["main"].attrs)
+    inherited = interface.as_attributes() if interface else {}  # tells the code generator how to round
     builder, renamed = relax.BlockBuilder(mod), {}
     for number, region in enumerate(dict.fromkeys(regions)):
         name = f"{COMPILER}_region_{number}"
-        renamed[region] = builder.add_func(mod[region].with_attr("global_symbol", name), name)
+        renamed[region] = builder.add_func(mod[region].with_attr({**inherited, "global_symbol": name}), name)
     mod = builder.get()
     mod["main"] = tvm_ffi.structural_map(mod["main"], (relax.GlobalVar, lambda old: renamed.get(old, old)))
     for region in renamed:

@@ -95,6 +95,5 @@ def lookup(codes: relax.Expr, table: np.ndarray, lowest_code: int) -> relax.Expr
 
 
 def _parameters(scales: ArrayLike, zero_points: ArrayLike) -> tuple[relax.Expr, relax.Expr]:
-    return constant(np.squeeze(np.asarray(scales, np.float32))), constant(
-        np.squeeze(np.asarray(zero_points, np.int32))
-    )
+    scales, zero_points = np.asarray(scales, np.float32), np.asarray(zero_points, np.int32)
+    return constant(scales.squeeze()), constant(zero_points.squeeze())

@@ -34,6 +34,10 @@ class Group:
         return tuple(dict.fromkeys(sorted(names, key=lambda name: (name in _SUPPORTING, "quantize" in name))))
 
     @property
+    def is_quantized(self) -> bool:
+        return not {"quantize", "dequantize"}.isdisjoint(self.operators)
+
+    @property
     def operands(self) -> list[relax.Expr]:
         """The constants, and the variables of other groups, that it reads."""
         leaves = (leaf for value in self.values if operator_of(value) for leaf in _tensors_in(value.args))
@@ -43,7 +47,7 @@ class Group:
     def reason(self) -> str:
         """Why it is not offloaded: the rule that its largest match breaks, if it has a match."""
         first = next(value for value in self.values if operator_of(value))
-        if not {"quantize", "dequantize"} & set(self.operators) and _is_float(first):
+        if not self.is_quantized and _is_float(first):
             return "It works on floats, and only quantized operators are offloaded."
         for variable, value in reversed(self.bindings.items()):
             for pattern in PATTERNS:

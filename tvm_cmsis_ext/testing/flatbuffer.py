@@ -95,7 +95,10 @@ class ModelWriter:
             sample = np.clip(sample, low, high)
         value = Value(len(self.graph.tensors), np.asarray(sample), dtype, quantization)
         self._declare(
-            value, [quantization.scale] if quantization else [], quantization and quantization.zero_point, 0
+            value,
+            [quantization.scale] if quantization else [],
+            quantization.zero_point if quantization else 0,
+            0,
         )
         return value
 
@@ -143,7 +146,7 @@ class ModelWriter:
         scale = float(np.float32(max(high - low, 1e-3) / 255))
         return Quantization(scale, Interval.of_type(dtype).low + min(round(-low / scale), 255))
 
-    def _declare(self, value: Value, scales: ArrayLike, zero_point: int | None, axis: int) -> None:
+    def _declare(self, value: Value, scales: ArrayLike, zero_point: int, axis: int) -> None:
         kind = getattr(tflite.TensorType, value.dtype.upper())
         tensor = _table("Tensor", name=f"tensor{value.index}", shape=list(value.shape), type=kind)
         if count := np.size(scales):

@@ -81,8 +81,8 @@ class _Grower:
         inner = self.net.conv(x, self.pick(_CHANNELS), self.pick((1, 1, 3)), activation="RELU6")
         if self.pick((True, False)):
             inner = self.net.depthwise(inner, kernel=self.pick((3, 5)), activation="RELU6")
-        operands = self.random.sample([x, self.net.conv(inner, x.shape[3], self.pick((1, 1, 3)))], 2)
-        return self.net.binary(self.pick(("ADD", "ADD", "ADD", "SUB")), *operands, self._activation())
+        first, second = self.random.sample([x, self.net.conv(inner, x.shape[3], self.pick((1, 1, 3)))], 2)
+        return self.net.binary(self.pick(("ADD", "ADD", "ADD", "SUB")), first, second, self._activation())
 
     def pad(self, x: Value) -> Value:
         rows, columns = ([self.random.randint(0, 2) for _ in range(2)] for _ in range(2))
@@ -101,8 +101,8 @@ class _Grower:
 
     def constant(self, x: Value) -> Value:
         shape = self.pick(((), x.shape[3:], (x.shape[2], 1), x.shape))
-        operands = self.random.sample([x, self.net.constant(self.net.rng.normal(1, 0.5, shape))], 2)
-        return self.net.binary(self.pick(("ADD", "SUB", "MUL")), *operands, self._activation())
+        first, second = self.random.sample([x, self.net.constant(self.net.rng.normal(1, 0.5, shape))], 2)
+        return self.net.binary(self.pick(("ADD", "SUB", "MUL")), first, second, self._activation())
 
     def gate(self, x: Value) -> Value:
         summary = self.net.conv(self.net.reduce("MEAN", x, (1, 2), keep=True), x.shape[3])

@@ -4,13 +4,12 @@ A quantize or dequantize is a layer of its own at the module's edge, or where a 
 (`qdq.to_float`). Any other belongs to the float operator beside it, and stays in TVM with that.
 """
 
-import numpy as np
 from tvm.relax.dpl import is_const
 
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.layers import Layer
 from tvm_cmsis_ext.matching import Requirement
-from tvm_cmsis_ext.relax.expressions import array_of, dtype_of
+from tvm_cmsis_ext.relax.expressions import dtype_of, values_of
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, real
 
@@ -37,8 +36,8 @@ def qnn_dequantize(match: Match) -> Layer:
 def lookup(match: Match) -> Layer:
     """take(table, subtract(astype(x, "int32"), the lowest code of x's type))"""
     indices, lowest = match.call("subtract").args
-    table, source = array_of(match.call("take").args[0]), match.operand(indices)
+    table, source = values_of(match.call("take").args[0]), match.operand(indices)
     is_index = dtype_of(indices) in ("int32", "int64") and source.dtype in ("int8", "uint8")
-    is_whole = is_index and match.scalar(lowest) == source.limits.low and np.shape(table) == (256,)
+    is_whole = is_index and match.scalar(lowest) == source.limits.low and table.shape == (256,)
     Requirement.FORMULA.check(is_whole, "others")
     return match.layer(layers.Lookup, indices, table=table)

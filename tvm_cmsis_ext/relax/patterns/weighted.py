@@ -9,7 +9,14 @@ from tvm.relax.dpl import DFPattern, is_const, wildcard
 from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.layers import BatchMatMul, Layer
 from tvm_cmsis_ext.matching import Requirement
-from tvm_cmsis_ext.relax.expressions import array_of, is_constant, operator_of, permutation_of, shape_of
+from tvm_cmsis_ext.relax.expressions import (
+    array_of,
+    is_constant,
+    operator_of,
+    permutation_of,
+    shape_of,
+    values_of,
+)
 from tvm_cmsis_ext.relax.folding import along
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.patterns.vocabulary import activated_codes, call, codes, optional, pattern, real
@@ -106,12 +113,12 @@ def _constants(
 def _bias_codes(match: Match, bias: relax.Expr, units: np.ndarray) -> np.ndarray | None:
     """The bias as whole `units` of the layer's sums; None if it is not a constant."""
     if is_constant(bias):
-        values, scales = array_of(bias), np.ones(1)
+        values, scales = values_of(bias), np.ones(1)
     elif operator_of(bias) == "multiply":
         scale, cast = sorted(map(match.value_of, bias.args), key=operator_of)
-        values, scales = array_of(cast.args[0]), array_of(scale)
+        values, scales = values_of(cast.args[0]), values_of(scale)
     elif operator_of(bias) == "dequantize" and all(map(is_constant, bias.args)):
-        values, scales, points = map(array_of, bias.args)
+        values, scales, points = map(values_of, bias.args)
         scales, points = (along(part, bias.attrs.axis, values.ndim) for part in (scales, points))
         values = values.astype(np.int32) - points.astype(np.int32)
     else:
@@ -124,4 +131,4 @@ def _bias_codes(match: Match, bias: relax.Expr, units: np.ndarray) -> np.ndarray
         steps = values.astype(np.float64) * scales / units
     is_whole = np.allclose(steps, np.rint(steps), SCALE_TOLERANCE, 0) and np.abs(steps).max() < 2**31
     Requirement.BIAS_SCALE.check(is_whole, "a bias between two steps")
-    return np.rint(steps).astype(np.int32)
+    return np.rint(steps).astype(np.int64 if match.output.dtype == "int16" else np.int32)
