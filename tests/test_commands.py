@@ -106,12 +106,12 @@ def test_a_float_model_is_marked_and_told_to_quantize(command):
 def test_check_names_the_first_wrong_layer(ram, command, monkeypatch):
     optimize = passes.optimize
 
-    def spoil_the_depthwise_layer(graph, **options):
+    def spoil_the_depthwise_layer(graph, *arguments, **options):
         def spoiled(layer):
             is_chosen = isinstance(layer, Conv2D) and layer.is_depthwise
             return replace(layer, bias=layer.bias + 5000) if is_chosen else layer
 
-        return optimize(replace(graph, layers=tuple(map(spoiled, graph.layers))), **options)
+        return optimize(replace(graph, layers=tuple(map(spoiled, graph.layers))), *arguments, **options)
 
     monkeypatch.setattr(passes, "optimize", spoil_the_depthwise_layer)
     facts = command("run", DIGITS, "--cpu", "host", "--check", "--json", *ram, status=1)
