@@ -164,6 +164,16 @@ def test_quantization_operations_follow_their_definitions(tmp_path):
     assert_close(write(tmp_path, SHAPE, body), x, [on_grid(*grid) for grid in grids])
 
 
+def test_deconvolution_as_nnef_tools_writes_it(tmp_path):
+    """Its input gets 32 bits, and its filter a flat list of scales for the second axis."""
+    quantization = entry("x", 1.0) + entry("r", 1.0, -128, bits=32) + entry("y", 1.0)
+    quantization += entry("w", [1.0, 3.0], [0, 0], symmetric=True)
+    variables = {"w": np.int8([1, 1, 2, 2]).reshape(2, 2, 1, 1)}
+    write(tmp_path, (1, 2, 1, 1), "r = relu(x); y = deconv(r, w);", variables, quantization)
+    assert "Fallback" not in {type(layer).__name__ for layer in api.inspect(tmp_path).layers}
+    assert_close(tmp_path, np.int8([4, 5]).reshape(1, 2, 1, 1), [np.int8([14, 42]).reshape(1, 2, 1, 1)])
+
+
 def test_flat_list_of_bias_scales_runs_along_the_channels(tmp_path):
     variables = {"w": np.full((3, 1, 1, 1), 2, np.int8), "b": np.array([[10, 10, 10]], np.int32)}
     quantization = entry("x", 1.0) + entry("y", 1.0) + entry("w", [1.0, 2.0, 3.0], symmetric=True)

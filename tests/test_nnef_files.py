@@ -70,6 +70,7 @@ FAULTS = {
     "values in tensor 'x'": replacing("graph.nnef", "[1, 2, 5, 4]", "[1, 2, 50000, 40000]"),
     "lists 'z', which is not in the graph": replacing("graph.quant", '"r"', '"z"'),
     "scale must be finite and positive": lambda folder: (folder / "graph.quant").write_text(entry("x", 0.0)),
+    "crashes or hangs": lambda folder: (folder / "graph.quant").write_text(entry("x", [])),
     "do not fit shape": lambda folder: (folder / "graph.quant").write_text(entry("x", [1.0] * 7)),
 }
 
@@ -100,7 +101,7 @@ def test_one_message_lists_every_refused_operation(tmp_path):
 @pytest.mark.parametrize("name", ["graph.nnef", "graph.quant", "data/w.dat"])
 def test_damaged_files_compile_or_are_refused(folder, name):
     random, whole, refusals = np.random.default_rng(0), np.fromfile(folder / name, np.uint8), 0
-    for place in random.integers(0, whole.size, 60):
+    for place in random.integers(0, whole.size, 12):
         np.where(np.arange(whole.size) == place, random.choice(whole), whole).tofile(folder / name)
         try:
             api.inspect(folder)

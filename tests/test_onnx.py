@@ -137,11 +137,11 @@ def test_integer_inputs_and_outputs_keep_their_order_type_and_layout(tmp_path):
 
 def test_where_between_quantized_tensors(tmp_path):
     net = Net()
-    x = net.input(2, 6)
-    chosen = net.Where(np.array([True, False, True]), net.dense(x, 6, 3), net.dense(x, 6, 3))
-    path = net.save(tmp_path / "model.onnx", net.dense(chosen, 3, 2), form=QOPERATOR)
-    assert "QLinearWhere" in [node.op_type for node in onnx.load(path).graph.node]
-    assert assert_layers_match(reference, path, net.sample())["FullyConnected"] == 3
+    first, second = (net.input(2, 3, dtype="uint8") for _ in range(2))
+    operands = [first, 0.5, np.uint8(3), second, 0.2, np.uint8(200), 0.7, np.uint8(60)]
+    chosen = net.QLinearWhere(np.array([True, False, True]), *operands, domain="com.microsoft", name="y")
+    inputs = list(net.random.integers(0, 256, (2, 2, 3), np.uint8))
+    assert_layers_match(reference, net.save(tmp_path / "model.onnx", chosen), inputs)
 
 
 def test_external_data_and_unsorted_nodes_give_the_same_model(tmp_path):

@@ -24,7 +24,7 @@ FAULTS = {
     "scale must be finite and positive, but is nan": lambda net, x: net.QuantizeLinear(x, np.nan),
     "2 scales do not fit axis 1": lambda net, x: net.QuantizeLinear(x, [1.0, 2.0]),
     "cannot be multiplied": lambda net, x: net.MatMul(x, np.ones((4, 2))),
-    "Add that computes 'sum'": lambda net, x: net.Add(x, np.ones(4), name="sum"),
+    "Add 'sum': .{0,40}shape": lambda net, x: net.Add(x, np.ones(4), name="sum"),
     "leave an axis of length 3": lambda net, x: net.Gather(x, [3], axis=1),
     "must be a constant": lambda net, x: net.Clip(x, net.ReduceMin(x, keepdims=0)),
     "reads tensor 'absent'": lambda net, x: net.Add(x, "absent"),

@@ -9,7 +9,7 @@ from tvm import relax
 from tvm.relax import Call, Expr, op
 
 from tvm_cmsis_ext.relax.building import build_module, emit_labelled
-from tvm_cmsis_ext.relax.expressions import constant, operator_of, shape_of
+from tvm_cmsis_ext.relax.expressions import bindings_of, constant, operator_of, shape_of, variables_in
 
 
 class Builder(relax.BlockBuilder):
@@ -34,7 +34,7 @@ def outputs_of(main: relax.Function) -> list[Expr]:
 
 
 def rewrite(mod: tvm.IRModule, rule: Callable[[Call], Expr | None]) -> tvm.IRModule:
-    """Rebuilds main in order. `rule` sees each call with its new operands, and may replace it."""
+    """Rebuilds what main needs, in order. `rule` sees each call with its new operands, and may replace it."""
     main = mod["main"]
     rewritten: dict[Expr, Expr] = {}
 
@@ -42,14 +42,24 @@ def rewrite(mod: tvm.IRModule, rule: Callable[[Call], Expr | None]) -> tvm.IRMod
         return rewritten.get(expr, expr)
 
     def body(builder: Builder) -> list[Expr]:
-        for binding in main.body.blocks[0].bindings[:-1]:
-            builder.label = binding.var.name
-            value = builder.normalize(_with_operands(binding.value, current))
-            replacement = rule(value) if operator_of(value) else None
-            rewritten[binding.var] = emit(value if replacement is None else replacement)
+        for variable, old in _needed_bindings(main):
+            builder.label = variable.name
+            value = builder.normalize(_with_operands(old, current))
+            new = rule(value) if operator_of(value) else None
+            rewritten[variable] = emit_labelled(builder, value, builder.label) if new is None else emit(new)
         return [current(output) for output in outputs_of(main)]
 
-    return relax.transform.DeadCodeElimination()(build(main.params, body, mod))
+    return build(main.params, body, mod)
+
+
+def _needed_bindings(main: relax.Function) -> list[tuple[relax.Var, Expr]]:
+    """TVM's DeadCodeElimination takes quadratic time."""
+    needed, found = set(outputs_of(main)), []
+    for variable, value in reversed(bindings_of(main).items()):
+        if variable in needed:
+            needed.update(variables_in(value))
+            found.append((variable, value))
+    return found[::-1]
 
 
 def emit(expr: Expr) -> Expr:

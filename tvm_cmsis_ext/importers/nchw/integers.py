@@ -30,6 +30,7 @@ def to_integers(mod: tvm.IRModule, ties_to_even: bool) -> tvm.IRModule:
 @dataclass(frozen=True)
 class _Integers:
     ties_to_even: bool
+    climb: int = 48  # how many more operators a quantize may pass: Python's stack is finite
 
     def rewritten(self, call: Call) -> Expr | None:
         name = operator_of(call)
@@ -86,10 +87,9 @@ class _Integers:
 
     def _codes(self, real: Expr, target: Quantization) -> Expr:
         """`real`, quantized to int8."""
-        return emit_once(
-            (real, target),
-            lambda: first(lambda: self._layers(real, target), lambda: qdq.quantize(real, target)),
-        )
+        above = replace(self, climb=self.climb - 1)
+        attempts = [lambda: above._layers(real, target)] if self.climb else []
+        return emit_once((real, target), lambda: first(*attempts, lambda: qdq.quantize(real, target)))
 
     def _layers(self, real: Expr, target: Quantization) -> Expr | None:
         if known := Constant.of(real):
@@ -104,7 +104,16 @@ class _Integers:
         if averaged := averages.lower(call, target):
             return self._codes(averaged.real, target)
         attempts = [lambda: _of_two_quantized(call, target), lambda: weighted.lower(real, target)]
-        return first(*(reversed(attempts) if operator_of(call) == "matmul" else attempts))
+        if operator_of(call) == "matmul":  # constant weights make it a dense layer
+            attempts.reverse()
+        return first(*attempts, lambda: self._scaled(real, target))
+
+    def _scaled(self, real: Expr, target: Quantization) -> Expr | None:
+        """A positive factor only changes the scale with which the tensor before it is quantized."""
+        core, gain, offset = weighted.affine(real)
+        if core.same_as(real) or gain.size > 1 or offset.any() or not 0 < gain.item() < np.inf:
+            return None
+        return self._codes(core, replace(target, scale=float(np.float32(target.scale / gain.item()))))
 
     def _encode(self, real: ArrayLike, target: Quantization) -> np.ndarray:
         with np.errstate(over="ignore"):

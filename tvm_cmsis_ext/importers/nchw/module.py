@@ -1,5 +1,6 @@
 """From an importer's channels-first module to the one that `importers.load` returns."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +17,8 @@ from tvm_cmsis_ext.importers.nchw.transposes import cancel_transposes
 from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.matching.ports import Interface, Port
 from tvm_cmsis_ext.relax.expressions import bindings_of, dtype_of, has_fixed_shape, operator_of, shape_of
+
+_OPERATOR_DUMP = re.compile(r"^In ir\.Op\(.*?num_inputs=.*?\), ")  # how TVM starts some of its messages
 
 
 def finish(mod: tvm.IRModule, output_labels: Sequence[str], ties_to_even: bool) -> tvm.IRModule:
@@ -47,13 +50,13 @@ def _quantizations(bindings: dict[Expr, Expr]) -> dict[Expr, Quantization | None
 
 
 @contextmanager
-def converting(operator: str, label: str) -> Iterator[None]:
-    """Names the operator in whatever goes wrong with it. TVM's own checks raise many kinds of error."""
+def converting(kind: str, label: str) -> Iterator[None]:
+    """Names an operator or a tensor in whatever goes wrong with it: TVM raises many kinds of error."""
     try:
         yield
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-        raise ModelError(f"cannot import the {operator} that computes {label!r}: {cause}") from error
+        cause = _OPERATOR_DUMP.sub("", str(error).strip().partition("\n")[0]) or type(error).__name__
+        raise ModelError(f"cannot import {kind} {label!r}: {cause[:300]}") from error
 
 
 def checked(result: Expr, label: str) -> Expr:

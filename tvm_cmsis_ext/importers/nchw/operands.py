@@ -46,7 +46,8 @@ class Constant:
     @property
     def array(self) -> np.ndarray:
         """The values in the operand's own type."""
-        return self.values if self.steps is None else self.values.astype(np.float32)
+        with np.errstate(over="ignore"):
+            return self.values if self.steps is None else self.values.astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
 
 Pair = tuple[int, int]
-MOST_SLICES = 4  # beyond this, one gather beats slices and a concatenation
+MOST_SLICES = 16  # beyond this, one gather beats slices and a concatenation
 
 
 @dataclass(frozen=True)

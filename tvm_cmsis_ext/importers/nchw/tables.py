@@ -63,6 +63,14 @@ class Table:
         is_bytes = dtype_of(expr) in BYTE_TYPES and not is_constant(expr)
         return cls(expr, all_codes(dtype_of(expr))) if is_bytes else None
 
+    def unclamped(self) -> "Table":
+        """The same function of the codes before a clamp, if the source is one."""
+        clamp = producer(self.source, "clip")
+        if clamp is None:
+            return self
+        codes = all_codes(dtype_of(clamp)).astype(int)
+        return Table(clamp.args[0], self.values[codes.clip(*map(int, clip_bounds(clamp))) - codes[0]])
+
     def emit(self) -> Expr:
         """The cheapest way to compute it: nothing, a clamp, or a lookup."""
         codes, low, high = all_codes(dtype_of(self.source)), self.values[0], self.values[-1]
@@ -85,12 +93,18 @@ def recoded(codes: Expr, dtype: str) -> Expr:
     return Table(table.source, (table.values.view(np.uint8) ^ 0x80).view(dtype)).emit()
 
 
+def _sources(known: list[Constant | Table | None]) -> set[Expr]:
+    return {item.source for item in known if isinstance(item, Table)}
+
+
 def evaluate(call: Call) -> Expr | None:
     """An elementwise call as a constant or a table, if it reads only constants and at most one source."""
     if operator_of(call) not in FUNCTIONS:
         return None
     known = [Constant.of(operand) or Table.of(operand) for operand in operands(call)]
-    sources = {item.source for item in known if isinstance(item, Table)}
+    if len(_sources(known)) > 1:  # x and relu(x), perhaps
+        known = [item.unclamped() if isinstance(item, Table) else item for item in known]
+    sources = _sources(known)
     if not all(known) or len(sources) > 1:
         return None
     arrays = [item.array if isinstance(item, Constant) else item.values for item in known if item]

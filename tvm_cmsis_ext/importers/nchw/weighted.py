@@ -61,7 +61,7 @@ class Filters:
 
 def lower(real: Expr, target: Quantization) -> Expr | None:
     """The codes of `real`, if it is a per-channel affine function of a quantized tensor or product."""
-    core, gains, offsets = _affine(real)
+    core, gains, offsets = affine(real)
     shape, call = shape_of(core), producer(core, "nn.conv2d", "nn.conv2d_transpose", "matmul")
     gains, offsets = np.broadcast_arrays(gains, offsets, np.ones([1] * len(shape)))[:2]
     varying = [axis for axis, length in enumerate(gains.shape) if length > 1]
@@ -87,7 +87,7 @@ def lower(real: Expr, target: Quantization) -> Expr | None:
     )
 
 
-def _affine(real: Expr) -> tuple[Expr, np.ndarray, np.ndarray]:
+def affine(real: Expr) -> tuple[Expr, np.ndarray, np.ndarray]:
     """(core, gains, offsets), for real = core * gains + offsets."""
     gains, offsets = np.ones(()), np.zeros(())
     while (call := producer(real, "add", "subtract", "multiply", "divide")) is not None:

@@ -108,7 +108,7 @@ def _encoded(real: Expr, encoding: Encoding) -> Expr:
     if known := Constant.of(real):
         return constant(encoding.encode(known.array))
     if "32" in encoding.dtype:
-        raise ModelError("an activation has more than 16 bits: quantize activations to 8")
+        raise ModelError("its result has more than 16 bits: quantize it to 8, or leave it in float")
     parameters, offsets = _parameters(encoding)
     codes = op.quantize(
         op.subtract(real, floats(offsets)) if offsets.any() else real, *parameters, encoding.dtype

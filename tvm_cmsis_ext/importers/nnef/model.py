@@ -2,7 +2,6 @@
 
 import io
 import posixpath
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +13,11 @@ import numpy as np
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import input_shapes, limits
 from tvm_cmsis_ext.importers.nchw.module import converting
-from tvm_cmsis_ext.importers.nnef.container import GRAPH, Files, open_model
-from tvm_cmsis_ext.importers.nnef.quantization import OPERATIONS, Encoding
+from tvm_cmsis_ext.importers.nnef.container import Files, open_model
+from tvm_cmsis_ext.importers.nnef.parsing import parse
+from tvm_cmsis_ext.importers.nnef.quantization import OPERATIONS, Encoding, encodings_of
 from tvm_cmsis_ext.importers.refusal import refuse
 
-QUANTIZATION = "graph.quant"
 PLAIN_TYPES = {"scalar": "float32", "integer": "int32", "logical": "bool"}
 _SOURCES = ("external", "variable", "constant")
 
@@ -37,7 +36,7 @@ def read(path: Path, kept: Collection[str], shapes: input_shapes.InputShapes = N
     """Operations other than those `kept` are replaced by their definitions, or refused if they have none."""
     files = open_model(path)
     kept = {*kept, *_SOURCES, *OPERATIONS}
-    graph = _parse(files, kept)
+    graph = parse(files, kept)
     limits.check_count("tensors", len(graph.tensors), limits.MAX_TENSORS)
     operations = [operation for operation in graph.operations if operation.name not in _SOURCES]
     limits.check_count("operators", len(operations), limits.MAX_OPERATORS)
@@ -46,13 +45,7 @@ def read(path: Path, kept: Collection[str], shapes: input_shapes.InputShapes = N
         for operation in operations
     )
     _infer_shapes(graph, shapes)
-    encodings, constants = {}, {}
-    for name, tensor in graph.tensors.items():
-        if tensor.quantization:
-            with converting("quantization", name):
-                encodings[name] = Encoding.of(
-                    tensor.quantization["op-name"], tensor.quantization, tensor.shape
-                )
+    encodings, constants = encodings_of(graph), {}
     for operation in graph.operations:
         if operation.name in ("variable", "constant"):
             name = operation.outputs["output"]
@@ -71,31 +64,6 @@ def read(path: Path, kept: Collection[str], shapes: input_shapes.InputShapes = N
 def results_of(operation: nnef.Operation) -> list[str]:
     results = operation.outputs.values()
     return [str(name) for result in results for name in (result if isinstance(result, list) else [result])]
-
-
-def _parse(files: Files, kept: Collection[str]) -> nnef.Graph:
-    text, quantization = (
-        (files(name) or b"").decode("utf-8-sig", "replace") for name in (GRAPH, QUANTIZATION)
-    )
-    # The parser takes a list of the operations to expand, and leaves those with no definition as they are.
-    defined = {*nnef.StandardOperations, *re.findall(r"\bfragment\s+(\w+)", text)}
-    lowered = sorted(defined - set(kept))
-    for name, listed in ((GRAPH, None), (QUANTIZATION, quantization)):  # twice, to know which is at fault
-        try:
-            graph = nnef.parse_string(text, listed or None, lowered=lowered)
-        except (nnef.Error, ValueError) as error:
-            cause = (
-                str(error)
-                .strip()
-                .partition("\n")[0]
-                .replace(" in 'input'", "")
-                .replace(" in 'quantization'", "")
-            )
-            raise ModelError(f"{name} is malformed: {cause[:300]}") from error
-    for name in re.findall(r'^\s*"(\w+)"', quantization, re.MULTILINE):
-        if name not in graph.tensors:
-            raise ModelError(f"{QUANTIZATION} lists {name!r}, which is not in the graph")
-    return graph
 
 
 def _advice(operation: str) -> str:

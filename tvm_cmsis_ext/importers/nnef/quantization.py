@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import nnef
 import numpy as np
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.nchw.module import check_scales
+from tvm_cmsis_ext.importers.nchw.module import check_scales, converting
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.functions import round_half_away
 
@@ -24,7 +25,9 @@ class Encoding:
     dtype: str
 
     @classmethod
-    def of(cls, operation: str, arguments: Mapping[str, Any], shape: Sequence[int]) -> "Encoding":
+    def of(
+        cls, operation: str, arguments: Mapping[str, Any], shape: Sequence[int], channel_axis: int = 0
+    ) -> "Encoding":
         if operation not in OPERATIONS:
             raise ModelError(f"{operation} is not supported: quantize with zero_point_linear_quantize")
         bits, signed = arguments["bits"], arguments.get("signed", False)
@@ -34,11 +37,13 @@ class Encoding:
         codes = Interval(arguments["symmetric"] - half, half - 1) if signed else Interval(0, 2 * half - 1)
         dtype = f"{'' if signed else 'u'}int{next(width for width in (8, 16, 32) if width >= bits)}"
         if operation == "zero_point_linear_quantize":
-            scales, points = (_aligned(arguments[name], shape) for name in ("scale", "zero_point"))
+            scales, points = (
+                _aligned(arguments[name], shape, channel_axis) for name in ("scale", "zero_point")
+            )
             scales = scales.astype(np.float32)
             check_scales(scales)
         else:
-            low, high = (_aligned(arguments[name], shape) for name in ("min", "max"))
+            low, high = (_aligned(arguments[name], shape, channel_axis) for name in ("min", "max"))
             scales = ((high - low) / (codes.high - codes.low)).astype(np.float32)
             check_scales(scales)
             points = codes.low - low / scales
@@ -59,13 +64,40 @@ class Encoding:
         return ((codes - self.zero_points) * self.scales).astype(np.float32)
 
 
-def _aligned(values: Any, shape: Sequence[int]) -> np.ndarray:
+def encodings_of(graph: nnef.Graph) -> dict[str, Encoding]:
+    """What graph.quant says, read as nnef_tools means it."""
+    makers = {
+        result: op for op in graph.operations for result in op.outputs.values() if isinstance(result, str)
+    }
+    deconvolutions = [op.inputs for op in graph.operations if op.name == "deconv"]
+    filters = {inputs["filter"] for inputs in deconvolutions}
+    # nnef_tools takes a deconvolution's input for its bias, and gives it 32 bits, before its activation too.
+    mistaken = {inputs["input"] for inputs in deconvolutions}
+    mistaken |= {makers[name].inputs.get("x") for name in mistaken if name in makers}
+    encodings = {}
+    for name, tensor in graph.tensors.items():
+        if not (arguments := dict(tensor.quantization or {})):
+            continue
+        with converting("the quantization of", name):
+            if name in mistaken and arguments.get("bits") == 32 and np.any(arguments.get("zero_point")):
+                arguments["bits"] = 8
+            encoding = Encoding.of(
+                arguments["op-name"], arguments, tensor.shape, channel_axis=int(name in filters)
+            )
+        is_stored = name in (*graph.inputs, *graph.outputs) or (name in makers and not makers[name].inputs)
+        if is_stored or "32" not in encoding.dtype:  # a 32-bit sum between operations needs no rounding
+            encodings[name] = encoding
+    return encodings
+
+
+def _aligned(values: Any, shape: Sequence[int], channel_axis: int) -> np.ndarray:
     """NNEF aligns leading axes. But nnef_tools gives a flat list to whichever axis has the channels."""
     array, lengths = np.asarray(values, np.float64), list(shape)
     if array.size == 1:
         return array.reshape([1] * len(lengths))
     if array.ndim == 1 and array.size in lengths:
-        array = array.reshape(*[1] * lengths.index(array.size), -1)
+        is_usual = lengths[channel_axis:][:1] == [array.size]
+        array = array.reshape(*[1] * (channel_axis if is_usual else lengths.index(array.size)), -1)
     if array.ndim > len(lengths) or any(n not in (1, m) for n, m in zip(array.shape, lengths, strict=False)):
         raise ModelError(f"quantization parameters of shape {array.shape} do not fit shape {tuple(shape)}")
     return array.reshape(*array.shape, *[1] * (len(lengths) - array.ndim))

@@ -1,6 +1,7 @@
 """TVM's ONNX importer with fixed shapes, labelled tensors, and our converters in front of its own."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -58,8 +59,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             self._nodes.update(zip(proto.output, results, strict=False))
 
     def _node(self, proto: onnx.NodeProto, operands: Sequence[Expr | None]) -> Node:
-        attributes = {entry.name: helper.get_attribute_value(entry) for entry in proto.attribute}
-        return Node(proto.op_type, operands, attributes, self.opset, len(proto.output), self._convert)
+        return Node(proto.op_type, operands, _attributes(proto), self.opset, len(proto.output), self._convert)
 
     def _convert(self, node: Node) -> list[Expr]:
         results = CONVERTERS.get(node.operator, self._convert_in_tvm)(node)
@@ -85,7 +85,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
 
     def _folded(self, proto: onnx.NodeProto, operands: Sequence[Expr | None]) -> list[Expr] | None:
         """The results, if constants and shapes decide them. Quantized constants stay as they are."""
-        settings = {entry.name: helper.get_attribute_value(entry) for entry in proto.attribute}
+        settings = _attributes(proto)
         if proto.op_type == "Shape":
             lengths = shape_of(operands[0])[settings.get("start") : settings.get("end")]
             return [constant(np.array(lengths, np.int64))]
@@ -96,6 +96,12 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             return None
         arrays = {name: array_of(operand) for name, operand in given.items()}
         return [_constant(np.asarray(values)) for values in _evaluate(proto, arrays, self.opset)]
+
+
+def _attributes(proto: onnx.NodeProto) -> dict[str, Any]:
+    """TVM's converters want tuples, not lists."""
+    values = {entry.name: helper.get_attribute_value(entry) for entry in proto.attribute}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
 def _declared_shape(entry: onnx.ValueInfoProto) -> list[int | None]:

@@ -18,7 +18,7 @@ _CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}  # by TensorProto
 def _parameters(node: Node, data: Expr, position: int, axis: int) -> tuple[Expr, Expr, int]:
     """The scale at `position`, the zero point after it, and their axis."""
     scales, points = node.array(position), node.array(position + 1)
-    if scales is None:
+    if scales is None or not scales.size:
         raise ModelError("its scale is missing")
     check_scales(scales)
     scales, points = np.broadcast_arrays(scales.ravel(), np.ravel(0 if points is None else points))
