@@ -152,13 +152,16 @@ class Routine:
         return label
 
     def branch(self, condition: str, label: str) -> None:
-        """A branch, conditional or not, to anywhere in the function: Thumb-1's own reach 256 bytes."""
-        if self.isa is not Isa.THUMB1:
+        """A branch, conditional or not, to anywhere in the function. In Thumb-1 a far one takes lr."""
+        placed = f"{label}:"
+        is_behind = self.isa is Isa.THUMB1 and placed in self.lines
+        distance = 2 * (len(self.lines) - self.lines.index(placed)) + 16 if is_behind else 1 << 20
+        if self.isa is not Isa.THUMB1 or distance < 256:
             self.emit(f"b{condition}", label)
             return
         if condition:
             self.emit(f"b{_OPPOSITES[condition]}", past := self.new_label("past"))
-        self.bl(label)  # lr is saved, and not to be used across it
+        self.emit("b" if distance < 2048 else "bl", label)
         if condition:
             self.place(past)
 
@@ -208,17 +211,7 @@ class Routine:
         top = self.place(self.new_label(stem))
         yield
         self.subs(counter, counter, 1)
-        self.bne(top)
-
-    @contextmanager
-    def countdown_in_frame(self, stem: str, counter: Address, spare: Register) -> Iterator[None]:
-        """Like `countdown`, for a body that needs every register."""
-        top = self.place(self.new_label(stem))
-        yield
-        self.ldr(spare, counter)
-        self.subs(spare, spare, 1)
-        self.emit("str", spare, counter)
-        self.bne(top)
+        self.branch("ne", top)
 
     @contextmanager
     def hardware_loop(self, stem: str, count: Register, may_be_zero: bool = False) -> Iterator[None]:

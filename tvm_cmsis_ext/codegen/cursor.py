@@ -68,10 +68,12 @@ def unroll(
 
     The body is yielded inside `loop(times, steps in the body)`. At least one step comes before it.
     """
-    times = -(-count // limit)
-    body = (count - 1) // times if times > 1 else 0
+    body = min(range(limit, limit * 2 // 3, -1), key=lambda size: (count - 1) % size)
+    times = (count - 1) // body
+    if times < 2 or count <= limit:
+        yield range(count)
+        return
     ahead = count - body * times
     yield range(ahead)
-    if body:
-        with loop(times, body):
-            yield range(ahead, ahead + body)
+    with loop(times, body):
+        yield range(ahead, ahead + body)

@@ -15,6 +15,8 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
 from tvm_cmsis_ext.codegen.kernels.weighted.portable import PortableConvolution
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
+from tvm_cmsis_ext.codegen.kernels.weighted.thumb.depthwise import ThumbDepthwise
+from tvm_cmsis_ext.codegen.kernels.weighted.thumb.matrix import ThumbMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
 from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Layer
 from tvm_cmsis_ext.targets.cpu import Isa
@@ -29,6 +31,7 @@ def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
     if not isinstance(layer, Conv2D | FullyConnected):
         return []
     geometry = Geometry.of(layer)
+    isa = Isa.THUMB1 if isa is Isa.THUMB2 else isa
     plan = None if isa is Isa.HOST else Requantization.of(layer)
     tilings = (
         [*_matrix_tilings(geometry, plan, isa), *_depthwise_tilings(geometry, plan, isa)] if plan else []
@@ -64,6 +67,9 @@ def _matrix_tilings(geometry: Geometry, plan: Requantization, isa: Isa) -> Itera
         yield HeliumMatrix(band, plan)
     elif isa is Isa.DSP:
         yield DspMatrix(band, plan)
+    elif not plan.needs_saturation:
+        for has_pairs in range(1 + (geometry.itemsize == 1 < geometry.output_width)):
+            yield ThumbMatrix(band, plan, bool(has_pairs))
 
 
 def _depthwise_tilings(geometry: Geometry, plan: Requantization, isa: Isa) -> Iterator[Tiles]:
@@ -77,7 +83,8 @@ def _depthwise_tilings(geometry: Geometry, plan: Requantization, isa: Isa) -> It
         for channels in blocks:
             for is_stacked in range(1 + may_stack):
                 yield HeliumDepthwise(QuadBand(geometry, isa, channels, bool(is_stacked)), plan)
-    elif isa is Isa.DSP:
+    else:
+        tiles = DspDepthwise if isa is Isa.DSP else ThumbDepthwise
         for channels in blocks:
             for width in range(WIDEST_TILE - 2, WIDEST_TILE + 1):
-                yield DspDepthwise(CellBand(geometry, isa, channels), plan, width)
+                yield tiles(CellBand(geometry, isa, channels), plan, width)

@@ -1,14 +1,14 @@
 """The inner loops: what differs from one instruction set to the next."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tvm_cmsis_ext.codegen.assembly import Routine
+from tvm_cmsis_ext.codegen.assembly import Register, Routine
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.targets.cpu import Isa
@@ -59,6 +59,13 @@ class Tiles(ABC):
     def routine(self, run_lengths: frozenset[int]) -> Routine:
         """Code for runs of these lengths."""
 
+    @staticmethod
+    def _tiles_of(channels: range, size: int) -> list[tuple[range, int]]:
+        """The channels in full tiles and those in the last, short one, each with their tiles' size."""
+        whole = len(channels) // size * size
+        parts = (channels[:whole], size), (channels[whole:], len(channels) - whole)
+        return [(part, width) for part, width in parts if part]
+
     def _patch_weights(self, channels: range, multiple: int) -> np.ndarray:
         """One row of weights for each channel, in a patch's order, with zeros up to `multiple`."""
         taps = self.band.taps()
@@ -68,6 +75,35 @@ class Tiles(ABC):
 
 def begin_routine(name: str, isa: Isa, arguments: Iterable[str], summary: str) -> Routine:
     return Routine(name, isa, [_PARAMETERS[argument] + argument for argument in arguments], summary)
+
+
+def pixel_loops(
+    code: Routine, count: Register, run_lengths: frozenset[int], has_pairs: bool, spills: bool = True
+) -> Iterator[int]:
+    """Loops over `count` pixels, in pairs and then alone. Yields the pixels of each body to emit.
+
+    If it `spills`, the count lives in the frame and a body may use every register.
+    """
+    step = 2 if has_pairs and max(run_lengths) > 1 else 1
+    has_odd = step == 2 and any(length % 2 for length in run_lengths)
+    top, odd, end = map(code.new_label, ("pixels", "odd", "end"))
+    code.subs(count, step)
+    if has_odd:
+        code.branch("lt", odd)
+    code.place(top)
+    if spills:
+        code.emit("str", count, left := code.slot())
+    yield step
+    if spills:
+        code.ldr(count, left)
+    code.subs(count, step)
+    code.branch("ge", top)
+    if has_odd:
+        code.place(odd)
+        code.adds(count, 1)
+        code.branch("ne", end)
+        yield 1
+        code.place(end)
 
 
 def words(values: ArrayLike) -> np.ndarray:

@@ -15,10 +15,17 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Register, Routine, at, post
+from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Address, Register, Routine, at, post
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine, grouped, side_by_side, words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
+    Tiles,
+    begin_routine,
+    grouped,
+    pixel_loops,
+    side_by_side,
+    words,
+)
 from tvm_cmsis_ext.targets.cpu import Isa
 
 _REACH = scalar_reach(Isa.DSP, 4)
@@ -80,9 +87,7 @@ class DspMatrix(Tiles):
         return 35 + 10 * (pairs + singles) + self.band.filters * (pairs * pair + singles * single)
 
     def pack(self, channels: range) -> bytes:
-        whole = len(channels) // self.group * self.group
-        parts = ((channels[:whole], self.group), (channels[whole:], len(channels) - whole))
-        return b"".join(self._pack_tiles(part, size) for part, size in parts if part)
+        return b"".join(self._pack_tiles(part, size) for part, size in self._tiles_of(channels, self.group))
 
     def _pack_tiles(self, channels: range, size: int) -> bytes:
         """For each tile: the biases, a word for each step and pair of channels, and the finishes' constants."""
@@ -111,8 +116,15 @@ class DspMatrix(Tiles):
             f"{self.band.filters} channels of each pixel, from patches of {2 * self.steps} 16-bit values."
         )
         code = begin_routine(self.name, Isa.DSP, self.arguments, summary)
-        pairs = self.has_pairs and max(run_lengths) > 1
-        _Pixels(code, self).emit(pairs, singles=not pairs or any(length % 2 for length in run_lengths))
+        macs = (
+            self.band.geometry.output_height
+            * self.band.geometry.output_width
+            * self.requantization.filters.size
+        )
+        loops, most_steps = _Pixels(code, self), _LONG_UNROLL if macs > _BUSY_MACS else _SHORT_UNROLL
+        for pixels in pixel_loops(code, code.register("count", "r3"), run_lengths, self.has_pairs):
+            loops.emit(pixels, most_steps)
+            most_steps = min(most_steps, _LONG_UNROLL // 2)  # an odd pixel is the rarer case
         return code
 
 
@@ -123,14 +135,11 @@ class _Pixels:
         self.code, self.tiles, self.geometry = code, tiles, tiles.band.geometry
         self.patch, self.stream = code.registers(patch="r0", weights="r2")
         self.temporaries = code.numbered("temporary", ("r1", "r3", "r4", "r5"))
-        self.output, self.first_weights, self.pixels_left, self.last_tile, self.last_step = (
-            code.slot() for _ in range(5)
-        )
+        self.output, self.first_weights, self.last_tile, self.last_step = (code.slot() for _ in range(4))
         self.shared = {key: code.slot() for key in tiles.shared}
         self.itemsize = self.geometry.itemsize
 
-    def emit(self, pairs: bool, singles: bool) -> None:
-        code, tiles, (output, count, spare, _) = self.code, self.tiles, self.temporaries
+        output, _, spare, _ = self.temporaries
         code.emit("str", output, self.output)
         code.emit("str", self.stream, self.first_weights)
         whole = tiles.band.filters // tiles.group * tiles.group
@@ -139,33 +148,8 @@ class _Pixels:
         for key, value in tiles.shared.items():
             code.load_constant(spare, value)
             code.emit("str", spare, self.shared[key])
-        macs = (
-            self.geometry.output_height * self.geometry.output_width * self.geometry.filters * 2 * tiles.steps
-        )
-        busy_unroll = _LONG_UNROLL if macs > _BUSY_MACS else _SHORT_UNROLL
-        if not pairs:
-            code.emit("str", count, self.pixels_left)
-            with code.countdown_in_frame("pixel", self.pixels_left, spare):
-                self._channels(1, busy_unroll)
-            return
-        top, odd, end = map(code.new_label, ("pair", "odd", "end"))
-        code.subs(count, count, 2)
-        if singles:
-            code.blt(odd)
-        code.place(top)
-        code.emit("str", count, self.pixels_left)
-        self._channels(2, busy_unroll)
-        code.ldr(count, self.pixels_left)
-        code.subs(count, count, 2)
-        code.bge(top)
-        if singles:
-            code.place(odd)
-            code.tst(count, 1)
-            code.beq(end)
-            self._channels(1, 2 * _SHORT_UNROLL)
-            code.place(end)
 
-    def _channels(self, pixels: int, most_steps: int) -> None:
+    def emit(self, pixels: int, most_steps: int) -> None:
         """Every channel of one or two pixels; then moves on to the next."""
         code, tiles, (output, end, *_) = self.code, self.tiles, self.temporaries
         whole, rest = divmod(tiles.band.filters, tiles.group)
@@ -186,7 +170,7 @@ class _Pixels:
 
     def _tile(self, pixels: int, channels: int, most_steps: int) -> None:
         code, tiles = self.code, self.tiles
-        free = [machine for machine in CORE_REGISTERS[6:]]
+        free = list(CORE_REGISTERS[6:])
         self.sums = [
             code.numbered(f"sum{pixel}_", [free.pop(0) for _ in range(channels)]) for pixel in range(pixels)
         ]
@@ -251,7 +235,7 @@ class _Pixels:
             code.sxtb16(word, word)
             self._multiply(lower, values, word)
 
-    def _load(self, register: Register, name: str, address: object) -> Register:
+    def _load(self, register: Register, name: str, address: Address) -> Register:
         named = self.code.register(name, register.machine)
         self.code.ldr(named, address)
         return named

@@ -27,7 +27,13 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import (
     packed_parameters,
     parameter_values,
 )
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine, grouped, side_by_side
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
+    Tiles,
+    begin_routine,
+    grouped,
+    pixel_loops,
+    side_by_side,
+)
 from tvm_cmsis_ext.codegen.pipeline import overlapped
 from tvm_cmsis_ext.targets.cpu import Isa
 
@@ -107,38 +113,20 @@ class HeliumMatrix(Tiles):
         )
 
     def routine(self, run_lengths: frozenset[int]) -> Routine:
-        pairs = self._has_pairs and max(run_lengths) > 1
-        return _routine(self._shape, pairs, singles=not pairs or any(length % 2 for length in run_lengths))
+        return _routine(self._shape, run_lengths, self._has_pairs)
 
 
 @cache
-def _routine(shape: _Shape, pairs: bool, singles: bool) -> Routine:
+def _routine(shape: _Shape, run_lengths: frozenset[int], has_pairs: bool) -> Routine:
     summary = f"{shape.filters} channels of each pixel, from patches of {16 * shape.steps} bytes."
     code = begin_routine(shape.name, Isa.HELIUM, Tiles.arguments, summary)
-    pixels, left = code.registers(pixels="r3", pixels_left="r9")
     with overlapped(code):
         if not shape.finish.saturates:  # which takes every register, and has zero point 0
             code.load_constant(code.register("zero_point", "r4"), shape.finish.zero_point)
-        if not pairs:
-            code.emit("str", pixels, count := code.slot())
-            with code.countdown_in_frame("pixel", count, spare=pixels):
-                _SingleTile(code, shape).emit()
-            return code
-        top, odd, end = map(code.new_label, ("pair", "odd", "end"))
-        code.subs(left, pixels, 2)
-        if singles:
-            code.blt(odd)
-        pair = _PairTile(code, shape)
-        code.place(top)
-        pair.emit()
-        code.subs(left, left, 2)
-        code.bge(top)
-        if singles:
-            code.place(odd)
-            code.tst(left, 1)
-            code.beq(end)
-            _SingleTile(code, shape).emit()
-            code.place(end)
+        code.mov(count := code.register("count", "r9"), code.register("pixels", "r3"))
+        pair = _PairTile(code, shape) if has_pairs and max(run_lengths) > 1 else None
+        for pixels in pixel_loops(code, count, run_lengths, has_pairs, spills=shape.finish.saturates):
+            (pair if pair and pixels == 2 else _SingleTile(code, shape)).emit()
     return code
 
 

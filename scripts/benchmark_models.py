@@ -1,0 +1,97 @@
+"""Seeded layers and CNNs of the shapes that people train, for the benchmark."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+from tvm_cmsis_ext.testing import Network
+from tvm_cmsis_ext.testing.flatbuffer import Value
+
+CHANNELS = (1, 3, 4, 8, 13, 16, 24, 32, 37, 64, 96, 128)
+SIZES = ((1, 49), (3, 3), (5, 7), (8, 8), (13, 10), (16, 16), (25, 5), (28, 28), (48, 48), (64, 1))
+KERNELS = (3, 3, 3, 5, (1, 7), (7, 1), (1, 3), 2, (10, 4))
+LAYER_KINDS = ("conv", "pointwise", "depthwise", "dense", "max_pool", "average_pool", "add", "mul", "softmax")
+MOST_MACS = 6_000_000
+
+
+def single_layer(seed: int, kinds: tuple[str, ...] = LAYER_KINDS) -> tuple[str, bytes]:
+    """A description and a .tflite file."""
+    draw = random.Random(seed)
+    kind, dtype = draw.choice(kinds), draw.choice(("int8",) * 5 + ("int16",))
+    activation = draw.choice(("RELU", "RELU6", "NONE"))
+    while True:
+        shape, filters = (1, *draw.choice(SIZES), draw.choice(CHANNELS)), draw.choice(CHANNELS[2:])
+        kernel, stride = draw.choice(KERNELS), draw.choice((1, 1, 1, 2, 2, 3))
+        if shape[1] * shape[2] * shape[3] * (9 * filters if kind == "conv" else filters) < MOST_MACS:
+            break
+    window = {"kernel": kernel, "stride": stride, "dilation": draw.choice((1, 1, 1, 2)) if stride == 1 else 1}
+    if kind in ("dense", "softmax"):
+        shape = (draw.choice((1, 1, 1, 5)), draw.choice((2, 10, 37, 64, 256, 1000)))
+    options: dict[str, Any] = {
+        "conv": {"filters": filters, **window},
+        "pointwise": {"filters": filters},
+        "depthwise": {"multiplier": draw.choice((1, 1, 1, 2, 3)), **window},
+        "dense": {"units": filters, "per_channel": draw.random() < 0.5},
+        "max_pool": {"kernel": draw.choice((2, 3)), "stride": draw.choice((1, 2, 2)), "padding": "SAME"},
+        "average_pool": {"kernel": draw.choice((2, 3, shape[1:3])), "padding": "SAME"},
+    }.get(kind, {})
+
+    net = Network(seed, dtype=dtype)
+    x = net.input(shape)
+    if kind in ("add", "mul"):
+        y = net.binary(kind.upper(), x, net.input(shape), activation)
+    elif kind.endswith("pool"):
+        y = net.pool(f"{kind.upper()}_2D", x, **options)
+    elif kind == "softmax":
+        y = net.softmax(x)
+    else:
+        y = getattr(net, "conv" if kind == "pointwise" else kind)(x, activation=activation, **options)
+    details = " ".join(f"{name}={value}" for name, value in options.items())
+    return f"{kind} {dtype} {'x'.join(map(str, shape))} {details} {activation}", net.build(y)
+
+
+def cnn(seed: int) -> tuple[str, bytes]:
+    """A classifier whose family goes round with the seed, and whose sizes are drawn."""
+    draw, net = random.Random(seed), Network(seed)
+    block = BLOCKS[seed % len(BLOCKS)]
+    shape = draw.choice(((28, 28, 1), (32, 32, 3), (49, 13, 1), (48, 64, 3), (64, 64, 1), (40, 40, 3)))
+    width = draw.choice((8, 12, 13, 16, 24))
+    x = net.conv(
+        net.input((1, *shape)), width, draw.choice((3, 3, 5)), 1 + (max(shape) > 40), activation="RELU"
+    )
+    for _ in range(3):
+        for stride in (1, 2)[draw.randrange(2) :]:
+            x = block(net, x, width, stride, draw)
+        width = int(width * draw.choice((1.5, 2)))
+    features = net.pool("AVERAGE_POOL_2D", x, x.shape[1:3])
+    scores = net.softmax(net.dense(features, draw.choice((2, 10, 12)), flatten=True))
+    return f"{block.__name__} {seed}", net.build(scores)
+
+
+def plain(net: Network, x: Value, width: int, stride: int, draw: random.Random) -> Value:
+    x = net.conv(x, width, draw.choice((3, 3, 5)), activation="RELU")
+    return net.pool("MAX_POOL_2D", x, 2) if stride > 1 else x
+
+
+def separable(net: Network, x: Value, width: int, stride: int, draw: random.Random) -> Value:
+    x = net.depthwise(x, draw.choice((1, 1, 2)), draw.choice((3, 3, 5)), stride, activation="RELU6")
+    return net.conv(x, 2 * width, activation="RELU6")
+
+
+def residual(net: Network, x: Value, width: int, stride: int, draw: random.Random) -> Value:
+    y = net.conv(net.conv(x, width, 3, stride, activation="RELU"), width, 3)
+    return net.binary("ADD", y, x if x.shape == y.shape else net.conv(x, width, 1, stride), "RELU")
+
+
+def inverted(net: Network, x: Value, width: int, stride: int, draw: random.Random) -> Value:
+    y = net.conv(x, x.shape[3] * draw.choice((3, 4, 6)), activation="RELU6")
+    y = net.conv(net.depthwise(y, 1, draw.choice((3, 3, 5)), stride, activation="RELU6"), width)
+    return net.binary("ADD", x, y) if x.shape == y.shape else y
+
+
+def factorised(net: Network, x: Value, width: int, stride: int, draw: random.Random) -> Value:
+    x = net.conv(x, width, (1, 7), dilation=draw.choice((1, 2)), activation="RELU")
+    return net.conv(x, width, (7, 1), stride, activation="RELU")
+
+
+BLOCKS: tuple[Callable[..., Value], ...] = (plain, separable, residual, inverted, factorised)

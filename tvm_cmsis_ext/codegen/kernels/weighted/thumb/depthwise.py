@@ -1,0 +1,77 @@
+"""Thumb-1 tiles for depthwise layers: up to six pixels of one channel, three taps of a row at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import Routine, at
+from tvm_cmsis_ext.codegen.cursor import Cursor
+from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import ChannelwiseTiles
+from tvm_cmsis_ext.codegen.kernels.weighted.thumb.finish import SUM_REGISTERS, ThumbFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import words
+from tvm_cmsis_ext.targets.cpu import Isa
+
+_TAP_REGISTERS = ("r3", "r4", "r5")
+
+
+@dataclass(frozen=True, eq=False)
+class ThumbDepthwise(ChannelwiseTiles):
+    isa = Isa.THUMB1
+    stack_bytes = 80
+
+    @property
+    def _finish(self) -> ThumbFinish:
+        return ThumbFinish(self.requantization)
+
+    def _tile_cycles(self, pixels: int) -> float:
+        geometry = self.band.geometry
+        height, width = geometry.window.kernel
+        loads = -(-width // len(_TAP_REGISTERS)) * geometry.columns(pixels)
+        return height * (3 * width * (pixels + 1) + 2 * loads + 2) + (self._finish.cycles + 3) * pixels + 28
+
+    def _pack_channels(self, channels: range) -> list[np.ndarray]:
+        filters = self.requantization.filters[channels]
+        constants = [words(values[channels, None]) for values in self._finish.parameters()]
+        weights = np.pad(filters, ((0, 0), (0, -filters.shape[1] % 4)))
+        return [words(self.requantization.bias[channels, None]), weights, *constants]
+
+    def _tile(self, code: Routine, pixels: int) -> None:
+        band, geometry, (patch, output, weights) = self.band, self.band.geometry, self._pointers(code)
+        value, product, zero = code.registers(
+            value="r6", product="r7", zero="r1"
+        )  # signed loads take no constant
+        sums, taps = code.numbered("sum", SUM_REGISTERS[:pixels]), code.numbered("tap", _TAP_REGISTERS)
+        saved = {register: code.slot() for register in (patch, output)}
+        for register, slot in saved.items():
+            code.emit("str", register, slot)
+        code.ldm(f"{weights}!", [value])
+        for total in sums:
+            code.mov(total, value)
+        code.movs(zero, 0)
+
+        source, stream = Cursor(code, patch, product), Cursor(code, weights)
+        height, width = geometry.window.kernel
+        for row, start in ((row, start) for row in range(height) for start in range(0, width, len(taps))):
+            held = dict(zip(range(start, width), taps, strict=False))
+            for tap, register in held.items():
+                stream.move_to(row * width + tap)
+                code.ldrsb(register, at(weights, zero))
+            for column in range(geometry.columns(pixels)):
+                reads = {total: column - pixel * geometry.pixel_step for pixel, total in enumerate(sums)}
+                uses = [(total, held[tap]) for total, tap in reads.items() if tap in held]
+                if uses:
+                    source.move_to(column * band.column_bytes + row * band.channels * band.itemsize)
+                    code.emit("ldrsb" if band.itemsize == 1 else "ldrsh", value, at(patch, zero))
+                for index, (total, weight) in enumerate(uses, 1):
+                    target = value if index == len(uses) else product
+                    if target is product:
+                        code.movs(product, value)
+                    code.muls(target, weight)
+                    code.add(total, target)
+        stream.move_to(-(-height * width // 4) * 4)
+
+        code.ldr(output, saved[output])
+        self._finish.emit(code, [sums], Cursor(code, output, taps[1]), geometry.output_step)
+        for register, slot in saved.items():
+            code.ldr(register, slot)
+        code.adds(output, band.itemsize)

@@ -1,0 +1,117 @@
+"""Turns a sum into an output with the eight low registers and a 32-bit multiplier."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.assembly import Register, Routine
+from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
+from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
+from tvm_cmsis_ext.targets.cpu import Isa
+
+SUM_REGISTERS = ("r8", "r9", "r10", "r11", "r12", "lr")  # Thumb-1 can add to them, and little else
+
+
+@dataclass(frozen=True, eq=False)
+class ThumbFinish:
+    """Takes every low register but r1, the output, and r2, the weights."""
+
+    plan: Requantization
+
+    def _constants(self) -> dict[str, np.ndarray]:
+        plan = self.plan
+        return {
+            "right": plan.right,
+            "low_half": plan.multipliers & 0xFFFF,
+            "high_half": plan.multipliers >> 16,
+        }
+
+    def parameters(self) -> list[np.ndarray]:
+        """The words that each channel has in the stream of weights."""
+        left = [self.plan.left] if self.plan.left.any() else []
+        return left + ([] if self.plan.is_uniform else list(self._constants().values()))
+
+    @property
+    def cycles(self) -> int:
+        return 28 + 2 * bool(self.plan.has_negative_ties.any())
+
+    def emit(self, code: Routine, channels: list[list[Register]], output: Cursor, pixel_step: int) -> None:
+        """Finishes and stores the sums, which are listed by channel and then by pixel."""
+        stream, value, part = code.registers(weights="r2", value="r3", part="r4")
+        constants = code.registers(right="r0", low_half="r6", high_half="r7")
+        itemsize = 1 if self.plan.limits.high == 127 else 2
+        if self.plan.is_uniform:
+            for constant, values in zip(constants, self._constants().values(), strict=True):
+                code.load_constant(constant, values[0])
+        for channel, sums in enumerate(channels):
+            if self.plan.left.any():
+                code.ldm(f"{stream}!", [part])
+            for total in sums if self.plan.left.any() else ():
+                code.mov(value, total)
+                code.lsls(value, part)
+                code.mov(total, value)
+            if not self.plan.is_uniform:
+                code.ldm(f"{stream}!", constants)
+            for pixel, total in enumerate(sums):
+                code.mov(value, total)
+                self._multiply(code, value, *constants[1:])
+                self._divide_and_clamp(code, value, constants[0])
+                address = output.at(
+                    channel * itemsize + pixel * pixel_step, scalar_reach(Isa.THUMB1, itemsize)
+                )
+                code.emit("strb" if itemsize == 1 else "strh", value, address)
+
+    def _multiply(self, code: Routine, value: Register, low_half: Register, high_half: Register) -> None:
+        """value * multiplier / 2^31, from four products of halves."""
+        part, middle = code.registers(part="r4", middle="r5")
+        is_small = self.plan.fits(self.plan.left + 1).all()  # so signed halves cannot overflow `middle`
+        code.emit("sxth" if is_small else "uxth", part, value)
+        if is_small:
+            code.subs(value, value, part)
+        code.asrs(value, value, 16)
+        code.movs(middle, low_half)
+        code.muls(middle, part)
+        code.emit("asrs" if is_small else "lsrs", middle, middle, 16)
+        code.muls(part, high_half)
+        code.adds(middle, middle, part)
+        code.movs(part, low_half)
+        code.muls(part, value)
+        code.adds(middle, middle, part)
+        code.muls(value, high_half)
+        if not is_small:  # moves the top of the last product out of `middle`
+            code.asrs(part, part, 16)
+            code.adds(value, value, part)
+            code.lsls(part, part, 16)
+            code.subs(middle, middle, part)
+        code.adds(value, value, value)
+        code.emit("asrs" if is_small else "lsrs", middle, middle, 15)
+        code.emit("adcs" if self.plan.rounds_twice else "adds", value, middle)
+
+    def _divide_and_clamp(self, code: Routine, value: Register, right: Register) -> None:
+        plan, part = self.plan, code.register("part", "r4")
+        (low, high), may_not_shift = plan.activation, not plan.right.all()
+        if plan.has_negative_ties.any():
+            if may_not_shift:
+                code.cmp(right, 0)
+                code.beq(exact := code.new_label("exact"))
+            code.asrs(part, value, 31)
+            code.adds(value, value, part)
+            if may_not_shift:
+                code.place(exact)
+        code.load_constant(part, plan.zero_point - low)
+        if may_not_shift:
+            code.adds(value, 0)  # clears the carry, which a shift by 0 leaves alone
+        code.asrs(value, right)
+        code.adcs(value, part)
+
+        span, is_whole_type = high - low, plan.activation == plan.limits
+        if span > 255 or not is_whole_type:
+            code.load_constant(part, span)
+        code.cmp(value, span if span <= 255 else part)
+        code.bls(inside := code.new_label("inside"))
+        code.asrs(value, value, 31)
+        code.mvns(value, value)  # 0 from below, all ones from above
+        if not is_whole_type:
+            code.ands(value, part)
+        code.place(inside)
+        code.add_constant(value, value, low, part)
