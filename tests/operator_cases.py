@@ -81,6 +81,7 @@ def reductions(net):
     for shape, axes in (((1, 20, 15, 9), (1, 2)), ((1, 7, 7, 48), (1, 2)), ((3, 301), (1,)), ((3, 41), (1,))):
         y = net.input(shape)
         yield from (net.reduce(name, y, axes) for name in names)
+    yield from (net.reduce(name, net.input((1, 1, 4, 3)), (1,), keep=True) for name in names)
     if net.dtype == "int8":
         yield from (net.argmax(x, axis) for axis in (0, 2, 3))
 

@@ -1,5 +1,6 @@
 """Layers that move values without changing them, and resizing."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,6 +57,13 @@ class Pad(Movement):
         if len(self.widths) != len(self.input.shape) or np.min(self.widths, initial=0) < 0:
             return None
         return tuple(length + sum(pair) for length, pair in zip(self.input.shape, self.widths, strict=True))
+
+    @rule
+    def value_is_a_code(self) -> str | None:
+        """The value is zero, or a code of the tensor's type, which has at most 32 bits."""
+        is_narrow = np.issubdtype(self.output.dtype, np.integer) and self.output.itemsize <= 4
+        fits = not self.value or (is_narrow and self.output.limits.clamp(self.value) == self.value)
+        return None if fits else f"{self.value} for {self.output.dtype}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -124,6 +132,9 @@ class Interleave(Movement):
     """
 
     stride: tuple[int, int]
+
+    def _expected_shape(self) -> Shape | None:
+        return self.output.shape if len(self.inputs) == math.prod(self.stride) else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

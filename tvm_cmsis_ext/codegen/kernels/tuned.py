@@ -24,7 +24,7 @@ class TunedKernel(Kernel[AnyLayer]):
         self.operator = f"{words}_s{8 * min(layer.input.itemsize, layer.output.itemsize)}"
         self.name = f"{_FORMS.get(isa, 'portable')}_{self.operator}"
         # Every register that a routine may save, and the arguments that reach it on the stack.
-        self.stack_bytes = {Isa.HELIUM: 116, Isa.DSP: 52}.get(isa, 0)
+        self.stack_bytes = {Isa.HELIUM: 116, Isa.DSP: 52, Isa.THUMB2: 4}.get(isa, 0)
 
     @property
     def values_per_row(self) -> float:

@@ -1,7 +1,6 @@
 """Any layer whose output value follows from the input values at the same place."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -26,15 +25,14 @@ class Elementwise(TunedKernel[UnaryLayer | BinaryLayer]):
         self.in_place = layer.input.itemsize == layer.output.itemsize
 
     def write(self, unit: Unit) -> str:
-        formula, dtypes = self._arithmetic
+        formula, dtypes = self._arithmetic()
         pointers = ["output", *(f"input{index}" for index in range(len(self.layer.inputs)))]
         loops = self._lengthen_runs(unit, self._loops(), pointers)
-        *outer, runs, values = [Loop(Count(1), (0,) * len(pointers))] * (len(loops) < 2) + loops
+        *outer, runs, values = loops if len(loops) > 1 else [Loop(Count(1), (0,) * len(pointers)), *loops]
         output, *operands = map(Stream, stepped(outer, pointers), dtypes, values.steps, runs.steps)
         sweep = Sweep(self.operator, formula, output, tuple(operands), values.count, runs.count)
         return nested(outer, write_sweep(unit, sweep, self.isa))
 
-    @cached_property
     def _arithmetic(self) -> tuple[Formula, list[str]]:
         """The formula, and the integer types as which it sees the output and each input."""
         layer = self.layer

@@ -17,7 +17,7 @@ CopyingLayer = Concatenate | Interleave | Pad | ResizeNearest | Slice | Tile | T
 class Piece:
     """Along each axis: the output indices that it covers, and what each adds to the offset in the source."""
 
-    source: int | None  # an input, or None for the layer's padding
+    source: int | None  # an input; or None for padding, whose offsets are the output's own
     targets: tuple[range, ...]
     offsets: tuple[np.ndarray, ...]
 
@@ -60,7 +60,8 @@ def _pieces(layer: CopyingLayer) -> Iterator[Piece]:
                 for axis, (before, after) in zip(whole, layer.widths, strict=True)
             ]
             yield copied(0, inner)
+            steps = strides(layer.output.shape)
             for axis, kept in enumerate(inner):
                 for margin in (whole[axis][: kept.start], whole[axis][kept.stop :]):
                     targets = (*inner[:axis], margin, *whole[axis + 1 :])
-                    yield Piece(None, targets, tuple(np.zeros(len(target), np.int64) for target in targets))
+                    yield Piece(None, targets, tuple(map(np.multiply, targets, steps)))

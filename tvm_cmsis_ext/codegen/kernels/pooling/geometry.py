@@ -25,7 +25,8 @@ class Geometry:
         if isinstance(layer, Pool):
             row_is = "whole" if not has_rows else "image" if shape[0] > 1 else "row"
             return cls(shape[1], shape[2], shape[3], layer.window, row_is)
-        channels = math.prod(shape[max(layer.reduced_axes, default=-1) + 1 :])
+        last = max((axis for axis in layer.reduced_axes if shape[axis] > 1), default=len(shape) - 2)
+        channels = math.prod(shape[last + 1 :])
         height = layer.input.rows if has_rows else 1
         window = Window((1, layer.count), (1, layer.count))
         return cls(

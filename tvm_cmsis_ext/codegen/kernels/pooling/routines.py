@@ -17,25 +17,26 @@ _UNROLLED_CELLS = 9
 
 
 def box_routine(box: Box, isa: Isa) -> Routine | None:
-    return widest_that_fits(lambda ways: _BoxRoutine(box, isa, ways).code, (4, 3, 2, 1)[isa is Isa.HELIUM :])
+    widths = (3, 2, 1) if isa is Isa.HELIUM else (4, 3, 2, 1)  # a fifth vector would have to be saved
+    return widest_that_fits(lambda ways: _BoxRoutine(box, isa, ways).code, widths)
+
+
+def _signature(box: Box, isa: Isa) -> Routine:
+    counts = [f"int {name}" for name in ["pixels", *box.variables]]
+    total, cells = "sum" if box.is_sum else "maximum", f"{box.height or 'height'} x {box.width or 'width'}"
+    summary = f"The {total} of {cells} cells, for pixels of {box.channels} channels."
+    return Routine(box.stem, isa, ["void *output", "const void *input", *counts], summary)
 
 
 class _BoxRoutine:
     def __init__(self, box: Box, isa: Isa, ways: int) -> None:
         """A group of channels fills `ways` loads."""
-        parameters = [
-            "void *output",
-            "const void *input",
-            *(f"int {name}" for name in ["pixels", *box.variables]),
-        ]
-        cells = f"{box.height or 'height'} x {box.width or 'width'} cells"
-        summary = (
-            f"The {'sum' if box.is_sum else 'maximum'} of {cells}, for pixels of {box.channels} channels."
-        )
-        self.box, self.code = box, Routine(box.stem, isa, parameters, summary)
+        self.box, self.code = box, _signature(box, isa)
         self.accumulator = accumulator_for(box, self.code)
         compiler = self.compiler = self.accumulator.compiler
-        self.reach = VECTOR_REACH if isa is Isa.HELIUM else scalar_reach(isa, 4)[:-4]
+        self.reach = (
+            VECTOR_REACH if isa is Isa.HELIUM else scalar_reach(isa, 4)[:-2]
+        )  # 3 bytes are two stores
         self.output, self.input = (
             Cursor(self.code, compiler.argument_register(name)) for name in ("output", "input")
         )
@@ -121,9 +122,8 @@ class _BoxRoutine:
             ):
                 yield
 
-        for columns in unroll(
-            width, width if width <= _UNROLLED_CELLS else max(4, 12 // len(self.firsts)), loop
-        ):
+        longest = width if width <= _UNROLLED_CELLS else max(4, 12 // len(self.firsts))
+        for columns in unroll(width, longest, loop):
             for column in columns:
                 self._cell(cursor, start + column * step)
 

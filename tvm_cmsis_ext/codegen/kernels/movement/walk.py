@@ -1,0 +1,116 @@
+"""The loops that visit one piece of a movement layer, in the output and in its source."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
+from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, block, scaled, strides, total
+from tvm_cmsis_ext.codegen.kernels.movement.pieces import CopyingLayer, Piece
+from tvm_cmsis_ext.codegen.unit import Unit
+
+
+@dataclass
+class Offset:
+    """How many values into a buffer a walk starts: C terms, and a constant."""
+
+    constant: int = 0
+    terms: list[str] = field(default_factory=list)
+    grain: int = 0  # divides every term
+
+    def add(self, variable: str, factor: int) -> None:
+        self.terms.append("-" * (factor < 0) + scaled(variable, abs(factor)))
+        self.grain = math.gcd(self.grain, factor)
+
+    def __str__(self) -> str:
+        return total(*self.terms, self.constant)
+
+
+class Walk:
+    """Each axis becomes strided `loops`, or, where it has no strides, a C loop over a table of offsets."""
+
+    def __init__(self, unit: Unit, layer: CopyingLayer, piece: Piece) -> None:
+        self.unit, self.layer, self.piece = unit, layer, piece
+        self.target, self.source = Offset(), Offset()
+        self.loops: list[Loop] = []
+        self._declarations = ""
+        self._heads: list[str] = []  # of the C blocks around the strided loops
+        for axis, stride in enumerate(strides(layer.output.shape)):
+            targets, offsets = piece.targets[axis], piece.offsets[axis]
+            self.target.constant += targets[0] * stride
+            self.source.constant += int(offsets[0])
+            add_axis = self._add_rows if axis == layer.output.row_axis else self._add_axis
+            add_axis(targets, stride, offsets - offsets[0])
+
+    @property
+    def grain(self) -> int:
+        """Divides both offsets."""
+        return math.gcd(self.target.grain, self.target.constant, self.source.grain, self.source.constant)
+
+    def around(self, body: str) -> str:
+        for head in reversed(self._heads):
+            body = block(head, body)
+        return block("", self._declarations + body) if self._declarations else body
+
+    def _add_axis(self, targets: range, stride: int, offsets: np.ndarray) -> None:
+        """Tiling, and upscaling by a whole factor, take two loops."""
+        count, step = len(targets), targets.step * stride
+        for period in (n for n in range(count, 0, -1) if count % n == 0):
+            inner, outer = (int(offsets[index % count]) for index in (1, period))
+            turns, places = np.divmod(np.arange(count), period)
+            if np.array_equal(offsets, turns * outer + places * inner):
+                self.loops.append(Loop(Count(count // period), (period * step, outer)))
+                self.loops.append(Loop(Count(period), (step, inner)))
+                return
+        self._add_table("0", str(count), step, offsets)
+
+    def _add_table(self, first: str, stop: str, step: int, offsets: np.ndarray) -> None:
+        index, grain = f"j{len(self._heads)}", math.gcd(*offsets.tolist())
+        table = self.unit.constant("indices", (offsets // grain).astype(np.int32))
+        self._heads.append(f"for (int {index} = {first}; {index} < {stop}; {index}++)")
+        self.target.add(index, step)
+        self.source.add(f"{table}[{index}]", grain)
+
+    def _add_rows(self, targets: range, stride: int, offsets: np.ndarray) -> None:
+        """Keeps to the rows of the call, whose pointers have already moved to those rows."""
+        output, count = self.layer.output, len(targets)
+        step = int(offsets[1 % count])
+        is_strided = np.array_equal(offsets, np.arange(count) * step)
+        reach, source_row = None, 0
+        if self.piece.source is not None:
+            source = self.layer.inputs[self.piece.source]
+            reach, source_row = self.layer.reach(self.piece.source), source.size // source.rows
+        if is_strided and count == output.rows:
+            self.loops.append(Loop(Count.rows_of(output), (stride, step)))
+            self.target.grain = math.gcd(self.target.grain, stride, step)
+            if reach and reach.stride:
+                self.source.constant += reach.before * source_row
+            else:
+                self.source.add("first_row", step)
+            return
+
+        self._clip(targets)
+        if is_strided:
+            self._heads.append("if (first < stop)")
+            rows = Count(1, "(stop - first)", count) if count > 1 else Count(1)
+            self.loops.append(Loop(rows, (targets.step * stride, step)))
+            self.target.add("first", targets.step * stride)
+            self.source.add("first", step)
+        else:
+            self._add_table("first", "stop", targets.step * stride, offsets)
+        self.target.add("first_row", -stride)
+        if reach and reach.stride:
+            first_needed = total(scaled("first_row", reach.stride), -reach.before)
+            self.source.add(f"maximum({first_needed}, 0)", -source_row)
+
+    def _clip(self, rows: range) -> None:
+        """Declares `first` and `stop`, which count those of the piece's rows that the call covers."""
+
+        def count_before(row: str) -> str:
+            distance = total(row, rows.step - 1 - rows.start)
+            return f"clamp({distance if rows.step == 1 else f'({distance}) / {rows.step}'}, 0, {len(rows)})"
+
+        add_arithmetic(self.unit)
+        first, stop = count_before("first_row"), count_before("first_row + rows")
+        self._declarations = f"const int first = {first}, stop = {stop};\n"
