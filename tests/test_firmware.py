@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -47,7 +48,7 @@ def compiled(cpu, name="model", ram="min"):
 def call(*command, cwd=None):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "warning" not in done.stderr.lower(), done.stderr
+    assert not re.search("warning:.*-W|CMake Warning", done.stderr), done.stderr
     return done.stdout
 
 

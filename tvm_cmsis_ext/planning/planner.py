@@ -12,7 +12,7 @@ from tvm_cmsis_ext.planning.options import Options
 from tvm_cmsis_ext.planning.order import leaner_order
 from tvm_cmsis_ext.planning.placement import Plan, place
 from tvm_cmsis_ext.planning.routes import best_routes
-from tvm_cmsis_ext.planning.stack import RUN_FRAME, kernel_stack
+from tvm_cmsis_ext.planning.stack import kernel_stack, run_frame
 from tvm_cmsis_ext.targets.cpu import Isa
 
 # The default plan gives up SMALL_SLOWDOWN for less RAM, or LARGE_SLOWDOWN if that is what it takes
@@ -53,7 +53,7 @@ class _Plans:
         self.routes = [route for flow in flows for route in best_routes(Options(flow, isa))]
         self.whole_bytes = max(map(flows[0].whole_bytes, range(len(graph.layers))), default=0)
         stacks = (min(map(kernel_stack, ways)) for ways in flows[-1].kernels)
-        self.least_stack = RUN_FRAME + max(stacks, default=0)
+        self.least_stack = run_frame(len(graph.layers)) + max(stacks, default=0)
         self.placed = cache(lambda number: place(self.routes[number]))
 
     def best(self, score: Score) -> Plan:

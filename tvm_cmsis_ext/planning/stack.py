@@ -1,28 +1,34 @@
 """An upper bound for the stack that a run uses, at any optimisation level of gcc and clang.
 
-The C frames are the compiler's to choose, so these are the largest that were measured, with a margin.
+The C frames are the compiler's to choose. These are the largest that -fstack-usage showed, with a margin,
+and they grow with whatever makes the code longer.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.planning.stage import Stage
 
-RUN_FRAME = 48
-STAGE_FRAME = 80
-STAGE_FRAME_PER_LAYER = 12  # for addresses that the compiler computes ahead of the step loop
-KERNEL_FRAME = 256  # with the leaf functions of the C library that it may call
+RUN_FRAME, RUN_FRAME_PER_LAYER = 48, 4  # addresses that are used again may be kept on the stack
+STAGE_FRAME, STAGE_FRAME_PER_LAYER = 80, 12
+KERNEL_FRAME = 256  # with the arithmetic helpers, and the leaf functions of the C library
+KERNEL_FRAME_PER_INPUT, KERNEL_FRAME_PER_AXIS = 48, 24  # each may have loops of its own
 HELPER_FRAME = 96
-ARGUMENT = 8  # passed on the stack, and copied by unoptimised code
+
+
+def run_frame(layers: int) -> int:
+    return RUN_FRAME + RUN_FRAME_PER_LAYER * layers
 
 
 def kernel_stack(kernel: Kernel) -> int:
-    frames = KERNEL_FRAME + (kernel.call_depth - 1) * HELPER_FRAME
-    return frames + ARGUMENT * len(kernel.layer.inputs) + kernel.stack_bytes
+    inputs, axes = len(kernel.layer.inputs), len(kernel.layer.output.shape)
+    frame = KERNEL_FRAME + KERNEL_FRAME_PER_INPUT * inputs + KERNEL_FRAME_PER_AXIS * axes
+    return frame + (kernel.call_depth - 1) * HELPER_FRAME + kernel.stack_bytes
 
 
-def stack_bound(stages: Iterable[Stage]) -> int:
-    return RUN_FRAME + -(-max(map(_stage_stack, stages), default=0) // 8) * 8
+def stack_bound(stages: Collection[Stage]) -> int:
+    layers = sum(len(stage.kernels) for stage in stages)
+    return run_frame(layers) + max(map(_stage_stack, stages), default=0)
 
 
 def _stage_stack(stage: Stage) -> int:
