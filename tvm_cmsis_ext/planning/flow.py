@@ -8,6 +8,7 @@ from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.layers import Graph, Layer, Tensor
 from tvm_cmsis_ext.planning.nesting import Nesting, NoCopy
 from tvm_cmsis_ext.planning.packing import aligned
+from tvm_cmsis_ext.planning.rows import stepping_kernels
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class Flow:
         self.kernels: list[list[Kernel]] = [
             [NoCopy(layer)] if layer in nesting.idle_layers else kernels[layer] for layer in order
         ]
+        self.stepping_kernels = list(map(stepping_kernels, self.kernels))
         self.buffers: dict[str, Buffer] = {}
         uses = [(-1, graph.inputs), *((i, (*layer.inputs, layer.output)) for i, layer in enumerate(order))]
         shared = nesting.shared_buffers
@@ -55,6 +57,10 @@ class Flow:
         """The inputs of a layer that lie in the arena, each with its position and its buffer."""
         inputs = enumerate(self.layers[index].inputs)
         return [(position, tensor, self.buffer(tensor)) for position, tensor in inputs if tensor.data is None]
+
+    def folds(self, index: int) -> bool:
+        """Whether there is a layer at `index` that reduces its input's rows as they come."""
+        return any(kernel.folds_rows for ways in self.stepping_kernels[index : index + 1] for kernel in ways)
 
     def whole_bytes(self, index: int) -> int:
         """What is alive during a layer if every tensor is whole and none overlaps another."""

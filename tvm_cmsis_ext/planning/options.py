@@ -12,8 +12,9 @@ from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.packing import aligned
+from tvm_cmsis_ext.planning.rows import stepped_rows
 from tvm_cmsis_ext.planning.stage import LineBuffer, Overlap, Stage
-from tvm_cmsis_ext.planning.stream import Member, Stream, stepped_rows, stepping_kernels
+from tvm_cmsis_ext.planning.stream import Member, Stream
 from tvm_cmsis_ext.targets.cpu import Isa
 
 MOST_LAYERS = 20  # in a stage: it keeps planning linear
@@ -64,7 +65,7 @@ class Options:
 
     def starting_at(self, start: int) -> list[Option]:
         by_stop = {start + 1: list(self._single_calls[start])}
-        for kernel in stepping_kernels(self.flow.kernels[start])[:1]:
+        for kernel in self.flow.stepping_kernels[start][:1]:
             for rows_per_step in _step_sizes(stepped_rows(kernel)):
                 for option in self._in_steps(start, rows_per_step):
                     by_stop.setdefault(option.stop, []).append(option)
@@ -102,7 +103,8 @@ class Options:
         return None
 
     def _in_steps(self, start: int, rows_per_step: int) -> Iterator[Option]:
-        stream = Stream(self.flow, start, rows_per_step)
+        """Grows a stream layer by layer, for as long as a longer one might be of use."""
+        stream, before = Stream(self.flow, start, rows_per_step), self.flow.bytes_before[start]
         prices: list[list[_Priced]] = []
         copying: list[float] = []
         while len(prices) < MOST_LAYERS and stream.extend():
@@ -110,15 +112,17 @@ class Options:
             copying += (self._copy_cycles(stream, line) for line in stream.lines[len(copying) :])
             overlap = stream.overlap()
             whole, lead = stream.whole_bytes() - _saving(overlap), max(overlap.lead, 0) if overlap else 0
-            fits_later = False
-            for stashes in (False, True)[: 1 + (sum(line.kept_size > 0 for line in stream.lines) > 1)]:
-                held = _held_bytes(stream, stashes)
-                fits_later |= self.flow.bytes_before[start] + max(held) < self.ceiling
-                for workspace, cycles, kernels in _thriftier(held, prices):
-                    if whole + workspace < self.ceiling:
-                        cycles, room = cycles + sum(copying) * (1 + stashes), workspace + lead
-                        yield Option(whole + workspace, cycles, start, kernels, rows_per_step, stashes, room)
-            if not fits_later:
+            kept = [line.kept_size for line in stream.lines if line.kept_size]
+            held = {stashes: _held_bytes(stream, stashes) for stashes in {False, len(kept) > 1}}
+            for stashes in sorted(held):
+                copies = sum(copying) * (2 if stashes else 1)
+                for workspace, cycles, kernels in _thriftier(held[stashes], prices):
+                    if (peak := whole + workspace) < self.ceiling:
+                        room = workspace + lead
+                        yield Option(peak, cycles + copies, start, kernels, rows_per_step, stashes, room)
+            # A new stage would be rid of the kept rows, but a fold is cheaper still.
+            is_cheaper_to_end = 2 * (whole - before) < sum(kept) and not self.flow.folds(stream.stop)
+            if is_cheaper_to_end or before + min(map(max, held.values())) >= self.ceiling:
                 return
 
     def _prices(self, member: Member) -> list[_Priced]:

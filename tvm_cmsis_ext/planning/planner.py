@@ -19,7 +19,7 @@ from tvm_cmsis_ext.targets.cpu import Isa
 # to come within DEFAULT_SHARE of the RAM that whole tensors need.
 SMALL_SLOWDOWN, LARGE_SLOWDOWN, DEFAULT_SHARE = 1.015, 1.06, 0.75
 # `min` is slower than the default by more than MIN_SLOWDOWN only to come nearer to MIN_SHARE.
-MIN_SLOWDOWN, MIN_SHARE = 1.12, 0.42
+MIN_SLOWDOWN, MIN_SHARE = 1.12, 0.47
 
 # Ranks a plan by its RAM and cycles, the lowest first. More of either never ranks lower.
 Score = Callable[[int, float], tuple[float, ...]]

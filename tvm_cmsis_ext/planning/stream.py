@@ -15,28 +15,8 @@ from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.layers import Reach, Tensor
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
 from tvm_cmsis_ext.planning.packing import aligned
+from tvm_cmsis_ext.planning.rows import reach_of, stepped_rows
 from tvm_cmsis_ext.planning.stage import LineBuffer, Overlap, Stage
-
-
-def stepped_rows(kernel: Kernel) -> int:
-    """The rows that the calls of a kernel share out."""
-    return (kernel.layer.input if kernel.folds_rows else kernel.layer.output).rows
-
-
-def reach_of(kernel: Kernel, position: int) -> Reach | None:
-    """None if every call needs the whole input, which a stride of 0 also says."""
-    reach = Reach() if kernel.folds_rows else kernel.layer.reach(position)
-    return reach if reach and reach.stride else None
-
-
-def stepping_kernels(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """Those of a layer's kernels that can be called on a few rows."""
-    layer = kernels[0].layer
-    if any(layer.reach(position) for position in range(len(layer.inputs))):
-        usable = [kernel for kernel in kernels if kernel.takes_row_ranges and not kernel.folds_rows]
-    else:
-        usable = [kernel for kernel in kernels if kernel.folds_rows][:1]
-    return [kernel for kernel in usable if stepped_rows(kernel) > 1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +40,7 @@ class Stream:
         self.lines: list[LineBuffer] = []
         self.outputs: dict[Buffer, int] = {}  # what outlives the stream, and the member that writes it
         self._reads: dict[Buffer, list[_Read]] = defaultdict(list)
-        self._first_rows = stepped_rows(stepping_kernels(flow.kernels[start])[0])
+        self._first_rows = stepped_rows(flow.stepping_kernels[start][0])
         steps = 2 * -(-self._first_rows // rows_per_step) + 4  # the later layers lag; the last step ends all
         self._clock = np.arange(steps + 1) * rows_per_step
 
@@ -70,13 +50,13 @@ class Stream:
 
     @property
     def folds(self) -> bool:
-        return bool(self.members) and self.members[-1].kernels[0].folds_rows
+        return bool(self.members) and self.flow.folds(self.stop - 1)
 
     def extend(self) -> bool:
         """Takes in the next layer, if it can work on rows as they come."""
         if self.folds or self.stop == len(self.flow.layers):
             return False
-        kernels, operands = stepping_kernels(self.flow.kernels[self.stop]), self.flow.operands(self.stop)
+        kernels, operands = self.flow.stepping_kernels[self.stop], self.flow.operands(self.stop)
         if not kernels:
             return False
         reaches = [self._reach(kernels[0], position, tensor) for position, tensor, _ in operands]

@@ -12,8 +12,8 @@ from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.codegen.writers.literals import LINE_WIDTH, c_type, wrapped
 from tvm_cmsis_ext.layers import Reach, Tensor
 from tvm_cmsis_ext.planning.placement import Plan
+from tvm_cmsis_ext.planning.rows import reach_of, stepped_rows
 from tvm_cmsis_ext.planning.stage import Stage
-from tvm_cmsis_ext.planning.stream import reach_of, stepped_rows
 from tvm_cmsis_ext.targets.cpu import Isa
 
 
