@@ -63,3 +63,9 @@ def clang():
     """The command of an installed clang."""
     names = ["clang", *(f"clang-{version}" for version in range(30, 13, -1))]
     return next(filter(shutil.which, names), None) or pytest.skip("needs clang")
+
+
+@pytest.fixture(autouse=True)
+def without_tuning_logs(monkeypatch):
+    """`relay.build` would try to download them."""
+    monkeypatch.setenv("TOPHUB_LOCATION", "NONE")

@@ -1,5 +1,6 @@
 """Reads a Relay module that was saved as text (`mod.astext()`) or as JSON (`tvm.ir.save_json`)."""
 
+import re
 from pathlib import Path
 
 import tvm
@@ -34,9 +35,21 @@ def load(path: Path, shapes: input_shapes.InputShapes = None) -> tvm.IRModule:
 def _parsed(text: str, path: Path) -> tvm.IRModule:
     if "meta[" in text and METADATA not in text:
         raise ModelError(f"{path} lacks its constants: save it with mod.astext(show_meta_data=True)")
-    return relay.fromtext(
-        text if "#[version" in text else f"{VERSION_LINE} {text}", path.name
-    )  # str(mod) has none
+    code, marker, constants = text.partition(METADATA)
+    if "#[version" not in code:  # as str(mod) prints it
+        code = f"{VERSION_LINE} {code}"
+    return relay.fromtext(_with_plain_names(code) + marker + constants, path.name)
+
+
+def _with_plain_names(code: str) -> str:
+    """TVM prints names such as `%input:0` and `%cmsis-nn_0_i0`, which its own parser cannot read."""
+    declared = set(re.findall(r"(?:[(,] ?|free_var )%(\S+): ", code))
+    for name in sorted(declared, key=lambda name: (-len(name), name)):
+        plain = re.sub(r"\W", "_", name, flags=re.ASCII)
+        while plain != name and re.search(rf"%{plain}\b", code):
+            plain += "_"
+        code = code.replace(f"%{name}", f"%{plain}")
+    return code
 
 
 def _with_fixed_inputs(mod: tvm.IRModule, given: input_shapes.InputShapes) -> tvm.IRModule:

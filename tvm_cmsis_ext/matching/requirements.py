@@ -31,6 +31,7 @@ class Requirement(Enum):
     CONCATENATION = "A concatenation joins listed tensors along one axis."
     SUM_ZERO_POINT = "In Relay, the sums of a weighted layer have zero point 0."
     CHANNEL_AXIS = "In Relay, a bias and per-channel scales run along the last axis."
+    FIRST_FACTOR = "In Relay, a batch matmul does not transpose its first operand."
     WIDE_SUMS = "In Relay, codes are cast to int32 or int64 before they are summed."
 
     def broken_by(self, found: object) -> Unsupported:

@@ -1,5 +1,6 @@
 """Reads the chains that compute: weighted layers, pools, elementwise layers and activations."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from tvm_cmsis_ext import layers, matching
 from tvm_cmsis_ext.layers import Layer, Sides, Tensor, Window
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relay.chains import Match
+from tvm_cmsis_ext.relay.expressions import operator_of
 from tvm_cmsis_ext.relay.movement import read_pad
 
 
@@ -136,6 +138,36 @@ def read_binary(kind: type[layers.BinaryLayer], match: Match) -> Layer:
         tensors = list(map(match.quantized, tensors, constants[::2], constants[1::2]))
     Requirement.COMPUTED_OPERAND.check(any(tensor.data is None for tensor in tensors[:2]), "two constants")
     return kind(inputs=(tensors[0], tensors[1]), output=tensors[2], activation=match.activation).checked()
+
+
+def read_prelu(match: Match) -> Layer:
+    source, slopes, output = _product_operands(match)
+    trailing = len(source.shape) - 1 - int(match.calls[1].attrs.axis)
+    shape = slopes.shape + (1,) * trailing
+    slopes = replace(slopes, shape=shape, data=None if slopes.data is None else slopes.data.reshape(shape))
+    return layers.PRelu(inputs=(source, slopes), output=output, activation=output.limits).checked()
+
+
+def read_batch_matmul(match: Match) -> Layer:
+    first, second, output = _product_operands(match)
+    attrs = match.calls[1].attrs
+    Requirement.FIRST_FACTOR.check(not int(attrs.transpose_a), "transpose_a")
+    is_transposed = bool(int(attrs.transpose_b))
+    return layers.BatchMatMul(
+        inputs=(first, second), output=output, second_is_transposed=is_transposed
+    ).checked()
+
+
+def _product_operands(match: Match) -> tuple[Tensor, Tensor, Tensor]:
+    """Both operands and the result of an operator on two dequantized tensors."""
+    first, product, result = match.calls
+    second = product.args[1]
+    Requirement.CODES.check(operator_of(second) == "qnn.dequantize", "an operand in float")
+    return (
+        match.quantized(match.input, *first.args[1:]),
+        match.quantized(match.tensor(second.args[0]), *second.args[1:]),
+        match.quantized(match.output, *result.args[1:]),
+    )
 
 
 def read_clip(match: Match) -> Layer:

@@ -13,6 +13,7 @@ from tvm_cmsis_ext.layers import Interval, Tensor
 from tvm_cmsis_ext.relay.expressions import operator_of
 
 BINARY_OPERATORS = ("qnn.add", "qnn.subtract", "qnn.mul", "minimum", "maximum")
+REAL_PRODUCTS = ("nn.prelu", "nn.batch_matmul")  # their second operand is dequantized too
 
 
 class Chain:
@@ -20,9 +21,10 @@ class Chain:
 
     def __init__(self, text: str) -> None:
         self.steps = [(step.removesuffix("?"), step.endswith("?")) for step in text.split()]
+        self.required = {operator for operator, is_optional in self.steps if not is_optional}
 
     def pattern(self) -> DFPattern:
-        pattern = wildcard()
+        pattern = is_tuple(None) if self.steps[0][0].endswith("concatenate") else wildcard()
         for operator, is_optional in self.steps:
             longer = is_op(operator)(pattern, *_later_operands(operator))
             pattern = longer | pattern if is_optional else longer
@@ -43,6 +45,8 @@ class Chain:
 def _later_operands(operator: str) -> list[DFPattern]:
     if operator == "qnn.concatenate":
         return [is_tuple(None), is_tuple(None), is_constant(), is_constant()]
+    if operator in REAL_PRODUCTS:
+        return [is_op("qnn.dequantize")(wildcard(), is_constant(), is_constant())]
     computed = [wildcard()] if operator in BINARY_OPERATORS else []
     return computed + [is_constant() for _ in range(tvm.ir.Op.get(operator).num_inputs - 1 - len(computed))]
 

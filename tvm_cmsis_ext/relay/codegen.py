@@ -11,11 +11,11 @@ _HOOK = f"relay.ext.{COMPILER}"
 _ENTRY = """\
 #include <tvm/runtime/c_runtime_api.h>
 
-TVM_DLL int {symbol}(TVMValue *arguments, int *types, int count, TVMValue *result, int *type, void *resource) {{
+TVM_DLL int {symbol}(TVMValue *values, int *types, int count, TVMValue *result, int *type, void *handle) {{
     void *tensors[{count}];
     if (count != {count}) return -1;
     for (int index = 0; index < count; index++) {{
-        const DLTensor *tensor = arguments[index].v_handle;
+        const DLTensor *tensor = values[index].v_handle;
         tensors[index] = (char *)tensor->data + tensor->byte_offset;
     }}
     return run_region(tensors);

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import tvm
 from tvm import relay
 from tvm.ir import diagnostics
@@ -12,6 +13,11 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.layers import Tensor
 
 _RENDERER = "diagnostics.OverrideRenderer"
+
+
+def constant(values: np.ndarray) -> relay.Constant:
+    """Keeps the array's type, where `relay.const` would narrow int64 and float64."""
+    return relay.const(values.copy(), values.dtype.name)
 
 
 def operator_of(expr: relay.Expr) -> str | None:
@@ -51,7 +57,7 @@ def operands_of(node: relay.Expr) -> Sequence[relay.Expr]:
 
 
 def sorted_nodes(result: relay.Expr) -> tuple[list[relay.Expr], dict[relay.Expr, list[relay.Expr]]]:
-    """The nodes of one function, each after its operands, and the readers of each. No recursion: models are deep."""
+    """A function's nodes, each after its operands, and their readers. Models are too deep to recurse."""
     nodes, readers = [], defaultdict(list)
     pending = [(result, iter(operands_of(result)))]
     while pending:
@@ -89,10 +95,15 @@ def diagnosed(failure: str) -> Iterator[None]:
         yield
     except ModelError:
         raise
-    except (tvm.TVMError, ValueError, TypeError, AttributeError) as error:
-        cause = messages[0] if messages else str(error).strip().splitlines()[-1]
+    except (tvm.TVMError, ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:
+        cause = messages[0] if messages else _without_backtrace(error)
         raise ModelError(f"{failure}: {cause}") from error
     finally:
         diagnostics.override_renderer(None)
         if previous:
             tvm.register_func(_RENDERER, previous)
+
+
+def _without_backtrace(error: Exception) -> str:
+    lines = (line for line in str(error).splitlines() if line and not line.startswith((" ", "Traceback")))
+    return next(lines, type(error).__name__)

@@ -13,11 +13,13 @@ from tvm.relay.op import OpPattern
 
 from tvm_cmsis_ext import fallback
 from tvm_cmsis_ext.layers import Fallback, Tensor
-from tvm_cmsis_ext.relay.expressions import describe, diagnosed, operator_of, typed
+from tvm_cmsis_ext.relay.expressions import constant, describe, diagnosed, operator_of, sorted_nodes, typed
 
 MAX_CALLS = 12  # keeps TVM's expressions shallow
 
 _CONVERSIONS = ("qnn.dequantize", "qnn.quantize", "qnn.requantize", "cast", "copy")
+_CONVOLUTIONS = ("nn.conv2d", "qnn.conv2d")  # TVM has loops for only a few of their kernel layouts
+_UNKNOWN_TO_TVM = ("tir.fabs", "tir.trunc")
 
 # The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
 _LOWERING = [
@@ -57,7 +59,7 @@ class Unmatched:
                 reasons.extend(value.reasons)
                 return value.expr
             if value.data is not None:
-                return relay.const(value.data)
+                return constant(value.data)
             variable = relay.var(value.name, shape=value.shape, dtype=value.dtype)
             operands[variable] = value
             return variable
@@ -93,14 +95,18 @@ class Unmatched:
 
 def _basic_operators(function: relay.Function) -> relay.Function:
     """Spells out the operators that have no loops of their own, such as qnn.conv2d and batch_norm."""
+    convolutions = (node for node in sorted_nodes(function.body)[0] if operator_of(node) in _CONVOLUTIONS)
+    usual_layouts = {call.op.name: [call.attrs.data_layout, "default"] for call in convolutions}
+    steps = [
+        *([relay.transform.ConvertLayout(usual_layouts)] if usual_layouts else []),
+        relay.qnn.transform.CanonicalizeOps(),
+        relay.transform.SimplifyInference(),
+        relay.transform.FoldConstant(),
+    ]
     mod = tvm.IRModule.from_expr(function)
     with _generic_target():
-        for step in (
-            relay.qnn.transform.CanonicalizeOps,
-            relay.transform.SimplifyInference,
-            relay.transform.FoldConstant,
-        ):
-            mod = step()(relay.transform.InferType()(mod))
+        for step in steps:
+            mod = step(relay.transform.InferType()(mod))
     return mod["main"]
 
 
@@ -111,14 +117,15 @@ def _with_constants_as_parameters(
     constants: dict[str, Tensor] = {}
 
     class Lifter(relay.ExprMutator):
-        def visit_constant(self, constant: relay.Constant) -> relay.Expr:
-            if not constant.data.shape:
-                return constant
-            tensor = describe(constant, next(names))
+        def visit_constant(self, node: relay.Constant) -> relay.Expr:
+            if not node.data.shape and node.data.dtype != "float64":  # whose literals would lose digits
+                return node
+            tensor = describe(node, next(names))
             constants[tensor.name] = tensor
             return relay.var(tensor.name, shape=tensor.shape, dtype=tensor.dtype)
 
-    return typed(Lifter().visit(function.body)), constants
+    body = Lifter().visit(function.body)
+    return typed(body if isinstance(body, relay.Call) else relay.copy(body)), constants
 
 
 def _loop_nest(function: relay.Function) -> tir.PrimFunc:
@@ -155,14 +162,16 @@ def _c_source(function: tir.PrimFunc) -> str:
     body = tir.stmt_functor.substitute(
         function.body, {b.data: p for b, p in zip(buffers, pointers, strict=True)}
     )
-    body = tir.stmt_functor.ir_transform(body, None, _marked, ["FloatImm"])
+    body = tir.stmt_functor.ir_transform(body, None, _in_exact_c, ["FloatImm", "tir.Call"])
     mod = tvm.IRModule({fallback.FUNCTION: tir.PrimFunc(pointers, body, attrs=function.attrs)})
     return tvm.get_global_func("target.build.c")(mod, target).get_source()
 
 
-def _marked(number: tir.FloatImm) -> tir.PrimExpr:
-    return (
-        tir.call_pure_extern("float32", fallback.float_marker(number.value))
-        if number.dtype == "float32"
-        else number
-    )
+def _in_exact_c(expr: tir.FloatImm | tir.Call) -> tir.PrimExpr:
+    """Mends what TVM's C back end would round, or does not know."""
+    if isinstance(expr, tir.FloatImm) and expr.dtype == "float32":
+        return tir.call_pure_extern("float32", fallback.float_marker(expr.value))
+    if isinstance(expr, tir.Call) and expr.op.name in _UNKNOWN_TO_TVM:
+        name = expr.op.name.removeprefix("tir.") + ("f" if expr.dtype == "float32" else "")
+        return tir.call_pure_extern(expr.dtype, name, *expr.args)
+    return expr

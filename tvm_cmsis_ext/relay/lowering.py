@@ -16,12 +16,13 @@ from tvm_cmsis_ext.relay.expressions import (
     describe,
     describe_all,
     describe_type,
+    diagnosed,
     operands_of,
     operator_of,
     sorted_nodes,
 )
 from tvm_cmsis_ext.relay.fallback import Unmatched
-from tvm_cmsis_ext.relay.partition import is_partitioned, partition_for_cmsisnn
+from tvm_cmsis_ext.relay.partition import merge_composites
 from tvm_cmsis_ext.relay.patterns import COMPOSITES, CONNECTORS, refusals
 
 # What an expression stands for. An `Unmatched` waits to be fused into the one call that reads it.
@@ -30,7 +31,8 @@ Value = Union[Tensor, Unmatched, tuple["Value", ...], None]  # noqa: UP007
 
 def lower(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> Graph:
     """Partitions `mod`, unless that has been done. What no pattern matched becomes `Fallback` layers."""
-    mod = relay.transform.InferType()(mod) if is_partitioned(mod) else partition_for_cmsisnn(mod, params)
+    with diagnosed("the module is not valid Relay"):
+        mod = merge_composites(mod, params)
     return lower_function(mod["main"], mod)
 
 
@@ -116,6 +118,8 @@ class _Lowering:
 
     def _match(self, calls: list[relay.Call], bound: Mapping[relay.Expr, Value]) -> Match:
         def tensors(expr: relay.Expr) -> Sequence[Tensor]:
+            if isinstance(expr, relay.Tuple):
+                return [tensor for field in expr.fields for tensor in tensors(field)]
             return _flattened(bound[expr]) if expr in bound else describe_all(expr)
 
         return Match(calls, self._new_tensor(calls[-1].checked_type, calls[-1].op.name), tensors)
@@ -127,7 +131,7 @@ class _Lowering:
     def _add(self, layer: Layer, origin: relay.Expr) -> Tensor:
         label = str(origin.span.source_name.name) if origin.span and origin.span.source_name else ""
         self.layers.append(replace(layer, label=label))
-        return layer.output
+        return replace(layer.output, quantization=None)  # in Relay each reader brings its own
 
     def _new_tensor(self, kind: relay.Type, role: str) -> Tensor:
         if not isinstance(kind, relay.TensorType):

@@ -46,6 +46,11 @@ def read_transpose(match: Match) -> Layer:
     return layers.Transpose(inputs=(match.input,), output=match.output, axes=axes).checked()
 
 
+def read_tile(match: Match) -> Layer:
+    shape = (1,) * (len(match.output.shape) - len(match.input.shape)) + match.input.shape
+    return layers.Tile(inputs=(replace(match.input, shape=shape),), output=match.output).checked()
+
+
 def read_slice(match: Match) -> Layer:
     attrs, shape = match.first.attrs, match.input.shape
     starts, steps = [0] * len(shape), [1] * len(shape)

@@ -8,7 +8,8 @@ from tvm import relay
 from tvm.relay import transform
 from tvm.relay.build_module import bind_params_by_name
 
-from tvm_cmsis_ext.relay.patterns import COMPILER, pattern_table
+from tvm_cmsis_ext.relay.expressions import operator_of
+from tvm_cmsis_ext.relay.patterns import COMPILER, COMPOSITES, Entry
 
 
 def partition_for_cmsisnn(
@@ -19,24 +20,36 @@ def partition_for_cmsisnn(
     `mod_name` goes into the functions' symbols. As in TVM 0.18, `opts` such as `mcpu` are accepted and
     have no effect: the partition is the same for every CPU.
     """
+    merged = merge_composites(mod, params)
+    if _is_partitioned(merged):
+        return merged
+    regions = transform.MergeCompilerRegions()(transform.AnnotateTarget(COMPILER)(merged))
+    return transform.InferType()(transform.PartitionGraph(mod_name=mod_name)(regions))
+
+
+def merge_composites(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> tvm.IRModule:
+    """The first half of partitioning, which is all that a program for a microcontroller needs."""
     mod = tvm.IRModule(dict(mod.functions.items()), dict(mod.type_definitions.items()), mod.attrs)
     if params:
         mod["main"] = bind_params_by_name(mod["main"], params)
-    steps = [
-        transform.ToGraphNormalForm(),
-        transform.InferType(),
-        transform.FoldConstant(),  # so that weights which are reshaped or transposed count as constants
-        transform.MergeComposite(pattern_table()),
-        transform.AnnotateTarget(COMPILER),
-        transform.MergeCompilerRegions(),
-        transform.PartitionGraph(mod_name=mod_name),
-        transform.InferType(),
-    ]
-    for step in steps:  # a Sequential would skip some at a low opt_level
-        mod = step(mod)
+    mod = transform.InferType()(transform.ToGraphNormalForm()(mod))
+    if not _is_partitioned(mod):
+        mod = transform.FoldConstant()(mod)  # so that reshaped or transposed weights count as constants
+        mod = transform.MergeComposite(_possible_patterns(mod))(mod)
     return mod
 
 
-def is_partitioned(mod: tvm.IRModule) -> bool:
-    functions = (function for function in mod.functions.values() if isinstance(function, relay.Function))
-    return any(function.attrs.get("Compiler") == COMPILER for function in functions if function.attrs)
+def _possible_patterns(mod: tvm.IRModule) -> list[Entry]:
+    """TVM types the whole module again for each pattern, so it is given none that cannot match."""
+    present: set[str | None] = set()
+    for function in _functions(mod):
+        relay.analysis.post_order_visit(function, lambda node: present.add(operator_of(node)))
+    return [composite.entry() for composite in COMPOSITES if composite.chain.required <= present]
+
+
+def _functions(mod: tvm.IRModule) -> list[relay.Function]:
+    return [function for function in mod.functions.values() if isinstance(function, relay.Function)]
+
+
+def _is_partitioned(mod: tvm.IRModule) -> bool:
+    return any(function.attrs.get("Compiler") == COMPILER for function in _functions(mod) if function.attrs)

@@ -13,11 +13,13 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.layers import Layer
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relay import arithmetic, movement
-from tvm_cmsis_ext.relay.chains import Chain, Match
+from tvm_cmsis_ext.relay.chains import REAL_PRODUCTS, Chain, Match
 from tvm_cmsis_ext.relay.expressions import describe, describe_all, operator_of
 
 COMPILER = "cmsis-nn"
 CODE_TYPES = ("int8", "uint8", "int16")
+
+Entry = tuple[str, DFPattern, Callable[[relay.Expr], bool]]
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Composite:
             return str(error)
         return ""
 
-    def check(self, root: relay.Expr) -> bool:
-        return not self.refusal(root)
+    def entry(self) -> Entry:
+        return self.name, self.chain.pattern(), lambda root: not self.refusal(root)
 
 
 def _composite(name: str, chain: str, read: Callable[..., Layer], *kind: type[Layer]) -> Composite:
@@ -72,6 +74,8 @@ COMPOSITES = (
     _composite("argmax", "argmax cast?", arithmetic.read_arg_max),
     _composite("qnn_relu", _in_float("nn.relu"), arithmetic.read_unary, layers.Relu),
     _composite("qnn_leaky_relu", _in_float("nn.leaky_relu"), arithmetic.read_leaky_relu),
+    _composite("qnn_prelu", _in_float("nn.prelu"), arithmetic.read_prelu),
+    _composite("qnn_batch_matmul", _in_float("nn.batch_matmul"), arithmetic.read_batch_matmul),
     _composite("qnn_sigmoid", _in_float("sigmoid"), arithmetic.read_unary, layers.Logistic),
     _composite("qnn_tanh", _in_float("tanh"), arithmetic.read_unary, layers.Tanh),
     _composite("qnn_hardswish", "qnn.hardswish", arithmetic.read_unary, layers.HardSwish),
@@ -82,6 +86,7 @@ COMPOSITES = (
     _composite("concatenate", "concatenate", movement.read_concatenate),
     _composite("pad", "nn.pad", movement.read_pad),
     _composite("transpose", "transpose", movement.read_transpose),
+    _composite("tile", "tile", movement.read_tile),
     _composite("strided_slice", "strided_slice", movement.read_slice),
     *(_composite("reshape", operator, movement.read_reshape) for operator in movement.RESHAPES),
 )
@@ -96,13 +101,13 @@ CONNECTORS: dict[str, Callable[[Match], Layer]] = {
 
 
 @register_pattern_table(COMPILER)
-def pattern_table() -> list[tuple[str, DFPattern, Callable[[relay.Expr], bool]]]:
+def pattern_table() -> list[Entry]:
     """The (name, pattern, check) entries that `relay.transform.MergeComposite` takes."""
-    return [(composite.name, composite.chain.pattern(), composite.check) for composite in COMPOSITES]
+    return [composite.entry() for composite in COMPOSITES]
 
 
 def refusals(nodes: Sequence[relay.Expr]) -> dict[relay.Call, str]:
-    """For each call of an operator among typed, sorted nodes: why no composite takes it; empty if one could."""
+    """Why no composite takes each call among typed, sorted nodes; empty where one could."""
     verdicts: dict[relay.Call, str] = {}
     for node in reversed(nodes):
         if not operator_of(node) or node in verdicts:
@@ -110,7 +115,8 @@ def refusals(nodes: Sequence[relay.Expr]) -> dict[relay.Call, str]:
         tried = [(each.refusal(node), calls) for each in COMPOSITES if (calls := each.chain.calls(node))]
         unknown = (_no_pattern(node), [node])
         reason, calls = next((each for each in tried if not each[0]), tried[0] if tried else unknown)
-        verdicts.update(dict.fromkeys(calls, reason))
+        factors = [call.args[1] for call in calls if call.op.name in REAL_PRODUCTS and not reason]
+        verdicts.update(dict.fromkeys((*calls, *factors), reason))
     return verdicts
 
 

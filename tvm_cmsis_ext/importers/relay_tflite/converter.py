@@ -12,20 +12,20 @@ from tvm.relay.frontend.tflite import OperatorConverter, TensorWrapper
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
-from tvm_cmsis_ext.importers.relay_tflite.mends import MENDS, Node, activated, constants
+from tvm_cmsis_ext.importers.relay_tflite.mends import MENDS
+from tvm_cmsis_ext.importers.relay_tflite.node import Node, activated, qnn_operands, reshaped
 from tvm_cmsis_ext.importers.tflite import support
 from tvm_cmsis_ext.importers.tflite.dilation import with_dilations
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
-from tvm_cmsis_ext.relay.expressions import describe, operator_of, sorted_nodes, typed
+from tvm_cmsis_ext.relay.expressions import constant, describe, operator_of, sorted_nodes, typed
 from tvm_cmsis_ext.relay.patterns import refusals
 
 # TVM's own code for these is not TFLM's when they are quantized, so a layer has to take them.
 NEED_A_LAYER = support.ON_REALS | {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 # TVM's converter has to see the quantization of these. It is shown the others as plain integers.
 SEE_QUANTIZATION = NEED_A_LAYER | {"MAX_POOL_2D", "PAD", "PADV2", "CONCATENATION"}
-# TVM's converter ignores the scales of these.
-FLOAT_ONLY = ("PRELU", "BATCH_MATMUL")
+EXACT_IN_TVM = ("clip", "broadcast_to")
 
 
 def load(path: Path, input_shapes: InputShapes = None) -> tvm.IRModule:
@@ -47,7 +47,7 @@ def convert(contents: bytes, input_shapes: InputShapes = None) -> tvm.IRModule:
 
 
 class _Graph:
-    """Each operator is converted on stand-ins for its inputs, so that typing it does not retype the whole graph."""
+    """Each operator is converted on stand-ins for its inputs, so that it can be typed on its own."""
 
     def __init__(self, model: Model, parameters: Mapping[TensorInfo, relay.Var]) -> None:
         self.model = model
@@ -58,7 +58,8 @@ class _Graph:
 
     def outputs(self) -> list[relay.Expr]:
         operators = with_dilations(self.model)
-        self._refuse([f"{name}: it compiles with Relax only." for name in self._lacking(operators)])
+        lacking = sorted({operator.name for operator in operators}.difference(self.converter.convert_map))
+        self._refuse([f"{name}: it compiles with Relax only." for name in lacking])
         for operator in operators:
             with blaming(operator):
                 node = Node(
@@ -71,15 +72,6 @@ class _Graph:
         self._refuse(self.refused)
         return [self.computed.get(each, each) for each in map(self._stand_in, self.model.outputs)]
 
-    def _lacking(self, operators: list[OperatorInfo]) -> list[str]:
-        def is_lacking(operator: OperatorInfo) -> bool:
-            is_quantized = any(tensor.dtype in CODE_TYPES for tensor in operator.outputs)
-            return operator.name not in self.converter.convert_map or (
-                is_quantized and operator.name in FLOAT_ONLY
-            )
-
-        return list(dict.fromkeys(operator.name for operator in operators if is_lacking(operator)))
-
     def _refuse(self, lines: list[str]) -> None:
         if lines:
             listed = "".join(f"\n  {line}" for line in lines)
@@ -91,12 +83,11 @@ class _Graph:
         function = typed(expr)
         result = describe(function.body)
         shape = checked_shape(self.model, tensor, result.dtype, result.shape)
-        if shape != result.shape:
-            expr = relay.reshape(expr, shape)
+        expr = reshaped(expr, result.shape, shape)
         if operator.name in NEED_A_LAYER and tensor.dtype in CODE_TYPES:
             verdicts = refusals(sorted_nodes(function.body)[0])
             if reason := next(
-                (why for call, why in verdicts.items() if why and operator_of(call) != "clip"), ""
+                (why for call, why in verdicts.items() if why and operator_of(call) not in EXACT_IN_TVM), ""
             ):
                 self.refused.append(f"{operator.name} {tensor.label!r}: {reason}")
         elif not function.params:
@@ -114,7 +105,7 @@ class _Graph:
         if tensor not in self.stand_ins:
             if tensor.data is None:
                 raise ModelError(f"tensor {tensor.label!r} is read, but nothing has written it")
-            self.stand_ins[tensor] = relay.const(tensor.data)
+            self.stand_ins[tensor] = constant(tensor.data)
         return self.stand_ins[tensor]
 
 
@@ -154,7 +145,7 @@ class _Converter(OperatorConverter):
         for tensor in (self.tensors[index] for index in indices if index >= 0):
             is_shown = self.node.operator.name in SEE_QUANTIZATION and tensor.dtype in CODE_TYPES
             shown = (
-                dict(zip(("scale", "zero_point"), constants(tensor.quantization), strict=True))
+                dict(zip(("scale", "zero_point"), qnn_operands(tensor.quantization), strict=True))
                 if is_shown
                 else None
             )

@@ -47,7 +47,7 @@ class Buffer:
 
 
 class LibraryCall(Kernel[Layer]):
-    """Arguments are C expressions, integers, `Struct`s and `Array`s. A `buffer` goes first, as the context."""
+    """Arguments are C expressions, integers, `Struct`s and `Array`s. A `buffer` comes before them."""
 
     takes_row_ranges = False
     returns_status = True

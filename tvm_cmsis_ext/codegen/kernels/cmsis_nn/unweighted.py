@@ -13,6 +13,7 @@ from tvm_cmsis_ext.codegen.kernels.cmsis_nn.call import (
     tile,
 )
 from tvm_cmsis_ext.layers import Add, AveragePool, BinaryLayer, Multiply, Pad, Pool, Rescale, Softmax
+from tvm_cmsis_ext.layers.functions import softmax_tables
 from tvm_cmsis_ext.targets.cpu import Isa
 
 
@@ -25,6 +26,8 @@ def pool(layer: Pool, isa: Isa) -> LibraryCall:
     arguments = [parameters, source, "input0", filters, output, "output"]
     if not isinstance(layer, AveragePool):
         return LibraryCall(layer, f"arm_max_pool_{suffix(layer)}", ["NULL", *arguments])
+    if layer.rounding != "tflm":
+        raise Declined("CMSIS-NN rounds an average as TFLM does, and this model's format does not.")
     function, size = f"arm_avgpool_{suffix(layer)}", 4 * channels if isa is Isa.DSP else 0
     buffer = Buffer(size, f"{function}_get_buffer_size", (layer.output.shape[2], channels))
     return LibraryCall(layer, function, arguments, buffer)
@@ -56,6 +59,8 @@ def softmax(layer: Softmax, isa: Isa) -> LibraryCall:
     depth = layer.input.channels
     arguments = ["input0", layer.input.size // depth, depth, *_pair(layer.rescale)]
     if layer.input.dtype == "int16":
+        if depth == 1:
+            raise Declined("arm_softmax_s16 overflows on a row of one value.")
         exponentials, reciprocals = softmax_tables()
         tables = {
             "exp_lut": Array("exponentials", exponentials),

@@ -27,11 +27,18 @@ FAST_S16_DEPTHWISE_TAPS = 512  # from here on its sums might not fit 32 bits
 
 def convolution(layer: Conv2D, isa: Isa) -> LibraryCall:
     require_short_axes(layer, layer.window)
-    if layer.is_depthwise:
+    if layer.is_depthwise or _is_faster_as_depthwise(layer, isa):
         return _depthwise(layer, isa)
     if layer.input.dtype == "int16" and layer.groups > 1:
         raise Declined("CMSIS-NN has no grouped int16 convolution.")
     return _convolve(layer, layer.window, layer.input.shape, layer.weights.shape, layer.output.shape, isa)
+
+
+def _is_faster_as_depthwise(layer: Conv2D, isa: Isa) -> bool:
+    """Gathering one channel's patches byte by byte pays only for more filters than these."""
+    has_few_filters = layer.input.channels == 1 and layer.output.channels in (4, 8, 12)
+    is_plain = layer.input.dtype == "int8" and layer.input.shape[0] == 1 and layer.window.dilation == (1, 1)
+    return isa is not Isa.HELIUM and has_few_filters and is_plain and layer.window.kernel != (1, 1)
 
 
 def _convolve(
