@@ -3,7 +3,7 @@
 
     benchmark.py models FOLDER [NAME ...]   every model file under FOLDER, or those named
     benchmark.py cnns                       seeded CNNs of five families
-    benchmark.py layers                     seeded single layers, the worst ratios first
+    benchmark.py layers                     seeded single layers, and the worst ratios among them
 
 Cycles are estimates. Without a library, the baseline comes from FOLDER/INDEX.json if it has one.
 """
@@ -24,6 +24,7 @@ from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 from tvm_cmsis_ext.testing import load_bytes
 
+WORST_LISTED = 20
 Case = tuple[str, api.Model, dict]  # a name, a module, and what the index says of it
 
 
@@ -129,11 +130,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    results = [measure(case, cpu, args) for case in cases(args) for cpu in args.cpu]
-    if args.command == "layers":
-        results.sort(key=lambda result: result.speedup or 0)
-    print("| Model | CPU | Cycles | CMSIS-NN | Speed-up | Flash | Of CMSIS-NN's | RAM |\n" + "|---" * 8 + "|")
-    print("\n".join(result.row() for result in results))
+    print("| Model | CPU | Cycles | CMSIS-NN | Speed-up | Flash | Of CMSIS-NN's | RAM |")
+    print("|---" * 8 + "|")
+    results = []
+    for case in cases(args):
+        for cpu in args.cpu:
+            results.append(measure(case, cpu, args))
+            print(results[-1].row(), flush=True)
+    if args.command == "layers" and args.link:
+        worst = sorted(results, key=lambda result: result.speedup or 0)[:WORST_LISTED]
+        print("\nThe worst ratios:", *(result.row() for result in worst), sep="\n")
+    print()
     for cpu in args.cpu:
         if speedups := [result.speedup for result in results if result.cpu == cpu and result.speedup]:
             print(

@@ -227,6 +227,14 @@ class Routine:
         if may_be_zero:
             self.place(end)
 
+    @contextmanager
+    def tail_predicated_loop(self, stem: str, count: Register, bits: int) -> Iterator[None]:
+        """A hardware loop over `count` lanes of `bits`, at least one; lanes past the end do nothing."""
+        self.emit(f"dlstp.{bits}", LR, count)
+        top = self.place(self.new_label(stem))
+        yield
+        self.letp(LR, top)
+
     @property
     def stack_bytes(self) -> int:
         saved = 4 * (len(self._saved) + 1) + 16 * len(self._saved_vectors)

@@ -4,7 +4,7 @@ from tvm_cmsis_ext.layers import Graph
 from tvm_cmsis_ext.passes.constant_channels import fold_constant_channels
 from tvm_cmsis_ext.passes.fusion import fold_pads, fuse_elementwise
 from tvm_cmsis_ext.passes.lowering import lower_to_kernels
-from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers
+from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers, trim_kernels
 from tvm_cmsis_ext.passes.views import remove_reshapes, stand_sequences_upright
 
 
@@ -16,4 +16,4 @@ def optimize(graph: Graph, remove_dead_filters: bool = True, keep_shapes: bool =
         return graph
     if remove_dead_filters:
         graph = remove_unused_channels(fold_constant_channels(graph))
-    return stand_sequences_upright(graph)
+    return stand_sequences_upright(trim_kernels(graph))

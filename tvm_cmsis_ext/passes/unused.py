@@ -1,4 +1,4 @@
-"""Removes the layers and the channels that no output depends on."""
+"""Removes the layers, taps and channels that no output depends on."""
 
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from tvm_cmsis_ext.layers import (
     Mean,
     Pool,
     ReduceMax,
+    Sides,
     Tensor,
     WeightedLayer,
 )
@@ -29,6 +30,30 @@ def remove_unused_layers(graph: Graph) -> Graph:
             needed.update(tensor.name for tensor in layer.inputs)
             kept.append(layer)
     return replace(graph, layers=tuple(reversed(kept)))
+
+
+def trim_kernels(graph: Graph) -> Graph:
+    """Drops the outer kernel rows and columns that only ever meet padding, as 3x3 does on a sequence."""
+    layers = (
+        _trimmed(_trimmed(layer, 0), 1) if isinstance(layer, Conv2D) else layer for layer in graph.layers
+    )
+    return replace(graph, layers=tuple(layers))
+
+
+def _trimmed(layer: Conv2D, axis: int) -> Conv2D:
+    window, padding = layer.window, list(layer.window.padding)
+    size, dilation = window.kernel[axis], window.dilation[axis]
+    last_start = (layer.output.shape[axis + 1] - 1) * window.stride[axis] - padding[axis]
+    first = max(-(last_start // dilation), 0)
+    stop = min((layer.input.shape[axis + 1] - 1 + padding[axis]) // dilation + 1, size)
+    padding[axis] -= first * dilation
+    padding[axis + 2] -= (size - stop) * dilation
+    if not 0 < stop - first < size or min(padding) < 0:
+        return layer
+    weights = layer.weights.take(range(first, stop), axis + 1)
+    return replace(
+        layer, weights=weights, window=replace(window, kernel=weights.shape[1:3], padding=Sides(*padding))
+    )
 
 
 def remove_unused_channels(graph: Graph) -> Graph:

@@ -70,6 +70,11 @@ class Band(ABC):
         missing = self.blocks * self.channels - self.geometry.channels
         return missing * self.geometry.itemsize + (15 if self.isa is Isa.HELIUM else 3)
 
+    @property
+    def overshoots(self) -> bool:
+        """Copying a column may spill into the next."""
+        return False
+
     def scratch_bytes(self, pixels: int) -> int:
         return self.geometry.columns(pixels) * self.column_bytes + 16  # copies and loads may overshoot
 

@@ -12,7 +12,7 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.layers import WeightedLayer
 
-_CALL_CYCLES, _RUN_CYCLES = 50, 25  # of the C around the routines
+_CALL_CYCLES, _RUN_CYCLES = 70, 20  # of the C around the routines
 _PREFETCH_BYTES = 16  # tiles load weights one step ahead
 
 
@@ -46,34 +46,41 @@ class BandedConvolution(Kernel[WeightedLayer]):
         unit.helper(render("kernels/weighted/span.c.j2"))
         routine = self.tiles.routine(self.geometry.run_lengths(self.run))
         assert routine.stack_bytes <= self.stack_bytes
-        staging = self.band.staging(self.layer.input.zero_point)
-        fills = self.geometry.window.needs_pad or self.band.lines > 1
-        zero_point = np.full(4 // self.band.itemsize, self.layer.input.zero_point, f"<i{self.band.itemsize}")
+        geometry, band, zero_point = self.geometry, self.band, self.layer.input.zero_point
+        staging = band.staging(zero_point)
+        fills = geometry.window.needs_pad or band.lines > 1
+        pattern = np.full(4 // band.itemsize, zero_point, f"<i{band.itemsize}").view("<u4")[0]
+        channels = range(geometry.filters)
+        blocks = [
+            self.tiles.pack(channels[start : start + band.filters]) for start in channels[:: band.filters]
+        ]
         return render(
             "kernels/weighted/banded.c.j2",
-            g=self.geometry,
-            band=self.band,
+            g=geometry,
+            band=band,
             run=self.run,
+            is_one_run=geometry.phases == 1 and self.run >= geometry.output_width,
+            misses_input=geometry.may_read_padding_alone,
             element=f"{self.layer.input.dtype}_t",
             workspace_bytes=self.tiles.workspace_bytes,
             copies=staging and {rows: unit.routine(copy) for rows, copy in staging.copies.items()},
             copy_row=staging and staging.copy_row and unit.routine(staging.copy_row),
-            fill=fills and unit.routine(fill_routine(self.band.isa, math.gcd(self.band.column_bytes, 4))),
-            pattern=f"0x{zero_point.view('<u4')[0]:08X}u",
+            fill=fills and unit.routine(fill_routine(band.isa, math.gcd(band.column_bytes, 16))),
+            pattern=f"0x{pattern:08X}u",
+            weights=unit.constant("weights", np.frombuffer(b"".join(blocks) + bytes(_PREFETCH_BYTES), "<u4")),
+            block_words=len(blocks[0]) // 4,
             tiles=unit.routine(routine),
-            arguments=self._arguments(unit, is_staged=staging is not None),
+            arguments=self._arguments(is_staged=staging is not None),
         )
 
-    def _arguments(self, unit: Unit, is_staged: bool) -> list[str]:
+    def _arguments(self, is_staged: bool) -> list[str]:
         """The C expression for each parameter of the tiles' routine."""
-        channels, step = range(self.geometry.filters), self.band.filters
-        blocks = [self.tiles.pack(channels[start : start + step]) for start in channels[::step]]
-        weights = unit.constant("weights", np.frombuffer(b"".join(blocks) + bytes(_PREFETCH_BYTES), "<u4"))
         expressions = {
-            "patches": "patches" if is_staged else "source",
-            "output": "results + block * BLOCK_FILTERS",
-            "weights": f"{weights} + block * {len(blocks[0]) // 4}",
-            "channels": "clamp(FILTERS - block * BLOCK_FILTERS, 0, BLOCK_FILTERS)",
+            "patches": "band" if is_staged else "source",
+            "output": "results",
+            "channels": "filters < BLOCK_FILTERS ? filters : BLOCK_FILTERS"
+            if self.band.blocks > 1
+            else "FILTERS",
             "lines": "lines" if self.band.lines > 1 else "1",
             "workspace": "scratch",
         }

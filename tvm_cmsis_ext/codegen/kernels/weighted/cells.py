@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import Register, Routine, post
+from tvm_cmsis_ext.codegen.assembly import Register, Routine, at, post
 from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging
 from tvm_cmsis_ext.targets.cpu import Isa
@@ -42,6 +42,15 @@ class CellBand(Band):
         size = self.height * self.cell_bytes
         return size + (-size % 4 if self.isa is Isa.DSP else 0)  # keeps word loads aligned
 
+    @property
+    def overshoots(self) -> bool:
+        return self._cell(0, overshoots=True) != self._cell(0, overshoots=False)
+
+    @property
+    def _scatters(self) -> bool:
+        """One channel: Helium spreads 16 pixels of a row at once, if byte offsets can reach them."""
+        return self.isa is Isa.HELIUM and self.source_column_bytes == 1 and 15 * self.column_bytes < 256
+
     def taps(self) -> np.ndarray:
         cell = np.arange(self.channels)
         if self.widens:
@@ -54,15 +63,18 @@ class CellBand(Band):
         return padded.ravel()[: padded.size - holes]
 
     def cycles(self, pixels: int) -> float:
+        if self._scatters:
+            return 25 + self.height * 11 * -(-self.geometry.columns(pixels) // 16)
         costs = {16: 4, 4: 5.3 if self.widens else 2.3, 2: 2.3, 1: 2.3}
         cell = sum(costs[move.size] for move in self._cell(0, overshoots=True))
         column = self.height * cell * (2 if self.isa is Isa.THUMB1 else 1)
-        return 40 + self.geometry.columns(pixels) * (column + (1 if self.isa is Isa.HELIUM else 6))
+        return 20 + self.geometry.columns(pixels) * (column + (1 if self.isa is Isa.HELIUM else 6))
 
     def staging(self, zero_point: int) -> Staging:
         padding = self.geometry.window.padding
-        copy_row = self._copy(rows=1) if padding.top or padding.bottom else None
-        return Staging({range(self.height): self._copy(self.height)}, copy_row)
+        copy = self._scatter if self._scatters else self._copy
+        copy_row = copy(1) if padding.top or padding.bottom else None
+        return Staging({range(self.height): copy(self.height)}, copy_row)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -101,6 +113,26 @@ class CellBand(Band):
             else:
                 for cell in cells:
                     copier.move_long(cell)
+        return code
+
+    def _scatter(self, rows: int) -> Routine:
+        code = Routine(
+            "scatter", self.isa, COPY_PARAMETERS, f"For each column, copy {rows} bytes into the band."
+        )
+        band, source = (Cursor(code, each) for each in code.registers(band="r0", source="r1"))
+        columns, scalar, places, pixels = code.registers(columns="r2", scalar="r12", places="q0", pixels="q1")
+        code.mov(scalar, 0)
+        code.vidup_u8(places, scalar, 1)
+        code.mov(scalar, self.column_bytes)
+        code.vmul_i8(places, places, scalar)
+        with (
+            code.tail_predicated_loop("columns", columns, 8),
+            advancing({source: 16, band: 16 * self.column_bytes}),
+        ):
+            for row in range(rows):
+                code.vldrb_u8(pixels, source.at(row * self.source_row_bytes))
+                band.move_to(row)
+                code.vstrb_8(pixels, at(band.register, places))
         return code
 
 
@@ -169,15 +201,15 @@ def fill_routine(isa: Isa, unit_bytes: int) -> Routine:
     code = Routine("fill", isa, ("void *band", "uint32_t pattern", "int bytes"), "Pad part of a band.")
     band, pattern, count = code.registers(band="r0", pattern="r1", bytes="r2")
     if isa is Isa.HELIUM:
-        padding, top = code.register("padding", "q0"), code.new_label("vector")
-        code.vdup_32(padding, pattern)
-        code.dlstp_8(code.register("left", "lr"), count)
-        code.place(top)
-        code.vstrb_8(padding, post(band, 16))
-        code.letp("lr", top)
+        code.vdup_32(padding := code.register("padding", "q0"), pattern)
+        with code.tail_predicated_loop("vector", count, 8):
+            code.vstrb_8(padding, post(band, 16))
         return code
+    size = min(unit_bytes, 4)
     top = code.place(code.new_label("unit"))
+    for offset in range(0, unit_bytes, size):
+        code.emit(f"str{_SUFFIXES[size]}", pattern, at(band, offset))
+    code.adds(band, unit_bytes)
     code.subs(count, unit_bytes)
-    code.emit(f"str{_SUFFIXES[unit_bytes]}", pattern, f"[{band}, {count}]")
     code.bne(top)
     return code

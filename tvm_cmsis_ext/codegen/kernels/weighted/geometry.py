@@ -84,6 +84,12 @@ class Geometry:
         """The bytes between the outputs of two pixels of a run."""
         return self.phases * self.filters * self.itemsize
 
+    @property
+    def may_read_padding_alone(self) -> bool:
+        """Some pixel may have no input column among those it reads."""
+        widest, is_dilated = max(self.window.padding[1::2]), self.window.extent[1] > self.window.kernel[1]
+        return widest >= (1 if is_dilated else self.window.kernel[1])
+
     def columns(self, pixels: int) -> int:
         """How many columns a run of `pixels` reads."""
         return (pixels - 1) * self.pixel_step + self.window.kernel[1]

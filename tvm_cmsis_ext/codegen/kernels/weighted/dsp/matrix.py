@@ -30,7 +30,7 @@ from tvm_cmsis_ext.targets.cpu import Isa
 
 _REACH = scalar_reach(Isa.DSP, 4)
 _LONG_UNROLL, _SHORT_UNROLL = 36, 8  # steps; a step of the full tile is 56 bytes of code
-_BUSY_MACS = 100_000  # below this, flash counts for more than the loop's overhead
+_MANY_WEIGHTS, _MANY_MACS = 8_000, 100_000  # below both, flash counts for more than the loop's overhead
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class DspMatrix(Tiles):
 
     @cached_property
     def shared(self) -> dict[tuple[int, str], int]:
-        """The constants, by half of the word and name, of a dense layer whose channels all have the same."""
+        """By half of the word and name, the constants of a dense layer whose channels share them."""
         if not self.requantization.is_uniform or self.has_pairs:
             return {}
         halves = enumerate(finish.parameters() for finish in self.finishes)
@@ -90,7 +90,7 @@ class DspMatrix(Tiles):
         return b"".join(self._pack_tiles(part, size) for part, size in self._tiles_of(channels, self.group))
 
     def _pack_tiles(self, channels: range, size: int) -> bytes:
-        """For each tile: the biases, a word for each step and pair of channels, and the finishes' constants."""
+        """For each tile: the biases, a word for each step and pair of channels, and the constants."""
 
         def in_pairs(values: np.ndarray) -> np.ndarray:  # [tile][pair][half]...
             return np.stack([grouped(tile, 2) for tile in grouped(values, size)])
@@ -116,12 +116,11 @@ class DspMatrix(Tiles):
             f"{self.band.filters} channels of each pixel, from patches of {2 * self.steps} 16-bit values."
         )
         code = begin_routine(self.name, Isa.DSP, self.arguments, summary)
-        macs = (
-            self.band.geometry.output_height
-            * self.band.geometry.output_width
-            * self.requantization.filters.size
+        weights, geometry = self.requantization.filters.size, self.band.geometry
+        is_large = (
+            weights > _MANY_WEIGHTS or weights * geometry.output_height * geometry.output_width > _MANY_MACS
         )
-        loops, most_steps = _Pixels(code, self), _LONG_UNROLL if macs > _BUSY_MACS else _SHORT_UNROLL
+        loops, most_steps = _Pixels(code, self), _LONG_UNROLL if is_large else _SHORT_UNROLL
         for pixels in pixel_loops(code, code.register("count", "r3"), run_lengths, self.has_pairs):
             loops.emit(pixels, most_steps)
             most_steps = min(most_steps, _LONG_UNROLL // 2)  # an odd pixel is the rarer case
@@ -129,7 +128,7 @@ class DspMatrix(Tiles):
 
 
 class _Pixels:
-    """Emits the loops over pixels and channels. The tile takes all 14 registers, so they live in the frame."""
+    """Emits the loop over channels. A tile takes all 14 registers, so the rest lives in the frame."""
 
     def __init__(self, code: Routine, tiles: DspMatrix) -> None:
         self.code, self.tiles, self.geometry = code, tiles, tiles.band.geometry

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import cycle
+from itertools import cycle, product
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class _Shape:
     filters: int
     pixel_bytes: int
     output_step: int
+    has_pairs: bool
     finish: VectorFinish
     shared: tuple[tuple[str, int], ...]  # parameters that all channels share, kept in core registers
 
@@ -69,7 +70,9 @@ class _Shape:
         return LANES * self.steps * self.weight_bytes + 16 * len(self.streamed)
 
     def weight_offset(self, sweep: int, step: int) -> int:
-        return 2 * self.weight_bytes * (2 * self.steps - 1 - step if sweep else step)
+        """Weights lie in the order that a pair reads them or, if there are no pairs, a single pixel."""
+        in_pair = 2 * self.steps - 1 - step if sweep else step
+        return 2 * self.weight_bytes * (in_pair if self.has_pairs else 2 * step + sweep)
 
 
 class HeliumMatrix(Tiles):
@@ -93,8 +96,9 @@ class HeliumMatrix(Tiles):
         shared = tuple((name, int(values[name][0])) for name in names if not np.ptp(values[name]))
         steps = -(-len(band.taps()) * band.itemsize // 16)
         return _Shape(
-            self.name, steps, band.filters, band.pixel_bytes, band.geometry.output_step, finish, shared
-        )
+            self.name, steps, band.filters, band.pixel_bytes, band.geometry.output_step,
+            self._has_pairs, finish, shared,
+        )  # fmt: skip
 
     def cycles(self, pixels: int, lines: int) -> float:
         shape = self._shape
@@ -107,25 +111,24 @@ class HeliumMatrix(Tiles):
         shape = self._shape
         weights = grouped(self._patch_weights(channels, shape.weight_bytes), LANES)
         vectors = weights.reshape(len(weights), LANES, shape.steps, -1).swapaxes(1, 2)
-        forwards, backwards = vectors[:, :, _SWEEPS[0]], vectors[:, ::-1, _SWEEPS[1]]
-        return side_by_side(
-            [forwards, backwards, packed_parameters(self.requantization, shape.streamed, channels)]
-        )
+        order = sorted(product(range(2), range(shape.steps)), key=lambda place: shape.weight_offset(*place))
+        parts = [vectors[:, step, _SWEEPS[sweep]] for sweep, step in order]
+        return side_by_side([*parts, packed_parameters(self.requantization, shape.streamed, channels)])
 
     def routine(self, run_lengths: frozenset[int]) -> Routine:
-        return _routine(self._shape, run_lengths, self._has_pairs)
+        return _routine(self._shape, run_lengths)
 
 
 @cache
-def _routine(shape: _Shape, run_lengths: frozenset[int], has_pairs: bool) -> Routine:
+def _routine(shape: _Shape, run_lengths: frozenset[int]) -> Routine:
     summary = f"{shape.filters} channels of each pixel, from patches of {16 * shape.steps} bytes."
     code = begin_routine(shape.name, Isa.HELIUM, Tiles.arguments, summary)
     with overlapped(code):
         if not shape.finish.saturates:  # which takes every register, and has zero point 0
             code.load_constant(code.register("zero_point", "r4"), shape.finish.zero_point)
         code.mov(count := code.register("count", "r9"), code.register("pixels", "r3"))
-        pair = _PairTile(code, shape) if has_pairs and max(run_lengths) > 1 else None
-        for pixels in pixel_loops(code, count, run_lengths, has_pairs, spills=shape.finish.saturates):
+        pair = _PairTile(code, shape) if shape.has_pairs and max(run_lengths) > 1 else None
+        for pixels in pixel_loops(code, count, run_lengths, shape.has_pairs, spills=shape.finish.saturates):
             (pair if pair and pixels == 2 else _SingleTile(code, shape)).emit()
     return code
 
@@ -193,6 +196,8 @@ class _Tile(ABC):
             code.dls(LR, LR)
         steps = {self.stream: shape.group_bytes} | dict.fromkeys(self.patches, 0)
         steps |= dict.fromkeys(self.outputs, LANES * self.finish.itemsize)
+        if len(self.results) == 1:  # where the last load of a group leaves it
+            self.stream.move_to(-16)
         top = code.place(code.new_label("group"))
         with advancing(steps, shape.groups):
             self._group(0, is_last=False)
@@ -213,6 +218,8 @@ class _Tile(ABC):
         code, shape, slots = self.code, self.shape, cycle(temporaries)
 
         def fetch(name: str) -> Register:
+            if name == "multiplier" and name in self.shared:
+                return self.shared[name]  # its instruction takes a core register too
             vector = next(slots)
             if name in self.shared:
                 code.vdup_32(vector, self.shared[name])
@@ -325,22 +332,25 @@ class _SingleTile(_Tile):
         super().__init__(code, shape, pixels=1, free=vectors[1 + shape.finish.fixes_ties :])
 
     def _prefetch(self, base: int) -> None:
-        pass
+        self.first_values = self._values(0, 0)
 
     def _group(self, base: int, is_last: bool) -> None:
         code, shape = self.code, self.shape
-        forwards = self.stream.copy(code.register("forwards", "r3"))
+        forwards = self.stream.copy(code.register("forwards", "r3")) if shape.has_pairs else self.stream
         self.started.clear()
 
         def step(index: int) -> None:
-            values = self._values(0, index)
+            values = self._values(0, index) if index else self.first_values
             for sweep, cursor in enumerate((forwards, self.stream)):
                 for half, lane in enumerate(_SWEEPS[sweep]):
                     offset = base + shape.weight_offset(sweep, index) + half * shape.weight_bytes
                     self._load_weights(self.weights, cursor, offset)
                     self._multiply(lane, values, self.weights)
 
-        moves = {forwards: 2 * shape.weight_bytes, self.stream: -2 * shape.weight_bytes, self.patches[0]: 16}
+        moves = {self.patches[0]: 16} | {
+            cursor: shape.weight_offset(sweep, 1) - shape.weight_offset(sweep, 0)
+            for sweep, cursor in enumerate((forwards, self.stream))
+        }
         for steps in unroll(self.first_held, _MOST_UNROLLED_STEPS, partial(self._loop, moves)):
             for index in steps:
                 step(index)
@@ -351,3 +361,5 @@ class _SingleTile(_Tile):
         for lanes in _SWEEPS:
             self._gather(self.results[0], lanes, [(self.highs or self.sums)[lane] for lane in lanes])
         self._requantize(base, self.spares, self.weights)
+        if not is_last:
+            self._prefetch(base + shape.group_bytes)

@@ -65,7 +65,7 @@ class QuadBand(Band):
 
     def cycles(self, pixels: int) -> float:
         loads = self.height + self.is_stacked * (self.layers - 1)
-        return 45 + self.geometry.columns(pixels) * self.vectors * 2 * (loads + self.layers * self.word_rows)
+        return 25 + self.geometry.columns(pixels) * self.vectors * 2 * (loads + self.layers * self.word_rows)
 
     def staging(self, zero_point: int) -> Staging:
         geometry, window = self.geometry, self.geometry.window
@@ -80,7 +80,7 @@ class QuadBand(Band):
         return Staging({rows: self._interleave(rows, zero_point) for rows in ordered})
 
     def _interleave(self, inside: range, zero_point: int) -> Routine:
-        summary = f"For each column, interleave rows {inside.start} to {inside.stop - 1} of the band, and pad the rest."
+        summary = f"For each column, interleave rows {inside[0]} to {inside[-1]} and pad the rest."
         code = Routine("interleave", Isa.HELIUM, COPY_PARAMETERS, summary)
         band, first_row, columns, zero = code.registers(
             band="r0", source0="r1", columns="r2", zero_point="r3"
