@@ -65,6 +65,13 @@ def test_float_constants_survive_exactly():
     assert_outputs(mod, [ones], [values, ones * scalar, -ones * slope])
 
 
+def test_a_clip_after_a_window_of_one_cell_sees_its_result():
+    x = m.image(dtype="float32")
+    mod = m.module(relay.clip(m.max_pool(x, pool_size=1, strides=1), 0, 1))
+    (values,) = m.inputs_for(mod)
+    assert_outputs(mod, [values], [values.clip(0, 1)])
+
+
 def test_fallback_operators_build_without_warnings_and_match_tvm():
     x = m.image((1, 7, 6, 4), "float32", name="output")  # a name that the C function uses too
     weights, ones = m.const(m.codes((3, 3, 4, 5)) / 100), m.const(np.arange(1, 6))

@@ -15,7 +15,7 @@ RESIZE_MODES = {
 }
 
 
-def resize_options(attrs: Any, method: str) -> dict[str, bool]:
+def resize_options(attrs: Any, method: str) -> dict[str, Any]:
     """The options of a `Resize` layer, from the attributes of a resize2d that must use `method`."""
     Requirement.DATA_LAYOUT.check(attrs.layout == "NHWC", attrs.layout)
     coordinates = str(attrs.coordinate_transformation_mode)

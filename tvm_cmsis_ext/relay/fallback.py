@@ -96,7 +96,7 @@ class Unmatched:
 def _basic_operators(function: relay.Function) -> relay.Function:
     """Spells out the operators that have no loops of their own, such as qnn.conv2d and batch_norm."""
     convolutions = (node for node in sorted_nodes(function.body)[0] if operator_of(node) in _CONVOLUTIONS)
-    usual_layouts = {call.op.name: [call.attrs.data_layout, "default"] for call in convolutions}
+    usual_layouts = {call.op.name: _usual_layouts(call.attrs) for call in convolutions}
     steps = [
         *([relay.transform.ConvertLayout(usual_layouts)] if usual_layouts else []),
         relay.qnn.transform.CanonicalizeOps(),
@@ -108,6 +108,12 @@ def _basic_operators(function: relay.Function) -> relay.Function:
         for step in steps:
             mod = step(relay.transform.InferType()(mod))
     return mod["main"]
+
+
+def _usual_layouts(attrs: Any) -> list[str]:
+    """The default would take a convolution of one channel for a depthwise one."""
+    is_plain = attrs.data_layout == "NHWC" and int(attrs.groups) == 1
+    return [attrs.data_layout, "HWIO" if is_plain else "default"]
 
 
 def _with_constants_as_parameters(
@@ -162,16 +168,22 @@ def _c_source(function: tir.PrimFunc) -> str:
     body = tir.stmt_functor.substitute(
         function.body, {b.data: p for b, p in zip(buffers, pointers, strict=True)}
     )
-    body = tir.stmt_functor.ir_transform(body, None, _in_exact_c, ["FloatImm", "tir.Call"])
+    body = tir.stmt_functor.ir_transform(
+        body, None, _in_exact_c, ["FloatImm", "tir.Call", "tir.Min", "tir.Max"]
+    )
     mod = tvm.IRModule({fallback.FUNCTION: tir.PrimFunc(pointers, body, attrs=function.attrs)})
     return tvm.get_global_func("target.build.c")(mod, target).get_source()
 
 
-def _in_exact_c(expr: tir.FloatImm | tir.Call) -> tir.PrimExpr:
-    """Mends what TVM's C back end would round, or does not know."""
+def _in_exact_c(expr: tir.PrimExpr) -> tir.PrimExpr:
+    """Mends what TVM's C back end would round, does not know, or gets wrong."""
     if isinstance(expr, tir.FloatImm) and expr.dtype == "float32":
         return tir.call_pure_extern("float32", fallback.float_marker(expr.value))
     if isinstance(expr, tir.Call) and expr.op.name in _UNKNOWN_TO_TVM:
         name = expr.op.name.removeprefix("tir.") + ("f" if expr.dtype == "float32" else "")
         return tir.call_pure_extern(expr.dtype, name, *expr.args)
+    if isinstance(expr, tir.Min | tir.Max):  # it would reuse an operand that it loaded before a store to it
+        left, right = tir.Var("left", expr.dtype), tir.Var("right", expr.dtype)
+        choice = tir.Select(left < right if isinstance(expr, tir.Min) else left > right, left, right)
+        return tir.Let(left, expr.a, tir.Let(right, expr.b, choice))
     return expr

@@ -84,7 +84,7 @@ def strided_slice(node: Node) -> relay.Expr:
     """TVM drops an element under a negative stride, and ignores the offset option."""
     index = reading.slice_index(node)
     sliced = relay.strided_slice(node.input(), *reading.slice_bounds(node.shape(), index))
-    return relay.reshape(sliced, node.outline()[tuple(index)].shape)  # type: ignore[index]
+    return relay.reshape(sliced, node.outline()[tuple(index)].shape)  # type: ignore[arg-type]
 
 
 def gather(node: Node) -> relay.Expr:
