@@ -68,7 +68,7 @@ FAULTS = {
     "does not match input channels": replacing("graph.nnef", "[1, 2, 5, 4]", "[1, 3, 5, 4]"),
     "border cannot be 'wrap'": replacing("graph.nnef", "'ignore'", "'wrap'"),
     "values in tensor 'x'": replacing("graph.nnef", "[1, 2, 5, 4]", "[1, 2, 50000, 40000]"),
-    "lists 'z', which is not in the graph": replacing("graph.quant", '"r"', '"z"'),
+    r"line 3 has the character '\\xa0'": replacing("graph.quant", '"b": ', '"b":\xa0'),
     "scale must be finite and positive": lambda folder: (folder / "graph.quant").write_text(entry("x", 0.0)),
     "crashes or hangs": lambda folder: (folder / "graph.quant").write_text(entry("x", [])),
     "do not fit shape": lambda folder: (folder / "graph.quant").write_text(entry("x", [1.0] * 7)),

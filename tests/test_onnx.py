@@ -135,6 +135,13 @@ def test_integer_inputs_and_outputs_keep_their_order_type_and_layout(tmp_path):
     assert_layers_match(reference, path, [net.random.integers(0, 256, (1, 2, 3, 4), np.uint8)])
 
 
+def test_equal_parts_of_a_split_are_told_apart(tmp_path):
+    net = Net()
+    parts = net.Split(net.conv(net.input(1, 2, 3, 3), 2, 4, 1, 1), axis=1, outputs=2)
+    path = net.save(tmp_path / "model.onnx", *(net.conv(x, 2, 2, 1, 1) for x in parts), form=QOPERATOR)
+    assert assert_layers_match(reference, path, net.sample())["Conv2D"] == 3
+
+
 def test_where_between_quantized_tensors(tmp_path):
     net = Net()
     first, second = (net.input(2, 3, dtype="uint8") for _ in range(2))
@@ -151,6 +158,16 @@ def test_external_data_and_unsorted_nodes_give_the_same_model(tmp_path):
     onnx.save(model, tmp_path / "split.onnx", save_as_external_data=True, size_threshold=0)
     ours, split = (api.run(each, "host", inputs).outputs[0] for each in (path, tmp_path / "split.onnx"))
     np.testing.assert_array_equal(ours, split)
+
+
+def test_sizes_are_worked_out_even_where_they_were_quantized(tmp_path):
+    """PyTorch's `interpolate` computes them in float, and onnxruntime quantizes that multiplication."""
+    net = Net()
+    x = net.conv(net.input("batch", 2, 4, 4), 2, 2, 1, 1)
+    sizes = net.Cast(net.Round(net.Mul(net.Cast(net.Shape(x), to=1), [1.0, 1, 2, 2])), to=7)
+    y = net.conv(net.Resize(x, "", "", sizes), 2, 2, 1, 1)
+    path = net.save(tmp_path / "model.onnx", y, form="qdq-uint8")
+    assert assert_layers_match(reference, path, net.sample())["ResizeNearest"] == 1
 
 
 def test_dynamic_lengths_come_from_input_shapes(tmp_path):

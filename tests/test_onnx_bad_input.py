@@ -51,6 +51,7 @@ def test_one_message_lists_every_refused_operator(tmp_path):
         net.Mystery(x, domain="example"),
         net.MatMulInteger(x, x),
         net.NonZero(x),
+        net.Resize(x, "", [1.0, 2.0], mode="cubic"),
     ]
     with pytest.raises(ModelError) as refusal:
         api.inspect(net.save(tmp_path / "model.onnx", *outputs))
@@ -60,6 +61,7 @@ def test_one_message_lists_every_refused_operator(tmp_path):
         "MatMulInteger: dynamic",
         "quantize_static",
         "NonZero",
+        "Resize: only nearest",
     ):
         assert words in str(refusal.value)
 

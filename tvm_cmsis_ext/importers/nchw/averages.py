@@ -23,7 +23,7 @@ def lower(call: Call, target: Quantization) -> Quantized | None:
     if source is None:
         return None
     if name == "nn.softmax":
-        return _softmax(source, *axes_of(call), target)
+        return _softmax(source, axes_of(call)[0], target)
     if name == "sum":
         count = math.prod(shape_of(source.codes)[axis] for axis in axes_of(call))
         scaled = Quantized(

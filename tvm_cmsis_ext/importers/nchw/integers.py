@@ -49,10 +49,6 @@ class _Integers:
     def _converted(self, call: Call) -> Expr | None:
         """A quantize or dequantize by way of int8."""
         operand, is_quantize = call.args[0], operator_of(call) == "quantize"
-        if is_quantize and (known := Constant.of(operand)):
-            return constant(
-                folding.evaluate(Call(call.op, [constant(known.array), *call.args[1:]], call.attrs))
-            )
         dtype, quantization = dtype_of(call if is_quantize else operand), quantization_of(call)
         if dtype not in BYTE_TYPES or quantization is None or is_constant(operand):
             return None

@@ -10,7 +10,7 @@ from tvm.relax import Expr
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
-from tvm_cmsis_ext.importers.nchw.builder import operands, outputs_of
+from tvm_cmsis_ext.importers.nchw.builder import Builder, emit, operands, outputs_of
 from tvm_cmsis_ext.importers.nchw.integers import to_integers
 from tvm_cmsis_ext.importers.nchw.operands import quantization_of
 from tvm_cmsis_ext.importers.nchw.transposes import cancel_transposes
@@ -59,14 +59,16 @@ def converting(kind: str, label: str) -> Iterator[None]:
         raise ModelError(f"cannot import {kind} {label!r}: {cause[:300]}") from error
 
 
-def checked(result: Expr, label: str) -> Expr:
-    """An operator's result, if a program can hold it."""
-    if not has_fixed_shape(result):
-        raise ModelError("its shape depends on the input's values, but every shape must be fixed")
-    limits.check_shape(label, shape_of(result))
-    if 0 in shape_of(result):
-        raise ModelError(f"its result is empty, with shape {shape_of(result)}")
-    return result
+def checked(converted: Expr | list[Expr]) -> list[Expr]:
+    """Emits an operator's results, if a program can hold them."""
+    results = [emit(result) for result in (converted if isinstance(converted, list) else [converted])]
+    for result in results:
+        if not has_fixed_shape(result):
+            raise ModelError("its shape depends on the input's values, but every shape must be fixed")
+        limits.check_shape(Builder.current().label, shape_of(result))
+        if 0 in shape_of(result):
+            raise ModelError(f"its result is empty, with shape {shape_of(result)}")
+    return results
 
 
 def check_scales(scales: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from tvm.relax import Call, Expr
@@ -25,18 +26,20 @@ class Constant:
             moves.append(call)
             expr = call.args[0]
         known = cls._unmoved(expr)
+        if known is None:
+            return None
         for move in reversed(moves):
-            known = known and known.moved(
-                lambda values, move=move: folding.MOVES[operator_of(move)](move, values)
-            )  # type: ignore[misc]
+            known = known.moved(partial(folding.MOVES[operator_of(move)], move))
         return known
 
     @classmethod
     def _unmoved(cls, expr: Expr) -> "Constant | None":
+        if (values := array_of(expr)) is not None:
+            return cls(values)
         call = producer(expr, "dequantize")
         if call is None or not all(map(is_constant, call.args)):
-            return cls(array_of(expr)) if is_constant(expr) else None
-        codes, *parameters = (array_of(arg).astype(np.float64) for arg in call.args)
+            return None
+        codes, *parameters = (np.asarray(array_of(arg), np.float64) for arg in call.args)
         scales, points = (folding.along(values, call.attrs.axis, codes.ndim) for values in parameters)
         return cls((codes - points) * scales, np.broadcast_to(scales, codes.shape))
 
@@ -63,7 +66,7 @@ class Quantized:
         if call is None or is_constant(call.args[0]) or dtype_of(call.args[0]) != "int8":
             return None
         quantization = quantization_of(call)
-        return quantization and cls(call.args[0], quantization)
+        return cls(call.args[0], quantization) if quantization else None
 
     @classmethod
     def or_constant(cls, real: Expr) -> "Quantized | None":
@@ -90,8 +93,9 @@ class Quantized:
 def quantization_of(call: Call) -> Quantization | None:
     """That of a quantize or dequantize, if it is per tensor."""
     scale, point = map(array_of, call.args[1:])
-    is_known = scale is not None and point is not None and scale.size == point.size == 1
-    return Quantization(scale.item(), point.item()) if is_known else None
+    if scale is None or point is None or scale.size > 1 or point.size > 1:
+        return None
+    return Quantization(scale.item(), point.item())
 
 
 def fitting_zero_point(steps: np.ndarray) -> int | None:

@@ -10,12 +10,14 @@ from tvm import te, tirx
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.limits import check_shape
 from tvm_cmsis_ext.importers.nchw.builder import Builder, emit, floats, reshape
 from tvm_cmsis_ext.importers.nchw.operands import Constant
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
 
 Pair = tuple[int, int]
+MOST_CELLS = 256  # of a local response normalization, which is unrolled
 MOST_SLICES = 16  # beyond this, one gather beats slices and a concatenation
 
 
@@ -134,6 +136,7 @@ def pad(data: Expr, widths: Sequence[Pair], mode: str = "constant", value: float
     if len(widths) != len(shape_of(data)):
         raise ModelError(f"padding {list(widths)} does not fit shape {shape_of(data)}")
     added = np.maximum(widths, 0)
+    check_shape(Builder.current().label, (added.sum(axis=1) + shape_of(data)).tolist())
     for axis, (before, after) in enumerate(widths):
         kept = np.arange(max(-before, 0), shape_of(data)[axis] - max(-after, 0))
         data = gather(data, kept if mode == "constant" else np.pad(kept, added[axis], mode), axis)  # type: ignore[call-overload]
@@ -217,6 +220,8 @@ def local_response_normalization(
     data: Expr, sizes: Sequence[int], alpha: float, beta: float, bias: float
 ) -> Expr:
     """data / (bias + alpha * mean of the squares in a box of `sizes`) ** beta, with no tensor between."""
+    if min(sizes) < 1 or math.prod(sizes) > MOST_CELLS:
+        raise ModelError(f"its window must hold 1 to {MOST_CELLS} cells, but is {list(sizes)}")
     shape, before = shape_of(data), (np.array(sizes) - 1) // 2
     factor, exponent, floor = (
         tirx.const(value, "float32") for value in (alpha / math.prod(sizes), beta, bias)

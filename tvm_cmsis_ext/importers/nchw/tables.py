@@ -25,7 +25,6 @@ _NAMED_AS_IN_NUMPY = (
 
 # The elementwise operators, as functions of a call and its operands' values.
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
-    **{name: lambda call, *x: getattr(np, operator_of(call))(*x) for name in _NAMED_AS_IN_NUMPY.split()},
     "astype": lambda call, x: x,
     "clip": lambda call, x: np.minimum(np.maximum(x, clip_bounds(call)[0]), clip_bounds(call)[1]),
     "divide": lambda call, x, y: x / y,
@@ -38,6 +37,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "nn.relu": lambda call, x: np.maximum(x, 0),
     "nn.softplus": lambda call, x: np.logaddexp(0, x * float(call.attrs.beta)) / float(call.attrs.beta),
 }
+FUNCTIONS |= dict.fromkeys(_NAMED_AS_IN_NUMPY.split(), lambda call, *x: getattr(np, operator_of(call))(*x))
 
 
 def all_codes(dtype: str) -> np.ndarray:
@@ -59,7 +59,7 @@ class Table:
         if (lookup := producer(expr, "take")) is not None:
             source = behind(behind(lookup.args[1], "subtract"), "astype")
             if source is not None and dtype_of(source) in BYTE_TYPES:  # the model's own casts are tables
-                return cls(source, array_of(lookup.args[0]))
+                return cls(source, np.asarray(array_of(lookup.args[0])))
         is_bytes = dtype_of(expr) in BYTE_TYPES and not is_constant(expr)
         return cls(expr, all_codes(dtype_of(expr))) if is_bytes else None
 
@@ -68,8 +68,8 @@ class Table:
         clamp = producer(self.source, "clip")
         if clamp is None:
             return self
-        codes = all_codes(dtype_of(clamp)).astype(int)
-        return Table(clamp.args[0], self.values[codes.clip(*map(int, clip_bounds(clamp))) - codes[0]])
+        codes, (low, high) = all_codes(dtype_of(clamp)).astype(int), map(int, clip_bounds(clamp))
+        return Table(clamp.args[0], self.values[codes.clip(low, high) - codes[0]])
 
     def emit(self) -> Expr:
         """The cheapest way to compute it: nothing, a clamp, or a lookup."""
@@ -86,11 +86,15 @@ def recoded(codes: Expr, dtype: str) -> Expr:
     """8-bit codes as int8 or uint8, which differ by 128."""
     if dtype_of(codes) == dtype:
         return codes
-    if is_constant(codes):
-        return constant((array_of(codes).view(np.uint8) ^ 0x80).view(dtype))
+    if (values := array_of(codes)) is not None:
+        return constant(_twins(values, dtype))
     table = Table.of(codes)
     assert table
-    return Table(table.source, (table.values.view(np.uint8) ^ 0x80).view(dtype)).emit()
+    return Table(table.source, _twins(table.values, dtype)).emit()
+
+
+def _twins(codes: np.ndarray, dtype: str) -> np.ndarray:
+    return (codes.view(np.uint8) ^ 0x80).view(dtype)
 
 
 def _sources(known: list[Constant | Table | None]) -> set[Expr]:

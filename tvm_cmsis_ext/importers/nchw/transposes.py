@@ -27,7 +27,7 @@ from tvm_cmsis_ext.importers.nchw.builder import (
 )
 from tvm_cmsis_ext.importers.nchw.operands import quantization_of
 from tvm_cmsis_ext.importers.nchw.tables import FUNCTIONS
-from tvm_cmsis_ext.relax.expressions import array_of, constant, is_constant, operator_of, shape_of, slices_of
+from tvm_cmsis_ext.relax.expressions import array_of, constant, operator_of, shape_of, slices_of
 
 _RESHAPES = ("reshape", "flatten", "squeeze", "expand_dims")
 _REDUCTIONS = {"mean": op.mean, "sum": op.sum, "max": op.max, "min": op.min}
@@ -87,8 +87,7 @@ def _transposed(data: Expr, axes: Sequence[int]) -> Expr:
     shape = (1,) * (len(axes) - len(shape_of(data))) + shape_of(data)
     if (call := _dequantize(data)) is not None:
         return reapply(call, [_transposed(call.args[0], axes)])
-    if is_constant(data):
-        values = array_of(data)
+    if (values := array_of(data)) is not None:
         return constant(values.reshape(shape).transpose(axes)) if values.ndim else data
     data = _reshaped(data, shape)
     if view := _Transposed.of(data):

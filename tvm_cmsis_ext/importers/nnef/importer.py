@@ -13,7 +13,7 @@ from tvm_cmsis_ext.importers.nchw.builder import Builder, build, emit, floats
 from tvm_cmsis_ext.importers.nchw.module import checked, converting
 from tvm_cmsis_ext.importers.nchw.operands import Constant
 from tvm_cmsis_ext.importers.nnef import plain, windows
-from tvm_cmsis_ext.importers.nnef.model import PLAIN_TYPES, Model, results_of
+from tvm_cmsis_ext.importers.nnef.model import PLAIN_TYPES, Model, results_of, spread
 from tvm_cmsis_ext.importers.nnef.node import Node
 from tvm_cmsis_ext.importers.nnef.quantization import OPERATIONS, Encoding
 from tvm_cmsis_ext.layers import Interval
@@ -39,16 +39,17 @@ def convert(model: Model) -> tvm.IRModule:
     def body(builder: Builder) -> list[Expr]:
         for operation in model.operations:
             names = results_of(operation)
-            builder.label = names[0]
-            with converting(operation.name, names[0]):
-                values = [
-                    x
-                    for value in operation.inputs.values()
-                    for x in (value if isinstance(value, list) else [value])
-                ]
+            builder.label = ", ".join(names)
+            with converting(operation.name, builder.label):
                 shapes = [tuple(model.tensors[name].shape) for name in names]
                 dtype = PLAIN_TYPES[model.tensors[names[0]].dtype]
-                node = Node(operation.name, list(map(operand, values)), operation.attribs, shapes, dtype)
+                node = Node(
+                    operation.name,
+                    list(map(operand, spread(operation.inputs))),
+                    operation.attribs,
+                    shapes,
+                    dtype,
+                )
                 for name, result in zip(names, _results(node), strict=True):
                     builder.label, encoding = name, model.encodings.get(name)
                     stored[name] = _encoded(result, encoding) if encoding else result
@@ -58,10 +59,7 @@ def convert(model: Model) -> tvm.IRModule:
 
 
 def _results(node: Node) -> list[Expr]:
-    converted = OPERATORS.get(node.operation, _rounded)(node)
-    results = [
-        checked(emit(x), node.operation) for x in (converted if isinstance(converted, list) else [converted])
-    ]
+    results = checked(OPERATORS.get(node.operation, _rounded)(node))
     if (shapes := list(map(shape_of, results))) != node.output_shapes:
         raise ModelError(
             f"its operands and attributes give shape {shapes[0]}, but NNEF says {node.output_shape}"

@@ -61,9 +61,13 @@ def read(path: Path, kept: Collection[str], shapes: input_shapes.InputShapes = N
     )
 
 
+def spread(arguments: Mapping[str, Any]) -> list[Any]:
+    """An operation's inputs or outputs in order, with each list of tensors spread out."""
+    return [item for value in arguments.values() for item in (value if isinstance(value, list) else [value])]
+
+
 def results_of(operation: nnef.Operation) -> list[str]:
-    results = operation.outputs.values()
-    return [str(name) for result in results for name in (result if isinstance(result, list) else [result])]
+    return list(map(str, spread(operation.outputs)))
 
 
 def _advice(operation: str) -> str:

@@ -21,9 +21,7 @@ _TRIAL = "import json, sys, nnef; nnef.parse_string(**json.load(sys.stdin))"
 
 def parse(files: Files, kept: Collection[str]) -> nnef.Graph:
     """Operations that are not `kept` are replaced by their definitions, if they have any."""
-    text, quantization = (
-        (files(name) or b"").decode("utf-8-sig", "replace") for name in (GRAPH, QUANTIZATION)
-    )
+    text, quantization = _text(files, GRAPH), _text(files, QUANTIZATION)
     defined = {*nnef.StandardOperations, *re.findall(r"\bfragment\s+(\w+)", text)}
     arguments = {"graph_str": text, "quant_str": quantization or None, "lowered": sorted(defined - set(kept))}
     if not _parser_survives(json.dumps(arguments)):
@@ -32,15 +30,21 @@ def parse(files: Files, kept: Collection[str]) -> nnef.Graph:
             f"or a fragment in {GRAPH} that calls itself without end"
         )
     try:
-        graph = nnef.parse_string(**arguments)
+        return nnef.parse_string(**arguments)
     except (nnef.Error, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         name = QUANTIZATION if " in 'quantization'" in cause else GRAPH
         raise ModelError(f"{name} is malformed: {re.sub(_STREAM_NAME, '', cause, count=1)[:300]}") from error
-    for name in re.findall(r'^\s*"(\w+)"', quantization, re.MULTILINE):
-        if name not in graph.tensors:
-            raise ModelError(f"{QUANTIZATION} lists {name!r}, which is not in the graph")
-    return graph
+
+
+def _text(files: Files, name: str) -> str:
+    """The parser garbles its message for a character that NNEF allows only in comments and strings."""
+    text = (files(name) or b"").decode("utf-8-sig", "replace")
+    for token in re.finditer(r"""#.*|'.*?'|".*?"|([^\t-\r -~])""", text):
+        if token[1]:
+            line = text.count("\n", 0, token.start()) + 1
+            raise ModelError(f"{name} is malformed: line {line} has the character {token[1]!a}")
+    return text
 
 
 @lru_cache(maxsize=1)

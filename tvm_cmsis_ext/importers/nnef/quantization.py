@@ -48,7 +48,8 @@ class Encoding:
             check_scales(scales)
             points = codes.low - low / scales
             points = np.where(np.abs(points - np.rint(points)) < 1e-3, np.rint(points), points)
-        return cls(*np.broadcast_arrays(scales, points), codes, dtype)
+        scales, points = np.broadcast_arrays(scales, points)
+        return cls(scales, points, codes, dtype)
 
     @property
     def varying_axes(self) -> list[int]:

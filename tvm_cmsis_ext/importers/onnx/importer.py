@@ -1,23 +1,20 @@
 """TVM's ONNX importer with fixed shapes, labelled tensors, and our converters in front of its own."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 import onnx
 import tvm
-from onnx import helper, numpy_helper, shape_inference
+from onnx import helper, numpy_helper
 from tvm import relax
 from tvm.relax import Expr
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers import input_shapes, limits
-from tvm_cmsis_ext.importers.nchw.builder import Builder, build, emit, integers
+from tvm_cmsis_ext.importers import input_shapes
+from tvm_cmsis_ext.importers.nchw.builder import Builder, build, emit
 from tvm_cmsis_ext.importers.nchw.module import checked, converting
 from tvm_cmsis_ext.importers.onnx import plain, quantized, support, windows
+from tvm_cmsis_ext.importers.onnx.folding import as_constant, folded
+from tvm_cmsis_ext.importers.onnx.model import attributes_of, label_of
 from tvm_cmsis_ext.importers.onnx.node import Node
-from tvm_cmsis_ext.relax.expressions import array_of, constant, is_constant, shape_of
 
 CONVERTERS = plain.CONVERTERS | windows.CONVERTERS | quantized.CONVERTERS
 
@@ -47,26 +44,20 @@ class Importer(onnx_frontend.ONNXGraphImporter):
     def _parse_graph_initializers(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
             with converting("initializer", tensor.name):
-                self._nodes[tensor.name] = _constant(numpy_helper.to_array(tensor))
+                self._nodes[tensor.name] = as_constant(numpy_helper.to_array(tensor))
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
         for proto in support.needed_nodes(graph, self._nodes):
-            label = next(iter(proto.output), "")
-            with converting(proto.op_type, label):
-                self.bb.label = label
+            self.bb.label, attributes = label_of(proto), attributes_of(proto)
+            with converting(proto.op_type, self.bb.label):
                 operands = [self._nodes[name] if name else None for name in proto.input]
-                results = self._folded(proto, operands) or self._convert(self._node(proto, operands))
-            self._nodes.update(zip(proto.output, results, strict=False))
-
-    def _node(self, proto: onnx.NodeProto, operands: Sequence[Expr | None]) -> Node:
-        return Node(proto.op_type, operands, _attributes(proto), self.opset, len(proto.output), self._convert)
+                node = Node(proto.op_type, operands, attributes, self.opset, len(proto.output), self._convert)
+                self._nodes.update(zip(proto.output, self._convert(node), strict=False))
 
     def _convert(self, node: Node) -> list[Expr]:
-        results = CONVERTERS.get(node.operator, self._convert_in_tvm)(node)
-        return [
-            checked(emit(part), self.bb.label)
-            for part in (results if isinstance(results, list) else [results])
-        ]
+        if node.operator not in quantized.CONVERTERS and (constants := folded(node)):
+            return constants
+        return checked(CONVERTERS.get(node.operator, self._convert_in_tvm)(node))
 
     def _convert_in_tvm(self, node: Node) -> Expr | list[Expr]:
         attributes = {
@@ -83,26 +74,6 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             return [relax.TupleGetItem(whole, index) for index in range(node.output_count)]
         return result
 
-    def _folded(self, proto: onnx.NodeProto, operands: Sequence[Expr | None]) -> list[Expr] | None:
-        """The results, if constants and shapes decide them. Quantized constants stay as they are."""
-        settings = _attributes(proto)
-        if proto.op_type == "Shape":
-            lengths = shape_of(operands[0])[settings.get("start") : settings.get("end")]
-            return [constant(np.array(lengths, np.int64))]
-        if proto.op_type == "Constant" and "value" in settings:
-            return [_constant(numpy_helper.to_array(settings["value"]))]
-        given = {name: operand for name, operand in zip(proto.input, operands, strict=True) if name}
-        if proto.op_type in quantized.CONVERTERS or not all(map(is_constant, given.values())):
-            return None
-        arrays = {name: array_of(operand) for name, operand in given.items()}
-        return [_constant(np.asarray(values)) for values in _evaluate(proto, arrays, self.opset)]
-
-
-def _attributes(proto: onnx.NodeProto) -> dict[str, Any]:
-    """TVM's converters want tuples, not lists."""
-    values = {entry.name: helper.get_attribute_value(entry) for entry in proto.attribute}
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
-
 
 def _declared_shape(entry: onnx.ValueInfoProto) -> list[int | None]:
     if not entry.type.tensor_type.HasField("shape"):
@@ -110,21 +81,3 @@ def _declared_shape(entry: onnx.ValueInfoProto) -> list[int | None]:
             f"input {entry.name!r} is not a tensor of known rank: export the model with its shape"
         )
     return [axis.dim_value if axis.dim_value > 0 else None for axis in entry.type.tensor_type.shape.dim]
-
-
-def _constant(values: np.ndarray) -> Expr:
-    """Codes of 4 bits get a byte each."""
-    return constant(values.astype({"int4": "int8", "uint4": "uint8"}.get(values.dtype.name, values.dtype)))
-
-
-def _evaluate(proto: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and most models never need it
-
-    tensors = {name: numpy_helper.from_array(values) for name, values in arrays.items()}
-    types = {
-        name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims) for name, tensor in tensors.items()
-    }
-    schema = onnx.defs.get_schema(proto.op_type, opset, proto.domain)
-    for name, result in shape_inference.infer_node_outputs(schema, proto, types, tensors).items():
-        limits.check_shape(name, integers(axis.dim_value for axis in result.tensor_type.shape.dim))
-    return ReferenceEvaluator(proto, opsets={"": opset}).run(None, arrays)

@@ -1,16 +1,19 @@
 """Reads an ONNX file, and checks what can be checked without converting it."""
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, inliner
+from onnx import external_data_helper, helper, inliner
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
+from tvm_cmsis_ext.importers.nchw.module import converting
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 OLDEST_OPSET = 7  # before it, operators did not broadcast as numpy does
+_NOT_COUNTED = ("Constant", "QuantizeLinear", "DequantizeLinear")  # other formats hold these in tensors
 
 
 def read(path: Path) -> onnx.ModelProto:
@@ -37,11 +40,19 @@ def read(path: Path) -> onnx.ModelProto:
     return model
 
 
-_NOT_COUNTED = ("Constant", "QuantizeLinear", "DequantizeLinear")  # other formats hold these in tensors
-
-
 def opset_of(model: onnx.ModelProto) -> int:
     return next((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    """Lists become tuples, which TVM's converters want."""
+    with converting(node.op_type, label_of(node)):
+        values = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    return ", ".join(map(str, filter(None, node.output)))
 
 
 def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:

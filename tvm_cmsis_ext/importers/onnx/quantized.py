@@ -10,6 +10,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw.builder import emit, floats, inverse, transpose
 from tvm_cmsis_ext.importers.nchw.module import check_scales
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.relax import folding
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
 
 _CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}  # by TensorProto.DataType
@@ -43,7 +44,8 @@ def _codes(node: Node, real: Expr, position: int, default_type: str, axis: int =
     dtype = default_type if point is None else dtype_of(point)
     if dtype not in _CODE_TYPES.values():
         raise ModelError(f"{dtype} codes are not supported: quantize to int8 or uint8")
-    return emit(op.quantize(real, *_parameters(node, real, position, axis), out_dtype=dtype))
+    codes = op.quantize(real, *_parameters(node, real, position, axis), out_dtype=dtype)
+    return emit(codes) if (values := folding.evaluate(codes)) is None else constant(values)
 
 
 def _quantize(node: Node) -> Expr:
@@ -55,7 +57,10 @@ def _bias(node: Node, position: int, weight_scale: int, factor: float = 1.0) -> 
     """An int32 bias is in units of the input's scale times the weights'."""
     if (codes := node.array(position)) is None:
         return None
-    return floats(codes * (np.ravel(node.array(1)) * np.ravel(node.array(weight_scale))) * factor)
+    input_scale, weight_scales = (
+        np.array(node.setting(place, "scale"), np.float32) for place in (1, weight_scale)
+    )
+    return floats(codes * (input_scale * weight_scales) * factor)
 
 
 def _in_file_layout(node: Node, operator: str, *others: Expr | None) -> Expr:

@@ -41,7 +41,7 @@ def _evaluate(
         zip((entry.name for entry in graph.input if entry.name not in constants), inputs, strict=True)
     )
     for label, values in replaced.items():
-        feeds[_stand_in(label)] = values
+        feeds[_stand_in(label)] = np.asarray(values)
         code = helper.np_dtype_to_tensor_dtype(values.dtype)
         graph.input.append(helper.make_tensor_value_info(_stand_in(label), code, values.shape))
     for node in graph.node:

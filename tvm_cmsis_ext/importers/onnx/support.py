@@ -1,12 +1,13 @@
 """Which of a graph's operators are needed, and which cannot be compiled."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 import onnx
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS
+from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS, attributes_of
 from tvm_cmsis_ext.importers.refusal import refuse
 
 _ADVICE = {
@@ -15,6 +16,7 @@ _ADVICE = {
     "DynamicQuantizeLinear DynamicQuantizeMatMul ConvInteger MatMulInteger MatMulNBits": (
         "dynamic and weight-only quantization are not supported; use onnxruntime's quantize_static"
     ),
+    "TopK": "sorting is not supported; use ArgMax, or cut the model before it and sort in your own code",
     "NonMaxSuppression NonZero Unique Compress": (
         "the result's shape depends on the data; cut the model before it, and do the rest in your own code"
     ),
@@ -40,12 +42,23 @@ def _advice(node: onnx.NodeProto, known: Collection[str]) -> str | None:
             if fused
             else "docs/formats.md lists the operators that can take its place"
         )
-    switched_on = {attribute.name for attribute in node.attribute if attribute.i}
-    if "block_size" in switched_on and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+    settings = attributes_of(node)
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and settings.get("block_size"):
         return "blocked quantization is not supported; quantize per tensor or per channel"
-    if "training_mode" in switched_on:
-        return "it is in training mode; export the model for inference"
-    return None
+    if node.op_type in ("Resize", "Upsample") and not _is_plain_resize(settings):
+        return (
+            "only nearest and linear resizing to given sizes is supported, without antialiasing or cropping"
+        )
+    return "it is in training mode; export the model for inference" if settings.get("training_mode") else None
+
+
+def _is_plain_resize(settings: Mapping[str, Any]) -> bool:
+    return (
+        settings.get("mode", b"nearest") in (b"nearest", b"linear")
+        and settings.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+        and settings.get("coordinate_transformation_mode") != b"tf_crop_and_resize"
+        and not settings.get("antialias")
+    )
 
 
 def needed_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.NodeProto]:

@@ -1,7 +1,7 @@
 """Convolutions, pools and resizing. TVM's converters hide their padding from a pattern, or misread it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tvm.relax import Expr
@@ -15,7 +15,7 @@ from tvm_cmsis_ext.importers.onnx.node import Converter, Node
 from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import shape_of
 
-_NEAREST = {
+_NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,
@@ -95,10 +95,6 @@ def _resize(node: Node) -> Expr:
     is_old = node.operator == "Upsample" or node.opset < 11
     mode = "asymmetric" if is_old else node.get("coordinate_transformation_mode", "half_pixel")
     method = node.get("mode", "nearest")
-    if method not in ("nearest", "linear") or node.get("antialias") or mode == "tf_crop_and_resize":
-        raise ModelError("only nearest and linear resizing are supported, without antialiasing or cropping")
-    if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise ModelError("keep_aspect_ratio_policy is not supported: give the output's exact sizes")
     axes = [node.axis(axis) for axis in node.get("axes") or range(len(node.shape))]
     lengths, scales = [node.shape[axis] for axis in axes], node.setting(1 if is_old else 2, "scales")
     check_scales(np.array(scales))
