@@ -72,6 +72,10 @@ def test_a_clip_after_a_window_of_one_cell_sees_its_result():
     assert_outputs(mod, [values], [values.clip(0, 1)])
 
 
+def test_a_lone_clip_of_floats_falls_back():
+    assert_offloaded(m.module(relay.clip(m.image(dtype="float32"), 0, 6)), [], left=["clip"])
+
+
 def test_fallback_operators_build_without_warnings_and_match_tvm():
     x = m.image((1, 7, 6, 4), "float32", name="output")  # a name that the C function uses too
     weights, ones = m.const(m.codes((3, 3, 4, 5)) / 100), m.const(np.arange(1, 6))
@@ -169,6 +173,7 @@ def test_the_conversions_that_replace_tvms_match_tflm(dtype):
         net.depthwise(x, 2, bias=False),
         net.pool("AVERAGE_POOL_2D", x, 3, 2, "SAME", "RELU6"),
         net.transpose_conv(x, 3, activation="RELU"),
+        net.move("REVERSE_V2", x, x.sample, [1, 2]),
         net.unary("RELU", x),
         net.unary("RELU6", x),
         net.matmul(x, net.input((6, 3, 4)), adjoint_y=True),
@@ -183,6 +188,13 @@ def test_an_operator_kept_in_float_is_not_taken_for_an_integer_layer():
     reals = net.unary("RELU", net.convert(net.input((1, 50)), "float32"))
     layers = assert_matches_tflm(net.build(net.convert(reals, "int8"))).program.graph.layers
     assert [type(layer) for layer in layers] == [Fallback]
+
+
+def test_a_quantized_function_is_not_applied_to_the_codes():
+    net = Network(seed=5)
+    x = net.input((1, 8))
+    with pytest.raises(ModelError, match="NEG"):
+        net.module(net.operator("NEG", [x], net.tensor(-x.sample, "int8")))
 
 
 def test_a_quantized_operator_that_no_layer_takes_is_refused():

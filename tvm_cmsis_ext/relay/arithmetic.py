@@ -171,6 +171,7 @@ def _product_operands(match: Match) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def read_clip(match: Match) -> Layer:
+    Requirement.CODES.check("int" in match.input.dtype, match.input.dtype)
     return layers.Clamp(inputs=(match.input,), output=match.output, activation=match.activation).checked()
 
 

@@ -21,10 +21,11 @@ from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
 from tvm_cmsis_ext.relay.expressions import constant, describe, operator_of, sorted_nodes, typed
 from tvm_cmsis_ext.relay.patterns import refusals
 
-# TVM's own code for these is not TFLM's when they are quantized, so a layer has to take them.
-NEED_A_LAYER = support.ON_REALS | {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
-# TVM's converter has to see the quantization of these. It is shown the others as plain integers.
-SEE_QUANTIZATION = NEED_A_LAYER | {"MAX_POOL_2D", "PAD", "PADV2", "CONCATENATION"}
+# Of the other operators, TVM's code for a quantized one is not TFLM's, so a layer has to take it.
+EXACT_ON_CODES = support.ON_CODES - {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
+# TVM's converter is shown these as working on plain integers.
+WITHOUT_QUANTIZATION = EXACT_ON_CODES - {"MAX_POOL_2D", "PAD", "PADV2", "CONCATENATION"}
+# These may stand beside the operators that a layer takes.
 EXACT_IN_TVM = ("clip", "broadcast_to")
 
 
@@ -84,7 +85,7 @@ class _Graph:
         result = describe(function.body)
         shape = checked_shape(self.model, tensor, result.dtype, result.shape)
         expr = reshaped(expr, result.shape, shape)
-        if operator.name in NEED_A_LAYER and tensor.dtype in CODE_TYPES:
+        if operator.name not in EXACT_ON_CODES and _holds_codes(tensor):
             verdicts = refusals(sorted_nodes(function.body)[0])
             if reason := next(
                 (why for call, why in verdicts.items() if why and operator_of(call) not in EXACT_IN_TVM), ""
@@ -107,6 +108,10 @@ class _Graph:
                 raise ModelError(f"tensor {tensor.label!r} is read, but nothing has written it")
             self.stand_ins[tensor] = constant(tensor.data)
         return self.stand_ins[tensor]
+
+
+def _holds_codes(tensor: TensorInfo) -> bool:
+    return tensor.is_quantized and tensor.dtype in CODE_TYPES
 
 
 def _labelled(expr: relay.Expr, label: str) -> relay.Expr:
@@ -133,7 +138,7 @@ class _Converter(OperatorConverter):
     def convert(self, node: Node) -> list[relay.Expr]:
         self.node, name = node, node.operator.name
         result = MENDS[name](node) if name in MENDS else self.convert_map[name](node.operator.table)
-        return list(result) if isinstance(result, relay.expr.TupleWrapper) else [result]
+        return list(result) if isinstance(result, relay.expr.TupleWrapper | list) else [result]
 
     def convert_qnn_fused_activation_function(
         self, expr: relay.Expr, fused_activation_fn: int, **_: Any
@@ -143,7 +148,7 @@ class _Converter(OperatorConverter):
     def get_tensors(self, indices: Any) -> list[TensorWrapper]:
         wrappers = []
         for tensor in (self.tensors[index] for index in indices if index >= 0):
-            is_shown = self.node.operator.name in SEE_QUANTIZATION and tensor.dtype in CODE_TYPES
+            is_shown = self.node.operator.name not in WITHOUT_QUANTIZATION and _holds_codes(tensor)
             shown = (
                 dict(zip(("scale", "zero_point"), qnn_operands(tensor.quantization), strict=True))
                 if is_shown

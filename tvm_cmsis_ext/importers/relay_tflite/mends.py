@@ -1,6 +1,7 @@
 """The conversions that replace TVM's own. Each says what TVM's gets wrong."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 from tvm import relay
@@ -87,6 +88,34 @@ def strided_slice(node: Node) -> relay.Expr:
     return relay.reshape(sliced, node.outline()[tuple(index)].shape)  # type: ignore[arg-type]
 
 
+def split(node: Node) -> list[relay.Expr]:
+    """TVM takes no size of -1, and gives an operator that no layer takes."""
+    source, axis, bounds = reading.split_bounds(node)
+    return [relay.strided_slice(node.input(source), [start], [stop], axes=[axis]) for start, stop in bounds]
+
+
+def squeeze(node: Node) -> relay.Expr:
+    """TVM needs the axes listed."""
+    options = node.operator.options("SqueezeOptions")
+    return relay.squeeze(
+        node.input(), options.SqueezeDimsAsNumpy().tolist() if options.SqueezeDimsLength() else None
+    )
+
+
+def reverse(node: Node) -> relay.Expr:
+    """TVM takes one axis, given as a scalar."""
+    return reduce(relay.reverse, node.integers(1), node.input())
+
+
+def reduce_extreme(node: Node) -> relay.Expr:
+    """TVM widens the codes, which no layer takes."""
+    if node.is_quantized and node.tensor(0).quantization != node.output.quantization:
+        raise ModelError("its input and output must be quantized alike")
+    axes = sorted({axis % len(node.shape()) for axis in node.integers(1)})
+    extreme = relay.max if node.operator.name == "REDUCE_MAX" else relay.min
+    return extreme(node.input(), axes, node.operator.options("ReducerOptions").KeepDims())
+
+
 def gather(node: Node) -> relay.Expr:
     """TVM would read outside the tensor for a wild index."""
     options = node.operator.options("GatherOptions")
@@ -115,7 +144,7 @@ def arg_extreme(node: Node) -> relay.Expr:
     return relay.cast(search(node.input(), node.integers(1)), node.output.dtype)
 
 
-MENDS: dict[str, Callable[[Node], relay.Expr]] = {
+MENDS: dict[str, Callable[[Node], relay.Expr | list[relay.Expr]]] = {
     "CONV_2D": weighted.convolution,
     "DEPTHWISE_CONV_2D": weighted.convolution,
     "TRANSPOSE_CONV": weighted.transposed_convolution,
@@ -130,6 +159,12 @@ MENDS: dict[str, Callable[[Node], relay.Expr]] = {
     "DEQUANTIZE": dequantize,
     "SHAPE": shape,
     "STRIDED_SLICE": strided_slice,
+    "SQUEEZE": squeeze,
+    "REVERSE_V2": reverse,
+    "REDUCE_MAX": reduce_extreme,
+    "REDUCE_MIN": reduce_extreme,
+    "SPLIT": split,
+    "SPLIT_V": split,
     "GATHER": gather,
     "SPACE_TO_BATCH_ND": space_to_batch,
     "RESIZE_NEAREST_NEIGHBOR": resize_nearest,

@@ -1,6 +1,5 @@
 """Operators that move values, where TVM's converter lacks them or differs from TFLM."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from tvm import relax
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.arithmetic import requantized
 from tvm_cmsis_ext.importers.tflite.node import Node
-from tvm_cmsis_ext.importers.tflite.reading import activation_bounds, slice_bounds, slice_index
+from tvm_cmsis_ext.importers.tflite.reading import activation_bounds, slice_bounds, slice_index, split_bounds
 from tvm_cmsis_ext.matching import RESIZE_MODES, code_bounds
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant
@@ -64,14 +63,7 @@ def reverse(node: Node) -> relax.Expr:
 
 
 def split(node: Node) -> list[relax.Expr]:
-    parts = len(node.operator.outputs)
-    source, (axis,) = (1, node.integers(0)) if node.operator.name == "SPLIT" else (0, node.integers(2))
-    length = node.shape(source)[axis]
-    sizes = [length // parts] * parts if node.operator.name == "SPLIT" else node.integers(1)
-    sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
-    if sum(sizes) != length or min(sizes) < 0:
-        raise ModelError(f"its parts of {sizes} do not make up an axis of {length}")
-    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    source, axis, bounds = split_bounds(node)
     return [relax.op.strided_slice(node.input(source), [axis], [start], [stop]) for start, stop in bounds]
 
 

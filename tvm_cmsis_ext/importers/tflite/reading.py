@@ -1,5 +1,6 @@
 """What an operator's operands and options mean, whichever IR it is converted to."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -185,6 +186,18 @@ def slice_bounds(shape: Shape, index: Sequence[object]) -> tuple[list[int], list
     kept = [range(part, part + 1) if isinstance(part, int) else part for part in kept]
     stops = [part.stop if part.stop >= 0 else -1 - max(shape) for part in kept]
     return [part.start for part in kept], stops, [part.step for part in kept]
+
+
+def split_bounds(node: Reading) -> tuple[int, int, list[tuple[int, int]]]:
+    """The position of the input that a SPLIT or SPLIT_V divides, the axis, and each part's start and stop."""
+    parts = len(node.operator.outputs)
+    source, (axis,) = (1, node.integers(0)) if node.operator.name == "SPLIT" else (0, node.integers(2))
+    length = node.shape(source)[axis]
+    sizes = [length // parts] * parts if node.operator.name == "SPLIT" else node.integers(1)
+    sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
+    if sum(sizes) != length or min(sizes) < 0:
+        raise ModelError(f"its parts of {sizes} do not make up an axis of {length}")
+    return source, axis % len(node.shape(source)), list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
 
 
 def checked_shape(model: Model, tensor: TensorInfo, dtype: str, shape: Shape) -> Shape:
