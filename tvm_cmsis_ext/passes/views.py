@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tvm_cmsis_ext.layers import Graph, Layer, Reshape, Tensor, WeightedLayer, WindowLayer
+from tvm_cmsis_ext.layers import Conv2D, Graph, Layer, Reshape, Tensor, WindowLayer
 
 
 def remove_reshapes(graph: Graph) -> Graph:
@@ -48,7 +48,5 @@ def _upright(layer: Layer) -> Layer:
         layer, inputs=(turned(layer.input),), output=turned(layer.output), window=layer.window.transposed()
     )
     return (
-        replace(upright, weights=upright.weights.swapaxes(1, 2))
-        if isinstance(upright, WeightedLayer)
-        else upright
+        replace(upright, weights=upright.weights.swapaxes(1, 2)) if isinstance(upright, Conv2D) else upright
     )

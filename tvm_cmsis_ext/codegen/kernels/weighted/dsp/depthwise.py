@@ -108,7 +108,7 @@ class _Row:
             couples.setdefault((column - self.taps.start) // 2, []).append(column)
         waiting = list(couples.values())
         while waiting:
-            batch = []
+            batch: list[tuple[int, int]] = []
             while waiting and len(batch) + len(waiting[0]) <= len(values):
                 batch += [(column, len(waiting)) for column in waiting.pop(0)]
             loaded: dict[int, dict[int, Register]] = {}

@@ -223,10 +223,11 @@ class _Pixels:
                 for index, offset in enumerate(offsets)
             ]
             for lower in range(0, channels, 2):
-                word = self._load(free.pop(0), "taps", post(self.stream, 4)) if free else None
-                work.append((values, lower, word))
+                loaded = self._load(free.pop(0), "taps", post(self.stream, 4)) if free else None
+                work.append((values, lower, loaded))
+        word = self.temporaries[0]
         for values, lower, loaded in work:
-            word = loaded or self._load(work[0][2], "taps", post(self.stream, 4))
+            word = loaded or self._load(word, "taps", post(self.stream, 4))  # no register was free for it
             if lower + 1 < channels:
                 if spare:
                     code.sxtb16(spare, word, "ror #8")
