@@ -87,13 +87,13 @@ def quantized(net, real, scale, zero_point, **attributes):
 
 
 def test_everything_between_a_convolution_and_its_quantize_is_folded(tmp_path):
-    """As quantization-aware training exports it. One channel's gain is zero, and one is nearly so."""
+    """As quantization-aware training exports it. One channel's gain is zero, and two are nearly so."""
     net = Net()
     x = quantized(net, net.input(1, 3, 5, 5), 0.02, np.int8(-20))
-    weights = quantized(net, net.weights(4, 3, 3, 3), [0.01, 0.02, 0.01, 0.03], np.int8([0] * 4), axis=0)
-    gains, offsets = [1.5, -0.7, 0.0, 1e-12], [0.1, 0.5, 0.3, 0.7]
+    weights = quantized(net, net.weights(5, 3, 3, 3), np.linspace(0.01, 0.03, 5), np.int8([0] * 5), axis=0)
+    gains, offsets = [1.5, -0.7, 0.0, 1e-12, 1e-44], [0.1, 0.5, 0.3, 0.7, 0.0]
     x = net.BatchNormalization(
-        net.Conv(x, weights, net.weights(4)), gains, offsets, net.weights(4), [0.5] * 4
+        net.Conv(x, weights, net.weights(5)), gains, offsets, net.weights(5), [0.5] * 5
     )
     path = net.save(tmp_path / "model.onnx", quantized(net, net.Clip(x, 0.0, 1.0), 0.01, np.int8(-100)))
     kinds = assert_layers_match(reference, path, net.sample())

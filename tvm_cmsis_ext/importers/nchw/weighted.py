@@ -40,12 +40,14 @@ class Filters:
         return cls(np.full((channels, *kernel, 1), 127), np.full(channels, weight / 127), np.zeros(channels))
 
     def then(self, gains: np.ndarray, offsets: np.ndarray) -> "Filters":
-        scales = self.scales * np.where(gains, np.abs(gains), 1)
+        scales = self.scales * np.where(gains, np.abs(gains), np.abs(gains).max() or 1)
         return Filters((self.steps.T * np.sign(gains)).T, scales, self.offsets * gains + offsets)
 
-    def with_room_for_bias(self, input_scale: float) -> "Filters":
-        """Coarsens a channel whose bias would overflow: beside that bias, its weights count for nothing."""
-        scales = np.maximum(self.scales, np.abs(self.offsets) / (input_scale * LARGEST_BIAS))
+    def within_32_bits(self, input_scale: float, output_scale: float) -> "Filters":
+        """Coarsens a channel whose weights count for nothing beside its bias, or beside one output step."""
+        scales = np.maximum(
+            self.scales, np.abs(self.offsets).clip(output_scale) / (input_scale * LARGEST_BIAS)
+        )
         return Filters(np.rint(self.steps.T * (self.scales / scales)).T, scales, self.offsets)
 
     @property
@@ -68,14 +70,13 @@ def lower(real: Expr, target: Quantization) -> Expr | None:
     source = Quantized.of(core if call is None else call.args[0])
     if source is None or len(varying) > 1 or not np.isfinite([gains, offsets]).all():
         return None
+    gains, offsets = gains.ravel(), offsets.ravel()
     if call is None:
-        return (
-            _scale_channels(source, varying[0], gains.ravel(), offsets.ravel(), target) if varying else None
-        )
+        return _scale_channels(source, varying[0], gains, offsets, target) if varying else None
     filters, is_dense = _filters(call), operator_of(call) == "matmul"
     if filters is None or varying not in ([], [len(shape) - 1 if is_dense else 1]):
         return None
-    filters = filters.then(gains.ravel(), offsets.ravel())
+    filters = filters.then(gains, offsets)
     if is_dense:
         return _dense(source, filters, target)
     if operator_of(call) == "nn.conv2d":
@@ -159,10 +160,8 @@ def _widened(filters: Filters, window: Window, parts: int) -> tuple[Filters, Win
     steps[:, :, :: window.dilation[1]] = filters.steps
     steps = steps.reshape(outputs, height, -1, depth // parts)
     top, left, bottom, right = window.padding
-    stride, padding = (
-        (window.stride[0], window.stride[1] * parts),
-        Sides(top, left * parts, bottom, right * parts),
-    )
+    stride = window.stride[0], window.stride[1] * parts
+    padding = Sides(top, left * parts, bottom, right * parts)
     return replace(filters, steps=steps), Window(steps.shape[1:3], stride, (window.dilation[0], 1), padding)
 
 
@@ -196,7 +195,7 @@ def _layer(
     channel_axis: int = 0,
 ) -> Expr:
     input_scale = source.quantization.scale
-    filters = filters.with_room_for_bias(input_scale)
+    filters = filters.within_32_bits(input_scale, target.scale)
     zero_point = fitting_zero_point(filters.steps) or 0
     codes = np.moveaxis(filters.steps + zero_point, 0, channel_axis).astype(np.int8)
     scales = filters.scales.astype(np.float32)

@@ -55,12 +55,9 @@ class _Twin:
 
     def feed(self, values: np.ndarray) -> nnef.Identifier:
         name = nnef.Identifier(f"given{len(self.feeds)}")
-        self.feeds[name] = np.array(
-            values, np.float32 if values.dtype.kind == "f" else values.dtype, order="C"
-        )
-        self.lines.append(
-            f"{name} = external<{_NNEF_TYPES[values.dtype.kind]}>(shape = {list(values.shape)});"
-        )
+        kind, shape = values.dtype.kind, list(values.shape)
+        self.feeds[name] = np.array(values, np.float32 if kind == "f" else values.dtype, order="C")
+        self.lines.append(f"{name} = external<{_NNEF_TYPES[kind]}>(shape = {shape});")
         return name
 
     def call(self, operation: str, *operands: Any, **attributes: Any) -> nnef.Identifier:
@@ -69,15 +66,12 @@ class _Twin:
         return name
 
     def rounded(self, real: nnef.Identifier, encoding: Encoding) -> nnef.Identifier:
-        whole = np.rint(encoding.zero_points)
-        steps = self.call(
-            "add", self.call("div", real, self.feed(encoding.scales)), self.feed(encoding.zero_points - whole)
-        )
+        points, whole = encoding.zero_points, np.rint(encoding.zero_points)
+        scales = self.feed(encoding.scales)
+        steps = self.call("add", self.call("div", real, scales), self.feed(points - whole))
         codes = self.call("add", self.call("round", steps), self.feed(whole))
         codes = self.call("clamp", codes, *map(float, encoding.codes))
-        return self.call(
-            "mul", self.call("sub", codes, self.feed(encoding.zero_points)), self.feed(encoding.scales)
-        )
+        return self.call("mul", self.call("sub", codes, self.feed(points)), scales)
 
     def run(self, results: Sequence[nnef.Identifier]) -> Sequence[np.ndarray]:
         results = [self.call("copy", result) for result in results]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 
 from tvm_cmsis_ext.checking.difference import Difference
@@ -48,13 +47,22 @@ def _evaluate(
         node.input[:] = [_stand_in(name) if name in replaced else name for name in node.input]
     inner = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=label) for label in wanted if label in inner)
+    outputs = _execute(model, feeds)
+    return dict(zip((output.name for output in graph.output), outputs, strict=True))
+
+
+def _execute(model: onnx.ModelProto, feeds: Tensors) -> list[np.ndarray]:
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        raise Error("checking an ONNX model needs onnxruntime: pip install 'tvm-cmsis-ext[onnx]'") from error
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2 saturates pairs of products
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        return dict(zip((output.name for output in graph.output), session.run(None, feeds), strict=True))
+        return session.run(None, feeds)
     except Exception as error:  # its errors share no base class
         raise Error(f"onnxruntime cannot run the model: {error}") from error
 
