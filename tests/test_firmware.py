@@ -32,6 +32,7 @@ def model():
     x = net.conv(net.convert(net.input((1, 20, 10, 3), "float32"), "int8"), 8, 3, activation="RELU")
     wide = net.depthwise(net.conv(x, 21, activation="RELU6"), activation="RELU6")
     x = net.pool("MAX_POOL_2D", net.binary("ADD", x, net.conv(wide, 8, 3)))
+    x = net.pad(net.transpose_conv(x, 3), [(0, 0), (1, 0), (0, 1), (1, 1)])  # their C frames are the largest
     x = net.concatenate([net.unary("TANH", x), net.pool("AVERAGE_POOL_2D", x, 3, 1, "SAME")])
     summary = net.reduce("MEAN", net.binary("MUL", x, x), (1, 2))
     file = net.build(net.softmax(net.dense(summary, 5)), summary)

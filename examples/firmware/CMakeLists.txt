@@ -1,6 +1,6 @@
 # Bare-metal firmware for Corstone-300 that classifies a handwritten digit. See docs/firmware.md.
 cmake_minimum_required(VERSION 3.21)
-project(firmware LANGUAGES C ASM)
+project(firmware LANGUAGES C)
 
 set(MODEL_DIR "${CMAKE_BINARY_DIR}/digits" CACHE PATH "The output of tvm-cmsis compile --name digits")
 add_subdirectory("${MODEL_DIR}" digits-build)

@@ -18,8 +18,9 @@ from tvm_cmsis_ext.targets.cpu import Isa
 # The default plan gives up SMALL_SLOWDOWN for less RAM, or LARGE_SLOWDOWN if that is what it takes
 # to come within DEFAULT_SHARE of the RAM that whole tensors need.
 SMALL_SLOWDOWN, LARGE_SLOWDOWN, DEFAULT_SHARE = 1.015, 1.06, 0.75
-# `min` is slower than the default by more than MIN_SLOWDOWN only to come nearer to MIN_SHARE.
-MIN_SLOWDOWN, MIN_SHARE = 1.12, 0.47
+# `min` goes beyond MIN_SLOWDOWN from the default only until it has saved enough: until it is within
+# MIN_SHARE of that RAM, or within MIN_MARGIN of the least that any plan needs.
+MIN_SLOWDOWN, MIN_SHARE, MIN_MARGIN = 1.11, 0.47, 1.04
 
 # Ranks a plan by its RAM and cycles, the lowest first. More of either never ranks lower.
 Score = Callable[[int, float], tuple[float, ...]]
@@ -81,12 +82,14 @@ class _Plans:
 
     def smallest(self) -> Plan:
         usual = self.default().cycles or 1
+        least = min(route.peak for route in self.routes) + self.least_stack
+        enough = max(MIN_SHARE * self.whole_bytes, MIN_MARGIN * least)
 
         def score(ram: int, cycles: float) -> tuple[float, ...]:
             slowdown = cycles / usual
             excess = max(slowdown / MIN_SLOWDOWN, 1)
-            # 1% of the RAM is worth 4% of the cycles beyond the limit, and 10% within it.
-            return max(ram, MIN_SHARE * self.whole_bytes) * excess**0.25, ram * slowdown**0.1, ram
+            # 1% of the RAM is worth 10% of the cycles until there is enough, and 4% after that.
+            return max(ram, enough) * excess**0.1, ram * slowdown**0.25, ram
 
         return self.best(score)
 
@@ -94,7 +97,7 @@ class _Plans:
 def _refusal(least: Plan, ram: int) -> str:
     layers = [(index, least.flow.layers[index]) for index in least.peak_layers]
     lines = [
-        f"\n  layer {index}: {type(layer).__name__} {layer.label!r}, output {layer.output.shape}"
+        f"\n  layer {index}: {type(layer).__name__} {layer.label[-60:]!r}, output {layer.output.shape}"
         for index, layer in layers
     ]
     return (
