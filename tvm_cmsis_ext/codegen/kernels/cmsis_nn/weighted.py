@@ -22,7 +22,7 @@ from tvm_cmsis_ext.layers.rescale import wrap32
 from tvm_cmsis_ext.targets.cpu import Isa
 
 HELIUM_DEPTHWISE_CHANNELS = 124  # the library's block of channels
-FAST_S16_DEPTHWISE_TAPS = 512  # from here on its sums might not fit 32 bits
+S16_TERMS_IN_32_BITS = 512  # the library sums this many int16 products before it turns to 64 bits
 
 
 def convolution(layer: Conv2D, isa: Isa) -> LibraryCall:
@@ -52,6 +52,8 @@ def _convolve(
     patch = window.kernel[0] * window.kernel[1] * source[3]
     if patch > LONGEST_AXIS:
         raise Declined(f"CMSIS-NN's convolution takes no more than {LONGEST_AXIS} inputs for an output.")
+    if layer.has_wide_sums and patch > S16_TERMS_IN_32_BITS and isa is not Isa.HELIUM:
+        _require_exact_long_sums(layer, patch, output[1] * output[2], isa)
     parameters = Struct("conv_params", _window_fields(layer, window))
     shapes = dims(*source), dims(*filters), dims(*output)
     arguments = _arguments(layer, parameters, _per_channel(layer), shapes, layer.weights)
@@ -71,6 +73,15 @@ def _convolve(
     return LibraryCall(
         layer, function, arguments, Buffer(size, f"{function}_get_buffer_size", (parameters, *shapes))
     )
+
+
+def _require_exact_long_sums(layer: WeightedLayer, patch: int, pixels: int, isa: Isa) -> None:
+    """arm_convolve_s16 works on pairs of pixels and of channels, and slips on the one left over."""
+    least, greatest = (bound - layer.bias for bound in layer.sum_bounds())
+    if pixels % 2 and max(-least.min(), greatest.max()) >= 2**31:
+        raise Declined("arm_convolve_s16 sums its last pixel in 32 bits, which these weights could overflow.")
+    if isa is Isa.DSP and pixels > 1 and layer.output.channels % 2 and patch % 4:
+        raise Declined("arm_convolve_s16 miscounts the terms of an odd last channel when there are over 512.")
 
 
 def _patch_bytes(layer: WeightedLayer, patch: int, isa: Isa) -> int:
@@ -118,29 +129,47 @@ def _depthwise(layer: Conv2D, isa: Isa) -> LibraryCall:
     shapes = dims(*layer.input.shape), dims(*weights.shape), dims(*layer.output.shape)
     arguments = _arguments(layer, parameters, _per_channel(layer), shapes, weights)
     function = f"arm_depthwise_conv_wrapper_{suffix(layer)}"
-    is_optimised = multiplier == 1 and window.dilation == (1, 1)
+    if fault := _depthwise_fault(layer, isa):
+        general = f"arm_depthwise_conv_{suffix(layer)}"
+        return LibraryCall(layer, general, ["NULL", *arguments], note=f"{function} {fault}.")
+    buffer = Buffer(_depthwise_bytes(layer, isa), f"{function}_get_buffer_size", (parameters, *shapes))
+    return LibraryCall(layer, function, arguments, buffer)
+
+
+def _depthwise_path(layer: Conv2D, isa: Isa) -> str:
+    """Which of its kernels the wrapper picks: general, 3x3 or patches."""
+    window = layer.window
+    if layer.output.channels != layer.input.channels or window.dilation != (1, 1):
+        return "general"
     if layer.input.dtype == "int16":
-        size = _depthwise_s16_bytes(layer, isa) if is_optimised else 0
-    elif not is_optimised or layer.input.shape[0] > 1:
-        size = 0
-    elif isa is Isa.HELIUM:
-        size = 4 * HELIUM_DEPTHWISE_CHANNELS * layer.weights[0].size
-    elif window.kernel == (3, 3) and max(window.padding[:2]) <= 1:
-        size = 0
-        if (layer.output.shape[2] - 1) * window.stride[1] + 1 - window.padding.left >= layer.input.shape[2]:
-            note = f"{function} reads past a row when a 3x3 window's middle column is padding."
-            return LibraryCall(layer, "arm_depthwise_conv_s8", ["NULL", *arguments], note=note)
-    else:
-        size = 2 * weights.size if isa is Isa.DSP else 0
-    return LibraryCall(
-        layer, function, arguments, Buffer(size, f"{function}_get_buffer_size", (parameters, *shapes))
-    )
+        is_fast = isa in (Isa.HELIUM, Isa.DSP) and layer.weights[0].size < S16_TERMS_IN_32_BITS
+        return "patches" if is_fast else "general"
+    if layer.input.shape[0] > 1:
+        return "general"
+    if isa is not Isa.HELIUM and window.kernel == (3, 3) and max(window.padding[:2]) <= 1:
+        return "3x3"
+    return "patches" if isa in (Isa.HELIUM, Isa.DSP) else "general"
 
 
-def _depthwise_s16_bytes(layer: Conv2D, isa: Isa) -> int:
-    if layer.weights[0].size >= FAST_S16_DEPTHWISE_TAPS:
+def _depthwise_fault(layer: Conv2D, isa: Isa) -> str:
+    """What the depthwise wrapper would get wrong."""
+    window, path = layer.window, _depthwise_path(layer, isa)
+    last_middle = (layer.output.shape[2] - 1) * window.stride[1] + 1 - window.padding.left
+    if path == "3x3" and last_middle >= layer.input.shape[2]:
+        return "reads past a row when a 3x3 window's middle column is padding"
+    if path == "patches" and isa is Isa.DSP and max(window.padding[::2]) > window.kernel[0]:
+        return "overruns its buffer when the padding is taller than the window"
+    return ""
+
+
+def _depthwise_bytes(layer: Conv2D, isa: Isa) -> int:
+    if _depthwise_path(layer, isa) != "patches":
         return 0
-    return {Isa.HELIUM: 4 * 2 * layer.weights.size + 8, Isa.DSP: 2 * layer.weights.size}.get(isa, 0)
+    if isa is Isa.DSP:
+        return 2 * layer.weights.size
+    if layer.input.dtype == "int16":
+        return 4 * 2 * layer.weights.size + 8
+    return 4 * HELIUM_DEPTHWISE_CHANNELS * layer.weights[0].size
 
 
 def fully_connected(layer: FullyConnected, isa: Isa) -> LibraryCall:
