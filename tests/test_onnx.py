@@ -109,6 +109,19 @@ def test_gemm_with_every_attribute(tmp_path):
     assert assert_layers_match(reference, path, net.sample())["FullyConnected"] == 1
 
 
+@pytest.mark.parametrize("cpu", ["host", "cortex-m55", "cortex-m4", "cortex-m0"])
+def test_sums_are_rounded_once(tmp_path, cpu):
+    """TFLM's two roundings would move one value in twenty here. No sum comes near a tie."""
+    net = Net()
+    x = quantized(net, net.input(1, 1, 16, 16), 1.0, np.int8(0))
+    weights = quantized(net, np.float32([[[[1]]], [[[-3]]]]), 1.0, np.int8(0))
+    y = net.Conv(net.Concat(x, x, axis=1), weights, group=2), net.Conv(x, weights)
+    path = net.save(tmp_path / "model.onnx", *(quantized(net, each, 7.0, np.int8(3)) for each in y))
+    codes = [np.arange(-128, 128, dtype=np.float32).reshape(1, 1, 16, 16)]
+    outputs = api.run(path, cpu, codes, profile=False).outputs
+    np.testing.assert_array_equal(outputs, reference.run(path, codes))
+
+
 def test_quantize_rounds_ties_to_even(tmp_path):
     net = Net()
     path = net.save(tmp_path / "model.onnx", net.QuantizeLinear(net.input(6), 0.5, np.uint8(11)))

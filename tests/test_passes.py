@@ -98,3 +98,10 @@ def test_a_sequence_loses_the_taps_outside_it_and_gains_rows():
     (layer,) = layers_after_passes(net, net.conv(net.input((1, 1, 20, 3)), 4, kernel=(3, 5)))
     assert (layer.window.kernel, layer.output.rows) == ((5, 1), 20)
     assert layer.reach(0) == (1, 5, 2)
+
+
+def test_a_dense_layer_with_a_weight_zero_point_gets_symmetric_weights():
+    net = Network()
+    y = net.dense(net.input((3, 20)), 6, weight_zero_point=-9)
+    repeat, dense = layers_after_passes(net, y, cpu="cortex-m4")
+    assert (repeat.output.shape, dense.weight_zero_point) == ((3, 40), 0)

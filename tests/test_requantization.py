@@ -35,9 +35,17 @@ class Layers:
         )
         biases = net.stored(np.asarray(bias, "int32" if self.dtype == "int8" else "int64"), scales)
         y = net.tensor(
-            np.zeros((*codes.shape[:2], 1, len(weights))), self.dtype, Quantization(1.0, zero_point)
+            np.zeros((*codes.shape[:2], codes.shape[2] // weights.shape[2], len(weights))),
+            self.dtype,
+            Quantization(1.0, zero_point),
         )
-        options = {"padding": 1, "strideH": 1, "strideW": 1, "dilationHFactor": 1, "dilationWFactor": 1}
+        options = {
+            "padding": 1,
+            "strideH": 1,
+            "strideW": weights.shape[2],
+            "dilationHFactor": 1,
+            "dilationWFactor": 1,
+        }
         options |= {"fusedActivationFunction": activation} | ({"depthMultiplier": 1} if is_depthwise else {})
         self.outputs.append(net.operator(name, [x, filters, biases], y, **options))
         self.inputs.append(codes.astype(self.dtype)[None])
@@ -51,7 +59,9 @@ class Layers:
 def ties(dtype):
     """Every sum near thresholds on both sides of zero and at both clamps, for each size of shift."""
     layers, rng = Layers(dtype), np.random.default_rng(0)
-    pairs = np.stack([SWEEP % 64, SWEEP // 64], axis=1)[None, :, :, None]  # weights 1 and 64 rebuild the sum
+    pairs = np.stack([SWEEP % 64, SWEEP // 64], axis=1).reshape(
+        1, 1, -1, 1
+    )  # weights 1 and 64 rebuild the sum
     top = np.iinfo(dtype).max
     steps = np.array([-top - 1.5, -top + 0.5, -1.5, -0.5, 0.5, 1.5, top - 1.5, top + 0.5])
     largest = 22 if dtype == "int8" else 14

@@ -1,7 +1,7 @@
 """TensorFlow Lite Micro's fixed-point multiplication: the reference that every kernel must equal."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,6 +38,7 @@ class Rescale:
 
     multipliers: np.ndarray
     shifts: np.ndarray
+    rounds_once: bool = False  # as a runtime that scales in float does; TFLM rounds 32-bit sums twice
 
     @classmethod
     def of(cls, reals: ArrayLike) -> "Rescale":
@@ -51,10 +52,10 @@ class Rescale:
         return cls.of(input_scale * np.asarray(weight_scales, np.float64) / output_scale)
 
     def __getitem__(self, channels: np.ndarray | slice) -> "Rescale":
-        return Rescale(self.multipliers[channels], self.shifts[channels])
+        return replace(self, multipliers=self.multipliers[channels], shifts=self.shifts[channels])
 
     def broadcast(self, channels: int) -> "Rescale":
-        return Rescale(np.broadcast_to(self.multipliers, channels), np.broadcast_to(self.shifts, channels))
+        return self[np.arange(channels) % len(self.shifts)]
 
     @property
     def is_uniform(self) -> bool:
@@ -74,7 +75,9 @@ class Rescale:
         return np.minimum((self.multipliers + 2**15) >> 16, 0x7FFF)
 
     def apply(self, sums: ArrayLike) -> np.ndarray:
-        """Scales 32-bit sums, rounding twice."""
+        """Scales 32-bit sums."""
+        if self.rounds_once:
+            return wrap32(((wrap32(sums) * self.multipliers >> (30 - self.shifts)) + 1) >> 1)
         shifted = wrap32(np.asarray(sums, np.int64) << self.left_shifts)
         return rounding_shift(doubling_high_multiply(shifted, self.multipliers), self.right_shifts)
 

@@ -1,6 +1,7 @@
 """Exact graph rewrites: none changes an output bit."""
 
 from tvm_cmsis_ext.layers import Graph
+from tvm_cmsis_ext.passes.asymmetric import split_asymmetric_weights
 from tvm_cmsis_ext.passes.constant_channels import fold_constant_channels
 from tvm_cmsis_ext.passes.fusion import fold_pads, fuse_elementwise
 from tvm_cmsis_ext.passes.lowering import lower_to_kernels
@@ -16,4 +17,4 @@ def optimize(graph: Graph, remove_dead_filters: bool = True, keep_shapes: bool =
         return graph
     if remove_dead_filters:
         graph = remove_unused_channels(fold_constant_channels(graph))
-    return stand_sequences_upright(trim_kernels(graph))
+    return stand_sequences_upright(trim_kernels(split_asymmetric_weights(graph)))

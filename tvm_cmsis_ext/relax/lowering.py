@@ -9,7 +9,16 @@ import tvm
 from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.layers import AveragePool, Graph, Layer, Mean, Quantize, ResizeBilinear, Tensor
+from tvm_cmsis_ext.layers import (
+    AveragePool,
+    Graph,
+    Layer,
+    Mean,
+    Quantize,
+    ResizeBilinear,
+    Tensor,
+    WeightedLayer,
+)
 from tvm_cmsis_ext.matching.ports import Interface, with_known_quantization
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, has_fixed_shape, is_constant
 from tvm_cmsis_ext.relax.fallback import compile_group
@@ -114,11 +123,12 @@ def _rounded(layer: Layer, interface: Interface | None) -> Layer:
     ties_to_even = interface is None or interface.ties_to_even
     if isinstance(layer, Quantize):
         return replace(layer, ties_to_even=ties_to_even)
+    # Without an interface, the layers that TFLM has may be from TVM's own TFLite importer.
+    if interface and isinstance(layer, WeightedLayer):
+        return replace(layer, rescale=replace(layer.rescale, rounds_once=True))
     if isinstance(layer, ResizeBilinear):
         return replace(layer, exact_places=True)
-    if interface and isinstance(
-        layer, AveragePool | Mean
-    ):  # without one, it may be from TVM's TFLite importer
+    if interface and isinstance(layer, AveragePool | Mean):
         return replace(layer, rounding="even" if ties_to_even else "away")
     return layer
 

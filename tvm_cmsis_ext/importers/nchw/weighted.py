@@ -10,6 +10,7 @@ from tvm_cmsis_ext.importers.nchw.builder import channels_last, emit, integers, 
 from tvm_cmsis_ext.importers.nchw.operands import Constant, Quantized, fitting_zero_point
 from tvm_cmsis_ext.importers.nchw.selections import window_of
 from tvm_cmsis_ext.layers import Quantization, Sides, Window
+from tvm_cmsis_ext.passes.asymmetric import int8_shares
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import operator_of, shape_of
 
@@ -53,12 +54,11 @@ class Filters:
     @property
     def parts(self) -> int:
         """How many int8 weights must be added up to make the largest of these."""
-        return int(np.ceil(max(self.steps.max() / 127, self.steps.min() / -128, 1)))
+        return len(int8_shares(self.steps))
 
     def split(self) -> "Filters":
         """int8 filters that give the same sums when the input's channels are repeated `parts` times."""
-        shares = [(self.steps + part) // self.parts for part in range(self.parts)]
-        return replace(self, steps=np.concatenate(shares, axis=-1))
+        return replace(self, steps=np.concatenate(int8_shares(self.steps), axis=-1))
 
 
 def lower(real: Expr, target: Quantization) -> Expr | None:
@@ -132,7 +132,11 @@ def _scale_channels(
     source: Quantized, axis: int, gains: np.ndarray, offsets: np.ndarray, target: Quantization
 ) -> Expr:
     """A batch normalization, say, as a 1x1 depthwise layer."""
-    filters = Filters.uniform(len(gains), (1, 1), 1).then(gains, offsets)
+    # Any code serves as the one weight: take the one whose sums' steps come nearest to each offset.
+    weights = np.arange(127, 0, -1)[:, None]
+    biases = weights * offsets / (source.quantization.scale * np.where(gains, gains, 1))
+    best = weights[np.argmin(np.abs(biases - np.rint(biases)) / weights, axis=0), 0]
+    filters = Filters(best.reshape(-1, 1, 1, 1), 1 / best, np.zeros(len(gains))).then(gains, offsets)
 
     def scaled(codes: Expr) -> Expr:
         shape = shape_of(codes)

@@ -58,15 +58,13 @@ def _runs(tiles: Tiles) -> list[int]:
 
 def _matrix_tilings(geometry: Geometry, plan: Requantization, isa: Isa) -> Iterator[Tiles]:
     channels = geometry.group_channels
-    widens = isa is Isa.DSP and geometry.itemsize == 1
-    is_in_place = InPlace.suits(geometry) and not widens
-    band: Band = (
-        InPlace(geometry, isa, channels) if is_in_place else CellBand(geometry, isa, channels, widens)
-    )
+    band: Band = (InPlace if InPlace.suits(geometry) else CellBand)(geometry, isa, channels)
     if isa is Isa.HELIUM:
         yield HeliumMatrix(band, plan)
     elif isa is Isa.DSP:
         yield DspMatrix(band, plan)
+        if geometry.itemsize == 1:
+            yield DspMatrix(CellBand(geometry, isa, channels, widens=True), plan)
     elif not plan.needs_saturation:
         for has_pairs in range(1 + (geometry.itemsize == 1 < geometry.output_width)):
             yield ThumbMatrix(band, plan, bool(has_pairs))

@@ -98,7 +98,8 @@ class Geometry:
         """How many image rows a call on `rows` of the layer's rows computes, and their width."""
         if self.row_is == "pixels":
             return 1, rows * self.row_pixels
-        return rows * (1 if self.row_is == "row" else self.output_height), self.output_width
+        heights = {"row": rows, "image": rows * self.output_height, "whole": self.output_height}
+        return heights[self.row_is], self.output_width
 
     def runs(self, width: int, longest: int) -> list[tuple[int, int]]:
         """The runs that cover `width` pixels, as (length, how many)."""

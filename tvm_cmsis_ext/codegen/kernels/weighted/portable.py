@@ -26,17 +26,20 @@ class PortableConvolution(Kernel[WeightedLayer]):
         if rescale.is_uniform:
             rescale = rescale[:1]
         multipliers = rescale.short_multipliers if layer.has_wide_sums else rescale.multipliers
+        shifts = rescale.shifts - 16 * (
+            rescale.rounds_once and not layer.has_wide_sums
+        )  # for a long multiplier
         return render(
             "kernels/weighted/portable.c.j2",
             layer=layer,
             g=self.geometry,
             element=f"{layer.input.dtype}_t",
-            sum_type="uint64_t" if layer.has_wide_sums else "uint32_t",  # unsigned, so that it may wrap
-            rescale="rescale_wide((int64_t)" if layer.has_wide_sums else "rescale((int32_t)",
+            sum_type="int64_t" if layer.has_wide_sums else "int32_t",
+            rescale="rescale_wide" if layer.has_wide_sums or rescale.rounds_once else "rescale",
             weights=unit.constant("weights", layer.weights),
             bias=unit.constant("bias", layer.bias),
             multipliers=unit.constant("multipliers", multipliers.astype(np.int32)),
-            shifts=unit.constant("shifts", rescale.shifts.astype(np.int8)),
+            shifts=unit.constant("shifts", shifts.astype(np.int8)),
             scale_index=0 if rescale.is_uniform else "channel",
             low=layer.activation.low - layer.output.zero_point,
             high=layer.activation.high - layer.output.zero_point,

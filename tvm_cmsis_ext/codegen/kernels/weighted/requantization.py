@@ -1,8 +1,8 @@
 """The one account of how a sum becomes an output, and of which shortcuts a layer's constants allow.
 
 With `y = (sum << left) * multiplier / 2^31`, the output is `clamp(y / 2^right + zero_point)`.
-TFLM's 32-bit rule rounds `y` half up, then the quotient half away from zero. Its 64-bit rule rounds
-once, which is the same as flooring `y` and rounding the quotient half up.
+TFLM's 32-bit rule rounds `y` half up, then the quotient half away from zero. Its 64-bit rule, like
+ONNX and NNEF, rounds once, which is the same as flooring `y` and rounding the quotient half up.
 docs/kernels.md derives each shortcut.
 """
 
@@ -48,13 +48,15 @@ class Requantization:
             bias, least, greatest = (np.where(constant, tame_sums, sums) for sums in (bias, least, greatest))
             multipliers, shifts = np.where(constant, 2**30, multipliers), np.where(constant, -7, shifts)
 
-        right = np.maximum(-shifts, int(wide))
+        rounds_twice = not (wide or rescale.rounds_once)
+        right = np.maximum(-shifts, int(not rounds_twice))
         found = cls(
-            filters, bias, shifts + right, multipliers, right, least, greatest, not wide,
+            filters, bias, shifts + right, multipliers, right, least, greatest, rounds_twice,
             layer.output.zero_point, layer.activation, layer.output.limits,
         )  # fmt: skip
         fits_int8 = filters.min() >= -128 and filters.max() <= 127
-        return found if fits_int8 and (not found.needs_saturation or found._may_saturate()) else None
+        fits_sums = not found.needs_saturation or (wide and found._may_saturate())
+        return found if fits_int8 and fits_sums else None
 
     @property
     def magnitudes(self) -> np.ndarray:
@@ -66,7 +68,7 @@ class Requantization:
 
     @property
     def needs_saturation(self) -> bool:
-        """TFLM keeps 64 bits here, and 32 could overflow."""
+        """The rule keeps 64 bits, and 32 could overflow."""
         return not self.rounds_twice and not self.fits(self.left).all()
 
     def _may_saturate(self) -> bool:

@@ -6,6 +6,7 @@ A word of weights holds two taps of two channels, and `smlad` multiplies it by t
                                           smlad on the word    ->  256 * upper sum + lower sum
 
 One subtraction at the end parts the sums. Where they could overflow, a second `sxtb16` parts the weights.
+A single pixel can also be read as int8 where it lies, and widened in registers.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Address, Register, Routine, at, post
+from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Address, Operand, Register, Routine, at, post
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
@@ -41,9 +42,14 @@ class DspMatrix(Tiles):
     def name(self) -> str:
         return f"dsp_conv_s{8 * self.band.geometry.itemsize}"
 
+    @property
+    def step_taps(self) -> int:
+        """The taps in a word of the patch."""
+        return 4 // self.band.itemsize
+
     @cached_property
     def steps(self) -> int:
-        return -(-len(self.band.taps()) // 2)
+        return -(-len(self.band.taps()) // self.step_taps)
 
     @property
     def group(self) -> int:
@@ -78,12 +84,13 @@ class DspMatrix(Tiles):
     def has_pairs(self) -> bool:
         geometry = self.band.geometry
         reaches_both = self.band.pixel_bytes + 8 * _LONG_UNROLL in _REACH and geometry.output_step in _REACH
-        return geometry.output_width > 1 and reaches_both
+        return geometry.output_width > 1 and reaches_both and self.step_taps == 2
 
     def cycles(self, pixels: int, lines: int) -> float:
         pairs, singles = divmod(pixels, 2) if self.has_pairs else (0, pixels)
         finish, step = self.finishes[0].cycles + 1, 3.8 if self.shares_halfwords else 4.6
-        pair, single = step * self.steps + 2 * finish + 6, 0.65 * step * self.steps + finish + 6
+        lone_step = 0.64 * step if self.step_taps == 2 else 1.34 * step
+        pair, single = step * self.steps + 2 * finish + 4, lone_step * self.steps + finish + 5
         return 35 + 10 * (pairs + singles) + self.band.filters * (pairs * pair + singles * single)
 
     def pack(self, channels: range) -> bytes:
@@ -97,12 +104,13 @@ class DspMatrix(Tiles):
 
         bias, weights = (
             in_pairs(self.requantization.bias[channels]),
-            in_pairs(self._patch_weights(channels, 2)),
+            in_pairs(self._patch_weights(channels, self.step_taps)),
         )
         if self.shares_halfwords:
             bias[:, :, 1] = 256 * bias[:, :, 1] + bias[:, :, 0]
             weights[:, :, 1] -= weights[:, :, 0] < 0  # the lower byte borrows
-        steps = weights.reshape(*weights.shape[:3], self.steps, 2).transpose(0, 3, 1, 4, 2)
+        # Of four taps, sxtb16 pairs the first with the third.
+        steps = weights.reshape(*weights.shape[:3], self.steps, 2, -1).transpose(0, 3, 5, 1, 4, 2)
         constants = [
             words(values[channels][lane::size, None])
             for lane in range(size)
@@ -112,9 +120,7 @@ class DspMatrix(Tiles):
         return side_by_side([words(bias.reshape(len(bias), -1)[:, :size]), steps, *constants])
 
     def routine(self, run_lengths: frozenset[int]) -> Routine:
-        summary = (
-            f"{self.band.filters} channels of each pixel, from patches of {2 * self.steps} 16-bit values."
-        )
+        summary = f"{self.band.filters} channels of each pixel, from patches of {self.step_taps * self.steps} values."
         code = begin_routine(self.name, Isa.DSP, self.arguments, summary)
         weights, geometry = self.requantization.filters.size, self.band.geometry
         is_large = (
@@ -191,8 +197,9 @@ class _Pixels:
             code.asr(high, total, 31)
 
         patch = Cursor(code, self.patch)
-        batch = 2 if pixels == 1 and len(self.unused) >= 3 else 1  # steps whose loads go together
-        for steps in unroll(tiles.steps, most_steps, partial(self._loop, patch)):
+        has_room = pixels == 1 and tiles.step_taps == 2 and len(self.unused) >= 3
+        batch = 2 if has_room else 1  # steps whose loads go together
+        for steps in unroll(tiles.steps, 2 * most_steps // tiles.step_taps, partial(self._loop, patch)):
             for start in range(0, len(steps), batch):
                 self._steps(steps[start : start + batch], patch)
         patch.move_to(0)
@@ -215,16 +222,22 @@ class _Pixels:
         code, channels = self.code, len(self.sums[0])
         free = [*self.temporaries, *self.unused]
         spare = None if self.tiles.shares_halfwords else free.pop()
-        work = []
+        operands = []  # each has a word of 16-bit values for each pixel
+        widenings: list[tuple[Operand, ...]] = []
         for step in steps:
             offsets = (4 * step + pixel * self.tiles.band.pixel_bytes for pixel in range(len(self.sums)))
-            values = [
-                self._load(free.pop(0), f"values{index}", patch.at(offset, _REACH))
-                for index, offset in enumerate(offsets)
-            ]
-            for lower in range(0, channels, 2):
-                loaded = self._load(free.pop(0), "taps", post(self.stream, 4)) if free else None
-                work.append((values, lower, loaded))
+            values = [self._load(free.pop(0), "values", patch.at(offset, _REACH)) for offset in offsets]
+            operands.append(values)
+            if self.tiles.step_taps == 4:
+                operands.append([code.register("odd_values", free.pop(0).machine)])
+                widenings += [(*operands[-1], *values, "ror #8"), (*values, *values)]
+        work = [
+            (values, lower, self._load(free.pop(0), "taps", post(self.stream, 4)) if free else None)
+            for values in operands
+            for lower in range(0, channels, 2)
+        ]
+        for widening in widenings:
+            code.sxtb16(*widening)
         word = self.temporaries[0]
         for values, lower, loaded in work:
             word = loaded or self._load(word, "taps", post(self.stream, 4))  # no register was free for it
