@@ -105,3 +105,13 @@ def test_a_dense_layer_with_a_weight_zero_point_gets_symmetric_weights():
     y = net.dense(net.input((3, 20)), 6, weight_zero_point=-9)
     repeat, dense = layers_after_passes(net, y, cpu="cortex-m4")
     assert (repeat.output.shape, dense.weight_zero_point) == ((3, 40), 0)
+
+
+@pytest.mark.parametrize(("down", "across"), [(2, 2), (3, 5)])
+def test_upsampling_by_two_tiles_is_one_resize(down, across):
+    net = Network()
+    rows = net.tile(net.reshape(net.input((1, 7, 6, 4)), (1, 7, 1, 6, 4)), (1, 1, down, 1, 1))
+    cells = net.tile(net.reshape(rows, (1, 7 * down, 6, 1, 4)), (1, 1, 1, across, 1))
+    assert kinds(layers_after_passes(net, net.reshape(cells, (1, 7 * down, 6 * across, 4)))) == [
+        "ResizeNearest"
+    ]

@@ -12,6 +12,7 @@ from tvm_cmsis_ext.targets.cpu import Isa
 CORE_REGISTERS = (*(f"r{number}" for number in range(13)), "lr")
 CALLEE_SAVED = ("r4", "r5", "r6", "r7", "r8", "r9", "r10", "r11")
 CALLEE_SAVED_VECTORS = ("q4", "q5", "q6", "q7")
+_LONGEST_HARDWARE_LOOP = 1000  # instructions
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt"}
 _REGISTER = re.compile(r"\b(?:[rq]\d+|lr)\b")
 
@@ -215,15 +216,19 @@ class Routine:
 
     @contextmanager
     def hardware_loop(self, stem: str, count: Register, may_be_zero: bool = False) -> Iterator[None]:
-        """A loop of Armv8.1-M that costs nothing to repeat. It takes lr, and its body is under 4 kB."""
+        """A loop of Armv8.1-M that costs nothing to repeat, if its body is under 4 kB. It takes lr."""
         top, end = self.new_label(stem), self.new_label(f"{stem}_end")
-        if may_be_zero:
-            self.wls(LR, count, end)
-        else:
-            self.dls(LR, count)
+        start = len(self.lines)
         self.place(top)
         yield
-        self.le(LR, top)
+        if len(self.lines) - start < _LONGEST_HARDWARE_LOOP:
+            enter = [Instruction("wls", (LR, count, end)) if may_be_zero else Instruction("dls", (LR, count))]
+            self.le(LR, top)
+        else:
+            enter = [Instruction("movs", (LR, count)), *[Instruction("beq", (end,))] * may_be_zero]
+            self.subs(LR, LR, 1)
+            self.bne(top)
+        self.lines[start:start] = enter
         if may_be_zero:
             self.place(end)
 

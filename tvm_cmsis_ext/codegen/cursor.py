@@ -62,18 +62,19 @@ def advancing(steps: Mapping[Cursor, int], times: int = 1) -> Iterator[None]:
 
 
 def unroll(
-    count: int, limit: int, loop: Callable[[int, int], AbstractContextManager[None]]
+    count: int, limit: int, loop: Callable[[int, int], AbstractContextManager[None]], peeled: int = 0
 ) -> Iterator[range]:
     """Yields the steps to emit, out of `count`: all, or a few and then a loop body of at most `limit`.
 
-    The body is yielded inside `loop(times, steps in the body)`. At least one step comes before it.
+    The body is yielded inside `loop(times, steps in the body)`. At least `peeled` steps come before it.
     """
-    body = min(range(limit, limit * 2 // 3, -1), key=lambda size: (count - 1) % size)
-    times = (count - 1) // body
+    body = min(range(limit, limit * 2 // 3, -1), key=lambda size: (count - peeled) % size)
+    times = (count - peeled) // body
     if times < 2 or count <= limit:
         yield range(count)
         return
     ahead = count - body * times
-    yield range(ahead)
+    if ahead:
+        yield range(ahead)
     with loop(times, body):
         yield range(ahead, ahead + body)

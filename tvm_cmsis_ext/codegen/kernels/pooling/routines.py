@@ -123,7 +123,7 @@ class _BoxRoutine:
                 yield
 
         longest = width if width <= _UNROLLED_CELLS else max(4, 12 // len(self.firsts))
-        for columns in unroll(width, longest, loop):
+        for columns in unroll(width, longest, loop, peeled=1):  # the first cell starts the totals
             for column in columns:
                 self._cell(cursor, start + column * step)
 

@@ -24,6 +24,7 @@ from tvm_cmsis_ext.targets.cpu import Isa
 _RUNS = (2, 4, 8, 16, 32, 64)  # pixels, before rounding to the tiles' width
 _WORTHWHILE_GAIN = 0.995  # more scratch must save at least this much
 _MOST_DEPTHWISE_TAPS = 128  # its tiles are unrolled in full
+_TALLEST_QUADS = 11  # each way of meeting the top or bottom border takes a routine
 _MOST_MULTIPLIER = 8  # beyond it, each input channel makes a good convolution of its own
 
 
@@ -77,6 +78,8 @@ def _depthwise_tilings(geometry: Geometry, plan: Requantization, isa: Isa) -> It
         return
     blocks = sorted({min(size // geometry.itemsize, geometry.channels) for size in (16, 32, 64)})
     if isa is Isa.HELIUM:
+        if window.kernel[0] > _TALLEST_QUADS:
+            return
         may_stack = window.stride[0] == window.dilation[0] == geometry.itemsize == 1 < geometry.output_height
         for channels in blocks:
             for is_stacked in range(1 + may_stack):

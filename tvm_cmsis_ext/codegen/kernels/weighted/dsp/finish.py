@@ -60,14 +60,17 @@ class ScalarFinish:
             code.usat(total, bits, total, *shifted)
         else:
             code.ssat(total, bits + 1, total, *shifted)
-        for mnemonic, bound in (
-            ("bic", low if low not in (0, limits.low) else None),
-            ("and", high if high < limits.high else None),
-        ):
-            if bound is not None:  # keeps only what lies above, or below, the bound
-                code.add_constant(total, total, -bound)
-                code.emit(mnemonic, total, total, total, "asr #31")
-                code.add_constant(total, total, bound)
+        if low not in (0, limits.low):
+            _keep(code, "bic", total, low)
+        if high < limits.high:
+            _keep(code, "and", total, high)
+
+
+def _keep(code: Routine, mask: str, total: Register, bound: int) -> None:
+    """Keeps what lies above (`bic`) or below (`and`) the bound, with no spare register."""
+    code.add_constant(total, total, -bound)
+    code.emit(mask, total, total, total, "asr #31")
+    code.add_constant(total, total, bound)
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,15 +70,15 @@ class HeliumDepthwise(Tiles):
     def _shape(self) -> _Shape:
         band, geometry = self.band, self.band.geometry
         return _Shape(
-            self.name,
-            -(-len(band.taps()) * band.itemsize // 16),
-            geometry.group_filters,
-            band.word_step,
-            band.pixel_bytes,
-            geometry.output_step,
-            band.is_stacked * geometry.output_width * geometry.filters * geometry.itemsize,
-            geometry.filters % LANES > 0,
-            VectorFinish.of(self.requantization),
+            name=self.name,
+            steps=-(-len(band.taps()) * band.itemsize // 16),
+            multiplier=geometry.group_filters,
+            word_step=band.word_step,
+            pixel_bytes=band.pixel_bytes,
+            output_step=geometry.output_step,
+            line_step=band.is_stacked * geometry.output_width * geometry.output_step // geometry.phases,
+            has_partial_group=geometry.filters % LANES > 0,
+            finish=VectorFinish.of(self.requantization),
         )
 
     def cycles(self, pixels: int, lines: int) -> float:
@@ -137,10 +137,11 @@ class _Groups:
         top, end = code.place(code.new_label("group")), code.new_label("end")
         for group in range(shape.period):
             self._group([(LANES * group + lane) // shape.multiplier for lane in range(LANES)])
-            if group == shape.period - 1:
-                code.add(self.patches, self.patches, 4 * LANES * shape.period // shape.multiplier)
             code.subs(self.channels_left, self.channels_left, LANES)
-            code.emit(*(("bgt", top) if group == shape.period - 1 else ("ble", end)))
+            if group < shape.period - 1:
+                code.ble(end)
+        code.add(self.patches, self.patches, 4 * LANES * shape.period // shape.multiplier)
+        code.bgt(top)
         code.place(end)
 
     def _count_tiles(self) -> None:
@@ -162,8 +163,9 @@ class _Groups:
         code.vidup_u32(self.words, counter, 1)
         code.vmul_i32(self.words, self.words, self.word_step)
         code.vadd_i32(self.words, self.words, self.patches)
-        for slot, vector in enumerate(self.filters if shape.holds_filters else ()):
-            self._load_filter(vector, at(self.stream, slot * shape.weight_bytes))
+        if shape.holds_filters:
+            for slot, vector in enumerate(self.filters):
+                self._load_filter(vector, at(self.stream, slot * shape.weight_bytes))
         code.mov(self.outputs[0], self.output)
         code.add_constant(self.outputs[1], self.output, shape.line_step or shape.output_step)
         code.add(self.output, self.output, LANES * self.finish.itemsize)
@@ -199,13 +201,11 @@ class _Groups:
         self.finish.clamp(code, results, next(slots), self.spare)
         stream.move_to(0)
         step, outputs = self.tile_pixels * shape.output_step, self.outputs[:pixels]
-        is_near = step in VECTOR_REACH
-        stores = [
-            (vector, post(to, step) if is_near else at(to))
-            for vector, to in zip(results, outputs, strict=True)
-        ]
-        self.finish.store(code, stores, shape.has_partial_group)
-        for output in () if is_near else outputs:
+        if step in VECTOR_REACH:
+            self.finish.store(code, results, [post(each, step) for each in outputs], shape.has_partial_group)
+            return
+        self.finish.store(code, results, [at(each) for each in outputs], shape.has_partial_group)
+        for output in outputs:
             code.add_constant(output, output, step)
 
     def _channel(self, channel: int, slot: int, sums: list[Register], stream: Cursor) -> None:
@@ -228,7 +228,7 @@ class _Groups:
         if offset - self.position not in _GATHER_REACH:
             self._move_words(offset)
         address = at(self.words, offset - self.position)
-        if self.position < 0 == offset:
+        if offset == 0 and self.position < 0:  # moves on from the tile before, for free
             address, self.position = pre(self.words, -self.position), 0
         self.code.vldrw_u32(self.window, address)
 

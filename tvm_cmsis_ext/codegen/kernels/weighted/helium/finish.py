@@ -71,10 +71,11 @@ class VectorFinish:
                 code.vqrdmlash_s32(vector, divisor, zero_point)
             return
         right = fetch("right")
-        for vector in sums if self.fixes_ties else ():  # less 1 where both value and shift are negative
-            code.vand(spare, vector, right)
-            code.vshr_s32(spare, spare, 31)
-            code.vadd_i32(vector, vector, spare)
+        if self.fixes_ties:
+            for vector in sums:  # less 1 where both value and shift are negative
+                code.vand(spare, vector, right)
+                code.vshr_s32(spare, spare, 31)
+                code.vadd_i32(vector, vector, spare)
         _each(code, "vrshl.s32", sums, right)
         _each(code, "vqadd.s32", sums, zero_point)
 
@@ -93,12 +94,15 @@ class VectorFinish:
                 code.vdup_32(bound, scalar)
             _each(code, mnemonic, sums, bound)
 
-    def store(self, code: Routine, stores: Sequence[tuple[Register, Address]], is_partial: bool) -> None:
+    def store(
+        self, code: Routine, outputs: Sequence[Register], addresses: Sequence[Address], is_partial: bool
+    ) -> None:
         """A partial store writes only the lanes that the last `vctp` enabled."""
+        stem = "vstrb" if self.itemsize == 1 else "vstrh"
         if is_partial:
-            code.emit("vps" + "t" * len(stores))
-        for vector, address in stores:
-            code.emit(f"vstr{'bh'[self.itemsize - 1]}{'t' * is_partial}.32", vector, address)
+            code.emit("vps" + "t" * len(outputs))
+        for vector, address in zip(outputs, addresses, strict=True):
+            code.emit(f"{stem}t.32" if is_partial else f"{stem}.32", vector, address)
 
 
 def _each(code: Routine, mnemonic: str, vectors: Sequence[Register], operand: Register) -> None:

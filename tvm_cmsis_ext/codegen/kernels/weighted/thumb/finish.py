@@ -46,10 +46,10 @@ class ThumbFinish:
         for channel, sums in enumerate(channels):
             if self.plan.left.any():
                 code.ldm(f"{stream}!", [part])
-            for total in sums if self.plan.left.any() else ():
-                code.mov(value, total)
-                code.lsls(value, part)
-                code.mov(total, value)
+                for total in sums:
+                    code.mov(value, total)
+                    code.lsls(value, part)
+                    code.mov(total, value)
             if not self.plan.is_uniform:
                 code.ldm(f"{stream}!", constants)
             for pixel, total in enumerate(sums):
