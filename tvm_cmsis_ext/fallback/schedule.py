@@ -22,6 +22,16 @@ def schedule_for_small_memory(schedule: Any, root: Any) -> None:
             _attempt(schedule.decompose_reduction, block, loops[max(-kinds.count(_REDUCTION), -len(loops))])
 
 
+def count_products(schedule: Any, root: Any) -> int:
+    """The multiply-accumulates of a function that is not yet scheduled: sums that read two tensors."""
+    sums = [block for block in schedule.get_child_blocks(root) if _REDUCTION in _kinds(schedule, block)]
+    return sum(
+        math.prod(int(variable.dom.extent) for variable in block.iter_vars)
+        for block in map(schedule.get, sums)
+        if len(block.reads) == 2
+    )
+
+
 def _kinds(schedule: Any, block: Any) -> list[int]:
     return [int(variable.iter_type) for variable in schedule.get(block).iter_vars]
 

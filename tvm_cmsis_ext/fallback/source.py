@@ -28,7 +28,12 @@ def float_marker(value: float) -> str:
 
 
 def fallback_layer(
-    source: str, inputs: tuple[Tensor, ...], output: Tensor, operators: tuple[str, ...], reason: str
+    source: str,
+    inputs: tuple[Tensor, ...],
+    output: Tensor,
+    operators: tuple[str, ...],
+    reason: str,
+    products: int,
 ) -> Fallback:
     """`source` defines `FUNCTION`, of pointers called `parameter_names`, and keeps temporaries in arrays."""
     definition = re.search(rf"\b{FUNCTION}\([^;{{]*\) {{\n(.*?)^}}", source, re.DOTALL | re.MULTILINE)
@@ -56,6 +61,7 @@ def fallback_layer(
         body=re.sub(r"^ +", lambda indent: indent[0] * 2, body, flags=re.MULTILINE).rstrip(),
         scratch_bytes=scratch_bytes,
         stack_bytes=stack_bytes,
+        products=products,
     )
 
 

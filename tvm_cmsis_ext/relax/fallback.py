@@ -1,6 +1,7 @@
 """Has TVM compile a group of unmatched operators to plain C."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import tvm
 import tvm_ffi
@@ -37,13 +38,18 @@ def compile_group(
 ) -> Fallback:
     """`inputs` stand for the group's operands. `functions` holds those that a call_tir may name."""
     try:
-        source = _c_source(_scheduled(_loop_nest(group, functions)))
+        schedule = s_tir.Schedule(_loop_nest(group, functions), error_render_level="none")
+        root = schedule.get_sblock("root")
+        products = fallback.count_products(schedule, root)
+        fallback.schedule_for_small_memory(schedule, root)
+        source = _c_source(schedule.mod["main"])
     except (RuntimeError, TypeError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ModelError(
             f"TVM cannot compile {group.operators[0]} {group.root.name!r} to C: {cause}"
         ) from error
-    return fallback.fallback_layer(source, inputs, output, group.operators, group.reason)
+    layer = fallback.fallback_layer(source, inputs, output, group.operators, group.reason, products)
+    return replace(layer, label=group.root.name)
 
 
 def _loop_nest(group: Group, functions: Mapping[tvm.ir.GlobalVar, tvm.ir.BaseFunc]) -> tirx.PrimFunc:
@@ -81,12 +87,6 @@ def _substituted(expr: relax.Expr, renamed: Mapping[relax.Expr, relax.Expr]) -> 
     return renamed.get(expr, expr)
 
 
-def _scheduled(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    schedule = s_tir.Schedule(function, error_render_level="none")
-    fallback.schedule_for_small_memory(schedule, schedule.get_sblock("root"))
-    return schedule.mod["main"]
-
-
 def _c_source(function: tirx.PrimFunc) -> str:
     target = tvm.target.Target("c", host="c")
     function = function.with_attr({"global_symbol": fallback.FUNCTION, "target": target})
@@ -102,7 +102,8 @@ def _c_source(function: tirx.PrimFunc) -> str:
         for buffer, pointer in zip(function.params, pointers, strict=True)
     ]
     body = tvm_ffi.structural_map(
-        tirx.SeqStmt([*views, function.body]), [(tirx.FloatImm, _marked), (tvm.ir.Call, _from_libm)]
+        tirx.SeqStmt([*views, function.body]),
+        [(tirx.FloatImm, _marked), (tvm.ir.Call, _from_libm), (tirx.Min, _selected), (tirx.Max, _selected)],
     )
     module = tvm.IRModule({fallback.FUNCTION: tirx.PrimFunc(pointers, body, attrs=function.attrs)})
     return tvm.get_global_func("target.build.c")(module, target).inspect_source()
@@ -111,6 +112,10 @@ def _c_source(function: tirx.PrimFunc) -> str:
 def _from_libm(call: tvm.ir.Call) -> tvm.ir.Expr:
     name = operator_of(call).removeprefix("tirx.")
     return tirx.call_pure_extern("float32", f"{name}f", *call.args) if name in _LIBM else call
+
+
+def _selected(extreme: tvm.ir.Expr) -> tvm.ir.Expr:
+    return fallback.as_selection(tirx, extreme, extreme.ty)
 
 
 def _marked(number: tirx.FloatImm) -> tvm.ir.Expr:

@@ -88,9 +88,14 @@ class Unmatched:
         main, operands = self.operators[0], {tensor.name: tensor for tensor in self.operands.values()}
         with diagnosed(f"TVM cannot compile {main} to C"):
             function, constants = _with_constants_as_parameters(_basic_operators(typed(self.expr)), names)
-            source = _c_source(_loop_nest(function))
+            schedule = tir.Schedule(_loop_nest(function), error_render_level="none")
+            root = schedule.get_block("root")
+            products = fallback.count_products(schedule, root)
+            fallback.schedule_for_small_memory(schedule, root)
+            source = _c_source(schedule.mod["main"])
         inputs = tuple({**operands, **constants}[parameter.name_hint] for parameter in function.params)
-        return fallback.fallback_layer(source, inputs, output, self.operators, dict(self.reasons)[main])
+        reason = dict(self.reasons)[main]
+        return fallback.fallback_layer(source, inputs, output, self.operators, reason, products)
 
 
 def _basic_operators(function: relay.Function) -> relay.Function:
@@ -139,9 +144,7 @@ def _loop_nest(function: relay.Function) -> tir.PrimFunc:
         nest = lower_to_primfunc(function.with_attr("Primitive", 1), target)
     if nest is None:
         raise ValueError("it has no plain loops")
-    schedule = tir.Schedule(nest, error_render_level="none")
-    fallback.schedule_for_small_memory(schedule, schedule.get_block("root"))
-    return schedule.mod["main"]
+    return nest
 
 
 @contextmanager
@@ -182,8 +185,6 @@ def _in_exact_c(expr: tir.PrimExpr) -> tir.PrimExpr:
     if isinstance(expr, tir.Call) and expr.op.name in _UNKNOWN_TO_TVM:
         name = expr.op.name.removeprefix("tir.") + ("f" if expr.dtype == "float32" else "")
         return tir.call_pure_extern(expr.dtype, name, *expr.args)
-    if isinstance(expr, tir.Min | tir.Max):  # it would reuse an operand that it loaded before a store to it
-        left, right = tir.Var("left", expr.dtype), tir.Var("right", expr.dtype)
-        choice = tir.Select(left < right if isinstance(expr, tir.Min) else left > right, left, right)
-        return tir.Let(left, expr.a, tir.Let(right, expr.b, choice))
+    if isinstance(expr, tir.Min | tir.Max):
+        return fallback.as_selection(tir, expr, expr.dtype)
     return expr
