@@ -45,6 +45,18 @@ def unary(net):
     yield net.unary("RELU6", x)
 
 
+def norms(net):
+    for first, second in BROADCASTS:
+        x, y = net.input(first), net.input(second)
+        squares = net.tensor((x.sample - y.sample) ** 2, net.dtype)
+        yield net.operator("SQUARED_DIFFERENCE", [x, y], squares)
+    for shape in ((1, 61, 7, 3), (5, 1), (2, 2, 301), (1, 4000), (400, 2)):
+        x = net.input(shape)
+        yield net.operator("ABS", [x], net.tensor(abs(x.sample), net.dtype))
+        if net.dtype == "int8":
+            yield net.operator("L2_NORMALIZATION", [x], net.tensor(x.sample, "int8", Quantization(2**-7, 0)))
+
+
 def conversions(net):
     is_int8 = net.dtype == "int8"
     for shape in ((1, 5), (1, 9, 11, 7)):
@@ -74,7 +86,7 @@ def pools(net):
 
 
 def reductions(net):
-    names = ["MEAN", *["REDUCE_MAX"] * (net.dtype == "int8")]
+    names = ["MEAN", "SUM", *["REDUCE_MAX"] * (net.dtype == "int8")]
     x = net.input((2, 5, 6, 13))
     for name, axes in itertools.product(names, ((1, 2), (1,), (2,), (3,), (0,), (1, 3), (0, 1, 2, 3))):
         yield net.reduce(name, x, axes, keep=len(axes) != 2)
@@ -154,6 +166,7 @@ def matmuls(net):
 FAMILIES = (
     binary,
     unary,
+    norms,
     conversions,
     pools,
     reductions,

@@ -1,6 +1,15 @@
 """The model as plain Python: one frozen dataclass a layer, with its support rules. No TVM here."""
 
-from tvm_cmsis_ext.layers.elementwise import Add, BinaryLayer, Maximum, Minimum, Multiply, PRelu, Subtract
+from tvm_cmsis_ext.layers.elementwise import (
+    Add,
+    BinaryLayer,
+    Maximum,
+    Minimum,
+    Multiply,
+    PRelu,
+    SquaredDifference,
+    Subtract,
+)
 from tvm_cmsis_ext.layers.fallback import Fallback
 from tvm_cmsis_ext.layers.graph import Graph
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, WindowLayer
@@ -15,12 +24,14 @@ from tvm_cmsis_ext.layers.movement import (
     Tile,
     Transpose,
 )
-from tvm_cmsis_ext.layers.pooling import ArgMax, AveragePool, MaxPool, Mean, Pool, ReduceMax
+from tvm_cmsis_ext.layers.normalization import L2Normalize
+from tvm_cmsis_ext.layers.pooling import ArgMax, AveragePool, MaxPool, Mean, Pool, ReduceMax, Sum
 from tvm_cmsis_ext.layers.products import BatchMatMul, TransposeConv2D
 from tvm_cmsis_ext.layers.rescale import Rescale
 from tvm_cmsis_ext.layers.softmax import Softmax
 from tvm_cmsis_ext.layers.tensor import Interval, Quantization, Tensor
 from tvm_cmsis_ext.layers.unary import (
+    Absolute,
     Clamp,
     Dequantize,
     HardSwish,
@@ -37,6 +48,7 @@ from tvm_cmsis_ext.layers.weighted import Conv2D, FullyConnected, WeightedLayer
 from tvm_cmsis_ext.layers.window import Reach, Sides, Window
 
 __all__ = [
+    "Absolute",
     "Add",
     "ArgMax",
     "AveragePool",
@@ -52,6 +64,7 @@ __all__ = [
     "HardSwish",
     "IntegerLayer",
     "Interval",
+    "L2Normalize",
     "Layer",
     "LeakyRelu",
     "Logistic",
@@ -78,7 +91,9 @@ __all__ = [
     "Sides",
     "Slice",
     "Softmax",
+    "SquaredDifference",
     "Subtract",
+    "Sum",
     "Tanh",
     "Tensor",
     "Tile",

@@ -39,21 +39,27 @@ class BinaryLayer(IntegerLayer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SumLayer(BinaryLayer, ScaledLayer):
+class AligningLayer(BinaryLayer, ScaledLayer):
     """Brings both operands to one fine scale, combines them there, and rescales the result."""
-
-    sign: ClassVar[int]  # of the second operand
 
     @property
     def headroom(self) -> int:
-        return 20 if self.output.dtype == "int8" else 15
+        """The bits by which the operands are shifted left first."""
+        raise NotImplementedError
+
+    def _unit(self, step: float) -> float:
+        """What one step of the combination stands for, given one step of the operands."""
+        return step
+
+    def _combined(self, first: Formula, second: Formula) -> Formula:
+        raise NotImplementedError
 
     @property
     def rescales(self) -> tuple[Rescale, Rescale, Rescale]:
         """From each operand to the common scale, and from there to the output."""
         first, second = (tensor.scale for tensor in self.inputs)
         common = 2 * max(first, second)
-        to_output = common / self.output.scale / 2**self.headroom
+        to_output = self._unit(common / 2**self.headroom) / self.output.scale
         return Rescale.of(first / common), Rescale.of(second / common), Rescale.of(to_output)
 
     def formula(self, first: Formula, second: Formula) -> Formula:
@@ -62,8 +68,19 @@ class SumLayer(BinaryLayer, ScaledLayer):
             (operand - tensor.zero_point).rescale(rescale, self.headroom)
             for operand, tensor, rescale in zip((first, second), self.inputs, to_common, strict=True)
         )
-        total = first + second if self.sign > 0 else first - second
-        return total.requantize(to_output, self.output.zero_point, self.activation)
+        return self._combined(first, second).requantize(to_output, self.output.zero_point, self.activation)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SumLayer(AligningLayer):
+    sign: ClassVar[int]  # of the second operand
+
+    @property
+    def headroom(self) -> int:
+        return 20 if self.output.dtype == "int8" else 15
+
+    def _combined(self, first: Formula, second: Formula) -> Formula:
+        return first + second if self.sign > 0 else first - second
 
     @rule
     def output_scale_is_coarse_enough(self) -> str | None:
@@ -83,6 +100,27 @@ class Subtract(SumLayer):
     """The first operand less the second."""
 
     sign = -1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SquaredDifference(AligningLayer):
+    """The square of the first operand less the second."""
+
+    @property
+    def headroom(self) -> int:
+        return 7 if self.output.dtype == "int8" else 0
+
+    def _unit(self, step: float) -> float:
+        return step * step
+
+    def _combined(self, first: Formula, second: Formula) -> Formula:
+        difference = first - second
+        return (difference * difference).known_within(Interval(0, max(map(abs, difference.bounds)) ** 2))
+
+    @rule
+    def output_scale_is_coarse_enough(self) -> str | None:
+        """The square of the larger input scale is below 2^28 times the output's."""
+        return beyond(max(tensor.scale for tensor in self.inputs) ** 2 / self.output.scale, 28)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -15,6 +15,7 @@ from tvm_cmsis_ext.layers.rescale import quantize_multiplier, rounding_shift, wr
 
 ONE = 2**31 - 1  # in Q0
 NEWTON_START = round(48 / 17 * 2**29), round(-32 / 17 * 2**29)  # 1 / d is near 48/17 - 32/17 * d, in Q2
+HALF_ROOT_TWO = round(math.sqrt(2) / 2 * 2**31)
 
 
 def round_half_away(values: ArrayLike) -> np.ndarray:
@@ -48,10 +49,28 @@ def logistic(values: np.ndarray) -> np.ndarray:
     return np.where(values == 0, 2**30, np.where(values > 0, upper, ONE - upper))
 
 
+def softmax_shares(exponentials: np.ndarray, bits: int) -> np.ndarray:
+    """From Q0 to steps of 2**-bits of the sum along the last axis, which is below 2**12."""
+    sums = rounding_shift(exponentials, 12).sum(axis=-1, keepdims=True)
+    length = np.frexp(sums)[1].astype(np.int64)
+    reciprocal = np.minimum(2 * _two_over_one_plus((sums << (32 - length)) - 2**31), ONE)
+    return rounding_shift(multiply(reciprocal, exponentials), length + 11 - bits)
+
+
 def tanh(values: np.ndarray) -> np.ndarray:
     """From Q4 to Q0."""
     ratio = _two_over_one_plus(exp_of_negative(-np.abs(values), 5)) - 2**29
     return np.sign(values) * np.clip(4 * ratio, -(2**31), ONE)
+
+
+def inverse_root(values: np.ndarray, bits: int) -> np.ndarray:
+    """2**bits / sqrt(values), for values below 2**29, by five Newton steps in Q3."""
+    doublings = (29 - np.frexp(np.maximum(values, 2))[1].astype(np.int64)) // 2
+    half, x = rounding_shift(np.maximum(values, 2) << 2 * doublings >> 1, 1), np.full(values.shape, 2**28)
+    for _ in range(5):
+        x = 8 * (multiply(3 << 27, x) - multiply(half, 64 * multiply(multiply(x, x), x)))
+    multipliers = multiply(x, HALF_ROOT_TWO) << np.maximum(doublings - 11, 0)
+    return np.where(values > 1, multiply(1 << (bits + np.minimum(doublings - 11, 0)), multipliers), 1 << bits)
 
 
 def hard_swish(steps: np.ndarray, input_scale: float, output_scale: float) -> np.ndarray:

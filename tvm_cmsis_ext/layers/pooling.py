@@ -129,27 +129,41 @@ class AxesReduction(Reduction, IntegerLayer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Mean(AxesReduction, ScaledLayer):
-    """The mean over `axes`, requantized. The output may keep or drop them."""
-
-    rounding: Rounding = "tflm"
-
+class SummingReduction(AxesReduction, ScaledLayer):
     def formula(self, total: Formula) -> Formula:
         """The output code for a sum of input codes."""
         steps, ratio = total - self.input.zero_point * self.count, self.input.scale / self.output.scale
-        if self.rounding == "tflm":  # it divides the multiplier, rounding down
-            multiplier, shift = quantize_multiplier(ratio)
-            spare = min(self.count.bit_length() - 1, 31 + shift)
-            rescale = Rescale(np.array([(multiplier << spare) // self.count]), np.array([shift - spare]))
-        else:  # with more fractional bits, the first of the two roundings hardly shows
-            spare = Interval(0, 12).clamp(31 - max(map(abs, steps.bounds)).bit_length())
-            steps, rescale = steps * 2**spare, Rescale.of(ratio / self.count / 2**spare)
+        steps, rescale = self._scaling(steps, ratio)
         return steps.requantize(rescale, self.output.zero_point, self.output.limits)
+
+    def _scaling(self, steps: Formula, ratio: float) -> tuple[Formula, Rescale]:
+        return steps, Rescale.of(ratio)
 
     @rule
     def scale_ratio_is_in_range(self) -> str | None:
         """The input's scale is below 2^30 times the output's."""
         return beyond(self.input.scale / self.output.scale, 30)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sum(SummingReduction):
+    """The sum over `axes`, requantized. The output may keep or drop them."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mean(SummingReduction):
+    """The mean over `axes`, requantized. The output may keep or drop them."""
+
+    rounding: Rounding = "tflm"
+
+    def _scaling(self, steps: Formula, ratio: float) -> tuple[Formula, Rescale]:
+        if self.rounding == "tflm":  # it divides the multiplier, rounding down
+            multiplier, shift = quantize_multiplier(ratio)
+            spare = min(self.count.bit_length() - 1, 31 + shift)
+            return steps, Rescale(np.array([(multiplier << spare) // self.count]), np.array([shift - spare]))
+        # With more fractional bits, the first of the two roundings hardly shows.
+        spare = Interval(0, 12).clamp(31 - max(map(abs, steps.bounds)).bit_length())
+        return steps * 2**spare, Rescale.of(ratio / self.count / 2**spare)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -47,6 +47,13 @@ class Softmax(ScaledLayer):
         inside = distances <= self.radius
         return inside * functions.exp_of_negative(self.rescale.apply(-distances * inside), 5)
 
+    def outputs_by_lead(self) -> np.ndarray:
+        """For int8 pairs: the output of a code that exceeds the other by -255, and so on up to 255."""
+        leads = np.arange(-255, 256)
+        pairs = self.exponentials()[np.maximum(np.stack([-leads, leads], axis=1), 0)]
+        steps = functions.softmax_shares(pairs, 8 * self.output.itemsize)[:, 0]
+        return np.clip(steps + self.output.zero_point, *self.output.limits).astype(self.output.dtype)
+
     @rule
     def types_are_supported(self) -> str | None:
         """The input is int8 or int16, and the output is of its type or int16."""

@@ -88,6 +88,15 @@ class Relu(RescalingLayer, IntegerLayer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Absolute(RescalingLayer, IntegerLayer):
+    """The absolute value, requantized."""
+
+    def formula(self, code: Formula) -> Formula:
+        distance = abs(code - self.input.zero_point)
+        return distance.requantize(self._rescale(), self.output.zero_point, self.output.limits)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class LeakyRelu(RescalingLayer, IntegerLayer):
     """Leaky ReLU."""
 

@@ -29,6 +29,7 @@ _UNARY: dict[str, Callable[..., np.ndarray]] = {
     "TANH": np.tanh,
     "HARD_SWISH": lambda x: x * np.clip(x + 3, 0, 6) / 6,
 }
+_REDUCTIONS: dict[str, Callable[..., np.ndarray]] = {"MEAN": np.mean, "SUM": np.sum, "REDUCE_MAX": np.max}
 # TFLite fixes these outputs' quantization: (scale, zero point) in int8.
 _FIXED = {"LOGISTIC": (1 / 256, -128), "SOFTMAX": (1 / 256, -128), "TANH": (1 / 128, 0)}
 
@@ -131,9 +132,9 @@ class Network(ModelWriter):
         return self.operator("SOFTMAX", [x], output, beta=beta)
 
     def reduce(self, name: str, x: Value, axes: Sequence[int], keep: bool = False) -> Value:
-        """MEAN or REDUCE_MAX."""
-        sample = (np.mean if name == "MEAN" else np.max)(x.sample, tuple(axes), keepdims=keep)
-        output = self.tensor(sample, x.dtype) if name == "MEAN" else self.like(x, sample)
+        """MEAN, SUM or REDUCE_MAX."""
+        sample = _REDUCTIONS[name](x.sample, tuple(axes), keepdims=keep)
+        output = self.like(x, sample) if name == "REDUCE_MAX" else self.tensor(sample, x.dtype)
         return self.operator(name, [x, self.integers(axes)], output, keepDims=keep)
 
     def argmax(self, x: Value, axis: int = -1) -> Value:

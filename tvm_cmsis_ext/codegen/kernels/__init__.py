@@ -1,12 +1,22 @@
 """Kernel generators, and the choice among them."""
 
-from tvm_cmsis_ext.codegen.kernels import cmsis_nn, elementwise, fallback, matmul, movement, pooling, softmax, weighted
+from tvm_cmsis_ext.codegen.kernels import (
+    cmsis_nn,
+    elementwise,
+    fallback,
+    matmul,
+    movement,
+    normalization,
+    pooling,
+    softmax,
+    weighted,
+)
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.layers import Fallback, Layer
 from tvm_cmsis_ext.targets.cpu import Cpu
 
 LIBRARIES = ("generated", "cmsis-nn")
-_FAMILIES = (weighted, elementwise, pooling, softmax, movement, matmul, fallback)
+_FAMILIES = (weighted, elementwise, pooling, softmax, normalization, movement, matmul, fallback)
 
 
 def kernels_for(layer: Layer, cpu: Cpu, library: str = "generated") -> list[Kernel]:

@@ -1,8 +1,10 @@
 """What the kernels that have a Helium, a DSP and a portable form share."""
 
 import re
+from abc import abstractmethod
 
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.layers.layer import AnyLayer
 from tvm_cmsis_ext.targets.cpu import Isa
 
@@ -33,3 +35,13 @@ class TunedKernel(Kernel[AnyLayer]):
     def cycles(self, rows: int) -> float:
         form = list(_FORMS).index(self.isa) if self.isa in _FORMS else len(_FORMS)
         return _CALL_CYCLES + rows * self.values_per_row * self.cycles_per_value[form]
+
+    def write(self, unit: Unit) -> str:
+        statements = self._statements(unit)
+        # Only writing shows whether a formula fits the registers. One that does not has become C.
+        if not any(called in unit.routines for called in re.findall(r"(\w+)\(", statements)):
+            self.name = f"portable_{self.name.partition('_')[2]}"
+        return statements
+
+    @abstractmethod
+    def _statements(self, unit: Unit) -> str: ...

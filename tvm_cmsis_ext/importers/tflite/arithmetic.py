@@ -38,20 +38,25 @@ def relu6(node: Node) -> relax.Expr:
 
 
 def elu(node: Node) -> relax.Expr:
-    if not node.is_quantized:
-        below = relax.op.subtract(relax.op.exp(node.input()), relax.const(1.0))
-        return relax.op.where(relax.op.less(node.input(), relax.const(0.0)), below, node.input())
-    source, target = node.tensor(0).quantization, node.output.quantization
-    with np.errstate(all="ignore"):
-        real = np.float32(source.scale) * np.arange(
-            -128 - source.zero_point, 128 - source.zero_point, dtype="f4"
-        )
-        real = np.where(real < 0, np.exp(real, dtype="f8").astype("f4") - 1, real)
-        steps = (real * (1 / np.float32(target.scale))).astype("f8")  # TFLM multiplies in float32
-        table = np.clip(np.trunc(steps + np.copysign(0.5, steps)) + target.zero_point, -128, 127).astype(
-            np.int8
-        )
-    return qdq.lookup(node.input(), table, -128)
+    below = relax.op.subtract(relax.op.exp(node.input()), relax.const(1.0))
+    return relax.op.where(relax.op.less(node.input(), relax.const(0.0)), below, node.input())
+
+
+def gelu(node: Node) -> relax.Expr:
+    is_approximate = node.operator.options("GeluOptions").Approximate()
+    return (relax.op.nn.gelu_tanh if is_approximate else relax.op.nn.gelu)(node.input())
+
+
+def squared_difference(node: Node) -> relax.Expr:
+    return relax.op.square(relax.op.subtract(node.real(0), node.real(1)))
+
+
+def l2_normalization(node: Node) -> relax.Expr:
+    if node.operator.options("L2NormOptions").FusedActivationFunction():
+        raise ModelError("it cannot have a fused activation")
+    real = node.real()
+    length = relax.op.sqrt(relax.op.sum(relax.op.square(real), -1, keepdims=True))
+    return relax.op.divide(real, length if node.is_quantized else relax.op.maximum(length, relax.const(1e-6)))
 
 
 def softmax(node: Node) -> relax.Expr:
@@ -70,8 +75,9 @@ def reduce_extreme(node: Node) -> relax.Expr:
     return requantized(reduce(node.input(), *_reduction(node)), node.tensor(0), node.output)
 
 
-def mean(node: Node) -> relax.Expr:
-    return relax.op.mean(node.real(), *_reduction(node))
+def mean_or_sum(node: Node) -> relax.Expr:
+    reduce = relax.op.mean if node.operator.name == "MEAN" else relax.op.sum
+    return reduce(node.real(), *_reduction(node))
 
 
 def _reduction(node: Node) -> tuple[list[int], bool]:

@@ -16,6 +16,7 @@ from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution, with_dil
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.node import Node, real_values
 from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
+from tvm_cmsis_ext.importers.tflite.tables import Tabulated, with_tables
 from tvm_cmsis_ext.relax import folding, qdq
 from tvm_cmsis_ext.relax.building import build_module, emit_labelled
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, is_constant, shape_of
@@ -31,9 +32,13 @@ OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
     "MAX_POOL_2D": arithmetic.pool,
     "RELU6": arithmetic.relu6,
     "ELU": arithmetic.elu,
+    "GELU": arithmetic.gelu,
     "SOFTMAX": arithmetic.softmax,
     "PRELU": arithmetic.prelu,
-    "MEAN": arithmetic.mean,
+    "SQUARED_DIFFERENCE": arithmetic.squared_difference,
+    "L2_NORMALIZATION": arithmetic.l2_normalization,
+    "MEAN": arithmetic.mean_or_sum,
+    "SUM": arithmetic.mean_or_sum,
     "REDUCE_MAX": arithmetic.reduce_extreme,
     "REDUCE_MIN": arithmetic.reduce_extreme,
     "ARG_MAX": arithmetic.arg_extreme,
@@ -94,7 +99,7 @@ class _Converter(OperatorConverter):
         self.on_reals = False
 
     def convert_graph(self) -> list[relax.Expr]:
-        for operator in with_dilations(self.file):
+        for operator in with_tables(with_dilations(self.file), self.file.outputs):
             with blaming(operator):
                 is_foldable = all(is_constant(self._expression(each)) for each in operator.inputs if each)
                 for tensor, expr in zip(operator.outputs, self._converted(operator), strict=True):
@@ -103,6 +108,8 @@ class _Converter(OperatorConverter):
 
     def _converted(self, operator: OperatorInfo) -> list[relax.Expr]:
         node = Node(operator, self._expression)
+        if isinstance(operator, Tabulated):
+            return [qdq.lookup(node.input(), operator.outputs_by_code(), -128)]
         self.on_reals = operator.name in support.ON_REALS
         own = OWN_CONVERSIONS.get(operator.name)
         result = own(node) if own else self.convert_map[operator.name](op=operator.table)

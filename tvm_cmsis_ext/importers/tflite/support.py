@@ -1,6 +1,7 @@
 """Which TFLite operators compile, and the one message that lists those that do not."""
 
 from tvm_cmsis_ext.importers.refusal import refuse
+from tvm_cmsis_ext.importers.tflite import tables
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, NUMERIC_TYPES, Model, OperatorInfo
 
 
@@ -13,25 +14,25 @@ WEIGHTED = _names("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV BATC
 # Computed, when quantized, on what the codes stand for.
 ON_REALS = WEIGHTED | _names("""
     ADD SUB MUL MEAN SOFTMAX RELU RELU_N1_TO_1 RELU_0_TO_1 LEAKY_RELU PRELU LOGISTIC TANH HARD_SWISH
+    ABS SUM SQUARED_DIFFERENCE L2_NORMALIZATION
 """)
 
 # Computed on the codes themselves, or with conversions of their own.
 ON_CODES = _names("""
     QUANTIZE DEQUANTIZE AVERAGE_POOL_2D MAX_POOL_2D RELU6 MINIMUM MAXIMUM REDUCE_MAX REDUCE_MIN
     RESHAPE SQUEEZE EXPAND_DIMS SHAPE TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT_V CONCATENATION PACK UNPACK
-    TILE BROADCAST_TO GATHER REVERSE_V2 PAD PADV2 MIRROR_PAD DEPTH_TO_SPACE SPACE_TO_DEPTH
+    TILE BROADCAST_TO FILL GATHER REVERSE_V2 PAD PADV2 MIRROR_PAD DEPTH_TO_SPACE SPACE_TO_DEPTH
     SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND RESIZE_NEAREST_NEIGHBOR RESIZE_BILINEAR ARG_MAX ARG_MIN
 """)
 
 # Quantized, a table of int8 codes.
-TABULATED = _names("ELU")
+TABULATED = frozenset(tables.FUNCTIONS)
 
 # Left to TVM, which is exact only for tensors that are not quantized.
 UNQUANTIZED = _names("""
-    ABS ADD_N CAST CEIL COS DIV EQUAL EXP FILL FLOOR FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL
-    L2_NORMALIZATION L2_POOL_2D LESS LESS_EQUAL LOCAL_RESPONSE_NORMALIZATION LOG LOG_SOFTMAX LOGICAL_AND
-    LOGICAL_NOT LOGICAL_OR NEG NOT_EQUAL POW REDUCE_PROD ROUND RSQRT SELECT SELECT_V2 SIN SQRT SQUARE
-    SQUARED_DIFFERENCE SUM ZEROS_LIKE
+    ADD_N CAST CEIL COS DIV EQUAL FLOOR FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL L2_POOL_2D LESS
+    LESS_EQUAL LOCAL_RESPONSE_NORMALIZATION LOG_SOFTMAX LOGICAL_AND LOGICAL_NOT LOGICAL_OR NOT_EQUAL POW
+    REDUCE_PROD ROUND SELECT SELECT_V2 SIN ZEROS_LIKE
 """)
 
 _CONTROL_FLOW = _names("IF WHILE CALL CALL_ONCE VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE")
@@ -55,7 +56,8 @@ def _refusal(operator: OperatorInfo) -> str | None:
         )
     if name in _CONTROL_FLOW:
         return (
-            "control flow and variables are not supported; unroll loops, and pass state as inputs and outputs"
+            "control flow and variables are not supported; unroll loops (unroll=True for a recurrent layer "
+            "in Keras), and pass state as inputs and outputs"
         )
     if "LSTM" in name or "RNN" in name or name == "SVDF":
         return "recurrent layers are not supported; export them unrolled (unroll=True in Keras)"

@@ -44,6 +44,12 @@ def qnn_mul(match: Match) -> Layer:
     return _read_binary(match, layers.Multiply, "multiply")
 
 
+@pattern("square", codes(call("square", call("subtract", real(), real()))))
+def qnn_squared_difference(match: Match) -> Layer:
+    """quantize(square(subtract(dequantize(x), dequantize(y))))"""
+    return _read_binary(match, layers.SquaredDifference, "subtract")
+
+
 @pattern("minimum", clipped(call("minimum")))
 def minimum(match: Match) -> Layer:
     """minimum(x, y) of codes, then clip?"""
@@ -104,6 +110,12 @@ def qnn_mean(match: Match) -> Layer:
     return _read_reduction(match, layers.Mean, "mean")
 
 
+@pattern("sum", codes(call("sum", real())))
+def qnn_sum(match: Match) -> Layer:
+    """quantize(sum(dequantize(x)))"""
+    return _read_reduction(match, layers.Sum, "sum")
+
+
 @pattern("max", call("max"))
 def reduce_max(match: Match) -> Layer:
     """max(x) of codes"""
@@ -130,6 +142,22 @@ def qnn_softmax(match: Match) -> Layer:
         return match.layer(layers.Softmax, softmax.args[0])
     source, beta = sorted(scaling.args, key=is_constant)
     return match.layer(layers.Softmax, source, beta=match.scalar(beta))
+
+
+@pattern("sqrt", codes(call("divide", real(), call("sqrt", call("sum", call("square", real()))))))
+def qnn_l2_normalize(match: Match) -> Layer:
+    """quantize(divide(v, sqrt(sum(square(v), -1, keepdims=True)))), for v = dequantize(x)"""
+    source, total = match.call("divide").args[0], match.call("sum").attrs
+    axes = [int(axis) % len(shape_of(source)) for axis in total.axis or ()]
+    is_last = total.keepdims and axes == [len(shape_of(source)) - 1]
+    Requirement.FORMULA.check(is_last and match.same(source, *match.call("square").args), "others")
+    return match.layer(layers.L2Normalize, source)
+
+
+@pattern("abs", codes(call("abs", real())))
+def qnn_abs(match: Match) -> Layer:
+    """quantize(abs(dequantize(x)))"""
+    return match.layer(layers.Absolute, *match.call("abs").args)
 
 
 @pattern("nn.relu", codes(call("nn.relu", real())))

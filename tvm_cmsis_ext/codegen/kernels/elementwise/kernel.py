@@ -24,7 +24,7 @@ class Elementwise(TunedKernel[UnaryLayer | BinaryLayer]):
         super().__init__(layer, isa)
         self.in_place = layer.input.itemsize == layer.output.itemsize
 
-    def write(self, unit: Unit) -> str:
+    def _statements(self, unit: Unit) -> str:
         formula, dtypes = self._arithmetic()
         pointers = ["output", *(f"input{index}" for index in range(len(self.layer.inputs)))]
         loops = self._lengthen_runs(unit, self._loops(), pointers)

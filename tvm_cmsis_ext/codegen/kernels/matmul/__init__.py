@@ -31,7 +31,7 @@ class MatMul(TunedKernel[BatchMatMul]):
     def values_per_row(self) -> float:
         return super().values_per_row * (self.layer.depth + 16)
 
-    def write(self, unit: Unit) -> str:
+    def _statements(self, unit: Unit) -> str:
         layer = self.layer
         shape = layer.output.shape
         strides = [broadcast_strides(tensor.shape, len(shape)) for tensor in (layer.output, *layer.inputs)]

@@ -25,7 +25,7 @@ class Bilinear(TunedKernel[ResizeBilinear]):
         self.line = Count(layer.input.shape[2] * layer.input.channels)
         self.scratch_bytes = 4 * self.line.factor
 
-    def write(self, unit: Unit) -> str:
+    def _statements(self, unit: Unit) -> str:
         layer, dtype, channels = self.layer, self.layer.input.dtype, self.layer.input.channels
 
         def blend(

@@ -19,7 +19,7 @@ _ROWS_OF_A_CALL = 4  # when streaming
 class Copy(TunedKernel[CopyingLayer]):
     cycles_per_value = 0.5, 1.2, 4
 
-    def write(self, unit: Unit) -> str:
+    def _statements(self, unit: Unit) -> str:
         return "".join(self._piece(unit, piece) for piece in pieces_of(self.layer))
 
     def _piece(self, unit: Unit, piece: Piece) -> str:

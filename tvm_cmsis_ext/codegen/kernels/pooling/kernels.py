@@ -14,12 +14,12 @@ from tvm_cmsis_ext.codegen.kernels.pooling.writer import write_box
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.unit import Unit
-from tvm_cmsis_ext.layers import AveragePool, Interval, MaxPool, Mean, ReduceMax
+from tvm_cmsis_ext.layers import AveragePool, Interval, MaxPool, ReduceMax
 from tvm_cmsis_ext.layers.formula import INT32, Formula
-from tvm_cmsis_ext.layers.pooling import reciprocal_of
+from tvm_cmsis_ext.layers.pooling import SummingReduction, reciprocal_of
 from tvm_cmsis_ext.targets.cpu import Isa
 
-PoolingLayer = AveragePool | MaxPool | Mean | ReduceMax
+PoolingLayer = AveragePool | MaxPool | SummingReduction | ReduceMax
 
 
 class Pooling(TunedKernel[PoolingLayer]):
@@ -36,7 +36,7 @@ class Pooling(TunedKernel[PoolingLayer]):
     def values_per_row(self) -> float:
         return super().values_per_row * (self.geometry.most_cells + 3)
 
-    def write(self, unit: Unit) -> str:
+    def _statements(self, unit: Unit) -> str:
         add_arithmetic(unit)
         g, spans = self.geometry, self.geometry.spans()
         height, width = int(g.heights.max()), int(g.widths.max())
@@ -71,7 +71,7 @@ class Pooling(TunedKernel[PoolingLayer]):
             stem=self.operator,
             dtype=layer.input.dtype,
             output_dtype=layer.output.dtype,
-            is_sum=isinstance(layer, AveragePool | Mean),
+            is_sum=isinstance(layer, AveragePool | SummingReduction),
             channels=g.channels,
             height=height,
             width=width,
@@ -90,7 +90,7 @@ class Pooling(TunedKernel[PoolingLayer]):
                 layer.activation if isinstance(layer, MaxPool) else limits
             )
         total = Formula.operand(0, Interval(limits.low * most, limits.high * most).then(INT32))
-        if isinstance(layer, Mean):
+        if isinstance(layer, SummingReduction):
             return layer.formula(total)
         if is_whole:
             return layer.formula(total, Formula.of(most), Formula.of(int(reciprocal_of(most))))
@@ -127,7 +127,7 @@ class FoldingPooling(Pooling):
     def values_per_row(self) -> float:
         return 2 * self.layer.input.size / self.layer.input.rows
 
-    def write(self, unit: Unit) -> str:
+    def _statements(self, unit: Unit) -> str:
         box, output = self.box, Stream("output", self.layer.output.dtype)
         finish = Sweep(
             f"{self.operator}_end",

@@ -28,7 +28,7 @@ class SoftmaxKernel(TunedKernel[Softmax]):
         self.in_place = layer.input.dtype == layer.output.dtype
         self.vectors = Count.rows_of(layer.output) * int(self.values_per_row // layer.output.channels)
 
-    def write(self, unit: Unit) -> str:
+    def _statements(self, unit: Unit) -> str:
         return (
             self._int8(unit)
             if self.layer.input.dtype == "int8"
@@ -55,5 +55,18 @@ class SoftmaxKernel(TunedKernel[Softmax]):
         )
 
 
+class PairSoftmax(SoftmaxKernel):
+    """Two int8 classes, which need no arithmetic."""
+
+    cycles_per_value = 5, 7, 8
+
+    def _statements(self, unit: Unit) -> str:
+        table = unit.constant("shares", self.layer.outputs_by_lead())
+        return render("kernels/softmax/pairs.c.j2", vectors=self.vectors, table=table)
+
+
 def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
-    return [SoftmaxKernel(layer, isa)] if isinstance(layer, Softmax) else []
+    if not isinstance(layer, Softmax):
+        return []
+    is_pair = layer.input.channels == 2 and layer.input.dtype == "int8"
+    return [PairSoftmax(layer, isa) if is_pair else SoftmaxKernel(layer, isa)]
