@@ -11,7 +11,7 @@ TVM = {
 ONNX = ["onnx>=1.17", "onnxruntime>=1.20"]
 NNEF = ["nnef>=1.0.10"]
 # tflite-micro has development releases only; pip takes them when the requirement names one.
-CHECK = ["tflite-micro>=0.dev20250101"]
+CHECK = ["tflite-micro>=0.dev20250101", "ai-edge-litert"]
 TEST = [*CHECK, "pytest>=8", "pytest-xdist"]
 DEV = [*TEST, *ONNX, *NNEF, "build", "mypy~=2.5.0", "ruff~=0.17.8"]
 

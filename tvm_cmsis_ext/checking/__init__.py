@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.checking.difference import Difference
+from tvm_cmsis_ext.checking.difference import CannotRun, Difference
 
 # Given one sample's inputs, the outputs of the layers that the model file also has, by label.
 Tracer = Callable[[Sequence[np.ndarray]], Mapping[str, np.ndarray]]
@@ -17,10 +17,18 @@ Tracer = Callable[[Sequence[np.ndarray]], Mapping[str, np.ndarray]]
 class Reference(NamedTuple):
     title: str
     module: str  # has compare(path, inputs, outputs, tensors) -> list[Difference]
+    substitute: "Reference | None" = None  # for a model that it cannot run
 
 
 REFERENCES = {
-    "TFLite": Reference("TensorFlow Lite Micro", "tvm_cmsis_ext.checking.tflm"),
+    "TFLite": Reference(
+        "TensorFlow Lite Micro",
+        "tvm_cmsis_ext.checking.tflm",
+        Reference(
+            "TensorFlow Lite Micro (with LiteRT's reference kernels for what it lacks)",
+            "tvm_cmsis_ext.checking.stepwise",
+        ),
+    ),
     "ONNX": Reference("onnxruntime", "tvm_cmsis_ext.importers.onnx.reference"),
     "NNEF": Reference("the NNEF interpreter", "tvm_cmsis_ext.importers.nnef.reference"),
 }
@@ -51,7 +59,12 @@ def check_outputs(
     compare, samples, largest = import_module(reference.module).compare, len(outputs[0]), 0.0
     for sample in range(samples):
         given, computed = ([values[sample] for values in arrays] for arrays in (inputs, outputs))
-        differences = compare(path, given, computed, {})
+        try:
+            differences = compare(path, given, computed, {})
+        except CannotRun:
+            if reference.substitute is None:
+                raise
+            return check_outputs(reference.substitute, path, inputs, outputs, trace)
         largest = float(np.max([largest, *(difference.error for difference in differences)]))
         if any(difference.exceeded for difference in differences):
             by_layer = compare(path, given, computed, trace(given))

@@ -4,6 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_cmsis_ext.errors import Error
+
+
+class CannotRun(Error):
+    """The reference cannot run the model."""
+
 
 class Difference(NamedTuple):
     label: str  # untrusted text

@@ -1,15 +1,16 @@
 """TensorFlow Lite Micro's interpreter, as the reference for .tflite files."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tflite
 
-from tvm_cmsis_ext.checking.difference import Difference, largest_error
+from tvm_cmsis_ext.checking.difference import CannotRun, Difference, largest_error
 from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.importers.tflite.model import read
 
 # Of a tensor's largest magnitude. Float operators may add their terms in another order than TFLM's.
 FLOAT_TOLERANCE = 1e-4
@@ -18,7 +19,7 @@ _ARENA_BYTES = 256 << 20  # only the pages that are used are mapped
 
 def interpret(model: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The model's outputs. Like `inputs`, each has a leading axis of samples."""
-    interpreter = _Interpreter(model)
+    interpreter = Interpreter(model)
     samples = [interpreter.invoke(sample) for sample in zip(*inputs, strict=True)]
     return [np.stack(outputs) for outputs in zip(*samples, strict=True)]
 
@@ -30,24 +31,41 @@ def compare(
     tensors: Mapping[str, np.ndarray],
 ) -> list[Difference]:
     """For one sample: each of `tensors` that the model names, in the order given, then the outputs."""
-    interpreter = _Interpreter(Path(path).read_bytes())
-    expected_outputs = interpreter.invoke(inputs)
-    names = interpreter.tensor_names()
-    uses = Counter(names)
+    file = Path(path).read_bytes()
+    if any(operator.name == "SPACE_TO_BATCH_ND" for operator in read(file).operators):
+        raise CannotRun("TFLM pads SPACE_TO_BATCH_ND with a value that it never sets")
+    interpreter = Interpreter(file)
+    return differences(file, interpreter.tensor, interpreter.invoke(inputs), outputs, tensors)
+
+
+def differences(
+    file: bytes,
+    expected_tensor: Callable[[int], np.ndarray],
+    expected_outputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    tensors: Mapping[str, np.ndarray],
+) -> list[Difference]:
+    model = read(file)
+    labels = [tensor.label for tensor in model.tensors]
+    uses = Counter(labels)
     pairs = [
-        (label, values, interpreter.tensor(names.index(label)))
+        (label, values, expected_tensor(labels.index(label)))
         for label, values in tensors.items()
         if uses[label] == 1
     ]
     for index, (values, expected) in enumerate(zip(outputs, expected_outputs, strict=True)):
-        pairs.append((names[interpreter.graph.Outputs(index)] or f"output {index}", values, expected))
-    in_float = interpreter.computes_in_float()
+        pairs.append((model.outputs[index].label or f"output {index}", values, expected))
+    # Quantizing and dequantizing do not go from float to float.
+    ends = ((operator.inputs[0], operator.outputs[0]) for operator in model.operators)
+    in_float = any(first and first.dtype == last.dtype == "float32" for first, last in ends)
     return [_difference(*pair, in_float) for pair in pairs]
 
 
 def _difference(label: str, actual: np.ndarray, expected: np.ndarray, in_float: bool) -> Difference:
     if actual.size != expected.size:
-        raise Error(f"cannot check {label!r}: TFLM gives it the shape {expected.shape}, not {actual.shape}")
+        raise CannotRun(
+            f"cannot check {label!r}: TFLM gives it the shape {expected.shape}, not {actual.shape}"
+        )
     tolerance = 0.0
     if in_float:
         is_real = expected.dtype.kind == "f"
@@ -57,7 +75,7 @@ def _difference(label: str, actual: np.ndarray, expected: np.ndarray, in_float: 
     return Difference(label, largest_error(actual, expected), tolerance)
 
 
-class _Interpreter:
+class Interpreter:
     def __init__(self, model: bytes) -> None:
         try:
             from tflite_micro import runtime
@@ -75,33 +93,23 @@ class _Interpreter:
                 intrepreter_config=runtime.InterpreterConfig.kPreserveAllTensors,
             )
         except RuntimeError as error:
-            raise Error(
-                f"TensorFlow Lite Micro cannot run this model ({error}), so it cannot be checked. It needs "
-                "operators that it has, and a fixed batch size if the model computes shapes as it runs"
-            ) from None
+            raise CannotRun(f"TensorFlow Lite Micro cannot run this model ({error})") from None
 
     def invoke(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         for index, values in enumerate(inputs):
             shape = tuple(map(int, self._runtime.get_input_details(index)["shape"]))
-            if values.size != np.prod(shape):
-                raise Error(f"TFLM runs input {index} only at its stored shape {shape}, not {values.shape}")
+            if values.shape != shape:
+                raise CannotRun(
+                    f"TFLM runs input {index} only at its stored shape {shape}, not {values.shape}"
+                )
             self._runtime.set_input(np.ascontiguousarray(values).reshape(shape), index)
-        self._runtime.invoke()
+        try:
+            self._runtime.invoke()
+        except RuntimeError:
+            raise CannotRun(
+                "TensorFlow Lite Micro lacks one of this model's operators for its type"
+            ) from None
         return [np.array(self._runtime.get_output(index)) for index in range(self.graph.OutputsLength())]
 
     def tensor(self, index: int) -> np.ndarray:
         return np.array(self._runtime.GetTensor(index, 0)["tensor_data"])
-
-    def tensor_names(self) -> list[str]:
-        tensors = map(self.graph.Tensors, range(self.graph.TensorsLength()))
-        return [(tensor.Name() or b"").decode(errors="replace") for tensor in tensors]
-
-    def computes_in_float(self) -> bool:
-        """Whether an operator goes from float to float, as quantizing and dequantizing do not."""
-        return any(
-            all(
-                self.graph.Tensors(index).Type() == tflite.TensorType.FLOAT32
-                for index in (op.Inputs(0), op.Outputs(0))
-            )
-            for op in map(self.graph.Operators, range(self.graph.OperatorsLength()))
-        )

@@ -22,6 +22,10 @@ def without_tiles(file: bytes) -> bytes:
     for operator in graph.operators:
         operators += _gathers(model, operator) if is_tile[operator.opcodeIndex] else [operator]
     graph.operators = operators
+    return packed(model)
+
+
+def packed(model: Any) -> bytes:
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())

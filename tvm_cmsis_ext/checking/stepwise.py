@@ -1,0 +1,113 @@
+"""The reference for a .tflite file that TFLM cannot run whole: each operator, as a model of its own.
+
+LiteRT's reference kernels find the shapes, move values, and stand in for what TFLM lacks. They round some
+operators differently, so TFLM does the arithmetic wherever it can.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema
+
+from tvm_cmsis_ext.checking import tflm
+from tvm_cmsis_ext.checking.difference import CannotRun, Difference
+from tvm_cmsis_ext.checking.tiles import packed
+from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.importers.tflite import support
+from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, OperatorInfo, read
+
+_ROUNDING = support.ON_REALS | {
+    *("QUANTIZE", "DEQUANTIZE", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RELU6", "ELU", "RSQRT")
+}
+
+
+def compare(
+    path: str | Path,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    tensors: Mapping[str, np.ndarray],
+) -> list[Difference]:
+    """As `tflm.compare`."""
+    file = Path(path).read_bytes()
+    values = every_tensor(file, inputs)
+    expected = [values[tensor.index] for tensor in read(file).outputs]
+    return tflm.differences(file, values.__getitem__, expected, outputs, tensors)
+
+
+def every_tensor(file: bytes, inputs: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
+    """For one sample, by index."""
+    model, stored = read(file), schema.ModelT.InitFromPackedBuf(file, 0)
+    constants = {tensor.index: tensor.data for tensor in model.tensors if tensor.data is not None}
+    values = constants | {tensor.index: given for tensor, given in zip(model.inputs, inputs, strict=True)}
+    for operator, table in zip(model.operators, stored.subgraphs[0].operators, strict=True):
+        operands = dict.fromkeys(each.index for each in operator.inputs if each)
+        # TFLM needs shapes and axes as constants, and those are the integers that are not codes.
+        varying = [
+            i for i in operands if i not in constants and values[i].dtype.name not in ("int32", "int64")
+        ]
+        arguments = [values[index] for index in varying]
+        results = _in_litert(_alone(stored, table, varying, values), arguments, operator)
+        values.update(zip(table.outputs, results, strict=True))
+        if varying and _rounds(operator):
+            with suppress(CannotRun):
+                results = tflm.Interpreter(_alone(stored, table, varying, values)).invoke(arguments)
+                values.update(zip(table.outputs, results, strict=True))
+    return values
+
+
+def _rounds(operator: OperatorInfo) -> bool:
+    tensors = (*operator.inputs, *operator.outputs)
+    return operator.name in _ROUNDING and any(each and each.dtype in CODE_TYPES for each in tensors)
+
+
+def _alone(model: Any, operator: Any, inputs: list[int], values: Mapping[int, np.ndarray]) -> bytes:
+    """A model of one operator, with the shapes of `values`. Operands other than `inputs` are constants."""
+    used = [index for index in dict.fromkeys((*operator.inputs, *operator.outputs)) if index >= 0]
+    tensors, buffers = [copy(model.subgraphs[0].tensors[index]) for index in used], [schema.BufferT()]
+    for index, tensor in zip(used, tensors, strict=True):
+        tensor.buffer, tensor.shapeSignature = 0, None
+        if index in values:
+            tensor.shape = list(values[index].shape)
+        if index not in (*inputs, *operator.outputs):
+            tensor.buffer = len(buffers)
+            buffers.append(schema.BufferT(data=np.frombuffer(values[index].tobytes(), np.uint8)))
+
+    def renumbered(indices: Sequence[int]) -> list[int]:
+        return [used.index(index) if index >= 0 else -1 for index in indices]
+
+    step, code = copy(operator), model.operatorCodes[operator.opcodeIndex]
+    step.opcodeIndex, step.inputs, step.outputs = 0, renumbered(step.inputs), renumbered(step.outputs)
+    graph = schema.SubGraphT(
+        tensors=tensors, inputs=renumbered(inputs), outputs=step.outputs, operators=[step]
+    )
+    return packed(schema.ModelT(version=3, operatorCodes=[code], subgraphs=[graph], buffers=buffers))
+
+
+def _in_litert(file: bytes, inputs: Sequence[np.ndarray], operator: OperatorInfo) -> list[np.ndarray]:
+    try:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+    except ModuleNotFoundError:
+        raise Error(
+            "TensorFlow Lite Micro cannot run this model alone, so checking it needs LiteRT too: "
+            "pip install ai-edge-litert"
+        ) from None
+    kernels = OpResolverType.BUILTIN_REF
+    if operator.name == "LOCAL_RESPONSE_NORMALIZATION":  # its reference kernel's window is one channel short
+        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    try:
+        runtime = Interpreter(model_content=file, experimental_op_resolver_type=kernels)
+        runtime.allocate_tensors()
+        for details, values in zip(runtime.get_input_details(), inputs, strict=True):
+            runtime.set_tensor(details["index"], values)
+        runtime.invoke()
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        advice = "; if an input holds indices, give valid ones with --input" * (operator.name == "GATHER")
+        raise Error(
+            f"cannot check this model: LiteRT cannot run its {operator.name} ({cause}){advice}"
+        ) from None
+    return [np.asarray(runtime.get_tensor(details["index"])) for details in runtime.get_output_details()]
