@@ -27,6 +27,8 @@ class Buffer:
 
 
 class Flow:
+    """One order of a graph's layers, with one nesting of its tensors. Layers count in that order."""
+
     def __init__(
         self, graph: Graph, order: Sequence[Layer], kernels: Mapping[Layer, list[Kernel]], nesting: Nesting
     ) -> None:
@@ -35,20 +37,28 @@ class Flow:
             [NoCopy(layer)] if layer in nesting.idle_layers else kernels[layer] for layer in order
         ]
         self.stepping_kernels = list(map(stepping_kernels, self.kernels))
-        self.buffers: dict[str, Buffer] = {}
-        uses = [(-1, graph.inputs), *((i, (*layer.inputs, layer.output)) for i, layer in enumerate(order))]
-        shared = nesting.shared_buffers
-        for time, tensors in [*uses, (len(order), graph.outputs)]:
-            for tensor in (tensor for tensor in tensors if tensor.data is None):
-                name = nesting.home(tensor.name).buffer
-                buffer = self.buffers.setdefault(name, Buffer(name, 0, time, time, name in shared))
-                buffer.nbytes, buffer.dies = max(buffer.nbytes, tensor.nbytes), max(time, 0)
+        self.buffers = self._lifetimes()
 
         changes = [0] * (len(order) + 2)
         for buffer in self.buffers.values():
             changes[buffer.born + 1] += buffer.size
             changes[buffer.dies + 1] -= buffer.size
         self.bytes_before = list(accumulate(changes))  # of the buffers that are alive as each layer starts
+
+    def _lifetimes(self) -> dict[str, Buffer]:
+        buffers: dict[str, Buffer] = {}
+        shared = self.nesting.shared_buffers
+        uses = [
+            self.graph.inputs,
+            *((*layer.inputs, layer.output) for layer in self.layers),
+            self.graph.outputs,
+        ]
+        for time, tensors in enumerate(uses, start=-1):
+            for tensor in (tensor for tensor in tensors if tensor.data is None):
+                name = self.nesting.home(tensor.name).buffer
+                buffer = buffers.setdefault(name, Buffer(name, 0, time, time, name in shared))
+                buffer.nbytes, buffer.dies = max(buffer.nbytes, tensor.nbytes), max(time, 0)
+        return buffers
 
     def buffer(self, tensor: Tensor) -> Buffer:
         return self.buffers[self.nesting.home(tensor.name).buffer]
@@ -60,7 +70,7 @@ class Flow:
 
     def folds(self, index: int) -> bool:
         """Whether there is a layer at `index` that reduces its input's rows as they come."""
-        return any(kernel.folds_rows for ways in self.stepping_kernels[index : index + 1] for kernel in ways)
+        return index < len(self.layers) and any(kernel.folds_rows for kernel in self.stepping_kernels[index])
 
     def whole_bytes(self, index: int) -> int:
         """What is alive during a layer if every tensor is whole and none overlaps another."""

@@ -1,12 +1,13 @@
 """Concatenations and slices that copy nothing, because one tensor lies inside another."""
 
 import math
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.codegen.unit import Unit
-from tvm_cmsis_ext.layers import Concatenate, Graph, Layer, Slice, Tensor
+from tvm_cmsis_ext.layers import Concatenate, Layer, Slice, Tensor
 
 
 class Home(NamedTuple):
@@ -33,10 +34,10 @@ class NoCopy(Kernel[Layer]):
 class Nesting:
     """The tensors that lie inside others, and the layers that this leaves with nothing to do."""
 
-    def __init__(self, graph: Graph | None = None) -> None:
+    def __init__(self, layers: Iterable[Layer] = ()) -> None:
         self._parents: dict[str, Home] = {}
         self.idle_layers: set[Layer] = set()
-        for layer in graph.layers if graph else ():
+        for layer in layers:
             if (parts := _parts(layer)) and self._can_nest(parts):
                 self._parents.update((part.name, home) for part, home in parts)
                 self.idle_layers.add(layer)
@@ -66,10 +67,12 @@ def _parts(layer: Layer) -> list[tuple[Tensor, Home]]:
         offsets = accumulate((part.nbytes for part in layer.inputs), initial=0)
         return [(part, Home(layer.output.name, at)) for part, at in zip(layer.inputs, offsets, strict=False)]
     if isinstance(layer, Slice):
+        # From the last axis: the bytes between two of its cells, and those of the slice so far.
         offset, stride, run = 0, layer.input.itemsize, layer.input.itemsize
         for taken, length in zip(layer.ranges[::-1], layer.input.shape[::-1], strict=True):
             if len(taken) > 1 and taken.step * stride != run:
                 return []
-            offset, stride, run = offset + taken[0] * stride, stride * length, run * len(taken)
+            offset += taken[0] * stride
+            stride, run = stride * length, run * len(taken)
         return [(layer.output, Home(layer.input.name, offset))]
     return []

@@ -9,6 +9,8 @@ BEAM_WIDTH = 12  # partial orders kept, and ready layers tried after each
 
 
 class _Prefix(NamedTuple):
+    """The start of an order."""
+
     peak: int
     alive: int
     done: int  # one bit a layer

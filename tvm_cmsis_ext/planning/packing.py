@@ -1,5 +1,6 @@
 """Gives blocks of memory their offsets, so that no two that are alive together collide."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ def extent(offsets: Offsets) -> int:
 
 
 def pack(blocks: Sequence[Block], least: int, overlaps: Overlaps | None = None) -> Offsets:
-    """Offsets that come as near as it can to an extent of `least` bytes."""
+    """Offsets that come as near as it can to an extent of `least` bytes: it tries that, then bisects."""
     packer = _Packer(blocks, overlaps or {})
     best, limit = packer.largest_first(), least
     while limit < extent(best):
@@ -58,14 +59,14 @@ class _Packer:
         offsets: Offsets = {}
         for block in sorted(self.blocks, key=lambda block: -block.size):
             placed = (other for other in (*self.earlier[block], *self.later[block]) if other in offsets)
-            offsets[block] = self._gaps(block, placed, offsets, limit=2**62)[0][0]
+            offsets[block] = self._gaps(block, placed, offsets, limit=sys.maxsize)[0][0]
         return offsets
 
     def within(self, limit: int) -> Offsets | None:
         """Places the blocks in order of birth, going back on a dead end."""
         offsets: Offsets = {}
-        untried: list[list[int]] = []
-        seen: set[tuple[int, ...]] = set()
+        untried: list[list[int]] = []  # for each block that is placed, its other positions
+        seen: set[tuple[int, ...]] = set()  # to meet a situation again is to have failed in it
         effort = EFFORT_PER_BLOCK * (len(self.blocks) + 50)
         while effort > 0:
             if len(untried) == len(self.blocks):

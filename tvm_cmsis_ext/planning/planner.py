@@ -42,15 +42,16 @@ def plan_memory(graph: Graph, kernels: Mapping[Layer, list[Kernel]], isa: Isa, r
 
 
 class _Plans:
+    """Every route worth a look. Laying one out is slow, so that is done only for those that could win."""
+
     def __init__(self, graph: Graph, kernels: Mapping[Layer, list[Kernel]], isa: Isa) -> None:
         # Reordering and nesting save RAM but can stand in the way of streaming, so each is tried both ways.
-        orders = filter(None, [leaner_order(graph)])
-        nestings = [nesting for nesting in [Nesting(graph)] if nesting.idle_layers]
-        flows = [
-            Flow(graph, order, kernels, nesting)
-            for order in (graph.layers, *orders)
-            for nesting in (Nesting(), *nestings)
-        ]
+        orders, nestings = [graph.layers], [Nesting()]
+        if order := leaner_order(graph):
+            orders.append(order)
+        if (nested := Nesting(graph.layers)).idle_layers:
+            nestings.append(nested)
+        flows = [Flow(graph, order, kernels, nesting) for order in orders for nesting in nestings]
         self.routes = [route for flow in flows for route in best_routes(Options(flow, isa))]
         self.whole_bytes = max(map(flows[0].whole_bytes, range(len(graph.layers))), default=0)
         stacks = (min(map(kernel_stack, ways)) for ways in flows[-1].kernels)

@@ -1,5 +1,6 @@
 """Finds, for every size of arena, the fastest way to cut the layers into stages."""
 
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ def _shortest_paths(edges: list[Option], needs: list[int], layers: int) -> Itera
         np.copyto(cycles[edge.stop], through, where=is_better)
         np.copyto(last_edge[edge.stop], number, where=is_better)
 
-    for budget in np.flatnonzero(np.diff(cycles[layers], prepend=np.inf)):
+    is_faster_than_the_last = np.diff(cycles[layers], prepend=np.inf) != 0
+    for budget in np.flatnonzero(is_faster_than_the_last):
         path, stop = [], layers
         while stop:
             path.append(edges[last_edge[stop, budget]])
@@ -55,7 +57,7 @@ def _shortest_paths(edges: list[Option], needs: list[int], layers: int) -> Itera
 
 def _budgets(edges: list[Option], needs: list[int], layers: int) -> np.ndarray:
     """The budgets worth trying, from the least that any path is within."""
-    least = [0] + [2**62] * layers
+    least = [0] + [sys.maxsize] * layers
     for edge, need in zip(edges, needs, strict=True):
         least[edge.stop] = min(least[edge.stop], max(least[edge.start], need))
     budgets = np.unique([least[layers], *(need for need in needs if need > least[layers])])

@@ -93,6 +93,7 @@ class Stream:
         overlaps = []
         for buffer, reads in self._reads.items():
             if buffer.dies < self.stop and not buffer.is_shared:
+                # Within a step, only the members before the writer have finished with their rows.
                 passed = _least([r.passed[1:] if r.member < writer else r.passed[:-1] for r in reads])
                 leads = (written - passed)[(written > 0) & (passed < buffer.nbytes)]
                 overlaps.append(Overlap(buffer, output, aligned(int(leads.max(initial=-buffer.nbytes)))))
@@ -128,10 +129,10 @@ class Stream:
         tensor = member.kernels[0].layer.output
         oldest = np.minimum(_least([read.passed for read in reads]) // tensor.row_bytes, member.done)
         kept = member.done - oldest
-        sizes = (
-            aligned(int(rows.max()) * tensor.row_bytes) for rows in (member.done[1:] - oldest[:-1], kept)
-        )
-        return LineBuffer(tensor, producer, tuple(dict.fromkeys(r.member for r in reads)), kept, *sizes)
+        size = aligned(int((member.done[1:] - oldest[:-1]).max()) * tensor.row_bytes)
+        kept_size = aligned(int(kept.max()) * tensor.row_bytes)
+        readers = tuple(dict.fromkeys(read.member for read in reads))
+        return LineBuffer(tensor, producer, readers, kept, size, kept_size)
 
 
 def _least(arrays: list[np.ndarray]) -> np.ndarray:

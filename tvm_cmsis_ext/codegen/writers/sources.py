@@ -14,6 +14,7 @@ from tvm_cmsis_ext.codegen.writers import literals
 from tvm_cmsis_ext.codegen.writers.signature import signed
 from tvm_cmsis_ext.codegen.writers.steps import LayerFunction, Steps
 from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.planning.packing import ALIGNMENT
 from tvm_cmsis_ext.planning.placement import Plan
 from tvm_cmsis_ext.targets.cpu import Cpu
 
@@ -47,7 +48,15 @@ class Sources:
             templates[f"{name}_kernels.S"] = "kernels.S"
         compiled = [path for path in templates if not path.endswith(".h")]
         templates |= {"CMakeLists.txt": "CMakeLists.txt", "zephyr/module.yml": "module.yml"}
-        values = vars(self) | {
+        values = {
+            "name": name,
+            "cpu": self.cpu,
+            "library": self.library,
+            "plan": self.plan,
+            "alignment": ALIGNMENT,
+            "unit": self.unit,
+            "functions": self.functions,
+            "stages": self.stages,
             "NAME": name.upper(),
             "c": literals,
             "compiled": compiled,

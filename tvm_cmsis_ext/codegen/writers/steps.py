@@ -48,6 +48,8 @@ class Line(NamedTuple):
 
 
 class Steps:
+    """A stage, as the C sees it."""
+
     def __init__(
         self, plan: Plan, stage: Stage, functions: Sequence[LayerFunction], unit: Unit, isa: Isa
     ) -> None:
@@ -90,12 +92,7 @@ class Steps:
     def _call(self, function: LayerFunction, scratch: str) -> Call:
         kernel = function.kernel
         output, total = kernel.layer.output, stepped_rows(kernel)
-        inputs = [
-            self._pointer(
-                tensor, self._first_row(kernel, position), function.constants.get(position), "const "
-            )
-            for position, tensor in enumerate(kernel.layer.inputs)
-        ]
+        inputs = [self._input(function, position) for position in range(len(kernel.layer.inputs))]
         if self.is_loop and not kernel.folds_rows:
             target = self._pointer(output, "first")
             written = [target, f"{output.row_bytes} * first", f"{output.row_bytes} * rows"]
@@ -113,13 +110,18 @@ class Steps:
             return reach.needed(range(1), rows).start if reach else 0
         if reach == Reach(extent=reach.extent) and stepped_rows(kernel) <= rows:
             return "first"
-        row = "first" + f" * {reach.stride}" * (reach.stride > 1)
-        row += f" {'-' if reach.before > 0 else '+'} {abs(reach.before)}" * (reach.before != 0)
+        row = f"first * {reach.stride}" if reach.stride > 1 else "first"
+        if reach.before:
+            row += f" {'-' if reach.before > 0 else '+'} {abs(reach.before)}"
         return f"{self.prefix}_row_within({row}, {rows})"
 
-    def _pointer(self, tensor: Tensor, row: int | str, constant: str | None = None, const: str = "") -> str:
-        if constant:
-            return constant + (f" + {tensor.size // tensor.rows} * {row}" if row else "")
+    def _input(self, function: LayerFunction, position: int) -> str:
+        tensor, row = function.kernel.layer.inputs[position], self._first_row(function.kernel, position)
+        if constant := function.constants.get(position):
+            return f"{constant} + {tensor.size // tensor.rows} * {row}" if row else constant
+        return self._pointer(tensor, row, "const ")
+
+    def _pointer(self, tensor: Tensor, row: int | str, const: str = "") -> str:
         if line := self.lines.get(tensor.name):
             address = f"{line.offset} + {line.row_bytes} * ({row} - {line.top})"
         elif isinstance(row, int):
