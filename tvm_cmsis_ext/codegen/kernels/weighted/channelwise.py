@@ -10,7 +10,7 @@ from tvm_cmsis_ext.codegen.assembly import Register, Routine, at
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine, side_by_side, words
 from tvm_cmsis_ext.targets.cpu import Isa
 
-WIDEST_TILE = 6  # pixels, each with a register for its sum
+TILE_WIDTHS = (4, 5, 6)  # pixels, each with a register for its sum
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,16 +1,18 @@
 """Lists the tilings of a weighted layer, and keeps those that no other beats on both cycles and scratch."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
-from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import WIDEST_TILE
+from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import TILE_WIDTHS
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise import DspDepthwise
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix import DspMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.depthwise import HeliumDepthwise
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.lanes import HeliumLanes
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
 from tvm_cmsis_ext.codegen.kernels.weighted.portable import PortableConvolution
@@ -22,6 +24,7 @@ from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Layer
 from tvm_cmsis_ext.targets.cpu import Isa
 
 _RUNS = (2, 4, 8, 16, 32, 64)  # pixels, before rounding to the tiles' width
+_BLOCK_BYTES = (16, 32, 64)  # of the channels that a depthwise band holds
 _WORTHWHILE_GAIN = 0.995  # more scratch must save at least this much
 _MOST_DEPTHWISE_TAPS = 128  # its tiles are unrolled in full
 _TALLEST_QUADS = 11  # each way of meeting the top or bottom border takes a routine
@@ -76,16 +79,17 @@ def _depthwise_tilings(geometry: Geometry, plan: Requantization, isa: Isa) -> It
     is_small = plan.filters.shape[1] <= _MOST_DEPTHWISE_TAPS and geometry.group_filters <= _MOST_MULTIPLIER
     if geometry.group_channels > 1 or not is_small or plan.needs_saturation:
         return
-    blocks = sorted({min(size // geometry.itemsize, geometry.channels) for size in (16, 32, 64)})
-    if isa is Isa.HELIUM:
-        if window.kernel[0] > _TALLEST_QUADS:
-            return
-        may_stack = window.stride[0] == window.dilation[0] == geometry.itemsize == 1 < geometry.output_height
-        for channels in blocks:
-            for is_stacked in range(1 + may_stack):
-                yield HeliumDepthwise(QuadBand(geometry, isa, channels, bool(is_stacked)), plan)
-    else:
+    blocks = sorted({min(size // geometry.itemsize, geometry.channels) for size in _BLOCK_BYTES})
+    bands: list[Band] = [CellBand(geometry, isa, channels) for channels in blocks]
+    if window.kernel[0] == 1 and not window.needs_pad:
+        bands.append(InPlace(geometry, isa, geometry.channels))
+    if isa is not Isa.HELIUM:
         tiles = DspDepthwise if isa is Isa.DSP else ThumbDepthwise
-        for channels in blocks:
-            for width in range(WIDEST_TILE - 2, WIDEST_TILE + 1):
-                yield tiles(CellBand(geometry, isa, channels), plan, width)
+        yield from (tiles(band, plan, width) for band in bands for width in TILE_WIDTHS)
+        return
+    if window.kernel[0] == geometry.group_filters == 1:
+        yield from (HeliumLanes(band, plan) for band in bands)
+    if window.kernel[0] <= _TALLEST_QUADS:
+        may_stack = window.stride[0] == window.dilation[0] == geometry.itemsize == 1 < geometry.output_height
+        for channels, is_stacked in product(blocks, (False, True)[: 1 + may_stack]):
+            yield HeliumDepthwise(QuadBand(geometry, isa, channels, is_stacked), plan)
