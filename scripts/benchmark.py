@@ -143,9 +143,8 @@ def main() -> int:
     print()
     for cpu in args.cpu:
         if speedups := [result.speedup for result in results if result.cpu == cpu and result.speedup]:
-            print(
-                f"{cpu}: geometric mean {statistics.geometric_mean(speedups):.2f}x, least {min(speedups):.2f}x"
-            )
+            mean = statistics.geometric_mean(speedups)
+            print(f"{cpu}: geometric mean {mean:.2f}x, least {min(speedups):.2f}x")
     if args.chart:
         draw_chart([result for result in results if result.baseline], args.chart)
     return 0 if all(result.agrees for result in results) else 1

@@ -49,7 +49,8 @@ class HeliumMatrix(Tiles):
         pairs, singles = divmod(pixels, 2) if shape.has_pairs else (0, pixels)
         pair = 16 * shape.steps + shape.finish.cycles(2) - 2
         single = 8 * shape.steps + 2 * max(shape.steps - 6, 0) + shape.finish.cycles(1)
-        return 60 + pairs * (10 + shape.groups * pair) + singles * (15 + shape.groups * single)
+        absent = 0 if shape.has_pairs else 2 * shape.steps * (-shape.filters % LANES)
+        return 60 + pairs * (10 + shape.groups * pair) + singles * (15 + shape.groups * single - absent)
 
     def pack(self, channels: range) -> bytes:
         """For each group of four channels: two vectors of weights for each sweep and step, then constants."""

@@ -110,8 +110,8 @@ class _Tile(ABC):
         """Makes the first load of the group whose weights start at `base`."""
 
     @abstractmethod
-    def _group(self, base: int) -> None:
-        """Computes that group's four channels into `results`."""
+    def _group(self, base: int, channels: int) -> None:
+        """Computes at least the first `channels` of that group's four into `results`."""
 
     def emit(self) -> None:
         code, shape, pixels = self.code, self.shape, len(self.results)
@@ -129,33 +129,40 @@ class _Tile(ABC):
             output.move_to(pixels * shape.output_step)
 
     def _groups_in_line(self) -> None:
-        for group, channels in enumerate(range(self.shape.filters, 0, -LANES)):
+        for group in range(self.shape.groups):
             self._prefetch(group * self.shape.group_bytes)
-            self._group(group * self.shape.group_bytes)
-            if channels < LANES:
-                self.code.mov(self.channels_left, channels)
-            self._store(is_partial=channels < LANES)
+            self._group_in_line(group)
+
+    def _group_in_line(self, group: int) -> None:
+        channels = min(self.shape.filters - LANES * group, LANES)
+        self._group(group * self.shape.group_bytes, channels)
+        if channels < LANES:
+            self.code.mov(self.channels_left, channels)
+        self._store(is_partial=channels < LANES)
 
     def _loop_over_groups(self) -> None:
+        """A last, short group is part of the loop, unless a lone pixel is all that the layer has."""
         code, shape = self.code, self.shape
-        is_partial, has_inner_loop = shape.filters % LANES > 0, self.first_held > _MOST_UNROLLED_STEPS
+        looped = shape.filters if shape.has_pairs else shape.filters // LANES * LANES
+        groups, is_partial = -(-looped // LANES), looped % LANES > 0
+        has_inner_loop = self.first_held > _MOST_UNROLLED_STEPS
         self._prefetch(0)
         if self.first_held:
             for patch in self.patches:
                 patch.move_to(0)
         if is_partial or has_inner_loop:
-            code.load_constant(self.channels_left, shape.filters)
+            code.load_constant(self.channels_left, looped)
         if len(self.results) == 1:  # where the last load of a group leaves it
             self.stream.move_to(-16)
         if not has_inner_loop:
-            code.load_constant(LR, shape.groups)
+            code.load_constant(LR, groups)
             code.dls(LR, LR)
 
         steps = {self.stream: shape.group_bytes} | dict.fromkeys(self.patches, 0)
         steps |= dict.fromkeys(self.outputs, LANES * self.finish.itemsize)
         top = code.place(code.new_label("group"))
-        with advancing(steps, shape.groups):
-            self._group(0)
+        with advancing(steps, groups):
+            self._group(0, LANES)
             self._prefetch(shape.group_bytes)
             self._store(is_partial)
         if is_partial or has_inner_loop:
@@ -164,6 +171,8 @@ class _Tile(ABC):
             code.bgt(top)
         else:
             code.le(LR, top)
+        if groups < shape.groups:
+            self._group_in_line(groups)
 
     def _each_step(self, order: range, moves: dict[Cursor, int]) -> Iterator[int]:
         """Yields the steps to emit. Those that load their values, the outermost aside, may form a loop."""
@@ -246,7 +255,7 @@ class _PairTile(_Tile):
     def _prefetch(self, base: int) -> None:
         self._load_weights(self.weights[0], self.stream, base)
 
-    def _group(self, base: int) -> None:
+    def _group(self, base: int, channels: int) -> None:
         shape = self.shape
         for sweep, direction in enumerate((1, -1)):
             self.started.clear()
@@ -283,18 +292,18 @@ class _SingleTile(_Tile):
     def _prefetch(self, base: int) -> None:
         self.first_values = self._values(0, 0)
 
-    def _group(self, base: int) -> None:
+    def _group(self, base: int, channels: int) -> None:
         code, shape = self.code, self.shape
         forwards = self.stream.copy(code.register("forwards", "r3")) if shape.has_pairs else self.stream
         cursors, moves = (forwards, self.stream), {self.patches[0]: 16}
-        for sweep, cursor in enumerate(cursors):
+        for sweep, cursor in enumerate(cursors[:channels]):
             moves[cursor] = shape.weight_offset(sweep, 1) - shape.weight_offset(sweep, 0)
 
         self.started.clear()
         for step in self._each_step(range(shape.steps), moves):
             values = self._values(0, step) if step else self.first_values
             for sweep, cursor in enumerate(cursors):
-                for half, lane in enumerate(SWEEPS[sweep]):
+                for half, lane in enumerate(lane for lane in SWEEPS[sweep] if lane < channels):
                     offset = base + shape.weight_offset(sweep, step) + half * shape.weight_bytes
                     self._load_weights(self.weights, cursor, offset)
                     self._multiply(lane, values, self.weights)
