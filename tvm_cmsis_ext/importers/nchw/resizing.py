@@ -6,7 +6,8 @@ import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.importers.nchw.builder import emit, floats
-from tvm_cmsis_ext.importers.nchw.operators import as_image, as_sequence, gather
+from tvm_cmsis_ext.importers.nchw.indexing import gather
+from tvm_cmsis_ext.importers.nchw.sliding import as_image, as_sequence
 from tvm_cmsis_ext.layers import Quantization, ResizeNearest, Tensor
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import dtype_of, shape_of

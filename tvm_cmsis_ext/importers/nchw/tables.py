@@ -87,13 +87,14 @@ def recoded(codes: Expr, dtype: str) -> Expr:
     if dtype_of(codes) == dtype:
         return codes
     if (values := array_of(codes)) is not None:
-        return constant(_twins(values, dtype))
+        return constant(twins(values, dtype))
     table = Table.of(codes)
     assert table
-    return Table(table.source, _twins(table.values, dtype)).emit()
+    return Table(table.source, twins(table.values, dtype)).emit()
 
 
-def _twins(codes: np.ndarray, dtype: str) -> np.ndarray:
+def twins(codes: np.ndarray, dtype: str) -> np.ndarray:
+    """The values of `recoded`."""
     return (codes.view(np.uint8) ^ 0x80).view(dtype)
 
 

@@ -64,7 +64,7 @@ def _sunk(call: Call) -> Expr | None:
         return _folded_into_weights(call)
     is_lookup = name == "take" and call.attrs.axis is None
     if name in FUNCTIONS or name == "concat" or is_lookup or (name == "quantize" and quantization_of(call)):
-        return _elementwise(call, keep_first=is_lookup)
+        return _elementwise(call, is_lookup)
     axes = _order_of(operands(call)[:1])
     return _along_axes(call, axes) if axes else None
 
@@ -104,25 +104,26 @@ def _reshaped(data: Expr, shape: tuple[int, ...]) -> Expr:
     view = _Transposed.of(data)
     if view is None:
         return reshape(data, shape)
+    # numpy decides that: it copies only where no strides can describe the result.
     stored = np.empty(shape_of(view.stored), np.int8)
     reshaped = stored.transpose(view.axes).reshape(shape)
     if not np.may_share_memory(stored, reshaped):
         return reshape(data, shape)
-    order = sorted(
-        range(len(shape)), key=lambda axis: (shape[axis] > 1, -reshaped.strides[axis] * (shape[axis] > 1))
-    )
+    longer = [axis for axis, length in enumerate(shape) if length > 1]
+    order = [axis for axis in range(len(shape)) if axis not in longer]
+    order += sorted(longer, key=lambda axis: -reshaped.strides[axis])
     return transpose(_reshaped(view.stored, tuple(shape[axis] for axis in order)), inverse(order))
 
 
-def _elementwise(call: Call, keep_first: bool) -> Expr | None:
-    """Concatenation too. An operand that is only broadcast follows the others."""
+def _elementwise(call: Call, is_lookup: bool) -> Expr | None:
+    """Concatenation too. An operand that is only broadcast follows the others, but a lookup's table stays."""
     tensors, is_concat = operands(call), operator_of(call) == "concat"
-    kept = tensors[:keep_first]
-    axes = _order_of([x for x in tensors[keep_first:] if is_concat or shape_of(x) == shape_of(call)])
+    table = [tensors.pop(0)] if is_lookup else []
+    axes = _order_of([x for x in tensors if is_concat or shape_of(x) == shape_of(call)])
     if axes is None:
         return None
-    stored = [_transposed(tensor, inverse(axes)) for tensor in tensors[keep_first:]]
-    result = emit(op.concat(stored, axes[axes_of(call)[0]])) if is_concat else reapply(call, kept + stored)
+    stored = [_transposed(tensor, inverse(axes)) for tensor in tensors]
+    result = emit(op.concat(stored, axes[axes_of(call)[0]])) if is_concat else reapply(call, table + stored)
     return transpose(result, axes)
 
 
@@ -136,7 +137,7 @@ def _along_axes(call: Call, axes: tuple[int, ...]) -> Expr | None:
         else:
             result = _REDUCTIONS[name](stored, sorted(reduced), bool(attrs.keepdims))
         left = [axis for axis in axes if attrs.keepdims or axis not in reduced]
-        return transpose(emit(result), inverse(inverse(left)))
+        return transpose(emit(result), [sorted(left).index(axis) for axis in left])
     if name == "nn.pad":
         widths = np.reshape(integers(attrs.pad_width), (-1, 2))[list(back)].ravel().tolist()
         result = op.nn.pad(_transposed(call.args[0], back), widths, attrs.pad_mode, attrs.pad_value)

@@ -34,7 +34,9 @@ def open_model(path: Path) -> Files:
 
 def _only_graph(path: Path, graphs: list[str]) -> str:
     if not graphs:
-        raise ModelError(f"{path} is not an NNEF model: it holds no {GRAPH}")
+        raise ModelError(
+            f"{path} is not an NNEF model: it holds no {GRAPH}. Give any other model as the file itself"
+        )
     if len(graphs) > 1:
         raise ModelError(f"{path} holds several NNEF models, {sorted(graphs)}: give the folder of one")
     return graphs[0]

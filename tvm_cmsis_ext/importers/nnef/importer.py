@@ -43,13 +43,8 @@ def convert(model: Model) -> tvm.IRModule:
             with converting(operation.name, builder.label):
                 shapes = [tuple(model.tensors[name].shape) for name in names]
                 dtype = PLAIN_TYPES[model.tensors[names[0]].dtype]
-                node = Node(
-                    operation.name,
-                    list(map(operand, spread(operation.inputs))),
-                    operation.attribs,
-                    shapes,
-                    dtype,
-                )
+                operands = list(map(operand, spread(operation.inputs)))
+                node = Node(operation.name, operands, operation.attribs, shapes, dtype)
                 for name, result in zip(names, _results(node), strict=True):
                     builder.label, encoding = name, model.encodings.get(name)
                     stored[name] = _encoded(result, encoding) if encoding else result
@@ -86,11 +81,8 @@ def _parameters(encoding: Encoding) -> tuple[tuple[Expr, Expr, int], np.ndarray]
         raise ModelError(f"quantization varies along axes {axes}: quantize per tensor or per channel")
     points = np.clip(np.rint(encoding.zero_points), *Interval.of_type(encoding.dtype))
     along = tuple(slice(None) if axis in axes else 0 for axis in range(points.ndim))
-    parameters = (
-        floats(encoding.scales[along]),
-        constant(np.asarray(points[along], np.int32)),
-        (axes or [-1])[0],
-    )
+    axis = axes[0] if axes else -1
+    parameters = floats(encoding.scales[along]), constant(np.asarray(points[along], np.int32)), axis
     return parameters, (points - encoding.zero_points) * encoding.scales
 
 

@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 from tvm.relax import Expr, op
 
-from tvm_cmsis_ext.importers.nchw import operators
+from tvm_cmsis_ext.importers.nchw import indexing, operators
 from tvm_cmsis_ext.importers.nchw.builder import emit, floats, inverse, reshape, transpose
 from tvm_cmsis_ext.importers.nchw.operands import Constant
 from tvm_cmsis_ext.importers.nnef.node import Converter, Node
@@ -69,7 +69,7 @@ def _split(node: Node) -> list[Expr]:
     """unstack too, whose parts lose the axis."""
     axis = node["axis"]
     lengths = [shape[axis] if node.operation == "split" else 1 for shape in node.output_shapes]
-    parts = operators.split(node.data, lengths, axis)
+    parts = indexing.split(node.data, lengths, axis)
     return [reshape(part, shape) for part, shape in zip(parts, node.output_shapes, strict=True)]
 
 
@@ -77,24 +77,21 @@ def _slice(node: Node) -> Expr:
     data, steps = node.data, node["stride"] or [1] * len(node["axes"])
     for axis, begin, step in zip(node["axes"], node["begin"], steps, strict=True):
         start = slice(begin, None, step).indices(node.shape[axis])[0]
-        data = operators.gather(data, start + step * np.arange(node.output_shape[axis]), axis)
+        data = indexing.gather(data, start + step * np.arange(node.output_shape[axis]), axis)
     return data
 
 
 def _gather(node: Node) -> Expr:
     data, indices = node.inputs
     known = Constant.of(indices)
-    return (
-        operators.take(data, known.values, node["axis"])
-        if known
-        else op.take(data, indices, node["axis"], "clip")
-    )
+    if known:
+        return indexing.take(data, known.values, node["axis"])
+    return op.take(data, indices, node["axis"], "clip")
 
 
 def _reduce(kind: str, node: Node) -> Expr:
-    return _REDUCTIONS["mean" if node.attributes.get("normalize") else kind](
-        node.data, node["axes"], keepdims=True
-    )
+    reduction = _REDUCTIONS["mean" if node.attributes.get("normalize") else kind]
+    return reduction(node.data, node["axes"], keepdims=True)
 
 
 def _over_axes(node: Node, compute: Callable[[Expr, int], Expr]) -> Expr:
@@ -113,13 +110,15 @@ def _search(search: Callable[..., Expr], node: Node) -> Expr:
 
 
 def _matmul(node: Node) -> Expr:
-    first, second = (
-        transpose(x, [*range(len(shape_of(x)) - 2), len(shape_of(x)) - 1, len(shape_of(x)) - 2])
-        if node[flag]
-        else x
-        for x, flag in zip(node.inputs, ("transposeA", "transposeB"), strict=True)
+    first, second = node.inputs
+    return op.matmul(
+        _swapped(first) if node["transposeA"] else first, _swapped(second) if node["transposeB"] else second
     )
-    return op.matmul(first, second)
+
+
+def _swapped(matrices: Expr) -> Expr:
+    *batch, rows, columns = range(len(shape_of(matrices)))
+    return transpose(matrices, [*batch, columns, rows])
 
 
 def _linear(node: Node) -> Expr:

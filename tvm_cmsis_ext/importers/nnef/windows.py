@@ -7,9 +7,9 @@ import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.nchw import operators, resizing
+from tvm_cmsis_ext.importers.nchw import indexing, operators, resizing, sliding
 from tvm_cmsis_ext.importers.nchw.builder import floats
-from tvm_cmsis_ext.importers.nchw.operators import Pair, Sweep
+from tvm_cmsis_ext.importers.nchw.sliding import Pair, Sweep
 from tvm_cmsis_ext.importers.nnef.node import Converter, Node
 from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import shape_of
@@ -26,12 +26,12 @@ _UPSAMPLING = {"symmetric": "half_pixel", "asymmetric": "asymmetric", "aligned":
 def _padded(data: Expr, widths: Sequence[Pair], border: str, value: float = 0.0) -> Expr:
     if border not in _NUMPY_MODES:
         raise ModelError(f"its border cannot be {border!r}")
-    return operators.pad(data, widths, _NUMPY_MODES[border], value)
+    return indexing.pad(data, widths, _NUMPY_MODES[border], value)
 
 
 def _window(node: Node, sizes: Sequence[int], lengths: Sequence[int]) -> list[Sweep]:
     """An empty padding is automatic: as TFLite's SAME over `lengths`."""
-    window = operators.sweeps(sizes, node["stride"], node["dilation"])
+    window = sliding.sweeps(sizes, node["stride"], node["dilation"])
     same = [
         same_padding(length, sweep.extent, sweep.stride)
         for length, sweep in zip(lengths, window, strict=True)
@@ -55,7 +55,7 @@ def _convolution(node: Node) -> Expr:
     _, weights, bias = node.inputs
     window = _window(node, shape_of(weights)[2:], node.shape[2:])
     data, window = _bordered(node, window, node["border"], natural=("constant", "ignore"))
-    return operators.convolution(data, weights, bias, window, node["groups"] or node.shape[1])
+    return sliding.convolution(data, weights, bias, window, node["groups"] or node.shape[1])
 
 
 def _deconvolution(node: Node) -> Expr:
@@ -72,7 +72,7 @@ def _deconvolution(node: Node) -> Expr:
         before = sweep.padding[0]
         window.append(sweep.padded((before, (length - 1) * sweep.stride + sweep.extent - before - size)))
     groups = node.output_shape[1] // shape_of(weights)[1]
-    return operators.transposed_convolution(data, weights, bias, window, groups)
+    return sliding.transposed_convolution(data, weights, bias, window, groups)
 
 
 def _pool(node: Node) -> Expr:
@@ -80,7 +80,7 @@ def _pool(node: Node) -> Expr:
     is_sum = node.operation == "box" and not node["normalize"]
     border = "constant" if is_sum and node["border"] == "ignore" else node["border"]  # alike, to a sum
     data, window = _bordered(node, window, border, natural=("ignore",))
-    pooled = operators.pool(data, window, average=node.operation != "max_pool")
+    pooled = sliding.pool(data, window, average=node.operation != "max_pool")
     return op.multiply(pooled, floats(math.prod(node["size"]))) if is_sum else pooled
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.nchw import operators
+from tvm_cmsis_ext.importers.nchw import indexing, operators
 from tvm_cmsis_ext.importers.nchw.builder import floats, reshape, transpose
 from tvm_cmsis_ext.importers.nchw.operands import Constant
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
@@ -51,7 +51,7 @@ def _pad(node: Node) -> Expr:
     widths = [(0, 0)] * len(node.shape)
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         widths[node.axis(axis)] = before, after
-    return operators.pad(node.data, widths, node.get("mode", "constant"), *node.setting(2, "value"))
+    return indexing.pad(node.data, widths, node.get("mode", "constant"), *node.setting(2, "value"))
 
 
 def _slice(node: Node) -> Expr:
@@ -59,7 +59,7 @@ def _slice(node: Node) -> Expr:
     axes, steps = node.setting(3, "axes") or range(len(starts)), node.setting(4, "steps") or [1] * len(starts)
     data = node.data
     for axis, start, end, step in zip(map(node.axis, axes), starts, ends, steps, strict=True):
-        data = operators.gather(data, range(node.shape[axis])[start:end:step], axis)
+        data = indexing.gather(data, range(node.shape[axis])[start:end:step], axis)
     return data
 
 
@@ -67,7 +67,7 @@ def _split(node: Node) -> list[Expr]:
     axis = node.axis(node.get("axis", 0))
     length, share = node.shape[axis], -(-node.shape[axis] // node.output_count)
     even = [min(share, length - start) for start in range(0, length, share)]
-    return operators.split(node.data, node.setting(1, "split") or even, axis)
+    return indexing.split(node.data, node.setting(1, "split") or even, axis)
 
 
 def _combined(combine: Callable[[Expr, Expr], Expr], node: Node) -> Expr:
@@ -78,9 +78,7 @@ def _gather(node: Node) -> Expr:
     axis, indices = node.axis(node.get("axis", 0)), node.operand(1)
     length = node.shape[axis]
     if known := Constant.of(indices):
-        return operators.take(
-            node.data, np.where(known.values < 0, known.values + length, known.values), axis
-        )
+        return indexing.take(node.data, np.where(known.values < 0, known.values + length, known.values), axis)
     # Negative indices count from the end, and no index may reach outside the tensor.
     return op.take(node.data, indices, axis, "wrap")
 

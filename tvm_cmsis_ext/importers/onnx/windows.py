@@ -8,9 +8,9 @@ from tvm.relax import Expr
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.limits import check_shape
-from tvm_cmsis_ext.importers.nchw import operators, resizing
+from tvm_cmsis_ext.importers.nchw import indexing, operators, resizing, sliding
 from tvm_cmsis_ext.importers.nchw.module import check_scales
-from tvm_cmsis_ext.importers.nchw.operators import Pair, Sweep
+from tvm_cmsis_ext.importers.nchw.sliding import Pair, Sweep
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
 from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import shape_of
@@ -28,7 +28,7 @@ def _window(node: Node, sizes: Sequence[int]) -> list[Sweep]:
     mode, pads = node.get("auto_pad") or "NOTSET", node.get("pads") or [0] * 2 * len(sizes)
     if len(sizes) != len(node.shape) - 2 or len(pads) != 2 * len(sizes) or min(pads) < 0:
         raise ModelError(f"a window of {list(sizes)} with padding {pads} does not fit shape {node.shape}")
-    window = operators.sweeps(sizes, node.get("strides"), node.get("dilations"))
+    window = sliding.sweeps(sizes, node.get("strides"), node.get("dilations"))
     if mode in ("NOTSET", "VALID"):
         pairs = zip(pads, pads[len(sizes) :], strict=False) if mode == "NOTSET" else [(0, 0)] * len(sizes)
     elif mode in ("SAME_UPPER", "SAME_LOWER"):
@@ -45,7 +45,7 @@ def _window(node: Node, sizes: Sequence[int]) -> list[Sweep]:
 def _convolution(node: Node) -> Expr:
     weights = node.operand(1)
     window = _window(node, shape_of(weights)[2:])
-    return operators.convolution(node.data, weights, node.optional(2), window, node.get("group", 1))
+    return sliding.convolution(node.data, weights, node.optional(2), window, node.get("group", 1))
 
 
 def _transposed_convolution(node: Node) -> Expr:
@@ -63,9 +63,7 @@ def _transposed_convolution(node: Node) -> Expr:
         return before, after - added[axis]
 
     window = [sweep.padded(cropped(axis, sweep)) for axis, sweep in enumerate(window)]
-    return operators.transposed_convolution(
-        node.data, weights, node.optional(2), window, node.get("group", 1)
-    )
+    return sliding.transposed_convolution(node.data, weights, node.optional(2), window, node.get("group", 1))
 
 
 def _pool(node: Node) -> Expr:
@@ -74,13 +72,13 @@ def _pool(node: Node) -> Expr:
         _overhang(*axis) if node.get("ceil_mode") else 0 for axis in zip(node.shape, window, strict=True)
     ]
     if node.get("count_include_pad"):
-        data = operators.pad(data, [sweep.padding for sweep in window])
+        data = indexing.pad(data, [sweep.padding for sweep in window])
         window = [sweep.padded((0, 0)) for sweep in window]
     window = [
         sweep.padded((sweep.padding[0], sweep.padding[1] + extra))
         for sweep, extra in zip(window, overhangs, strict=True)
     ]
-    return operators.pool(data, window, average=node.operator == "AveragePool")
+    return sliding.pool(data, window, average=node.operator == "AveragePool")
 
 
 def _overhang(length: int, sweep: Sweep) -> int:
