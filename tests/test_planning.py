@@ -15,7 +15,7 @@ from tvm_cmsis_ext.layers import Concatenate, Graph, Reach, Slice, Tensor
 from tvm_cmsis_ext.planning import stream
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
-from tvm_cmsis_ext.planning.options import Options
+from tvm_cmsis_ext.planning.options import MOST_OUTPUTS, Options
 from tvm_cmsis_ext.planning.placement import place
 from tvm_cmsis_ext.planning.planner import plan_memory
 from tvm_cmsis_ext.planning.routes import Route
@@ -136,6 +136,14 @@ def test_branches_are_ordered_to_lower_the_peak():
     wide = [model.whole((model.input,), 1024) for _ in range(3)]
     output = model.whole(tuple(model.whole((tensor,), 16) for tensor in wide), 16)
     assert model.plan(output).arena_bytes == 1024 + 3 * 16
+
+
+def test_a_stage_does_not_gather_many_unrelated_layers():
+    model = Builder(16, 64)
+    outputs = tuple(model.window(model.input) for _ in range(20))
+    graph = Graph((model.input,), outputs, tuple(model.kernels))
+    options = Options(Flow(graph, graph.layers, model.kernels, Nesting()), Isa.HOST)
+    assert max(len(option.kernels) for option in options.starting_at(0)) == MOST_OUTPUTS
 
 
 def test_concatenation_and_slice_copy_nothing():

@@ -16,6 +16,7 @@ from tvm_cmsis_ext.planning.stream import Stream
 from tvm_cmsis_ext.targets.cpu import Isa
 
 MOST_LAYERS = 20  # in a stage: it keeps planning linear
+MOST_OUTPUTS = 6  # whole tensors that a stage writes: with more, its layers have little to pass on
 MOST_STEPS = 128  # of its first layer: it keeps the step tables small
 
 
@@ -85,7 +86,7 @@ class Options:
         """Grows a stream layer by layer, for as long as a longer one might be of use."""
         stream, before = Stream(self.flow, start, rows_per_step), self.flow.bytes_before[start]
         pricing = Pricing(stream, self.isa, self._call_cycles)
-        while len(stream.members) < MOST_LAYERS and stream.extend():
+        while len(stream.members) < MOST_LAYERS and stream.extend() and len(stream.outputs) <= MOST_OUTPUTS:
             pricing.update()
             overlap = stream.overlap()
             whole, lead = stream.whole_bytes() - _saving(overlap), max(overlap.lead, 0) if overlap else 0

@@ -10,8 +10,9 @@ from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.planning.stage import Stage
 
 RUN_FRAME, RUN_FRAME_PER_LAYER = 48, 4  # addresses that are used again may be kept on the stack
-STAGE_FRAME, STAGE_FRAME_PER_LAYER = 80, 12
+STAGE_FRAME, STAGE_FRAME_PER_LAYER = 80, 8
 KERNEL_FRAME = 256  # with the arithmetic helpers, and the leaf functions of the C library
+CALLER_FRAME = 176  # of a function that only walks the rows and calls routines
 KERNEL_FRAME_PER_INPUT, KERNEL_FRAME_PER_AXIS = 48, 24  # each may have loops of its own
 HELPER_FRAME = 96
 
@@ -22,8 +23,12 @@ def run_frame(layers: int) -> int:
 
 def kernel_stack(kernel: Kernel) -> int:
     inputs, axes = len(kernel.layer.inputs), len(kernel.layer.output.shape)
-    frame = KERNEL_FRAME + KERNEL_FRAME_PER_INPUT * inputs + KERNEL_FRAME_PER_AXIS * axes
-    return frame + (kernel.call_depth - 1) * HELPER_FRAME + kernel.stack_bytes
+    own_work = KERNEL_FRAME + KERNEL_FRAME_PER_AXIS * axes
+    if kernel.call_depth > 1:
+        deepest = own_work + (kernel.call_depth - 1) * HELPER_FRAME + kernel.stack_bytes
+    else:  # its work is done either in C or in its routines
+        deepest = max(own_work, CALLER_FRAME + kernel.stack_bytes)
+    return deepest + KERNEL_FRAME_PER_INPUT * inputs
 
 
 def stack_bound(stages: Collection[Stage]) -> int:
