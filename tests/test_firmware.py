@@ -86,6 +86,37 @@ def test_a_cpu_without_the_extension_stops_the_build(cpu, flags, missing):
         execute(compiled(cpu), model()[1], Toolchain(flags=tuple(flags.split())))
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize(
+    "flags", ["-mcpu=cortex-m33 -mfloat-abi=soft", "-mcpu=cortex-m33", "-mcpu=cortex-m4"]
+)
+def test_the_assembly_for_a_wrong_cpu_gives_one_error(compiler, flags, request, tmp_path):
+    program = compiled("cortex-m55")
+    program.write(tmp_path)
+    toolchain = Toolchain(compiler if compiler == "gcc" else request.getfixturevalue("clang"))
+    command = [*toolchain.compile_command(program.cpu), *flags.split(), "-c", "model_kernels.S"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (error,) = re.findall(".*error: .*", done.stderr, re.IGNORECASE)
+    assert done.returncode and "generated for cortex-m55 and needs Helium" in error
+
+
+def test_a_model_named_m_still_links_the_maths_library(tmp_path):
+    net = Network(0, "float32")
+    api.compile(
+        load_bytes(net.build(net.softmax(net.input((1, 5))))), "host", output=tmp_path / "m", name="m"
+    )
+    (tmp_path / "main.c").write_text(
+        '#include "m.h"\n_Alignas(16) char arena[M_ARENA_BYTES];\nint main(void) { return m_run(arena); }\n'
+    )
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.13)\nproject(app C)\nadd_subdirectory(m)\n"
+        "add_executable(app main.c)\ntarget_link_libraries(app m)\n"
+    )
+    call("cmake", "-B", "build", cwd=tmp_path)
+    call("cmake", "--build", "build", cwd=tmp_path)
+    call(tmp_path / "build" / "app")
+
+
 TWO_MODELS = """
 #include <cassert>
 #include <cstring>
