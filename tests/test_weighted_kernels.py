@@ -88,3 +88,25 @@ def test_later_kernels_trade_cycles_for_scratch():
     assert len(ways) > 1
     assert np.all(np.diff([kernel.scratch_bytes for kernel in ways]) < 0)
     assert np.all(np.diff([kernel.cycles(8) for kernel in ways]) > 0)
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m0"])
+def test_a_dense_layer_takes_a_flattened_image_row_by_row(cpu, monkeypatch):
+    def folding(layer, *options):
+        kernel = kernels.kernels_for(layer, *options)[-1]
+        assert kernel.folds_rows or layer.reach(0)
+        return [InUnevenSteps(kernel)]
+
+    net = Network()
+    images = [net.conv(net.input((1, 7, width, 2)), 7) for width in (5, 16, 61)]
+    model = net.build(
+        *(
+            net.dense(x, units, flatten=True, per_channel=units > 4)
+            for x in images
+            for units in (1, 4, 10, 23)
+        )
+    )
+    graph = frontend.lower(load_bytes(model))
+    inputs, _ = samples.seeded(graph, 2, 0)
+    monkeypatch.setattr(program, "kernels_for", folding)
+    assert_computes(passes.optimize(graph), inputs, interpret(model, inputs), cpu, execute=execute_watched)

@@ -7,7 +7,7 @@ from tvm_cmsis_ext.passes.fusion import fold_pads, fuse_elementwise
 from tvm_cmsis_ext.passes.lowering import lower_to_kernels
 from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers, trim_kernels
 from tvm_cmsis_ext.passes.upsampling import merge_tiles
-from tvm_cmsis_ext.passes.views import remove_reshapes, stand_sequences_upright
+from tvm_cmsis_ext.passes.views import remove_reshapes, stand_sequences_upright, unflatten_dense_inputs
 
 
 def optimize(graph: Graph, remove_dead_filters: bool = True, keep_shapes: bool = False) -> Graph:
@@ -18,4 +18,5 @@ def optimize(graph: Graph, remove_dead_filters: bool = True, keep_shapes: bool =
         return graph
     if remove_dead_filters:
         graph = remove_unused_channels(fold_constant_channels(graph))
-    return stand_sequences_upright(trim_kernels(split_asymmetric_weights(graph)))
+    graph = trim_kernels(split_asymmetric_weights(graph))
+    return unflatten_dense_inputs(stand_sequences_upright(graph))

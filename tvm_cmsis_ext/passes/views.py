@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tvm_cmsis_ext.layers import Conv2D, Graph, Layer, Reshape, Tensor, WindowLayer
+from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Graph, Layer, Reshape, Tensor, WindowLayer
 
 
 def remove_reshapes(graph: Graph) -> Graph:
@@ -50,3 +50,15 @@ def _upright(layer: Layer) -> Layer:
     return (
         replace(upright, weights=upright.weights.swapaxes(1, 2)) if isinstance(upright, Conv2D) else upright
     )
+
+
+def unflatten_dense_inputs(graph: Graph) -> Graph:
+    """Lets a dense layer see the rows of the image that it flattens, so that it can take them as they come."""
+
+    def unflattened(layer: Layer) -> Layer:
+        producer = graph.producers.get(layer.input.name) if isinstance(layer, FullyConnected) else None
+        if producer is None or layer.output.size != layer.output.channels:
+            return layer
+        return replace(layer, inputs=(replace(layer.input, shape=producer.output.shape),))
+
+    return replace(graph, layers=tuple(map(unflattened, graph.layers)))

@@ -13,7 +13,6 @@ from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.layers import WeightedLayer
 
 _CALL_CYCLES, _RUN_CYCLES = 70, 20  # of the C around the routines
-_PREFETCH_BYTES = 16  # tiles load weights one step ahead
 
 
 class BandedConvolution(Kernel[WeightedLayer]):
@@ -50,10 +49,7 @@ class BandedConvolution(Kernel[WeightedLayer]):
         staging = band.staging(zero_point)
         fills = geometry.window.needs_pad or band.lines > 1
         pattern = np.full(4 // band.itemsize, zero_point, f"<i{band.itemsize}").view("<u4")[0]
-        channels = range(geometry.filters)
-        blocks = [
-            self.tiles.pack(channels[start : start + band.filters]) for start in channels[:: band.filters]
-        ]
+        weights, block_words = self.tiles.add_weights(unit)
         return render(
             "kernels/weighted/banded.c.j2",
             g=geometry,
@@ -67,20 +63,19 @@ class BandedConvolution(Kernel[WeightedLayer]):
             copy_row=staging and staging.copy_row and unit.routine(staging.copy_row),
             fill=fills and unit.routine(fill_routine(band.isa, math.gcd(band.column_bytes, 16))),
             pattern=f"0x{pattern:08X}u",
-            weights=unit.constant("weights", np.frombuffer(b"".join(blocks) + bytes(_PREFETCH_BYTES), "<u4")),
-            block_words=len(blocks[0]) // 4,
+            weights=weights,
+            block_words=block_words,
             tiles=unit.routine(routine),
             arguments=self._arguments(is_staged=staging is not None),
         )
 
     def _arguments(self, is_staged: bool) -> list[str]:
         """The C expression for each parameter of the tiles' routine."""
+        in_block = "filters < BLOCK_FILTERS ? filters : BLOCK_FILTERS"
         expressions = {
             "patches": "band" if is_staged else "source",
             "output": "results",
-            "channels": "filters < BLOCK_FILTERS ? filters : BLOCK_FILTERS"
-            if self.band.blocks > 1
-            else "FILTERS",
+            "channels": in_block if self.band.blocks > 1 else "FILTERS",
             "lines": "lines" if self.band.lines > 1 else "1",
             "workspace": "scratch",
         }

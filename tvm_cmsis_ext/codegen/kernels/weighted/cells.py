@@ -11,10 +11,10 @@ import numpy as np
 from tvm_cmsis_ext.codegen.assembly import Register, Routine, at, post
 from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ACCESS_SUFFIXES
 from tvm_cmsis_ext.targets.cpu import Isa
 
 COPY_PARAMETERS = ("void *band", "const void *source", "int columns")
-_SUFFIXES = {1: "b", 2: "h", 4: ""}
 _BATCH = 4  # loads that follow one another cost a Cortex-M4 one cycle each, not two
 _UNROLL = 16
 
@@ -176,7 +176,7 @@ class _Copier:
             code.vldrb_u8(vector, self.source.at(move.source, VECTOR_REACH))
             return vector
         value = code.register(f"value{slot}", ("r3", "r12", "lr", "r4")[slot])
-        mnemonic = "ldrsb" if self.widens and move.size == 1 else f"ldr{_SUFFIXES[move.size]}"
+        mnemonic = "ldrsb" if self.widens and move.size == 1 else f"ldr{ACCESS_SUFFIXES[move.size]}"
         code.emit(mnemonic, value, self.source.at(move.source, scalar_reach(code.isa, move.size)))
         return value
 
@@ -185,7 +185,7 @@ class _Copier:
         if move.size == 16:
             code.vstrb_8(value, self.band.at(move.target, VECTOR_REACH))
         elif not self.widens:
-            code.emit(f"str{_SUFFIXES[move.size]}", value, self.band.at(move.target, reach))
+            code.emit(f"str{ACCESS_SUFFIXES[move.size]}", value, self.band.at(move.target, reach))
         elif move.size == 1:
             code.strh(value, self.band.at(move.target, reach))
         else:
@@ -208,7 +208,7 @@ def fill_routine(isa: Isa, unit_bytes: int) -> Routine:
     size = min(unit_bytes, 4)
     top = code.place(code.new_label("unit"))
     for offset in range(0, unit_bytes, size):
-        code.emit(f"str{_SUFFIXES[size]}", pattern, at(band, offset))
+        code.emit(f"str{ACCESS_SUFFIXES[size]}", pattern, at(band, offset))
     code.adds(band, unit_bytes)
     code.subs(count, unit_bytes)
     code.bne(top)

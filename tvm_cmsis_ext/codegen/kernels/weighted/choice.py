@@ -1,7 +1,9 @@
 """Lists the tilings of a weighted layer, and keeps those that no other beats on both cycles and scratch."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
+from operator import itemgetter
 
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
@@ -10,6 +12,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
 from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import TILE_WIDTHS
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise import DspDepthwise
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix import DspMatrix
+from tvm_cmsis_ext.codegen.kernels.weighted.folding import FoldingDense
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.depthwise import HeliumDepthwise
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.lanes import HeliumLanes
@@ -37,19 +40,25 @@ def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
     geometry = Geometry.of(layer)
     isa = Isa.THUMB1 if isa is Isa.THUMB2 else isa
     plan = None if isa is Isa.HOST else Requantization.of(layer)
-    tilings = (
-        [*_matrix_tilings(geometry, plan, isa), *_depthwise_tilings(geometry, plan, isa)] if plan else []
-    )
-    kernels = [BandedConvolution(layer, tiles, run) for tiles in tilings for run in _runs(tiles)]
+    if plan is None:
+        return [PortableConvolution(layer, geometry)]
+    tilings = [*_matrix_tilings(geometry, plan, isa), *_depthwise_tilings(geometry, plan, isa)]
+    kernels = _worthwhile([BandedConvolution(layer, tiles, run) for tiles in tilings for run in _runs(tiles)])
+    if kernels and isinstance(layer, FullyConnected) and FoldingDense.suits(layer):
+        kernels.append(FoldingDense(layer, partial(_matrix_tilings, isa=isa)))
+    return kernels or [PortableConvolution(layer, geometry)]
+
+
+def _worthwhile(kernels: list[Kernel]) -> list[Kernel]:
+    """Fastest first, each with more scratch than the next."""
     kept: list[Kernel] = []
     best = float("inf")
-    for _, cycles, index in sorted(
-        (k.scratch_bytes, k.cycles(layer.output.rows), i) for i, k in enumerate(kernels)
-    ):
+    costs = ((kernel.scratch_bytes, kernel.cycles(kernel.layer.output.rows)) for kernel in kernels)
+    for (_, cycles), kernel in sorted(zip(costs, kernels, strict=True), key=itemgetter(0)):
         if cycles < best * _WORTHWHILE_GAIN:
             best = cycles
-            kept.insert(0, kernels[index])
-    return kept or [PortableConvolution(layer, geometry)]
+            kept.insert(0, kernel)
+    return kept
 
 
 def _runs(tiles: Tiles) -> list[int]:

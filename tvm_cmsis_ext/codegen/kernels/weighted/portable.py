@@ -21,26 +21,36 @@ class PortableConvolution(Kernel[WeightedLayer]):
         return 50 + outputs * (8 * self.layer.weights[0].size + 40)
 
     def write(self, unit: Unit) -> str:
-        layer, rescale = self.layer, self.layer.rescale
-        add_arithmetic(unit)
-        if rescale.is_uniform:
-            rescale = rescale[:1]
-        multipliers = rescale.short_multipliers if layer.has_wide_sums else rescale.multipliers
-        shifts = rescale.shifts - 16 * (
-            rescale.rounds_once and not layer.has_wide_sums
-        )  # for a long multiplier
+        layer = self.layer
         return render(
             "kernels/weighted/portable.c.j2",
             layer=layer,
             g=self.geometry,
             element=f"{layer.input.dtype}_t",
-            sum_type="int64_t" if layer.has_wide_sums else "int32_t",
-            rescale="rescale_wide" if layer.has_wide_sums or rescale.rounds_once else "rescale",
+            sum_type="uint64_t" if layer.has_wide_sums else "uint32_t",
             weights=unit.constant("weights", layer.weights),
             bias=unit.constant("bias", layer.bias),
-            multipliers=unit.constant("multipliers", multipliers.astype(np.int32)),
-            shifts=unit.constant("shifts", shifts.astype(np.int8)),
-            scale_index=0 if rescale.is_uniform else "channel",
-            low=layer.activation.low - layer.output.zero_point,
-            high=layer.activation.high - layer.output.zero_point,
+            requantized=requantized_in_c(layer, unit, "sum", "channel"),
         )
+
+
+def requantized_in_c(layer: WeightedLayer, unit: Unit, total: str, channel: str) -> str:
+    """The C expression for the output code of `channel`, from its unsigned `total`."""
+    add_arithmetic(unit)
+    rescale, zero_point = layer.rescale, layer.output.zero_point
+    if layer.has_wide_sums:
+        call, multipliers, shifts = "rescale_wide((int64_t)", rescale.short_multipliers, rescale.shifts
+    elif rescale.rounds_once:  # the same rule, with a multiplier 16 bits longer
+        call, multipliers, shifts = "rescale_wide((int32_t)", rescale.multipliers, rescale.shifts - 16
+    else:
+        call, multipliers, shifts = "rescale((int32_t)", rescale.multipliers, rescale.shifts
+    if rescale.is_uniform:
+        constants = f"{multipliers[0]}, {shifts[0]}"
+    else:
+        tables = (
+            unit.constant("multipliers", multipliers.astype(np.int32)),
+            unit.constant("shifts", shifts.astype(np.int8)),
+        )
+        constants = ", ".join(f"{table}[{channel}]" for table in tables)
+    low, high = (bound - zero_point for bound in layer.activation)
+    return f"({layer.output.dtype}_t)(clamp({call}{total}, {constants}), {low}, {high}) + ({zero_point}))"

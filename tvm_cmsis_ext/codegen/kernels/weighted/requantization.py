@@ -58,6 +58,21 @@ class Requantization:
         fits_sums = not found.needs_saturation or (wide and found._may_saturate())
         return found if fits_int8 and fits_sums else None
 
+    @classmethod
+    def of_raw_sums(cls, filters: np.ndarray, codes: Interval) -> "Requantization":
+        """For a caller that finishes the sums itself: they are stored as they are, in 32 bits."""
+        zeros, bound = np.zeros(len(filters), np.int64), -codes.low * np.abs(filters).sum(axis=1)
+        int32 = Interval.of_type("int32")
+        return cls(filters, zeros, zeros, zeros, zeros, -bound, bound, True, 0, int32, int32)
+
+    @property
+    def output_bytes(self) -> int:
+        return (self.limits.high.bit_length() + 1) // 8
+
+    @property
+    def is_raw(self) -> bool:
+        return self.output_bytes == 4
+
     @property
     def magnitudes(self) -> np.ndarray:
         return np.maximum(-self.least, self.greatest)
@@ -83,10 +98,6 @@ class Requantization:
         return shows_negatives & (self.right > 0) & ((self.least < 0) | ~self.fits(self.left))
 
     @property
-    def clamps_within_type(self) -> bool:
-        return self.activation != self.limits
-
-    @property
     def is_uniform(self) -> bool:
         return not (np.ptp(self.multipliers) or np.ptp(self.left) or np.ptp(self.right))
 
@@ -108,7 +119,7 @@ class Requantization:
         zero point. The output is then `((sum * multiplier >> 32) + addend) >> (right + scale - 1)`.
         """
         shift = self.right + scale - 1
-        if self.left.any() or self.has_negative_ties.any() or (shift > 22).any():
+        if self.is_raw or self.left.any() or self.has_negative_ties.any() or (shift > 22).any():
             return None
         first_half = int(self.rounds_twice) << (scale - 2)
         second_half = (1 << self.right >> 1) << (scale - 1)

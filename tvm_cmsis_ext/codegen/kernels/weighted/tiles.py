@@ -11,8 +11,11 @@ from numpy.typing import ArrayLike
 from tvm_cmsis_ext.codegen.assembly import Register, Routine
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
+from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.targets.cpu import Isa
 
+ACCESS_SUFFIXES = {1: "b", 2: "h", 4: ""}  # of a scalar load or store, by its size
+_PREFETCH_BYTES = 16  # tiles load weights one step ahead
 _PARAMETERS = {
     "patches": "const void *",
     "output": "void *",
@@ -58,6 +61,13 @@ class Tiles(ABC):
     @abstractmethod
     def routine(self, run_lengths: frozenset[int]) -> Routine:
         """Code for runs of these lengths."""
+
+    def add_weights(self, unit: Unit) -> tuple[str, int]:
+        """Adds every block's weights to `unit`; returns their name, and the words in a block."""
+        channels, size = range(len(self.requantization.filters)), self.band.filters
+        blocks = [self.pack(channels[start : start + size]) for start in channels[::size]]
+        stream = np.frombuffer(b"".join(blocks) + bytes(_PREFETCH_BYTES), "<u4")
+        return unit.constant("weights", stream), len(blocks[0]) // 4
 
     @staticmethod
     def _tiles_of(channels: range, size: int) -> list[tuple[range, int]]:
@@ -118,5 +128,6 @@ def side_by_side(parts: Iterable[np.ndarray]) -> bytes:
 
 def grouped(values: np.ndarray, size: int) -> np.ndarray:
     """Splits the first axis into groups of `size`, filling the last group with zeros."""
-    filler = np.zeros((-len(values) % size, *values.shape[1:]), values.dtype)
-    return np.concatenate([values, filler]).reshape(-1, size, *values.shape[1:])
+    groups = -(-len(values) // size)
+    filler = np.zeros((groups * size - len(values), *values.shape[1:]), values.dtype)
+    return np.concatenate([values, filler]).reshape(groups, size, *values.shape[1:])

@@ -13,7 +13,7 @@ from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Register, Routine, po
 from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import ChannelwiseTiles
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ACCESS_SUFFIXES, words
 from tvm_cmsis_ext.targets.cpu import Isa
 
 _REACH = scalar_reach(Isa.DSP, 1)
@@ -84,8 +84,11 @@ class DspDepthwise(ChannelwiseTiles):
         for total in sums:
             self._finish.apply(code, total, constants)
         for pixel, total in enumerate(sums):
-            store = "strb" if geometry.itemsize == 1 else "strh"
-            code.emit(store, total, results.at(pixel * geometry.output_step, _REACH))
+            code.emit(
+                f"str{ACCESS_SUFFIXES[geometry.itemsize]}",
+                total,
+                results.at(pixel * geometry.output_step, _REACH),
+            )
         results.move_to(geometry.itemsize)
 
 

@@ -21,21 +21,21 @@ class ScalarFinish:
 
     def parameters(self) -> dict[str, np.ndarray]:
         """Each channel's constants, in the order that they are loaded."""
-        left = {"left": self.plan.left} if self.plan.left.any() else {}
-        return {**left, "multiplier": 2 * self.plan.multipliers, "right": self.plan.right}
+        plan = self.plan
+        left = {"left": plan.left} if plan.left.any() else {}
+        return {} if plan.is_raw else {**left, "multiplier": 2 * plan.multipliers, "right": plan.right}
 
     @property
     def cycles(self) -> int:
         """For one output, its store included."""
         plan = self.plan
         extras = int(plan.left.any()) + int(plan.has_negative_ties.any()) + 2 * int(not plan.right.all())
-        return (
-            5
-            + extras
-            + 3 * sum(mine != full for mine, full in zip(plan.activation, plan.limits, strict=True))
-        )
+        bounds = sum(mine != full for mine, full in zip(plan.activation, plan.limits, strict=True))
+        return 1 if plan.is_raw else 5 + extras + 3 * bounds
 
     def apply(self, code: Routine, total: Register, constants: Sequence[Register]) -> None:
+        if self.plan.is_raw:
+            return
         plan, (*left, multiplier, right) = self.plan, constants
         if left:
             code.lsl(total, total, left[0])

@@ -20,6 +20,7 @@ from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Address, Register, Ro
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ACCESS_SUFFIXES
 from tvm_cmsis_ext.targets.cpu import Isa
 
 _REACH = scalar_reach(Isa.DSP, 4)
@@ -186,7 +187,8 @@ class _Tile:
 
     def _finish(self) -> None:
         code, loops, geometry = self.code, self.loops, self.shape.band.geometry
-        store = partial(code.emit, "strb" if geometry.itemsize == 1 else "strh")
+        size = self.shape.finishes[0].plan.output_bytes
+        store = partial(code.emit, f"str{ACCESS_SUFFIXES[size]}")
         code.ldr(loops.output, loops.saved[loops.output])
         for channel, totals in enumerate(zip(*self.sums, strict=True)):
             finish = self.shape.finishes[channel % 2]
@@ -198,7 +200,7 @@ class _Tile:
                 finish.apply(code, total, constants)
             for total in totals[1:]:
                 store(total, at(loops.output, geometry.output_step))
-            store(totals[0], post(loops.output, geometry.itemsize))
+            store(totals[0], post(loops.output, size))
         code.emit("str", loops.output, loops.saved[loops.output])
 
     def _load(self, name: str, machine: str, address: Address) -> Register:

@@ -16,6 +16,8 @@ Fetch = Callable[[str], Register]  # loads the named parameter of the four chann
 
 def parameter_values(requantization: Requantization) -> dict[str, np.ndarray]:
     """Each channel's constants, in the order that `VectorFinish.requantize` fetches them."""
+    if requantization.is_raw:
+        return {}
     bias, multipliers, divisors = requantization.bias, requantization.multipliers, requantization.divisors()
     if divisors is not None:
         return {"bias": bias, "multiplier": multipliers, "divisor": divisors}
@@ -26,7 +28,10 @@ def parameter_values(requantization: Requantization) -> dict[str, np.ndarray]:
 def packed_parameters(requantization: Requantization, names: Sequence[str], channels: range) -> np.ndarray:
     """For each group of four channels, one vector for each name."""
     values = parameter_values(requantization)
-    return words(np.stack([grouped(values[name][channels], LANES) for name in names], axis=1))
+    vectors = np.array([values[name][channels] for name in names], np.int64).reshape(
+        len(names), len(channels)
+    )
+    return words(grouped(vectors.T, LANES).swapaxes(1, 2))
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class VectorFinish:
     zero_point: int
     activation: Interval
     limits: Interval
+    output_bytes: int
 
     @classmethod
     def of(cls, plan: Requantization) -> "VectorFinish":
@@ -45,15 +51,13 @@ class VectorFinish:
         fixes_ties = "right" in parameters and bool(plan.has_negative_ties.any())
         return cls(
             parameters, plan.rounds_twice, fixes_ties, plan.needs_saturation,
-            plan.zero_point, plan.activation, plan.limits,
+            plan.zero_point, plan.activation, plan.limits, plan.output_bytes,
         )  # fmt: skip
-
-    @property
-    def itemsize(self) -> int:
-        return 1 if self.limits.high == 127 else 2
 
     def cycles(self, vectors: int) -> int:
         """Moving the sums in and storing the outputs included."""
+        if not self.parameters:
+            return 4 * vectors
         each = 8 + ("right" in self.parameters) + ("left" in self.parameters) + 3 * self.fixes_ties
         return len(self.parameters) + max(vectors * each, each + 3) + 2 * (self.activation != self.limits)
 
@@ -82,7 +86,7 @@ class VectorFinish:
     def clamp(self, code: Routine, sums: Sequence[Register], bound: Register, scalar: Register) -> None:
         """Leaves each output in the low bits of its lane. `bound` and `scalar` are overwritten."""
         if self.activation == self.limits:
-            for width in (32, 16)[: 3 - self.itemsize]:
+            for width in (32, 16)[: 3 - self.output_bytes]:
                 for vector in sums:
                     code.emit(f"vqmovnb.s{width}", vector, vector)
             return
@@ -98,7 +102,7 @@ class VectorFinish:
         self, code: Routine, outputs: Sequence[Register], addresses: Sequence[Address], is_partial: bool
     ) -> None:
         """A partial store writes only the lanes that the last `vctp` enabled."""
-        stem = "vstrb" if self.itemsize == 1 else "vstrh"
+        stem = {1: "vstrb", 2: "vstrh", 4: "vstrw"}[self.output_bytes]
         if is_partial:
             code.emit("vps" + "t" * len(outputs))
         for vector, address in zip(outputs, addresses, strict=True):

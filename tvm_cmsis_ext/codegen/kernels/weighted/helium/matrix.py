@@ -35,6 +35,7 @@ class HeliumMatrix(Tiles):
         ]
         return Shape(
             name=self.name,
+            itemsize=band.itemsize,
             steps=-(-len(band.taps()) * band.itemsize // 16),
             filters=band.filters,
             pixel_bytes=band.pixel_bytes,

@@ -34,6 +34,7 @@ class Shape:
     """All that the code depends on."""
 
     name: str
+    itemsize: int
     steps: int  # vectors in a patch
     filters: int
     pixel_bytes: int
@@ -48,7 +49,7 @@ class Shape:
 
     @property
     def weight_bytes(self) -> int:
-        return 16 // self.finish.itemsize
+        return 16 // self.itemsize
 
     @property
     def streamed(self) -> list[str]:
@@ -159,7 +160,7 @@ class _Tile(ABC):
             code.dls(LR, LR)
 
         steps = {self.stream: shape.group_bytes} | dict.fromkeys(self.patches, 0)
-        steps |= dict.fromkeys(self.outputs, LANES * self.finish.itemsize)
+        steps |= dict.fromkeys(self.outputs, LANES * self.finish.output_bytes)
         top = code.place(code.new_label("group"))
         with advancing(steps, groups):
             self._group(0, LANES)
@@ -199,23 +200,25 @@ class _Tile(ABC):
         return vector
 
     def _load_patch(self, vector: Register, pixel: int, step: int) -> None:
-        mnemonic = "vldrb.s8" if self.finish.itemsize == 1 else "vldrh.s16"
+        mnemonic = "vldrb.s8" if self.shape.itemsize == 1 else "vldrh.s16"
         self.code.emit(mnemonic, vector, self.patches[pixel].walk_to(16 * step))
 
     def _load_weights(self, vector: Register, cursor: Cursor, offset: int) -> None:
-        self.code.emit(f"vldrb.s{8 * self.finish.itemsize}", vector, cursor.walk_to(offset))
+        self.code.emit(f"vldrb.s{8 * self.shape.itemsize}", vector, cursor.walk_to(offset))
 
     def _multiply(self, index: int, values: Register, weights: Register) -> None:
         total = self.sums[index]
         stem, registers = ("vmlaldav", (total, self.highs[index])) if self.highs else ("vmladav", (total,))
         adds = "a" if total in self.started else ""
-        self.code.emit(f"{stem}{adds}.s{8 * self.finish.itemsize}", *registers, values, weights)
+        self.code.emit(f"{stem}{adds}.s{8 * self.shape.itemsize}", *registers, values, weights)
         self.started.add(total)
 
     def _move_to_lanes(self, result: Register, lanes: Sequence[int], sums: Sequence[Register]) -> None:
         self.code.vmov(Lane(result, lanes[1]), Lane(result, lanes[0]), *sums)
 
     def _requantize(self, base: int, temporaries: list[Register], spare: Register) -> None:
+        if not self.finish.parameters:  # the caller wants raw sums
+            return
         code, shape, slots = self.code, self.shape, cycle(temporaries)
 
         def fetch(name: str) -> Register:
@@ -236,7 +239,7 @@ class _Tile(ABC):
         self.finish.clamp(code, self.results, next(slots), self.sums[1])
 
     def _store(self, is_partial: bool) -> None:
-        addresses = [output.step(LANES * self.finish.itemsize) for output in self.outputs]
+        addresses = [output.step(LANES * self.finish.output_bytes) for output in self.outputs]
         if is_partial:
             self.code.vctp_32(self.channels_left)
         self.finish.store(self.code, self.results, addresses, is_partial)

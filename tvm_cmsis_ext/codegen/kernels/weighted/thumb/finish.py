@@ -7,6 +7,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.assembly import Register, Routine
 from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ACCESS_SUFFIXES
 from tvm_cmsis_ext.targets.cpu import Isa
 
 SUM_REGISTERS = ("r8", "r9", "r10", "r11", "r12", "lr")  # Thumb-1 can add to them, and little else
@@ -33,14 +34,14 @@ class ThumbFinish:
 
     @property
     def cycles(self) -> int:
-        return 28 + 2 * bool(self.plan.has_negative_ties.any())
+        return 3 if self.plan.is_raw else 28 + 2 * bool(self.plan.has_negative_ties.any())
 
     def emit(self, code: Routine, channels: list[list[Register]], output: Cursor, pixel_step: int) -> None:
         """Finishes and stores the sums, which are listed by channel and then by pixel."""
         stream, value, part = code.registers(weights="r2", value="r3", part="r4")
         constants = code.registers(right="r0", low_half="r6", high_half="r7")
-        itemsize = 1 if self.plan.limits.high == 127 else 2
-        if self.plan.is_uniform:
+        size = self.plan.output_bytes
+        if self.plan.is_uniform and not self.plan.is_raw:
             for constant, values in zip(constants, self._constants().values(), strict=True):
                 code.load_constant(constant, values[0])
         for channel, sums in enumerate(channels):
@@ -54,12 +55,11 @@ class ThumbFinish:
                 code.ldm(f"{stream}!", constants)
             for pixel, total in enumerate(sums):
                 code.mov(value, total)
-                self._multiply(code, value, *constants[1:])
-                self._divide_and_clamp(code, value, constants[0])
-                address = output.at(
-                    channel * itemsize + pixel * pixel_step, scalar_reach(Isa.THUMB1, itemsize)
-                )
-                code.emit("strb" if itemsize == 1 else "strh", value, address)
+                if not self.plan.is_raw:
+                    self._multiply(code, value, *constants[1:])
+                    self._divide_and_clamp(code, value, constants[0])
+                address = output.at(channel * size + pixel * pixel_step, scalar_reach(Isa.THUMB1, size))
+                code.emit(f"str{ACCESS_SUFFIXES[size]}", value, address)
 
     def _multiply(self, code: Routine, value: Register, low_half: Register, high_half: Register) -> None:
         """value * multiplier / 2^31, from four products of halves."""

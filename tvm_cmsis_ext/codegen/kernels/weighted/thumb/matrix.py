@@ -189,7 +189,7 @@ class _Pixels:
         code.ldr(self.output, self.saved[self.output])
         output = Cursor(code, self.output, self.values[0])
         self.tiles.finish.emit(code, sums, output, self.tiles.band.geometry.output_step)
-        output.move_to(channels * self.itemsize)
+        output.move_to(channels * self.tiles.requantization.output_bytes)
         code.emit("str", self.output, self.saved[self.output])
 
     def _start(self, sums: list[list[Register]]) -> None:
