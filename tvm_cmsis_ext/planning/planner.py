@@ -18,8 +18,9 @@ from tvm_cmsis_ext.targets.cpu import Isa
 # The default plan gives up SMALL_SLOWDOWN for less RAM, or LARGE_SLOWDOWN if that is what it takes
 # to come within DEFAULT_SHARE of the RAM that whole tensors need.
 SMALL_SLOWDOWN, LARGE_SLOWDOWN, DEFAULT_SHARE = 1.015, 1.06, 0.75
-# `min` goes beyond MIN_SLOWDOWN from the default only until it is within MIN_SHARE of that RAM.
-MIN_SLOWDOWN, MIN_SHARE = 1.11, 0.47
+# `min` goes beyond MIN_SLOWDOWN from the default only until it has saved enough: until it is within
+# MIN_SHARE of that RAM, or within MIN_MARGIN of the least that any plan needs.
+MIN_SLOWDOWN, MIN_SHARE, MIN_MARGIN = 1.11, 0.47, 1.04
 
 # Ranks a plan by its RAM and cycles, the lowest first. More of either never ranks lower.
 Score = Callable[[int, float], tuple[float, ...]]
@@ -82,7 +83,8 @@ class _Plans:
 
     def smallest(self) -> Plan:
         usual = self.default().cycles or 1
-        enough = MIN_SHARE * self.whole_bytes
+        least = min(route.peak for route in self.routes) + self.least_stack
+        enough = max(MIN_SHARE * self.whole_bytes, MIN_MARGIN * least)
 
         def score(ram: int, cycles: float) -> tuple[float, ...]:
             slowdown = cycles / usual
