@@ -71,6 +71,14 @@ def test_any_flags_give_the_same_values_within_the_stack_bound(cpu, compiler, op
     assert execution.stack_bytes <= compiled(cpu).stack_bytes
 
 
+def test_float_layers_give_the_same_bits_with_any_flags(clang):
+    net = Network(0, "float32")
+    program = api.compile(load_bytes(net.build(net.dense(net.conv(net.input((1, 5, 5, 4)), 8, 3), 20))))
+    inputs, _ = samples.seeded(program.graph, 2, 0)
+    toolchains = [Toolchain("gcc", "0", "soft"), *(Toolchain(cc, flags=STRICT) for cc in ("gcc", clang))]
+    assert len({execute(program, inputs, each).outputs[0].tobytes() for each in toolchains}) == 1
+
+
 @pytest.mark.parametrize(
     ("cpu", "flags", "missing"),
     [

@@ -13,7 +13,7 @@ from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.codegen.writers import literals
 from tvm_cmsis_ext.codegen.writers.signature import signed
 from tvm_cmsis_ext.codegen.writers.steps import LayerFunction, Steps
-from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.layers import Fallback, Tensor
 from tvm_cmsis_ext.planning.packing import ALIGNMENT
 from tvm_cmsis_ext.planning.placement import Plan
 from tvm_cmsis_ext.targets.cpu import Cpu
@@ -57,6 +57,7 @@ class Sources:
             "unit": self.unit,
             "functions": self.functions,
             "stages": self.stages,
+            "has_fallback": any(isinstance(layer, Fallback) for layer in graph.layers),
             "NAME": name.upper(),
             "c": literals,
             "compiled": compiled,
