@@ -197,7 +197,12 @@ def test_a_closed_pipe_ends_the_command_quietly():
 def test_a_terminal_shows_progress_and_ctrl_c_ends_it(tmp_path):
     screen, terminal = pty.openpty()
     words = ["run", DIGITS, "--samples", "100000"]
-    process = subprocess.Popen([*PROCESS, *words], stderr=terminal, env={**os.environ, "TMPDIR": tmp_path})
+    process = subprocess.Popen(
+        [*PROCESS, *words],
+        stderr=terminal,
+        env={**os.environ, "TMPDIR": tmp_path},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    )
     os.close(terminal)
     shown = b""
     while b"Building and running" not in shown:

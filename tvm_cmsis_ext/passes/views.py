@@ -53,7 +53,7 @@ def _upright(layer: Layer) -> Layer:
 
 
 def unflatten_dense_inputs(graph: Graph) -> Graph:
-    """Lets a dense layer see the rows of the image that it flattens, so that it can take them as they come."""
+    """Shows a dense layer the rows of the image that it flattens, so that it can take them as they come."""
 
     def unflattened(layer: Layer) -> Layer:
         producer = graph.producers.get(layer.input.name) if isinstance(layer, FullyConnected) else None
