@@ -1,5 +1,6 @@
 """Builds whole functions in Thumb assembly, with named registers."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from tvm_cmsis_ext.targets.cpu import Isa
 CORE_REGISTERS = (*(f"r{number}" for number in range(13)), "lr")
 CALLEE_SAVED = ("r4", "r5", "r6", "r7", "r8", "r9", "r10", "r11")
 CALLEE_SAVED_VECTORS = ("q4", "q5", "q6", "q7")
+ACCESS_SUFFIXES = {1: "b", 2: "h", 4: ""}  # of a scalar load or store, by its size
+VECTOR_ACCESS_SUFFIXES = {1: "b", 2: "h", 4: "w"}  # by the size of an element in memory
 _LONGEST_HARDWARE_LOOP = 1000  # instructions
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt"}
 _REGISTER = re.compile(r"\b(?:[rq]\d+|lr)\b")
@@ -46,8 +49,10 @@ class Address:
         offset = _operand(self.offset)
         if self.moves == "after":
             return f"[{self.base}], {offset}"
-        parts = [str(self.base), offset if self.offset or self.moves else "", self.shift]
-        return f"[{', '.join(filter(None, parts))}]{'!' if self.moves else ''}"
+        if self.moves == "before":
+            return f"[{self.base}, {offset}]!"
+        parts = [str(self.base), offset if self.offset else "", self.shift]
+        return f"[{', '.join(filter(None, parts))}]"
 
 
 def at(base: Register, offset: int | Register = 0, shift: str = "") -> Address:
@@ -136,8 +141,9 @@ class Routine:
 
     def slot(self, size: int = 4) -> Address:
         """Reserves bytes in the stack frame."""
-        self._frame_bytes += -(-size // 4) * 4
-        return at(SP, self._frame_bytes - -(-size // 4) * 4)
+        address = at(SP, self._frame_bytes)
+        self._frame_bytes += size + -size % 4
+        return address
 
     @staticmethod
     def stack_argument(index: int) -> str:
@@ -154,10 +160,7 @@ class Routine:
 
     def branch(self, condition: str, label: str) -> None:
         """A branch, conditional or not, to anywhere in the function. In Thumb-1 a far one takes lr."""
-        placed = f"{label}:"
-        is_behind = self.isa is Isa.THUMB1 and placed in self.lines
-        distance = 2 * (len(self.lines) - self.lines.index(placed)) + 16 if is_behind else 1 << 20
-        if self.isa is not Isa.THUMB1 or distance < 256:
+        if self.isa is not Isa.THUMB1 or (distance := self._thumb1_distance(label)) < 256:
             self.emit(f"b{condition}", label)
             return
         if condition:
@@ -165,6 +168,12 @@ class Routine:
         self.emit("b" if distance < 2048 else "bl", label)
         if condition:
             self.place(past)
+
+    def _thumb1_distance(self, label: str) -> float:
+        """At most how many bytes away `label` is. One that is not placed yet may be anywhere."""
+        if f"{label}:" not in self.lines:
+            return math.inf
+        return 2 * (len(self.lines) - self.lines.index(f"{label}:")) + 16
 
     def load_constant(self, target: Register, value: int) -> None:
         """Leaves the flags undefined."""
@@ -207,11 +216,11 @@ class Routine:
             self.mov(target, source)
 
     @contextmanager
-    def countdown(self, stem: str, counter: Register) -> Iterator[None]:
-        """Runs the body `counter` times, at least once."""
+    def countdown(self, stem: str, counter: Register, step: int = 1) -> Iterator[None]:
+        """Runs the body `counter / step` times: a whole number, and at least one."""
         top = self.place(self.new_label(stem))
         yield
-        self.subs(counter, counter, 1)
+        self.subs(counter, counter, step)
         self.branch("ne", top)
 
     @contextmanager
@@ -225,7 +234,9 @@ class Routine:
             enter = [Instruction("wls", (LR, count, end)) if may_be_zero else Instruction("dls", (LR, count))]
             self.le(LR, top)
         else:
-            enter = [Instruction("movs", (LR, count)), *[Instruction("beq", (end,))] * may_be_zero]
+            enter = [Instruction("movs", (LR, count))]
+            if may_be_zero:
+                enter.append(Instruction("beq", (end,)))
             self.subs(LR, LR, 1)
             self.bne(top)
         self.lines[start:start] = enter
@@ -233,12 +244,21 @@ class Routine:
             self.place(end)
 
     @contextmanager
-    def tail_predicated_loop(self, stem: str, count: Register, bits: int) -> Iterator[None]:
-        """A hardware loop over `count` lanes of `bits`, at least one; lanes past the end do nothing."""
-        self.emit(f"dlstp.{bits}", LR, count)
-        top = self.place(self.new_label(stem))
+    def tail_predicated_loop(
+        self, stem: str, count: Register, bits: int, may_be_zero: bool = False
+    ) -> Iterator[None]:
+        """A hardware loop over `count` lanes of `bits`; lanes past the end do nothing. It takes lr."""
+        top = self.new_label(stem)
+        if may_be_zero:
+            end = self.new_label(f"{stem}_end")
+            self.emit(f"wlstp.{bits}", LR, count, end)
+        else:
+            self.emit(f"dlstp.{bits}", LR, count)
+        self.place(top)
         yield
         self.letp(LR, top)
+        if may_be_zero:
+            self.place(end)
 
     @property
     def stack_bytes(self) -> int:
@@ -282,12 +302,11 @@ class Routine:
         enter, leave = [Instruction("push", ([*low, LR],))], [Instruction("pop", ([*low, Register("pc")],))]
         if high:  # Thumb-1 pushes only low registers
             assert low == [Register(machine) for machine in CALLEE_SAVED[:4]]
-            pairs = list(zip(low, high, strict=False))
-            enter += [*(Instruction("mov", pair) for pair in pairs), Instruction("push", (low[: len(high)],))]
-            leave[:0] = [
-                Instruction("pop", (low[: len(high)],)),
-                *(Instruction("mov", p[::-1]) for p in pairs),
-            ]
+            carriers = low[: len(high)]
+            save = [Instruction("mov", pair) for pair in zip(carriers, high, strict=True)]
+            restore = [Instruction("mov", pair) for pair in zip(high, carriers, strict=True)]
+            enter = [*enter, *save, Instruction("push", (carriers,))]
+            leave = [Instruction("pop", (carriers,)), *restore, *leave]
         if self._saved_vectors:
             doubles = f"{{d8-d{7 + 2 * len(self._saved_vectors)}}}"
             enter.append(Instruction("vpush", (doubles,)))

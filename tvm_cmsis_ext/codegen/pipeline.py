@@ -38,26 +38,37 @@ class _Node:
 def _pipe(mnemonic: str) -> str:
     if _MEMORY.match(mnemonic):
         return "memory"
-    return "" if mnemonic[0] != "v" else "multiply" if _MULTIPLY.match(mnemonic) else "integer"
+    if _MULTIPLY.match(mnemonic):
+        return "multiply"
+    return "integer" if mnemonic.startswith("v") else ""
+
+
+def _result_count(mnemonic: str) -> int:
+    """How many of an instruction's leading operands it writes."""
+    if _STORE.match(mnemonic):
+        return 0
+    return 2 if _TWO_RESULTS.match(mnemonic) else 1
 
 
 def _effects(instruction: Instruction) -> tuple[list[str], list[str]]:
     """The machine registers that an instruction reads, and those that it may change."""
-    mnemonic = instruction.mnemonic
-    results = 0 if _STORE.match(mnemonic) else 2 if _TWO_RESULTS.match(mnemonic) else 1
+    results = _result_count(instruction.mnemonic)
     read: list[str] = []
     changed: list[str] = []
     for position, operand in enumerate(instruction.operands):
+        role = changed if position < results else read
         if isinstance(operand, Address):
             (changed if operand.moves else read).append(operand.base.machine)
-            read += [operand.offset.machine] if isinstance(operand.offset, Register) else []
+            if isinstance(operand.offset, Register):
+                read.append(operand.offset.machine)
             if operand.base.machine == "sp":
                 (read if results else changed).append("frame")
         elif isinstance(operand, Lane):
-            (changed if position < results else read).append(operand.vector.machine)
-        elif isinstance(operand, Register | list | tuple):
-            group = [operand] if isinstance(operand, Register) else operand
-            (changed if position < results else read).extend(register.machine for register in group)
+            role.append(operand.vector.machine)
+        elif isinstance(operand, Register):
+            role.append(operand.machine)
+        elif isinstance(operand, list | tuple):
+            role.extend(register.machine for register in operand)
     return read, changed
 
 

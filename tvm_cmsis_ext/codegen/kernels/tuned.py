@@ -33,8 +33,9 @@ class TunedKernel(Kernel[AnyLayer]):
         return self.layer.output.size / self.layer.output.rows
 
     def cycles(self, rows: int) -> float:
-        form = list(_FORMS).index(self.isa) if self.isa in _FORMS else len(_FORMS)
-        return _CALL_CYCLES + rows * self.values_per_row * self.cycles_per_value[form]
+        helium, dsp, portable = self.cycles_per_value
+        per_value = {Isa.HELIUM: helium, Isa.DSP: dsp}.get(self.isa, portable)
+        return _CALL_CYCLES + rows * self.values_per_row * per_value
 
     def write(self, unit: Unit) -> str:
         statements = self._statements(unit)

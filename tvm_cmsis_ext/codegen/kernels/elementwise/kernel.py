@@ -70,9 +70,5 @@ class Elementwise(TunedKernel[UnaryLayer | BinaryLayer]):
         copies = max(n for n in range(1, _LONGEST_PATTERN // length + 1) if runs.count.factor % n == 0)
         pointers[index] = unit.constant("pattern", np.tile(pattern.ravel(), copies))
         fewer = replace(runs.count, factor=runs.count.factor // copies)
-        return merged(
-            [
-                Loop(fewer, tuple(step * copies for step in runs.steps)),
-                Loop(Count(length * copies), values.steps),
-            ]
-        )
+        longer_steps = tuple(step * copies for step in runs.steps)
+        return merged([Loop(fewer, longer_steps), Loop(Count(length * copies), values.steps)])

@@ -30,8 +30,8 @@ class _SweepRoutine(ABC):
         count_name = "runs" if sweep.has_runs else "length"
         parameters = ["void *output", *(f"const void *{name}" for name in names[1:]), f"int {count_name}"]
         parameters += [f"const void *{name}" for name in tables]
-        summary = f"Elementwise {sweep.stem}" + f", in runs of {sweep.length}" * sweep.has_runs + "."
-        code = self.code = Routine(sweep.stem, isa, parameters, summary)
+        runs = f", in runs of {sweep.length}" if sweep.has_runs else ""
+        code = self.code = Routine(sweep.stem, isa, parameters, f"Elementwise {sweep.stem}{runs}.")
 
         compiler = self.compiler = self._new_compiler([stream.dtype for stream in sweep.streams])
         arguments = [compiler.argument_register(name) for name in (*names, count_name, *tables)]
@@ -99,7 +99,10 @@ class _HeliumSweep(_SweepRoutine):
         if turns:
             with self.compiler.inner_loop("pairs", turns):
                 self._vectors(self.ways)
-        return length + -rest % self._rest(rest) if rest else length
+        if not rest:
+            return length
+        lanes = self._rest(rest)
+        return length + -rest % lanes  # the pointers pass the masked lanes too
 
     def _variable_run(self, length: Register) -> None:
         if self._stride:
@@ -141,8 +144,10 @@ class _ThumbSweep(_SweepRoutine):
     @property
     def _stride(self) -> int:
         """The values of one turn of the main loop: enough to make the loop's own cost small."""
+        if self.sweep.length.most < 64:
+            return 2 * self.compiler.lanes
         is_short = len(self.sweep.formula.nodes()) < 16
-        return self.compiler.lanes * (2 if self.sweep.length.most < 64 else 8 if is_short else 4)
+        return (8 if is_short else 4) * self.compiler.lanes
 
     def _fixed_run(self, length: int) -> int:
         turns, rest = divmod(length, self._stride) if length > 4 else (0, length)

@@ -8,7 +8,15 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Address, Instruction, Register, Routine, at
+from tvm_cmsis_ext.codegen.assembly import (
+    ACCESS_SUFFIXES,
+    CORE_REGISTERS,
+    Address,
+    Instruction,
+    Register,
+    Routine,
+    at,
+)
 from tvm_cmsis_ext.layers.formula import Formula
 
 Source = int | Register | str  # a constant, a register, or an address on the stack
@@ -187,10 +195,11 @@ class Compiler(ABC):
         """Stores the first `count` lanes, and releases the register."""
 
     def load_scalar(self, target: Register, dtype: str, pointer: Register) -> None:
-        self.code.emit(f"ldr{scalar_suffix(dtype)}", target, at(pointer))
+        self.code.emit(scalar_load(dtype), target, at(pointer))
 
 
-def scalar_suffix(dtype: str | np.dtype) -> str:
-    """What follows `ldr` for one value of this type."""
+def scalar_load(dtype: str | np.dtype) -> str:
+    """The mnemonic that loads one value of this type, and extends it to a word."""
     kind = np.dtype(dtype)
-    return "" if kind.itemsize == 4 else "s" * (kind.kind == "i") + " bh"[kind.itemsize]
+    load = "ldrs" if kind.kind == "i" and kind.itemsize < 4 else "ldr"
+    return load + ACCESS_SUFFIXES[kind.itemsize]

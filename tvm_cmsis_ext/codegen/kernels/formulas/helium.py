@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import LR, Address, Operand, Register, Routine, at
+from tvm_cmsis_ext.codegen.assembly import LR, VECTOR_ACCESS_SUFFIXES, Address, Operand, Register, Routine, at
 from tvm_cmsis_ext.codegen.kernels.formulas.compiler import Compiler, OutOfRegisters, Source
 from tvm_cmsis_ext.layers.formula import Formula
 
@@ -34,20 +34,14 @@ class HeliumCompiler(Compiler):
         yield self.fetch(self._loop_registers[name], source)
 
     def inner_loop(self, stem: str, count: Source) -> AbstractContextManager[None]:
-        return self.code.hardware_loop(stem, count if isinstance(count, Register) else self.fetch(LR, count))
+        return self.code.hardware_loop(stem, self._loop_count(count))
 
-    @contextmanager
-    def masked_loop(self, stem: str, values: Source) -> Iterator[None]:
+    def masked_loop(self, stem: str, values: Source) -> AbstractContextManager[None]:
         """Runs a vector at a time over any number of values, masking the lanes beyond the last."""
-        code = self.code
-        top, end = code.new_label(stem), code.new_label(f"{stem}_end")
-        code.emit(
-            f"wlstp.{self.bits}", LR, values if isinstance(values, Register) else self.fetch(LR, values), end
-        )
-        code.place(top)
-        yield
-        code.letp(LR, top)
-        code.place(end)
+        return self.code.tail_predicated_loop(stem, self._loop_count(values), self.bits, may_be_zero=True)
+
+    def _loop_count(self, count: Source) -> Register:
+        return count if isinstance(count, Register) else self.fetch(LR, count)
 
     def constant(self, value: int) -> Register:
         key = "vector", self.bits, value
@@ -61,7 +55,7 @@ class HeliumCompiler(Compiler):
         return self._result(self._load_mnemonic(np.dtype(dtype)), address)
 
     def store(self, dtype: str, value: Register, address: Address, count: int) -> None:
-        mnemonic = f"vstr{_size_letter(np.dtype(dtype))}"
+        mnemonic = f"vstr{VECTOR_ACCESS_SUFFIXES[np.dtype(dtype).itemsize]}"
         if count < self.lanes:
             self.predicate(count)
             self.code.vpst()
@@ -78,7 +72,7 @@ class HeliumCompiler(Compiler):
 
     def _load_mnemonic(self, kind: np.dtype) -> str:
         is_extended = kind.kind == "i" and 8 * kind.itemsize < self.bits
-        return f"vldr{_size_letter(kind)}.{'s' if is_extended else 'u'}"
+        return f"vldr{VECTOR_ACCESS_SUFFIXES[kind.itemsize]}.{'s' if is_extended else 'u'}"
 
     def _new_register(self, name: str) -> Register:
         if not self._vectors:
@@ -176,9 +170,8 @@ class HeliumCompiler(Compiler):
             value, factor = term.arguments
             self.code.emit(fused[term.operation], total, *self._vectors_of(value), self._scalar_of(factor))
         for term in others + scalars:
-            self.code.vadd_i32(
-                total, total, self._scalar_of(term) if term in scalars else self._read(term)[0]
-            )
+            addend = self._scalar_of(term) if term in scalars else self._read(term)[0]
+            self.code.vadd_i32(total, total, addend)
         return total
 
     def _clamp(self, node: Formula) -> Register:
@@ -202,7 +195,3 @@ class HeliumCompiler(Compiler):
 
 def _is_vector(register: Register) -> bool:
     return register.machine.startswith("q")
-
-
-def _size_letter(kind: np.dtype) -> str:
-    return {1: "b", 2: "h", 4: "w"}[kind.itemsize]

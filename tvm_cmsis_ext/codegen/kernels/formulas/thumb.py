@@ -6,8 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import CALLEE_SAVED, Address, Operand, Register, Routine, at
-from tvm_cmsis_ext.codegen.kernels.formulas.compiler import Compiler, Source, scalar_suffix
+from tvm_cmsis_ext.codegen.assembly import (
+    ACCESS_SUFFIXES,
+    CALLEE_SAVED,
+    Address,
+    Operand,
+    Register,
+    Routine,
+    at,
+)
+from tvm_cmsis_ext.codegen.kernels.formulas.compiler import Compiler, Source, scalar_load
 from tvm_cmsis_ext.layers.formula import Formula
 
 _MNEMONICS = {"subtract": "sub", "and": "and", "xor": "eor", "multiply": "mul"}
@@ -31,14 +39,13 @@ class ThumbCompiler(Compiler):
         return self.scalar(sum(value % 2**self.bits << self.bits * lane for lane in range(self.lanes)))
 
     def load(self, dtype: str, address: Address, count: int) -> Register:
-        target = self.temporary()
-        size = np.dtype(dtype).itemsize * count
-        self.code.emit(f"ldr{scalar_suffix(dtype) if count == 1 else 'h' * (size == 2)}", target, address)
-        return target
+        if count == 1:
+            return self._result(scalar_load(dtype), address)
+        return self._result("ldrh" if np.dtype(dtype).itemsize * count == 2 else "ldr", address)
 
     def store(self, dtype: str, value: Register, address: Address, count: int) -> None:
         size = np.dtype(dtype).itemsize * count
-        self.code.emit({1: "strb", 2: "strh", 3: "strh", 4: "str"}[size], value, address)
+        self.code.emit("strh" if size == 3 else f"str{ACCESS_SUFFIXES[size]}", value, address)
         if size == 3:
             assert isinstance(address.offset, int)
             self.code.lsr(value, value, 16)
@@ -72,7 +79,7 @@ class ThumbCompiler(Compiler):
             (index,) = self._read(*node.arguments)
             shift = node.table.itemsize // 2
             address = at(self.tables[node], index, f"lsl #{shift}" if shift else "")
-            return self._result(f"ldr{scalar_suffix(node.table.dtype)}", address)
+            return self._result(scalar_load(node.table.dtype), address)
         first, second = node.arguments[:2]
         match node.operation:
             case "add":
@@ -102,9 +109,13 @@ class ThumbCompiler(Compiler):
         first, *others = (*plain, *products, *shifted)
         total, is_mine = self._value(first), False
         for term in others:
-            parts = term.arguments if term in products else term.arguments[:1] if term in shifted else (term,)
             is_small = term.is_constant and abs(term.value) < 4096
-            registers = [] if is_small else self._read(*parts)
+            if term in products:
+                registers = self._read(*term.arguments)
+            elif term in shifted:
+                registers = self._read(term.arguments[0])
+            else:
+                registers = [] if is_small else self._read(term)
             if is_mine:
                 self.release(total)
             else:

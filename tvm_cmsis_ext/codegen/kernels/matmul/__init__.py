@@ -1,81 +1,9 @@
-"""Batch matmul of two activations. The second is stored transposed, so each output is one dot product."""
+"""The kernel for a batch matmul of two activations."""
 
-import numpy as np
-
-from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped
-from tvm_cmsis_ext.codegen.kernels.matmul.routines import dot_products_routine
-from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
-from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.codegen.unit import Unit
-from tvm_cmsis_ext.layers import BatchMatMul, Interval, Layer
-from tvm_cmsis_ext.layers.formula import INT32, Formula
+from tvm_cmsis_ext.codegen.kernels.matmul.kernel import MatMul
+from tvm_cmsis_ext.layers import BatchMatMul, Layer
 from tvm_cmsis_ext.targets.cpu import Isa
-
-
-class MatMul(TunedKernel[BatchMatMul]):
-    cycles_per_value = 0.3, 1.8, 8
-    takes_row_ranges = False
-    call_depth = 2
-
-    def __init__(self, layer: BatchMatMul, isa: Isa) -> None:
-        assert layer.second_is_transposed
-        super().__init__(layer, isa)
-        height, width = layer.output.shape[-2:]
-        self.scratch_bytes = 8 * width + 4 * height
-
-    @property
-    def values_per_row(self) -> float:
-        return super().values_per_row * (self.layer.depth + 16)
-
-    def _statements(self, unit: Unit) -> str:
-        layer = self.layer
-        shape = layer.output.shape
-        strides = [broadcast_strides(tensor.shape, len(shape)) for tensor in (layer.output, *layer.inputs)]
-        loops = merged(map(Loop, map(Count, shape[:-2]), zip(*strides, strict=True)))
-        add_arithmetic(unit)
-        is_int8 = layer.input.dtype == "int8"
-        zero_points = (np.full(layer.depth, tensor.zero_point, np.int8) for tensor in layer.inputs if is_int8)
-        product = render(
-            "kernels/matmul/matrices.c.j2",
-            layer=layer,
-            pointers=stepped(loops, ("output", "input0", "input1")),
-            dot_products=self._dot_products(unit),
-            is_portable=not has_assembly(self.isa),
-            zero_points=[unit.constant("zero_point", vector) for vector in zero_points],
-            requantize=is_int8 and write_sweep(unit, self._requantization(), self.isa),
-        )
-        return nested(loops, product)
-
-    def _dot_products(self, unit: Unit) -> str:
-        source = self.layer.input
-        if has_assembly(self.isa):
-            return unit.routine(dot_products_routine(self.layer.depth, source.itemsize, self.isa))
-        unit.helper(render("kernels/matmul/dot_products.c.j2", dtype=source.dtype))
-        return f"dot_products_{source.dtype}"
-
-    def _requantization(self) -> Sweep:
-        """(a - p) . (b - q) = a . b - p . b - a . q + p . q, where p and q are the zero points."""
-        layer, (p, q) = self.layer, (tensor.zero_point for tensor in self.layer.inputs)
-        dot, by_column, by_row = (Formula.operand(index, INT32) for index in range(3))
-        bounds = Interval(-255 * 255 * layer.depth, 255 * 255 * layer.depth).then(INT32)
-        total = (dot - by_column - by_row + p * q * layer.depth).known_within(bounds)
-        formula = total.requantize(layer.rescale, layer.output.zero_point, layer.output.limits)
-        operands = (
-            Stream("dots", "int32"),
-            Stream("by_column", "int32"),
-            Stream("by_row + y", "int32", step=0),
-        )
-        return Sweep(
-            f"{self.operator}_end",
-            formula,
-            Stream("products", "int8"),
-            operands,
-            Count(layer.output.channels),
-        )
 
 
 def candidates(layer: Layer, isa: Isa) -> list[Kernel]:

@@ -53,10 +53,11 @@ class _Helium(_DotProducts):
         held = {offset: code.register(f"held{n}", f"q{n + 1}") for n, offset in enumerate(range(0, size, 16))}
 
         def load(target: Register, base: Register, offset: int) -> None:
-            is_partial = offset + 16 > size
-            if is_partial:
+            if offset + 16 > size:
                 code.vpst()  # the masked lanes read as zero
-            code.emit(f"vldrb{'t' * is_partial}.u8", target, at(base, offset))
+                code.vldrbt_u8(target, at(base, offset))
+            else:
+                code.vldrb_u8(target, at(base, offset))
 
         for offset, register in held.items():
             load(register, self.vector, offset)

@@ -3,14 +3,22 @@
 import math
 from dataclasses import dataclass
 
-from tvm_cmsis_ext.codegen.assembly import LR, Register, Routine, at, post
+from tvm_cmsis_ext.codegen.assembly import (
+    ACCESS_SUFFIXES,
+    LR,
+    VECTOR_ACCESS_SUFFIXES,
+    Register,
+    Routine,
+    at,
+    post,
+)
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.targets.cpu import Isa
 
-_SUFFIXES = {1: "b", 2: "h", 4: ""}
+_LONGEST_UNROLLED_RUN = 96  # bytes, on Helium
 
 
 @dataclass(frozen=True)
@@ -39,41 +47,39 @@ def _helium(code: Routine, runs: Runs, target: Register, source: Register, count
     data = code.register("data", "q0")
     if runs.fills:
         code.vdup_32(data, source)
-    if runs.size in _SUFFIXES and runs.alignment % runs.size == 0 and runs.count.most >= 8:
+    if runs.size in VECTOR_ACCESS_SUFFIXES and runs.alignment % runs.size == 0 and runs.count.most >= 8:
         _helium_elements(code, runs, target, source, count)
         return
     to, from_ = Cursor(code, target), Cursor(code, source)
     steps = advancing({to: runs.target_step} | ({} if runs.fills else {from_: runs.source_step}))
-    if runs.size > 96:
+    if runs.size > _LONGEST_UNROLLED_RUN:
         with code.countdown("run", count), steps:
             code.load_constant(LR, runs.size)
-            code.dlstp_8(LR, LR)
-            top = code.place(code.new_label("vectors"))
-            if not runs.fills:
-                code.vldrb_u8(data, post(source, 16))
-            code.vstrb_8(data, post(target, 16))
-            code.letp(LR, top)
+            with code.tail_predicated_loop("vectors", LR, 8):
+                if not runs.fills:
+                    code.vldrb_u8(data, post(source, 16))
+                code.vstrb_8(data, post(target, 16))
             to.position = from_.position = runs.size + -runs.size % 16
         return
-    masked = "t" * (runs.size < 16)
-    if masked:
+    is_masked = runs.size < 16
+    if is_masked:
         code.mov(LR, runs.size)
         code.vctp_8(LR)
     with code.hardware_loop("run", count), steps:
         for offset in _covering(runs.size, 16):
-            if masked:
+            if is_masked:
                 code.emit("vpst" if runs.fills else "vpstt")
             if not runs.fills:
-                code.emit(f"vldrb{masked}.u8", data, from_.at(offset))
-            code.emit(f"vstrb{masked}.8", data, to.at(offset))
+                code.emit("vldrbt.u8" if is_masked else "vldrb.u8", data, from_.at(offset))
+            code.emit("vstrbt.8" if is_masked else "vstrb.8", data, to.at(offset))
 
 
 def _helium_elements(code: Routine, runs: Runs, target: Register, source: Register, count: Register) -> None:
     """Four runs to a vector, gathered and scattered unless they lie side by side."""
-    data, letter = code.register("data", "q0"), _SUFFIXES[runs.size] or "w"
-    sides = [(f"vstr{letter}.32", target, runs.target_step, "q1")]
+    data, suffix = code.register("data", "q0"), VECTOR_ACCESS_SUFFIXES[runs.size]
+    sides = [(f"vstr{suffix}.32", target, runs.target_step, "q1")]
     if not runs.fills:
-        sides.insert(0, (f"vldr{letter}.u32", source, runs.source_step, "q2"))
+        sides.insert(0, (f"vldr{suffix}.u32", source, runs.source_step, "q2"))
     offsets = {
         pointer: code.register(f"{pointer}_lanes", vector)
         for _, pointer, step, vector in sides
@@ -86,52 +92,49 @@ def _helium_elements(code: Routine, runs: Runs, target: Register, source: Regist
             code.vidup_u32(offsets[pointer], work, 1)
             code.load_constant(work, step)
             code.vmul_i32(offsets[pointer], offsets[pointer], work)
-    code.dlstp_32(LR, count)
-    top = code.place(code.new_label("four_runs"))
-    for mnemonic, pointer, step, _ in sides:
-        if pointer in offsets:
-            code.emit(mnemonic, data, at(pointer, offsets[pointer]))
-            code.add_constant(pointer, pointer, 4 * step)
-        else:
-            code.emit(mnemonic, data, post(pointer, 4 * step))
-    code.letp(LR, top)
+    with code.tail_predicated_loop("four_runs", count, 32):
+        for mnemonic, pointer, step, _ in sides:
+            if pointer in offsets:
+                code.emit(mnemonic, data, at(pointer, offsets[pointer]))
+                code.add_constant(pointer, pointer, 4 * step)
+            else:
+                code.emit(mnemonic, data, post(pointer, 4 * step))
 
 
 def _thumb(code: Routine, runs: Runs, target: Register, source: Register, count: Register) -> None:
     """Thumb-2 allows unaligned words."""
     to, from_, reach = Cursor(code, target), Cursor(code, source), scalar_reach(code.isa, 4)
-    width = 4 if runs.size >= 4 else 2 if runs.size >= 2 else 1
+    width = max(size for size in ACCESS_SUFFIXES if size <= runs.size)
+    load, store = f"ldr{ACCESS_SUFFIXES[width]}", f"str{ACCESS_SUFFIXES[width]}"
     words = code.numbered("word", ("r3", "r12"))
 
     def move(places: list[tuple[int, int]]) -> None:
+        """Each place is an offset in the target, and one in the source."""
         for start in range(0, len(places), len(words)):
             pair = list(zip(words, places[start:], strict=False))
-            for word, (_, offset) in pair if not runs.fills else ():
-                code.emit(f"ldr{_SUFFIXES[width]}", word, from_.at(offset, reach))
+            if not runs.fills:
+                for word, (_, offset) in pair:
+                    code.emit(load, word, from_.at(offset, reach))
             for word, (offset, _) in pair:
-                code.emit(f"str{_SUFFIXES[width]}", source if runs.fills else word, to.at(offset, reach))
+                code.emit(store, source if runs.fills else word, to.at(offset, reach))
 
     def steps(target_step: int, source_step: int) -> dict[Cursor, int]:
         return {to: target_step} | ({} if runs.fills else {from_: source_step})
 
     offsets = _covering(runs.size, width)
-    together = max(n for n in range(1, max(8 // len(offsets), 1) + 1) if runs.count.factor % n == 0)
-    top = code.place(code.new_label("runs"))
-    with advancing(steps(together * runs.target_step, together * runs.source_step)):
+    most_together = max(8 // len(offsets), 1)
+    together = max(n for n in range(1, most_together + 1) if runs.count.factor % n == 0)
+    with (
+        code.countdown("runs", count, together),
+        advancing(steps(together * runs.target_step, together * runs.source_step)),
+    ):
         if (turns := runs.size // 64) > 1:
             code.load_constant(LR, turns)
             with code.countdown("words", LR), advancing(steps(64, 64), turns):
                 move([(offset, offset) for offset in offsets[:16]])
             offsets = offsets[16 * turns :]
-        move(
-            [
-                (n * runs.target_step + offset, n * runs.source_step + offset)
-                for n in range(together)
-                for offset in offsets
-            ]
-        )
-    code.subs(count, count, together)
-    code.bne(top)
+        starts = [(run * runs.target_step, run * runs.source_step) for run in range(together)]
+        move([(written + offset, read + offset) for written, read in starts for offset in offsets])
 
 
 def _covering(size: int, width: int) -> list[int]:

@@ -20,7 +20,8 @@ class Offset:
     grain: int = 0  # divides every term
 
     def add(self, variable: str, factor: int) -> None:
-        self.terms.append("-" * (factor < 0) + scaled(variable, abs(factor)))
+        term = scaled(variable, abs(factor))
+        self.terms.append(f"-{term}" if factor < 0 else term)
         self.grain = math.gcd(self.grain, factor)
 
     def __str__(self) -> str:

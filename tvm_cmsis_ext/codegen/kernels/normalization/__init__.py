@@ -1,35 +1,9 @@
-"""The kernel that scales vectors to unit length."""
+"""The kernel for L2 normalization."""
 
-from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
-from tvm_cmsis_ext.codegen.kernels.loops import Count
-from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.codegen.kernels.normalization.kernel import PortableL2Normalize
 from tvm_cmsis_ext.layers import L2Normalize, Layer
-from tvm_cmsis_ext.layers.functions import HALF_ROOT_TWO
 from tvm_cmsis_ext.targets.cpu import Isa
-
-
-class PortableL2Normalize(Kernel[L2Normalize]):
-    name = "portable_l2_normalize_s8"
-    in_place = True
-
-    @property
-    def vectors_per_row(self) -> int:
-        output = self.layer.output
-        return output.size // output.rows // output.channels
-
-    def cycles(self, rows: int) -> float:
-        return 20 + rows * self.vectors_per_row * (200 + 25 * self.layer.output.channels)
-
-    def write(self, unit: Unit) -> str:
-        add_arithmetic(unit)
-        return render(
-            "kernels/normalization/l2.c.j2",
-            input=self.layer.input,
-            vectors=Count.rows_of(self.layer.output) * self.vectors_per_row,
-            half_root_two=HALF_ROOT_TWO,
-        )
 
 
 def candidates(layer: Layer, isa: Isa) -> list[Kernel]:

@@ -13,9 +13,6 @@ def candidates(layer: Layer, isa: Isa) -> list[Kernel]:
     if not isinstance(layer, PoolingLayer):
         return []
     kernel = Pooling(layer, isa)
-    folds = (
-        kernel.geometry.is_global
-        and layer.input.rows > 1
-        and kernel.geometry.most_cells % layer.input.rows == 0
-    )
+    geometry, rows = kernel.geometry, layer.input.rows
+    folds = geometry.is_global and rows > 1 and geometry.most_cells % rows == 0
     return [kernel, FoldingPooling(layer, isa)] if folds else [kernel]

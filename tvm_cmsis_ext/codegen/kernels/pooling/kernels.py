@@ -30,7 +30,8 @@ class Pooling(TunedKernel[PoolingLayer]):
     def __init__(self, layer: PoolingLayer, isa: Isa) -> None:
         super().__init__(layer, isa)
         self.geometry = Geometry.of(layer)
-        self.overread_bytes = {Isa.HELIUM: 15, Isa.DSP: 3}.get(isa, 0) * (self.geometry.channels % 16 != 0)
+        if self.geometry.channels % 16:
+            self.overread_bytes = {Isa.HELIUM: 15, Isa.DSP: 3}.get(isa, 0)
 
     @property
     def values_per_row(self) -> float:
@@ -86,17 +87,15 @@ class Pooling(TunedKernel[PoolingLayer]):
     def _formula(self, is_whole: bool) -> Formula:
         layer, limits, most = self.layer, self.layer.input.limits, self.geometry.most_cells
         if isinstance(layer, MaxPool | ReduceMax):
-            return Formula.operand(0, limits).clamp(
-                layer.activation if isinstance(layer, MaxPool) else limits
-            )
+            activation = layer.activation if isinstance(layer, MaxPool) else limits
+            return Formula.operand(0, limits).clamp(activation)
         total = Formula.operand(0, Interval(limits.low * most, limits.high * most).then(INT32))
         if isinstance(layer, SummingReduction):
             return layer.formula(total)
         if is_whole:
             return layer.formula(total, Formula.of(most), Formula.of(int(reciprocal_of(most))))
-        return layer.formula(
-            total, Formula.operand(2, Interval(1, most)), Formula.operand(1, Interval(0, INT32.high))
-        )
+        reciprocal, cells = Formula.operand(1, Interval(0, INT32.high)), Formula.operand(2, Interval(1, most))
+        return layer.formula(total, cells, reciprocal)
 
 
 class FoldingPooling(Pooling):
@@ -129,13 +128,8 @@ class FoldingPooling(Pooling):
 
     def _statements(self, unit: Unit) -> str:
         box, output = self.box, Stream("output", self.layer.output.dtype)
-        finish = Sweep(
-            f"{self.operator}_end",
-            self.finish,
-            output,
-            (Stream("totals", box.output_dtype),),
-            Count(box.channels),
-        )
+        totals = Stream("totals", box.output_dtype)
+        finish = Sweep(f"{self.operator}_end", self.finish, output, (totals,), Count(box.channels))
         return render(
             "kernels/pooling/folding.c.j2",
             box=box,

@@ -34,12 +34,10 @@ class _BoxRoutine:
         self.box, self.code = box, _signature(box, isa)
         self.accumulator = accumulator_for(box, self.code)
         compiler = self.compiler = self.accumulator.compiler
-        self.reach = (
-            VECTOR_REACH if isa is Isa.HELIUM else scalar_reach(isa, 4)[:-2]
-        )  # 3 bytes are two stores
-        self.output, self.input = (
-            Cursor(self.code, compiler.argument_register(name)) for name in ("output", "input")
-        )
+        # A scalar store of 3 bytes is two stores, and the second must be in reach too.
+        self.reach = VECTOR_REACH if isa is Isa.HELIUM else scalar_reach(isa, 4)[:-2]
+        self.output = Cursor(self.code, compiler.argument_register("output"))
+        self.input = Cursor(self.code, compiler.argument_register("input"))
         self.scalars = [compiler.argument_register(name) for name in box.scalars]
         self.output_size = np.dtype(box.output_dtype).itemsize
         self.totals: dict[int, Totals] = {}  # by first channel

@@ -24,7 +24,20 @@ def write_int16(unit: Unit, layer: Softmax, vectors: Count, isa: Isa) -> str:
 
     def reduce(stem: str, target: str, dtype: str, source: str) -> str:
         total, is_sum = Formula.operand(0, INT32), dtype == "int32"
-        box = Box(stem, "int16", dtype, is_sum, 1, 1, depth, depth, depth, 1, depth, total)
+        box = Box(
+            stem=stem,
+            dtype="int16",
+            output_dtype=dtype,
+            is_sum=is_sum,
+            channels=1,
+            height=1,
+            width=depth,
+            most_cells=depth,
+            row_step=depth,
+            column_step=1,
+            pixel_step=depth,
+            formula=total,
+        )
         return write_box(unit, box, isa, f"&{target}", source, "1")
 
     def sweep(stem: str, formula: Formula, source: str, held: Stream) -> str:
@@ -32,9 +45,8 @@ def write_int16(unit: Unit, layer: Softmax, vectors: Count, isa: Isa) -> str:
         return write_sweep(unit, Sweep(stem, formula, Stream("output", "int16"), operands, Count(depth)), isa)
 
     below = (Formula.operand(0, _CODES) - Formula.operand(1, _CODES)).known_within(Interval(-65535, 0))
-    exponential = _interpolated(
-        exponentials, (below.rescale(layer.rescale) + 65535).clamp(Interval(0, 65535))
-    )
+    place = (below.rescale(layer.rescale) + 65535).clamp(Interval(0, 65535))
+    exponential = _interpolated(exponentials, place)
     share = (Formula.operand(0, _SHARES) * 2).high_multiply(Formula.operand(1, Interval(0, INT32.high)))
     reciprocal = _interpolated(reciprocals, Formula.operand(0, Interval(0, 65536)).minimum(65535))
     return render(

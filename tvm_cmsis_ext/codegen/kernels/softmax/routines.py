@@ -4,7 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tvm_cmsis_ext.codegen.assembly import LR, Register, Routine, at, post
+from tvm_cmsis_ext.codegen.assembly import (
+    ACCESS_SUFFIXES,
+    LR,
+    VECTOR_ACCESS_SUFFIXES,
+    Register,
+    Routine,
+    at,
+    post,
+)
 from tvm_cmsis_ext.layers import Softmax
 from tvm_cmsis_ext.layers.functions import NEWTON_START
 from tvm_cmsis_ext.targets.cpu import Isa
@@ -20,9 +28,8 @@ def softmax_routine(layer: Softmax, last: int, isa: Isa) -> Routine:
 class _Softmax(ABC):
     def __init__(self, layer: Softmax, last: int, isa: Isa) -> None:
         self.depth, self.last, self.bits = layer.input.channels, last, 8 * layer.output.itemsize
-        code = self.code = Routine(
-            "softmax", isa, _PARAMETERS, f"Softmax over vectors of {self.depth} codes."
-        )
+        summary = f"Softmax over vectors of {self.depth} codes."
+        code = self.code = Routine("softmax", isa, _PARAMETERS, summary)
         self.output, self.input, vectors, self.table = code.registers(
             output="r0", input="r1", vectors="r2", table="r3"
         )
@@ -87,11 +94,9 @@ class _HeliumSoftmax(_Softmax):
         code = self.code
         code.mov(self.cursor, self.input)
         code.load_constant(LR, self.depth)
-        code.emit(f"dlstp.{bits}", LR, LR)
-        top = code.place(code.new_label(stem))
-        code.emit("vldrb.u8" if bits == 8 else "vldrb.s32", self.codes, post(self.cursor, 128 // bits))
-        yield
-        code.letp(LR, top)
+        with code.tail_predicated_loop(stem, LR, bits):
+            code.emit("vldrb.u8" if bits == 8 else "vldrb.s32", self.codes, post(self.cursor, 128 // bits))
+            yield
 
     def _exponentials(self) -> None:
         self.code.vsub_i32(self.codes, self.top, self.codes)
@@ -122,7 +127,7 @@ class _HeliumSoftmax(_Softmax):
             code.vqmovnb_s32(values, values)
             if size == 1:
                 code.vqmovnb_s16(values, values)
-            code.emit("vstrb.32" if size == 1 else "vstrh.32", values, post(self.output, 4 * size))
+            code.emit(f"vstr{VECTOR_ACCESS_SUFFIXES[size]}.32", values, post(self.output, 4 * size))
         code.add_constant(self.output, self.output, -size * (-self.depth % 4))
 
 
@@ -176,4 +181,4 @@ class _ThumbSoftmax(_Softmax):
             code.lsr(value, value, self.shift)
             code.add_constant(value, value, 1 - 2**self.bits)
             code.ssat(value, self.bits, value, "asr #1")
-            code.emit("strb" if size == 1 else "strh", value, post(self.output, size))
+            code.emit(f"str{ACCESS_SUFFIXES[size]}", value, post(self.output, size))

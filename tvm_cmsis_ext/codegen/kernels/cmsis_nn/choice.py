@@ -1,0 +1,44 @@
+"""Which call computes a layer, or why none does."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm_cmsis_ext import layers
+from tvm_cmsis_ext.codegen.kernels.cmsis_nn import unweighted, weighted
+from tvm_cmsis_ext.codegen.kernels.cmsis_nn.call import Declined, LibraryCall
+from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.targets.cpu import Isa
+
+_CALLS: dict[type[layers.Layer], Callable[[Any, Isa], LibraryCall]] = {
+    layers.Conv2D: weighted.convolution,
+    layers.FullyConnected: weighted.fully_connected,
+    layers.MaxPool: unweighted.pool,
+    layers.AveragePool: unweighted.pool,
+    layers.Add: unweighted.add,
+    layers.Multiply: unweighted.multiply,
+    layers.Softmax: unweighted.softmax,
+    layers.Pad: unweighted.pad,
+}
+
+
+def candidates(layer: layers.Layer, isa: Isa) -> list[Kernel]:
+    """The call that computes `layer` exactly, if there is one."""
+    try:
+        return [_call(layer, isa)]
+    except Declined:
+        return []
+
+
+def refusal(layer: layers.Layer, isa: Isa) -> str:
+    """Why there is no candidate; empty if there is one."""
+    try:
+        _call(layer, isa)
+    except Declined as reason:
+        return str(reason)
+    return ""
+
+
+def _call(layer: layers.Layer, isa: Isa) -> LibraryCall:
+    if type(layer) not in _CALLS:
+        raise Declined(f"No CMSIS-NN function is called for {type(layer).__name__}.")
+    return _CALLS[type(layer)](layer, isa)

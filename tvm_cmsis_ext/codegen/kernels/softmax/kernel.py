@@ -1,0 +1,62 @@
+"""Softmax kernels. Exponentials come from tables."""
+
+import numpy as np
+
+from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
+from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.kernels.softmax.int16 import write_int16
+from tvm_cmsis_ext.codegen.kernels.softmax.routines import softmax_routine
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
+from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.unit import Unit
+from tvm_cmsis_ext.layers import Softmax
+from tvm_cmsis_ext.layers.functions import NEWTON_START
+from tvm_cmsis_ext.targets.cpu import Isa
+
+_LONGEST_32_BIT_SUM = 8191  # values, each of which adds at most 2**19
+_SHORTEST_INT16_CALL = 8  # values, below which four calls cost more than they save
+
+
+class SoftmaxKernel(TunedKernel[Softmax]):
+    cycles_per_value = 15, 35, 70
+
+    def __init__(self, layer: Softmax, isa: Isa) -> None:
+        depth, is_int8 = layer.input.channels, layer.input.dtype == "int8"
+        suits_assembly = depth <= _LONGEST_32_BIT_SUM if is_int8 else depth >= _SHORTEST_INT16_CALL
+        super().__init__(layer, isa if suits_assembly else Isa.HOST)
+        self.in_place = layer.input.dtype == layer.output.dtype
+        self.vectors = Count.rows_of(layer.output) * int(self.values_per_row // layer.output.channels)
+
+    def _statements(self, unit: Unit) -> str:
+        if self.layer.input.dtype == "int8":
+            return self._int8(unit)
+        return write_int16(unit, self.layer, self.vectors, self.isa)
+
+    def _int8(self, unit: Unit) -> str:
+        layer, exponentials = self.layer, self.layer.exponentials()
+        # Below 2**11 an exponential rounds to nothing, in the sum and in the output.
+        table = exponentials[: np.flatnonzero(exponentials >= 2**11).max() + 2].astype(np.int32)
+        symbol = unit.constant("exponentials", table)
+        if has_assembly(self.isa):
+            routine = unit.routine(softmax_routine(layer, len(table) - 1, self.isa))
+            return f"{routine}(output, input0, {self.vectors}, {symbol});\n"
+        add_arithmetic(unit)
+        return render(
+            "kernels/softmax/int8.c.j2",
+            layer=layer,
+            vectors=self.vectors,
+            table=symbol,
+            last=len(table) - 1,
+            newton=NEWTON_START,
+            may_overflow=layer.input.channels > _LONGEST_32_BIT_SUM,
+        )
+
+
+class PairSoftmax(SoftmaxKernel):
+    """Two int8 classes, which need no arithmetic."""
+
+    cycles_per_value = 5, 7, 8
+
+    def _statements(self, unit: Unit) -> str:
+        table = unit.constant("shares", self.layer.outputs_by_lead())
+        return render("kernels/softmax/pairs.c.j2", vectors=self.vectors, table=table)
