@@ -14,6 +14,7 @@ import statistics
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,8 @@ class Result:
     flash: int
     ram: int
     baseline: dict[str, int]  # CMSIS-NN's cycles and flash, if known
-    agrees: bool  # with CMSIS-NN's outputs, if it ran
+    limited: tuple[int, int] | None  # the RAM and cycles of the plan that --ram asks for
+    agrees: bool  # every run gave the same outputs
 
     @property
     def speedup(self) -> float | None:
@@ -47,6 +49,8 @@ class Result:
         if self.baseline:
             cells[3:5] = f"{self.baseline['cycles']:,}", f"{self.speedup:.2f}x"
             cells[6] = f"{self.flash / self.baseline['flash']:.2f}x"
+        if self.limited:
+            cells += f"{self.limited[0]:,}", f"{self.limited[1] / self.cycles - 1:+.1%}"
         return f"| {' | '.join(cells)} |{'' if self.agrees else ' OUTPUTS DIFFER'}"
 
 
@@ -70,17 +74,21 @@ def cases(args: argparse.Namespace) -> Iterator[Case]:
 def measure(case: Case, cpu: str, args: argparse.Namespace) -> Result:
     name, module, facts = case
     toolchain = Toolchain(compiler=args.cc, optimization=args.opt)
-    ours = api.run(
-        module, cpu, toolchain=toolchain, ram=args.ram, remove_dead_filters=not args.keep_dead_filters
+    generated = partial(
+        api.run, module, cpu, toolchain=toolchain, remove_dead_filters=not args.keep_dead_filters
     )
-    baseline, agrees = facts.get("cmsis_nn", {}).get(cpu, {}), True
+    ours, others = generated(), []
+    baseline, limited = facts.get("cmsis_nn", {}).get(cpu, {}), None
+    if args.ram:
+        others.append(lean := generated(ram=args.ram))
+        limited = lean.profile.ram_bytes, lean.profile.cycles
     if args.link:
         library = Toolchain(includes=(args.include,), libraries=(Path(args.link.format(cpu=cpu)),))
-        theirs = api.run(module, cpu, toolchain=library, kernels="cmsis-nn")
+        others.append(theirs := api.run(module, cpu, toolchain=library, kernels="cmsis-nn"))
         baseline = {"cycles": theirs.profile.cycles, "flash": theirs.profile.flash_bytes}
-        agrees = all(map(np.array_equal, ours.outputs, theirs.outputs))
+    agrees = all(all(map(np.array_equal, ours.outputs, other.outputs)) for other in others)
     costs = ours.profile
-    return Result(name, cpu, costs.cycles, costs.flash_bytes, costs.ram_bytes, baseline, agrees)
+    return Result(name, cpu, costs.cycles, costs.flash_bytes, costs.ram_bytes, baseline, limited, agrees)
 
 
 def draw_chart(results: list[Result], path: Path) -> None:
@@ -107,7 +115,7 @@ def parse_arguments() -> argparse.Namespace:
     common.add_argument("--link", help="the built library; {cpu} stands for each CPU's name")
     common.add_argument("--cc", default="gcc", help="gcc, or the command of a clang")
     common.add_argument("--opt", default="2", help="what follows -O")
-    common.add_argument("--ram", help="a limit, or min")
+    common.add_argument("--ram", help="also measure the plan for this limit, or for min")
     common.add_argument("--keep-dead-filters", action="store_true")
     common.add_argument("--chart", type=Path, help="draw the speed-ups into this file (needs matplotlib)")
     parser = argparse.ArgumentParser(
@@ -130,8 +138,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    print("| Model | CPU | Cycles | CMSIS-NN | Speed-up | Flash | Of CMSIS-NN's | RAM |")
-    print("|---" * 8 + "|")
+    titles = ["Model", "CPU", "Cycles", "CMSIS-NN", "Speed-up", "Flash", "Of CMSIS-NN's", "RAM"]
+    titles += [f"RAM with {args.ram}", "Its cycles"] if args.ram else []
+    print(f"| {' | '.join(titles)} |", "|---" * len(titles) + "|", sep="\n")
     results = []
     for case in cases(args):
         for cpu in args.cpu:

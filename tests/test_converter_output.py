@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tvm_cmsis_ext import api
+from tvm_cmsis_ext import api, frontend
 from tvm_cmsis_ext.checking.stepwise import every_tensor
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.codegen.kernels.elementwise import writer
-from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.errors import Error, ModelError
 from tvm_cmsis_ext.layers import Lookup, Quantization
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, assert_offloaded, assert_outputs
 
@@ -175,3 +175,13 @@ def test_what_tflm_pads_wrongly_or_cannot_invoke_is_checked(tmp_path):
     x = net.input((1, 9))
     index = net.operator("ARG_MAX", [x, net.integers(1)], net.tensor(np.zeros(1), "int64"), outputType=4)
     assert checked(net.build(index), tmp_path).passed
+
+
+def test_a_refusal_names_the_rule_even_where_the_operator_arrives_in_parts():
+    tiny = Quantization(1e-9, 0)
+    net = Network(dtype="int16")
+    wide_bias = net.conv(net.input((1, 3, 3, 2)), 2, quantization=tiny)
+    x = net.input((1, 4), "int8")
+    hard_swish = net.operator("HARD_SWISH", [x], net.tensor(x.sample, "int8", tiny))
+    with pytest.raises(ModelError, match=r"(?s)2\^7 with an int64 bias.*below 128 times"):
+        frontend.lower(net.module(wide_bias, hard_swish))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -74,11 +75,11 @@ class Tensor:
         """The outermost axis longer than 1, other than the last: H of one NHWC image, N of a batch."""
         return next((axis for axis, length in enumerate(self.shape[:-1]) if length > 1), None)
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return 1 if self.row_axis is None else self.shape[self.row_axis]
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return self.nbytes // self.rows
 

@@ -51,7 +51,7 @@ class Group:
             return "It works on floats, and only quantized operators are offloaded."
         for variable, value in reversed(self.bindings.items()):
             for pattern in PATTERNS:
-                if self.operators[0] in pattern.anchors and pattern.form.match(value, self.bindings):
+                if set(pattern.anchors) & set(self.operators) and pattern.form.match(value, self.bindings):
                     try:
                         pattern.read(Match(variable, self.bindings))
                     except ModelError as refusal:
@@ -78,11 +78,11 @@ def groups_of(function: relax.Function) -> dict[relax.Var, Group]:
 
 
 def _absorbed(call: relax.Call, producers: list[Group]) -> Mapping[relax.Var, relax.Expr]:
-    """What is computed inside `call`: its dequantizes, and one more operand if `call` is an epilogue."""
+    """What is computed inside `call`: dequantizes and constants, and one more operand of an epilogue."""
     members: dict[relax.Var, relax.Expr] = {}
     takes_more = operator_of(call) in _EPILOGUES
     for producer in producers:
-        if producer.operators == ("dequantize",):
+        if producer.operators == ("dequantize",) or all(map(is_constant, producer.operands)):
             members.update(producer.bindings)
         elif takes_more and len(producer.bindings) < MAX_CALLS:
             members.update(producer.bindings)

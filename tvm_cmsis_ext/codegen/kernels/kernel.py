@@ -26,7 +26,7 @@ class Kernel(ABC, Generic[AnyLayer]):
     name: str  # <instruction set>_<operator>_<type>[_<variant>], such as helium_conv_s8_3x2
     scratch_bytes = 0  # dead between calls
     stack_bytes = 0  # of assembly routines, and of arrays in C
-    call_depth = 1  # C frames, its own included, when nothing is inlined
+    call_depth = 1  # C frames when nothing is inlined, its own included; at least 2 if it declares arrays
     takes_row_ranges = True  # if not, it is called once, for all rows
     returns_status = False  # if so, the function returns an int, and any but 0 ends the run
     row_step = 1  # calls are at their most efficient on multiples of this many rows
