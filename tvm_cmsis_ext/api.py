@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from tvm_cmsis_ext import frontend, importers, passes
 from tvm_cmsis_ext import samples as sample_data
-from tvm_cmsis_ext.checking import REFERENCES, Check, Reference, Tracer, check_outputs
+from tvm_cmsis_ext.checking.verdict import REFERENCES, Check, Reference, Tracer, check_outputs
 from tvm_cmsis_ext.codegen.program import Program, generate
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.formats import format_of
@@ -88,14 +88,14 @@ def run(
     """Compiles the model and runs it on QEMU or the host: on `inputs`, or else on seeded samples."""
     target = Cpu.parse(cpu)
     reference = _reference_for(model) if check else None
-    if options.get("kernels") == "cmsis-nn" and not (
-        toolchain and toolchain.includes and toolchain.libraries
-    ):
+    has_library = toolchain and toolchain.includes and toolchain.libraries
+    if options.get("kernels") == "cmsis-nn" and not has_library:
         raise Error("running CMSIS-NN's kernels needs your build of it: give --include DIR and --link LIB.a")
     graph = inspect(model, **options)
     if inputs is None:
-        count = samples if samples is not None else CHECKED_SAMPLES if check else 1
-        arrays, has_sample_axis = sample_data.seeded(graph, count, seed)
+        if samples is None:
+            samples = CHECKED_SAMPLES if check else 1
+        arrays, has_sample_axis = sample_data.seeded(graph, samples, seed)
     else:
         arrays, has_sample_axis = sample_data.given(graph, inputs)
     program = _generate(graph, target, options)

@@ -49,10 +49,14 @@ def has_relay() -> bool:
     return find_spec("tvm.relay") is not None
 
 
+def has_main(mod: "IRModule") -> bool:
+    return any(name.name_hint == "main" for name in mod.get_global_vars())
+
+
 def _half_for(mod: "IRModule") -> ModuleType:
     if not isinstance(mod, import_tvm().IRModule):
         raise ModelError(f"expected a tvm.IRModule, but got a {type(mod).__name__}")
-    if not any(name.name_hint == "main" for name in mod.get_global_vars()):
+    if not has_main(mod):
         raise ModelError("the module has no function called main")
     if not has_relay():
         return import_module("tvm_cmsis_ext.relax")

@@ -20,9 +20,8 @@ from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.tflite import support
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, OperatorInfo, read
 
-_ROUNDING = support.ON_REALS | {
-    *("QUANTIZE", "DEQUANTIZE", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RELU6", "ELU", "RSQRT")
-}
+_ROUNDING_ON_CODES = {"QUANTIZE", "DEQUANTIZE", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RELU6", "ELU", "RSQRT"}
+_ROUNDING = support.ON_REALS | _ROUNDING_ON_CODES
 
 
 def compare(
@@ -106,8 +105,8 @@ def _in_litert(file: bytes, inputs: Sequence[np.ndarray], operator: OperatorInfo
         runtime.invoke()
     except (RuntimeError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-        advice = "; if an input holds indices, give valid ones with --input" * (operator.name == "GATHER")
-        raise Error(
-            f"cannot check this model: LiteRT cannot run its {operator.name} ({cause}){advice}"
-        ) from None
+        message = f"cannot check this model: LiteRT cannot run its {operator.name} ({cause})"
+        if operator.name == "GATHER":
+            message += "; if an input holds indices, give valid ones with --input"
+        raise Error(message) from None
     return [np.asarray(runtime.get_tensor(details["index"])) for details in runtime.get_output_details()]

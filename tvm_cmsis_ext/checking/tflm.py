@@ -66,12 +66,12 @@ def _difference(label: str, actual: np.ndarray, expected: np.ndarray, in_float: 
         raise CannotRun(
             f"cannot check {label!r}: TFLM gives it the shape {expected.shape}, not {actual.shape}"
         )
-    tolerance = 0.0
-    if in_float:
-        is_real = expected.dtype.kind == "f"
-        tolerance = (
-            FLOAT_TOLERANCE * float(np.abs(expected[np.isfinite(expected)]).max(initial=0)) if is_real else 1
-        )
+    if not in_float:
+        tolerance = 0.0
+    elif expected.dtype.kind == "f":
+        tolerance = FLOAT_TOLERANCE * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    else:
+        tolerance = 1
     return Difference(label, largest_error(actual, expected), tolerance)
 
 

@@ -1,32 +1,5 @@
 """From a model file to a TVM module, in whichever IR is installed."""
 
-from importlib import import_module
-from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING
+from tvm_cmsis_ext.importers.loading import load
 
-from tvm_cmsis_ext import frontend
-from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.formats import format_of
-from tvm_cmsis_ext.importers.input_shapes import InputShapes
-
-if TYPE_CHECKING:
-    from tvm import IRModule
-
-_RELAX_IMPORTERS = {"TFLite": "tflite.converter", "ONNX": "onnx", "NNEF": "nnef"}
-_RELAY_IMPORTERS = {"TFLite": "relay_tflite", "Relay": "relay_saved"}
-
-
-def load(path: str | PathLike[str], input_shapes: InputShapes = None) -> "IRModule":
-    """Imports a model. `input_shapes`, by name or position, fixes the inputs' dynamic lengths."""
-    name = format_of(Path(path))
-    importers, other = (_RELAY_IMPORTERS, "Relax") if frontend.has_relay() else (_RELAX_IMPORTERS, "Relay")
-    if name not in importers:
-        raise ModelError(f"a {name} model needs the environment with {other}; docs/migration.md sets up both")
-    try:
-        importer = import_module(f"{__name__}.{importers[name]}")
-    except ModuleNotFoundError as error:
-        if error.name not in ("onnx", "nnef"):
-            raise
-        raise ModelError(f"{name} needs an extra: pip install 'tvm-cmsis-ext[{error.name}]'") from None
-    return importer.load(Path(path), input_shapes)
+__all__ = ["load"]

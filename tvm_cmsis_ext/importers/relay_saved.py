@@ -7,6 +7,7 @@ import tvm
 from tvm import relay
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.frontend import has_main
 from tvm_cmsis_ext.importers import input_shapes
 from tvm_cmsis_ext.relay.expressions import describe, diagnosed
 
@@ -23,9 +24,7 @@ def load(path: Path, shapes: input_shapes.InputShapes = None) -> tvm.IRModule:
     with diagnosed(f"{path} is not a valid Relay module"):
         saved = tvm.ir.load_json(text) if text.lstrip().startswith("{") else _parsed(text, path)
     mod = tvm.IRModule.from_expr(saved) if isinstance(saved, relay.Function) else saved
-    if not isinstance(mod, tvm.IRModule) or not any(
-        name.name_hint == "main" for name in mod.get_global_vars()
-    ):
+    if not (isinstance(mod, tvm.IRModule) and has_main(mod)):
         raise ModelError(f"{path} holds no Relay function called main")
     if not isinstance(mod["main"], relay.Function):
         raise ModelError(f"{path} holds a TVM module, but not a Relay one")

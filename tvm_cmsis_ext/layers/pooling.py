@@ -111,10 +111,8 @@ class Reduction(Layer):
     def output_has_the_other_axes(self) -> str | None:
         """The axes are the input's, and the output has one value for each place along the others."""
         axes = self.reduced_axes
-        if (
-            set(axes) <= set(range(len(self.input.shape)))
-            and self.output.size * self.count == self.input.size
-        ):
+        are_axes = set(axes) <= set(range(len(self.input.shape)))
+        if are_axes and self.output.size * self.count == self.input.size:
             return None
         return f"axes {axes}, input {self.input.shape} and output {self.output.shape}"
 

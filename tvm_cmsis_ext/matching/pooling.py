@@ -19,9 +19,8 @@ def pool(
     if kind is AveragePool and int(attrs.count_include_pad):
         found = f"count_include_pad with padding {tuple(window.padding)}"
         Requirement.COUNT_INCLUDE_PAD.check(not window.needs_pad, found)
-    return kind(
-        inputs=(source,), output=output, window=window, activation=activation or output.limits
-    ).checked()
+    activation = activation or output.limits
+    return kind(inputs=(source,), output=output, window=window, activation=activation).checked()
 
 
 def _with_partial_windows(window: Window, size: Sequence[int], output_size: Sequence[int]) -> Window:

@@ -67,19 +67,16 @@ def _loop_nest(group: Group, functions: Mapping[tvm.ir.GlobalVar, tvm.ir.BaseFun
     with builder.function("caller", arguments):  # without one, FuseTIR drops the function
         builder.emit_func_output(fused(*arguments))
     legalized = relax.transform.LegalizeOps()(builder.get())
-    if operators := {operator_of(b.value) for b in legalized["group"].body.blocks[0].bindings} - {
-        "call_tir",
-        "",
-    }:
-        raise ValueError(f"it has no loops for {min(operators)} with these attributes")
+    operators = {operator_of(binding.value) for binding in legalized["group"].body.blocks[0].bindings}
+    if left := operators - {"call_tir", ""}:
+        raise ValueError(f"it has no loops for {min(left)} with these attributes")
     return relax.transform.FuseTIR()(legalized)["group"]
 
 
 def _substituted(expr: relax.Expr, renamed: Mapping[relax.Expr, relax.Expr]) -> relax.Expr:
     if isinstance(expr, relax.Call):
-        return relax.Call(
-            expr.op, [_substituted(each, renamed) for each in expr.args], expr.attrs, expr.ty_args
-        )
+        arguments = [_substituted(each, renamed) for each in expr.args]
+        return relax.Call(expr.op, arguments, expr.attrs, expr.ty_args)
     if isinstance(expr, relax.Tuple):
         return relax.Tuple([_substituted(field, renamed) for field in expr.fields])
     if isinstance(expr, relax.TupleGetItem):
@@ -91,16 +88,13 @@ def _c_source(function: tirx.PrimFunc) -> str:
     target = tvm.target.Target("c", host="c")
     function = function.with_attr({"global_symbol": fallback.FUNCTION, "target": target})
     function = tvm.transform.Sequential(_LOWERING)(tvm.IRModule({"main": function}))["main"]
+    buffers = function.params
+    names = fallback.parameter_names(len(buffers) - 1)
     pointers = [
         tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(buffer.dtype), "global"))
-        for name, buffer in zip(
-            fallback.parameter_names(len(function.params) - 1), function.params, strict=True
-        )
+        for name, buffer in zip(names, buffers, strict=True)
     ]
-    views = [
-        tirx.DeclBuffer(buffer, data=pointer)
-        for buffer, pointer in zip(function.params, pointers, strict=True)
-    ]
+    views = [tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in zip(buffers, pointers, strict=True)]
     body = tvm_ffi.structural_map(
         tirx.SeqStmt([*views, function.body]),
         [(tirx.FloatImm, _marked), (tvm.ir.Call, _from_libm), (tirx.Min, _selected), (tirx.Max, _selected)],
@@ -119,8 +113,6 @@ def _selected(extreme: tvm.ir.Expr) -> tvm.ir.Expr:
 
 
 def _marked(number: tirx.FloatImm) -> tvm.ir.Expr:
-    return (
-        tirx.call_pure_extern("float32", fallback.float_marker(number.value))
-        if number.ty == "float32"
-        else number
-    )
+    if number.ty == "float32":
+        return tirx.call_pure_extern("float32", fallback.float_marker(number.value))
+    return number

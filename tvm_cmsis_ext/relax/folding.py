@@ -22,8 +22,10 @@ def evaluate(expr: relax.Expr, lookup: Lookup = lambda variable: None) -> np.nda
     name = operator_of(expr)
     if name not in _OPERATORS:
         return array_of(expr)
-    first = expr.args[0]
-    tensors = first.fields if isinstance(first, relax.Tuple) else [first] if name in MOVES else expr.args
+    if isinstance(expr.args[0], relax.Tuple):
+        tensors = expr.args[0].fields
+    else:
+        tensors = [expr.args[0]] if name in MOVES else expr.args
     arrays = []
     for tensor in tensors:
         if (array := evaluate(tensor, lookup)) is None:

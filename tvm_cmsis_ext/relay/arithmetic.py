@@ -153,9 +153,8 @@ def read_batch_matmul(match: Match) -> Layer:
     attrs = match.calls[1].attrs
     Requirement.FIRST_FACTOR.check(not int(attrs.transpose_a), "transpose_a")
     is_transposed = bool(int(attrs.transpose_b))
-    return layers.BatchMatMul(
-        inputs=(first, second), output=output, second_is_transposed=is_transposed
-    ).checked()
+    layer = layers.BatchMatMul(inputs=(first, second), output=output, second_is_transposed=is_transposed)
+    return layer.checked()
 
 
 def _product_operands(match: Match) -> tuple[Tensor, Tensor, Tensor]:

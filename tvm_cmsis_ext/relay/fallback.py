@@ -168,12 +168,10 @@ def _c_source(function: tir.PrimFunc) -> str:
     pointers = [
         tir.Var(name, buffer.data.type_annotation) for name, buffer in zip(names, buffers, strict=True)
     ]
-    body = tir.stmt_functor.substitute(
-        function.body, {b.data: p for b, p in zip(buffers, pointers, strict=True)}
-    )
-    body = tir.stmt_functor.ir_transform(
-        body, None, _in_exact_c, ["FloatImm", "tir.Call", "tir.Min", "tir.Max"]
-    )
+    renamed = {buffer.data: pointer for buffer, pointer in zip(buffers, pointers, strict=True)}
+    body = tir.stmt_functor.substitute(function.body, renamed)
+    mended_kinds = ["FloatImm", "tir.Call", "tir.Min", "tir.Max"]
+    body = tir.stmt_functor.ir_transform(body, None, _in_exact_c, mended_kinds)
     mod = tvm.IRModule({fallback.FUNCTION: tir.PrimFunc(pointers, body, attrs=function.attrs)})
     return tvm.get_global_func("target.build.c")(mod, target).get_source()
 

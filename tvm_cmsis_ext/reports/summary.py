@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvm_cmsis_ext.api import Run
-from tvm_cmsis_ext.checking import Check
+from tvm_cmsis_ext.checking.verdict import Check
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.layers import Conv2D, Fallback, Graph, Layer, Tensor
 from tvm_cmsis_ext.targets.boards import describe_target
@@ -48,8 +48,8 @@ def of_program(program: Program) -> Summary:
 def of_run(run: Run, clock_mhz: float | None = None) -> Summary:
     summary, graph = of_program(run.program), run.program.graph
     del summary["files"]
-    summary |= {"target": describe_target(run.program.cpu.core)}
-    summary |= {"samples": run.outputs[0].size // graph.outputs[0].size}
+    summary["target"] = describe_target(run.program.cpu.core)
+    summary["samples"] = run.outputs[0].size // graph.outputs[0].size
     for facts, values in zip(summary["outputs"], run.outputs, strict=True):
         facts["values"] = _finite_or_none(values)
     if profile := run.profile:

@@ -16,11 +16,10 @@ _WIDTH = 110
 
 def inspection(summary: Summary) -> str:
     layers = summary["layers"]
-    rows = [
-        [layer["index"], _cut(layer["operator"], 32), shape(layer), layer["macs"] or "", where, _name(layer)]
-        for layer in layers
-        for where in ["offloaded" if layer["offloaded"] else "fallback"]
-    ]
+    rows = []
+    for layer in layers:
+        operator, where = _cut(layer["operator"], 32), "offloaded" if layer["offloaded"] else "fallback"
+        rows.append([layer["index"], operator, shape(layer), layer["macs"] or "", where, _name(layer)])
     offloaded = sum(layer["offloaded"] for layer in layers)
     macs = f", with {summary['macs']:,} MACs" if summary["macs"] else ""
     return _paragraphs(
@@ -42,7 +41,7 @@ def compilation(summary: Summary, folder: str) -> str:
 
 
 def run(summary: Summary) -> str:
-    samples = f"{summary['samples']} sample{'s' * (summary['samples'] > 1)}"
+    samples = f"{summary['samples']} {_plural('sample', summary['samples'])}"
     return _paragraphs(
         [f"Ran {samples} for {summary['cpu']} on {summary['target']}."],
         _costs(summary),
@@ -55,9 +54,12 @@ def run(summary: Summary) -> str:
 
 def verdict(check: Summary) -> str:
     if check["passed"]:
-        error = check["largest_error"]
-        how = f"agree with {{}} (largest error {error:g})" if error else "equal those of {} bit for bit"
-        return f"Check passed: the outputs {how.format(check['reference'])}, on {check['samples']} sample(s)."
+        reference = check["reference"]
+        if error := check["largest_error"]:
+            how = f"agree with {reference} (largest error {error:g})"
+        else:
+            how = f"equal those of {reference} bit for bit"
+        return f"Check passed: the outputs {how}, on {check['samples']} sample(s)."
     first = check["first_difference"]
     layer = "tensor" if first["layer"] is None else f"layer {first['layer']},"
     error = "NaN or infinity" if first["error"] is None else f"up to {first['error']:g}"
@@ -74,6 +76,10 @@ def shape(facts: Summary) -> str:
 def printable(text: str) -> str:
     """A model's text must not steer the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _plural(noun: str, count: int) -> str:
+    return f"{noun}s" if count > 1 else noun
 
 
 def _cut(text: str, length: int) -> str:
@@ -116,11 +122,10 @@ def _costs(summary: Summary) -> list[str]:
         share = f"{cost.get('share', 1):.1%}"
         return [cost.get("macs") or "", cost["instructions"], cost["estimated_cycles"], rate, share]
 
-    rows = [
-        [layer["index"], _cut(layer["operator"], 24), shape(layer), kernel, *figures(layer)]
-        for layer in summary["layers"]
-        for kernel in [layer["kernel"] if layer["offloaded"] else "fallback"]
-    ]
+    rows = []
+    for layer in summary["layers"]:
+        kernel = layer["kernel"] if layer["offloaded"] else "fallback"
+        rows.append([layer["index"], _cut(layer["operator"], 24), shape(layer), kernel, *figures(layer)])
     if "between_layers" in summary:
         rows.append(["", "Between layers", "", "", *figures(summary["between_layers"])])
     rows.append(["", "Total", "", "", *figures(summary)])
@@ -156,7 +161,7 @@ def _remarks(summary: Summary) -> list[str]:
         elif layer.get("note"):
             layers_of["Note on", layer["note"]].append(str(layer["index"]))
     remarks = [
-        f"{lead} layer{'s' * (len(indices) > 1)} {', '.join(indices)}: {printable(remark)}"
+        f"{lead} {_plural('layer', len(indices))} {', '.join(indices)}: {printable(remark)}"
         for (lead, remark), indices in layers_of.items()
     ]
     return [textwrap.fill(remark, _WIDTH, subsequent_indent="  ") for remark in remarks + summary["advice"]]
@@ -170,7 +175,7 @@ def _values(index: int, output: Summary) -> Iterator[str]:
     for values in samples[:_SHOWN_SAMPLES]:
         shown = " ".join(f"{value:.6g}" if is_real else f"{value:4.0f}" for value in values[:_SHOWN_VALUES])
         real = (values - output.get("zero_point", 0)) * output.get("scale", 1)
-        line = f"  [{shown}{' ...' * (len(values) > _SHOWN_VALUES)}]"
+        line = f"  [{shown} ...]" if len(values) > _SHOWN_VALUES else f"  [{shown}]"
         if is_vector:
             line += f"  largest: index {real.argmax()} ({real.max():.3g})"
         elif len(values) == 1 and "scale" in output:

@@ -94,18 +94,18 @@ class Executable:
 
     def _job(self) -> str:
         program = self.program
-        return f'#include "model/{program.name}.h"\n' + defines(
-            {
-                "MODEL(function)": f"{program.name}_##function",
-                "ARENA_BYTES": f"{program.name.upper()}_ARENA_BYTES",
-                "GUARD_BYTES": GUARD_BYTES,
-                "INPUTS": len(program.graph.inputs),
-                "OUTPUTS": len(program.graph.outputs),
-                "INPUT_BYTES": braced([*(tensor.nbytes for tensor in program.graph.inputs), 0]),
-                "OUTPUT_BYTES": braced([*(tensor.nbytes for tensor in program.graph.outputs), 0]),
-                **({"SANITIZED": 1} if self.toolchain.sanitize and not self.board else {}),
-            }
-        )
+        macros = {
+            "MODEL(function)": f"{program.name}_##function",
+            "ARENA_BYTES": f"{program.name.upper()}_ARENA_BYTES",
+            "GUARD_BYTES": GUARD_BYTES,
+            "INPUTS": len(program.graph.inputs),
+            "OUTPUTS": len(program.graph.outputs),
+            "INPUT_BYTES": braced([*(tensor.nbytes for tensor in program.graph.inputs), 0]),
+            "OUTPUT_BYTES": braced([*(tensor.nbytes for tensor in program.graph.outputs), 0]),
+        }
+        if self.toolchain.sanitize and not self.board:
+            macros["SANITIZED"] = 1
+        return f'#include "model/{program.name}.h"\n' + defines(macros)
 
     def _linker_script(self, board: Board, probes: Probes) -> str:
         return Template((HARNESS / "link.ld").read_text()).substitute(

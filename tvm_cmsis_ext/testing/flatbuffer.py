@@ -138,11 +138,10 @@ class ModelWriter:
         reach = max(float(np.abs(sample).max(initial=0)), 1e-3) * (2 if sample.size < 8 else 1) * margin
         if dtype == "int16":
             return Quantization(float(np.float32(reach / 32767)), 0)
-        low, high = (
-            (-reach, reach)
-            if sample.size < 8
-            else (min(sample.min(), 0) * margin, max(sample.max(), 0) * margin)
-        )
+        if sample.size < 8:
+            low, high = -reach, reach
+        else:
+            low, high = min(sample.min(), 0) * margin, max(sample.max(), 0) * margin
         scale = float(np.float32(max(high - low, 1e-3) / 255))
         return Quantization(scale, Interval.of_type(dtype).low + min(round(-low / scale), 255))
 

@@ -238,7 +238,8 @@ class Network(ModelWriter):
             codes.swapaxes(0, channel_axis).astype(np.int8), scales, weight_zero_point, channel_axis
         )
         units = np.float32(x.quantization.scale) * scales
-        dtype = bias if isinstance(bias, str) else "int64" if x.dtype == "int16" else "int32"
+        usual_dtype = "int64" if x.dtype == "int16" else "int32"
+        dtype = bias if isinstance(bias, str) else usual_dtype
         whole = np.clip(np.rint(offsets / units), -(2**29), 2**29).astype(dtype)
         return weights, self.stored(whole, units) if bias else None, output
 

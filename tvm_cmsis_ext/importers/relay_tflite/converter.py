@@ -63,11 +63,8 @@ class _Graph:
         self._refuse([f"{name}: it compiles with Relax only." for name in lacking])
         for operator in operators:
             with blaming(operator):
-                node = Node(
-                    operator,
-                    {tensor: self._stand_in(tensor) for tensor in operator.inputs if tensor},
-                    self.model,
-                )
+                operands = {tensor: self._stand_in(tensor) for tensor in operator.inputs if tensor}
+                node = Node(operator, operands, self.model)
                 for tensor, expr in zip(operator.outputs, self.converter.convert(node), strict=True):
                     self._bind(operator, tensor, expr)
         self._refuse(self.refused)
@@ -86,10 +83,7 @@ class _Graph:
         shape = checked_shape(self.model, tensor, result.dtype, result.shape)
         expr = reshaped(expr, result.shape, shape)
         if operator.name not in EXACT_ON_CODES and _holds_codes(tensor):
-            verdicts = refusals(sorted_nodes(function.body)[0])
-            if reason := next(
-                (why for call, why in verdicts.items() if why and operator_of(call) not in EXACT_IN_TVM), ""
-            ):
+            if reason := _why_inexact(function.body):
                 self.refused.append(f"{operator.name} {tensor.label!r}: {reason}")
         elif not function.params:
             folded = relay.transform.FoldConstantExpr(typed(expr).body, tvm.IRModule(), fold_qnn=True)
@@ -108,6 +102,12 @@ class _Graph:
                 raise ModelError(f"tensor {tensor.label!r} is read, but nothing has written it")
             self.stand_ins[tensor] = constant(tensor.data)
         return self.stand_ins[tensor]
+
+
+def _why_inexact(expr: relay.Expr) -> str:
+    """Why no layer takes the first of its calls that needs one; empty if there is no such call."""
+    verdicts = refusals(sorted_nodes(expr)[0])
+    return next((why for call, why in verdicts.items() if why and operator_of(call) not in EXACT_IN_TVM), "")
 
 
 def _holds_codes(tensor: TensorInfo) -> bool:
@@ -148,12 +148,10 @@ class _Converter(OperatorConverter):
     def get_tensors(self, indices: Any) -> list[TensorWrapper]:
         wrappers = []
         for tensor in (self.tensors[index] for index in indices if index >= 0):
-            is_shown = self.node.operator.name not in WITHOUT_QUANTIZATION and _holds_codes(tensor)
-            shown = (
-                dict(zip(("scale", "zero_point"), qnn_operands(tensor.quantization), strict=True))
-                if is_shown
-                else None
-            )
+            shown = None
+            if self.node.operator.name not in WITHOUT_QUANTIZATION and _holds_codes(tensor):
+                scale, zero_point = qnn_operands(tensor.quantization)
+                shown = {"scale": scale, "zero_point": zero_point}
             wrappers.append(TensorWrapper(tensor.index, self.subgraph.Tensors(tensor.index), None, shown))
         return wrappers
 

@@ -40,11 +40,9 @@ def relu(node: Node) -> relay.Expr:
 
 def relu6(node: Node) -> relay.Expr:
     """TVM requantizes, where TFLM keeps the input's codes."""
-    bounds = (
-        matching.code_bounds(0, 6, node.tensor(0).quantization, node.output.dtype)
-        if node.is_quantized
-        else (0, 6)
-    )
+    if not node.is_quantized:
+        return relay.clip(node.input(), 0, 6)
+    bounds = matching.code_bounds(0, 6, node.tensor(0).quantization, node.output.dtype)
     return relay.clip(node.input(), *bounds)
 
 

@@ -83,9 +83,8 @@ def mean_or_sum(node: Node) -> relax.Expr:
 def _reduction(node: Node) -> tuple[list[int], bool]:
     """The axes, which TFLite may list twice, and whether they are kept."""
     axes = range(len(node.shape()))
-    return sorted({axes[axis] for axis in node.integers(1)}), node.operator.options(
-        "ReducerOptions"
-    ).KeepDims()
+    reduced = sorted({axes[axis] for axis in node.integers(1)})
+    return reduced, node.operator.options("ReducerOptions").KeepDims()
 
 
 def arg_extreme(node: Node) -> relax.Expr:

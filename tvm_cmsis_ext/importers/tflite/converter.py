@@ -127,9 +127,10 @@ class _Converter(OperatorConverter):
         if shape != shape_of(expr):
             expr = relax.op.reshape(expr, shape)
         folded = folding.evaluate(expr, self.bb.lookup_binding) if is_foldable else array_of(expr)
-        self.values[tensor] = (
-            emit_labelled(self.bb, expr, tensor.label) if folded is None else constant(folded)
-        )
+        if folded is None:
+            self.values[tensor] = emit_labelled(self.bb, expr, tensor.label)
+        else:
+            self.values[tensor] = constant(folded)
 
     def _expression(self, tensor: TensorInfo) -> relax.Expr:
         if tensor not in self.values:

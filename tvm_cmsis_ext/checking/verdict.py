@@ -1,0 +1,73 @@
+"""Chooses the reference for a format, and finds the first layer that differs from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_cmsis_ext.checking.difference import CannotRun, Difference
+
+# Given one sample's inputs, the outputs of the layers that the model file also has, by label.
+Tracer = Callable[[Sequence[np.ndarray]], Mapping[str, np.ndarray]]
+
+
+class Reference(NamedTuple):
+    title: str
+    module: str  # has compare(path, inputs, outputs, tensors) -> list[Difference]
+    substitute: "Reference | None" = None  # for a model that it cannot run
+
+
+REFERENCES = {
+    "TFLite": Reference(
+        "TensorFlow Lite Micro",
+        "tvm_cmsis_ext.checking.tflm",
+        Reference(
+            "TensorFlow Lite Micro (with LiteRT's reference kernels for what it lacks)",
+            "tvm_cmsis_ext.checking.stepwise",
+        ),
+    ),
+    "ONNX": Reference("onnxruntime", "tvm_cmsis_ext.importers.onnx.reference"),
+    "NNEF": Reference("the NNEF interpreter", "tvm_cmsis_ext.importers.nnef.reference"),
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    reference: str
+    samples: int
+    largest_error: float  # of any output
+    failed_sample: int | None = None  # the first
+    first_difference: Difference | None = None  # in that sample, in the order that layers run
+
+    @property
+    def passed(self) -> bool:
+        return self.first_difference is None
+
+
+def check_outputs(
+    reference: Reference,
+    path: Path,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    trace: Tracer,
+) -> Check:
+    """A sample whose outputs differ is judged again layer by layer. That finds the first wrong layer,
+    and for a runtime that computes in float it tells a fault from roundings that have added up."""
+    compare, samples, largest = import_module(reference.module).compare, len(outputs[0]), 0.0
+    for sample in range(samples):
+        given, computed = ([values[sample] for values in arrays] for arrays in (inputs, outputs))
+        try:
+            differences = compare(path, given, computed, {})
+        except CannotRun:
+            if reference.substitute is None:
+                raise
+            return check_outputs(reference.substitute, path, inputs, outputs, trace)
+        largest = float(np.max([largest, *(difference.error for difference in differences)]))
+        if any(difference.exceeded for difference in differences):
+            by_layer = compare(path, given, computed, trace(given))
+            if first := next((difference for difference in by_layer if difference.exceeded), None):
+                return Check(reference.title, samples, largest, sample, first)
+    return Check(reference.title, samples, largest)
