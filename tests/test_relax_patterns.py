@@ -301,6 +301,13 @@ def test_the_fallback_keeps_float_constants_exactly(number):
     assert_outputs(mod, [np.float32([-1])], [np.float32([-number])] * 2)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_fallback_computes_in_the_tensors_own_precision(dtype):
+    values, third = np.array([-1 / 3, 2.5, 1e10 + 0.7], dtype), np.array(1 / 3, dtype)
+    mod = module(lambda x: [op.abs(x), op.trunc(x), op.nn.leakyrelu(x, 1 / 3)], (values.shape, dtype))
+    assert_outputs(mod, [values], [np.abs(values), np.trunc(values), np.maximum(values, values * third)])
+
+
 def test_the_fallback_keeps_large_temporaries_in_the_arena():
     def body(x):
         normalized = relax.BlockBuilder.current().emit_te(tvm.topi.nn.lrn, x, 3, 1)

@@ -207,3 +207,12 @@ def test_a_quantized_operator_that_no_layer_takes_is_refused():
 def test_shared_models_are_bit_exact_through_relay(shared_model, name):
     model = shared_model(name)
     assert_outputs(model.path, model.inputs, model.outputs)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_fallback_computes_in_the_tensors_own_precision(dtype):
+    values, third = np.array([-1 / 3, 2.5, 1e10 + 0.7], dtype), np.array(1 / 3, dtype)
+    x = relay.var("x", shape=values.shape, dtype=dtype)
+    results = [relay.abs(x), relay.trunc(x), relay.nn.leaky_relu(x, 1 / 3), x * relay.const(third, dtype)]
+    expected = [np.abs(values), np.trunc(values), np.maximum(values, values * third), values * third]
+    assert_outputs(tvm.IRModule.from_expr(relay.Tuple(results)), [values], expected)

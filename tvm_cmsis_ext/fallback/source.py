@@ -1,7 +1,6 @@
 """Turns the C that TVM writes for one function into the body of a `Fallback` layer."""
 
 import re
-import struct
 import textwrap
 
 import numpy as np
@@ -13,7 +12,7 @@ FUNCTION = "layer"  # what TVM is to call the function
 
 _LARGEST_STACK_ARRAY = 64  # bytes
 _ARRAY = re.compile(r"^( *)(?:alignas\(\d+\) )?(\w+) (\w+)\[(\d+)\];$", re.MULTILINE)
-_MARKER = re.compile(r"\bexact_float_([0-9a-f]{8})\(\)")
+_MARKER = re.compile(r"\bexact_(float32|float64)_([0-9a-f]+)\(\)")
 _C_TYPES = {"float": "float32", "double": "float64"}
 
 
@@ -21,10 +20,10 @@ def parameter_names(inputs: int) -> list[str]:
     return [*(f"input{position}" for position in range(inputs)), "output"]
 
 
-def float_marker(value: float) -> str:
-    """The name of a function to call in place of a float32 literal, which TVM would cut to 7 digits."""
+def float_marker(value: float, dtype: str) -> str:
+    """The name of a function to call in place of a literal, which TVM would cut to 7 digits."""
     with np.errstate(over="ignore"):
-        return f"exact_float_{struct.pack('>f', np.float32(value)).hex()}"
+        return f"exact_{dtype}_{np.array(value, dtype).tobytes().hex()}"
 
 
 def fallback_layer(
@@ -66,7 +65,11 @@ def fallback_layer(
 
 
 def _literal(marker: re.Match[str]) -> str:
-    """The shortest decimal that reads back as the same float32."""
-    value = np.frombuffer(bytes.fromhex(marker[1]), ">f4")[0]
-    text = "NAN" if np.isnan(value) else "INFINITY" if np.isinf(value) else f"{abs(value)!s}f"
+    """The shortest decimal that reads back as the same number."""
+    dtype, bits = marker.groups()
+    value = np.frombuffer(bytes.fromhex(bits), dtype)[0]
+    if np.isfinite(value):
+        text = f"{abs(value)!s}f" if dtype == "float32" else str(abs(value))
+    else:
+        text = "NAN" if np.isnan(value) else "INFINITY"
     return f"(-{text})" if np.signbit(value) else text

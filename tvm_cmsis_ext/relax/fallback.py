@@ -27,7 +27,6 @@ _LOWERING = [
     tirx.transform.RemoveNoOp(),
     tirx.transform.LowerIntrin(),
 ]
-_LIBM = ("fabs",)  # what TVM's C back end does not know to find in <math.h>
 
 
 def compile_group(
@@ -95,24 +94,11 @@ def _c_source(function: tirx.PrimFunc) -> str:
         for name, buffer in zip(names, buffers, strict=True)
     ]
     views = [tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in zip(buffers, pointers, strict=True)]
-    body = tvm_ffi.structural_map(
-        tirx.SeqStmt([*views, function.body]),
-        [(tirx.FloatImm, _marked), (tvm.ir.Call, _from_libm), (tirx.Min, _selected), (tirx.Max, _selected)],
-    )
+    mends = [(kind, _in_exact_c) for kind in (tirx.FloatImm, tvm.ir.Call, tirx.Min, tirx.Max)]
+    body = tvm_ffi.structural_map(tirx.SeqStmt([*views, function.body]), mends)
     module = tvm.IRModule({fallback.FUNCTION: tirx.PrimFunc(pointers, body, attrs=function.attrs)})
     return tvm.get_global_func("target.build.c")(module, target).inspect_source()
 
 
-def _from_libm(call: tvm.ir.Call) -> tvm.ir.Expr:
-    name = operator_of(call).removeprefix("tirx.")
-    return tirx.call_pure_extern("float32", f"{name}f", *call.args) if name in _LIBM else call
-
-
-def _selected(extreme: tvm.ir.Expr) -> tvm.ir.Expr:
-    return fallback.as_selection(tirx, extreme, extreme.ty)
-
-
-def _marked(number: tirx.FloatImm) -> tvm.ir.Expr:
-    if number.ty == "float32":
-        return tirx.call_pure_extern("float32", fallback.float_marker(number.value))
-    return number
+def _in_exact_c(expr: tvm.ir.Expr) -> tvm.ir.Expr:
+    return fallback.in_exact_c(tirx, expr, expr.ty, operator_of(expr))

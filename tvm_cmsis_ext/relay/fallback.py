@@ -19,7 +19,6 @@ MAX_CALLS = 12  # keeps TVM's expressions shallow
 
 _CONVERSIONS = ("qnn.dequantize", "qnn.quantize", "qnn.requantize", "cast", "copy")
 _CONVOLUTIONS = ("nn.conv2d", "qnn.conv2d")  # TVM has loops for only a few of their kernel layouts
-_UNKNOWN_TO_TVM = ("tir.fabs", "tir.trunc")
 
 # The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
 _LOWERING = [
@@ -129,7 +128,7 @@ def _with_constants_as_parameters(
 
     class Lifter(relay.ExprMutator):
         def visit_constant(self, node: relay.Constant) -> relay.Expr:
-            if not node.data.shape and node.data.dtype != "float64":  # whose literals would lose digits
+            if not node.data.shape:
                 return node
             tensor = describe(node, next(names))
             constants[tensor.name] = tensor
@@ -177,12 +176,4 @@ def _c_source(function: tir.PrimFunc) -> str:
 
 
 def _in_exact_c(expr: tir.PrimExpr) -> tir.PrimExpr:
-    """Mends what TVM's C back end would round, does not know, or gets wrong."""
-    if isinstance(expr, tir.FloatImm) and expr.dtype == "float32":
-        return tir.call_pure_extern("float32", fallback.float_marker(expr.value))
-    if isinstance(expr, tir.Call) and expr.op.name in _UNKNOWN_TO_TVM:
-        name = expr.op.name.removeprefix("tir.") + ("f" if expr.dtype == "float32" else "")
-        return tir.call_pure_extern(expr.dtype, name, *expr.args)
-    if isinstance(expr, tir.Min | tir.Max):
-        return fallback.as_selection(tir, expr, expr.dtype)
-    return expr
+    return fallback.in_exact_c(tir, expr, expr.dtype, expr.op.name if isinstance(expr, tir.Call) else "")
