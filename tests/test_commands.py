@@ -168,6 +168,11 @@ def test_ram_sizes():
     assert {given: api.parse_ram(given) for given in sizes} == sizes
 
 
+def test_misspelt_kernels_are_refused():
+    with pytest.raises(Error, match="unknown kernels 'cmsisnn': choose generated or cmsis-nn"):
+        api.compile(DIGITS, kernels="cmsisnn")
+
+
 def test_a_module_has_no_runtime_to_check_against():
     with pytest.raises(Error, match="only a TFLite, ONNX or NNEF file"):
         api.run(object(), check=True)

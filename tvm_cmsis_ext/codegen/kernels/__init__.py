@@ -12,6 +12,7 @@ from tvm_cmsis_ext.codegen.kernels import (
     weighted,
 )
 from tvm_cmsis_ext.codegen.kernels.kernel import Kernel
+from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.layers import Fallback, Layer
 from tvm_cmsis_ext.targets.cpu import Cpu
 
@@ -21,6 +22,8 @@ _FAMILIES = (weighted, elementwise, pooling, softmax, normalization, movement, m
 
 def kernels_for(layer: Layer, cpu: Cpu, library: str = "generated") -> list[Kernel]:
     """Every way to run `layer`, fastest first. The later ones need less scratch."""
+    if library not in LIBRARIES:
+        raise Error(f"unknown kernels {library!r}: choose {' or '.join(LIBRARIES)}")
     if library == "cmsis-nn" and (calls := cmsis_nn.candidates(layer, cpu.isa)):
         return calls
     kernels = [kernel for family in _FAMILIES for kernel in family.candidates(layer, cpu.isa)]
