@@ -174,5 +174,5 @@ def _convert(array: np.ndarray, tensor: Tensor, what: str) -> np.ndarray:
     if np.isnan(array).any():
         raise Error(f"{what} holds NaN, which cannot be quantized")
     steps = (array.astype(np.float32) / np.float32(tensor.scale)).astype(np.float64)
-    rounded = np.trunc(steps + np.copysign(0.5, steps))
+    rounded = np.trunc(steps + np.copysign(0.5, steps))  # stays a float, so that infinities saturate
     return np.clip(rounded + tensor.zero_point, *tensor.limits).astype(tensor.dtype)

@@ -28,10 +28,10 @@ class ScaledLayer(Layer):
     @rule
     def codes_have_scales(self) -> str | None:
         """Each integer tensor has one scale and one zero point."""
-        bare = (
-            each for each in (*self.inputs, self.output) if each.dtype != "float32" and not each.quantization
-        )
-        return next((f"a plain {tensor.dtype} tensor" for tensor in bare), None)
+        for tensor in (*self.inputs, self.output):
+            if tensor.dtype != "float32" and not tensor.quantization:
+                return f"a plain {tensor.dtype} tensor"
+        return None
 
 
 def beyond(ratio: float, bits: int) -> str | None:

@@ -14,7 +14,7 @@ from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
 
-CODE_TYPES = ("int8", "uint8", "int16", "int32")
+_CODE_TYPES = ("int8", "uint8", "int16")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -121,10 +121,8 @@ class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
 
     def _int8_curve(self, code: Formula, function: Callable[[np.ndarray], np.ndarray], bits: int) -> Formula:
         to_q4 = Rescale.of(self.input.scale * 2**27)
-        steps, radius = (
-            self.input_codes - self.input.zero_point,
-            functions.input_radius(4, int(to_q4.shifts[0])),
-        )
+        steps = self.input_codes - self.input.zero_point
+        radius = functions.input_radius(4, int(to_q4.shifts[0]))
         inside = rounding_shift(function(to_q4.apply(steps)), 31 - bits) + self.output.zero_point
         return self._tabulated(code, np.where(steps <= -radius, -128, np.where(steps >= radius, 127, inside)))
 
@@ -190,8 +188,10 @@ class Tanh(SigmoidLayer):
         return (self._int16_curve(code, 8, 0xFFFF) + 2**7) >> 8
 
     def _int16_scaling(self) -> tuple[int, int]:
-        exact = (3 << shift for shift in (0, 1) if _is_near_power_of_two(self.input.scale, shift - 12))
-        return next(((multiplier, 0) for multiplier in exact), super()._int16_scaling())
+        for shift in (0, 1):
+            if _is_near_power_of_two(self.input.scale, shift - 12):
+                return 3 << shift, 0
+        return super()._int16_scaling()
 
     @rule
     def output_spans_minus_one_to_one(self) -> str | None:
@@ -204,9 +204,8 @@ class HardSwish(UnaryLayer, IntegerLayer, ScaledLayer):
     """x * relu6(x + 3) / 6."""
 
     def formula(self, code: Formula) -> Formula:
-        steps = functions.hard_swish(
-            self.input_codes - self.input.zero_point, self.input.scale, self.output.scale
-        )
+        values = self.input_codes - self.input.zero_point
+        steps = functions.hard_swish(values, self.input.scale, self.output.scale)
         return self._tabulated(code, steps + self.output.zero_point)
 
     @rule
@@ -226,15 +225,14 @@ class Requantize(RescalingLayer):
     """From one integer type and quantization to another."""
 
     def formula(self, code: Formula) -> Formula:
-        return (code - self.input.zero_point).requantize(
-            self._rescale(), self.output.zero_point, self.output.limits
-        )
+        value = code - self.input.zero_point
+        return value.requantize(self._rescale(), self.output.zero_point, self.output.limits)
 
     @rule
     def codes_have_scales(self) -> str | None:
         """Input and output are quantized int8, uint8, int16 or int32."""
         tensors = self.input, self.output
-        fits = all(tensor.dtype in CODE_TYPES and tensor.quantization for tensor in tensors)
+        fits = all(tensor.dtype in (*_CODE_TYPES, "int32") and tensor.quantization for tensor in tensors)
         return None if fits else f"{self.input.dtype} to {self.output.dtype}"
 
 
@@ -247,7 +245,7 @@ class Quantize(UnaryLayer, ScaledLayer):
     @rule
     def types_are_float32_to_codes(self) -> str | None:
         """The input is float32, and the output int8, uint8 or int16."""
-        fits = self.input.dtype == "float32" and self.output.dtype in CODE_TYPES[:3]
+        fits = self.input.dtype == "float32" and self.output.dtype in _CODE_TYPES
         return None if fits else f"{self.input.dtype} to {self.output.dtype}"
 
 
@@ -258,5 +256,5 @@ class Dequantize(UnaryLayer, ScaledLayer):
     @rule
     def types_are_codes_to_float32(self) -> str | None:
         """The input is int8, uint8 or int16, and the output float32."""
-        fits = self.input.dtype in CODE_TYPES[:3] and self.output.dtype == "float32"
+        fits = self.input.dtype in _CODE_TYPES and self.output.dtype == "float32"
         return None if fits else f"{self.input.dtype} to {self.output.dtype}"

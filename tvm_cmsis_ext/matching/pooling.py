@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvm_cmsis_ext.layers import AveragePool, Interval, Pool, Sides, Tensor, Window
-from tvm_cmsis_ext.matching.requirements import Requirement
+from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 
 
 def pool(
     kind: type[Pool], source: Tensor, output: Tensor, attrs: Any, activation: Interval | None = None
 ) -> Pool:
     """`attrs` are those of a 2-D pool, which Relay and Relax name alike."""
-    for layout in (attrs.layout, attrs.out_layout or attrs.layout):
-        Requirement.DATA_LAYOUT.check(layout == "NHWC", layout)
+    require_nhwc(attrs.layout, attrs.out_layout)
     window = Window.of(source.shape[1:3], attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding)
     if int(attrs.ceil_mode):
         window = _with_partial_windows(window, source.shape[1:3], output.shape[1:3])

@@ -40,3 +40,9 @@ class Requirement(Enum):
     def check(self, holds: object, found: object) -> None:
         if not holds:
             raise self.broken_by(found)
+
+
+def require_nhwc(data_layout: str, out_layout: str = "") -> None:
+    """An empty `out_layout` is the same as `data_layout`."""
+    for layout in (data_layout, out_layout or data_layout):
+        Requirement.DATA_LAYOUT.check(layout == "NHWC", layout)

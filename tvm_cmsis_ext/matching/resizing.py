@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tvm_cmsis_ext.matching.requirements import Requirement
+from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 
 # From (method, coordinate transformation, rounding) to (align_corners, half_pixel_centers).
 RESIZE_MODES = {
@@ -17,7 +17,7 @@ RESIZE_MODES = {
 
 def resize_options(attrs: Any, method: str) -> dict[str, Any]:
     """The options of a `Resize` layer, from the attributes of a resize2d that must use `method`."""
-    Requirement.DATA_LAYOUT.check(attrs.layout == "NHWC", attrs.layout)
+    require_nhwc(attrs.layout)
     coordinates = str(attrs.coordinate_transformation_mode)
     default = "round" if coordinates == "align_corners" else "floor"
     rounding = "" if attrs.method == "linear" else str(attrs.rounding_method) or default

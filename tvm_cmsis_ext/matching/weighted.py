@@ -16,7 +16,7 @@ from tvm_cmsis_ext.layers import (
     Window,
 )
 from tvm_cmsis_ext.matching.operands import Weights
-from tvm_cmsis_ext.matching.requirements import Requirement
+from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 
 NO_BIAS = np.zeros(1, np.int32)
 
@@ -40,8 +40,7 @@ def convolution(
 
     Depthwise weights hold the multiplier in O, with I = 1, or in I, with O = groups.
     """
-    for layout in (data_layout, out_layout or data_layout):
-        Requirement.DATA_LAYOUT.check(layout == "NHWC", layout)
+    require_nhwc(data_layout, out_layout)
     filters = _as_ohwi(weights.codes(), str(kernel_layout))
     if int(groups) == source.channels == len(filters):
         filters = filters.transpose(0, 3, 1, 2).reshape(-1, *filters.shape[1:3], 1)
@@ -62,8 +61,7 @@ def transposed_convolution(
     activation: Interval,
 ) -> TransposeConv2D:
     """`attrs` are those of conv2d_transpose."""
-    for layout in (attrs.data_layout, attrs.out_layout or attrs.data_layout):
-        Requirement.DATA_LAYOUT.check(layout == "NHWC", layout)
+    require_nhwc(attrs.data_layout, attrs.out_layout)
     Requirement.GROUPS.check(int(attrs.groups) == 1, "a transposed convolution with groups")
     filters = _as_ohwi(weights.codes(), str(attrs.kernel_layout))
     window = Window.of(source.shape[1:3], filters.shape[1:3], attrs.strides, attrs.dilation, attrs.padding)

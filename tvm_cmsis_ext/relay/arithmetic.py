@@ -17,7 +17,7 @@ from tvm_cmsis_ext.relay.movement import read_pad
 def read_convolution(match: Match) -> Layer:
     call = match.find("qnn.conv2d")
     attrs = call.attrs
-    Requirement.DATA_LAYOUT.check(attrs.data_layout == "NHWC", attrs.data_layout)
+    matching.require_nhwc(attrs.data_layout)
     source, output, weights, bias = _weighted_operands(match, call)
     padding = Window.of((), 1, padding=attrs.padding)
     if match.find("nn.pad"):

@@ -93,8 +93,7 @@ def _constants(
     match: Match, product: relax.Call, channel_axis: int
 ) -> tuple[matching.Weights, np.ndarray | None]:
     """The weights and the bias."""
-    layout = getattr(product.attrs, "data_layout", "NHWC")
-    Requirement.DATA_LAYOUT.check(layout == "NHWC", layout)
+    matching.require_nhwc(getattr(product.attrs, "data_layout", "NHWC"))
     dequantize = match.value_of(product.args[1])
     weights = matching.Weights(*map(array_of, dequantize.args))
     shape = weights.codes().shape
