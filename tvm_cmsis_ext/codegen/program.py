@@ -50,8 +50,6 @@ class Program:
     regions: tuple[Region, ...]
     arena_bytes: int
     stack_bytes: int  # an upper bound
-    input_offsets: tuple[int, ...]
-    output_offsets: tuple[int, ...]
 
     @property
     def constant_bytes(self) -> int:
@@ -85,8 +83,6 @@ def generate(
         regions=tuple(_regions(plan)),
         arena_bytes=plan.arena_bytes,
         stack_bytes=plan.stack_bytes,
-        input_offsets=tuple(map(plan.offset, graph.inputs)),
-        output_offsets=tuple(map(plan.offset, graph.outputs)),
     )
 
 

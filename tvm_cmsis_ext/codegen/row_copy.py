@@ -1,6 +1,6 @@
 """Copies the rows that a line buffer keeps from one step to the next."""
 
-from tvm_cmsis_ext.codegen.assembly import LR, Routine, post
+from tvm_cmsis_ext.codegen.assembly import Routine, post
 from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.targets.cpu import Isa
 
@@ -28,13 +28,9 @@ def _has_word_copy(isa: Isa, row_bytes: int) -> bool:
 def _copy_vectors() -> Routine:
     code = Routine("copy_rows", Isa.HELIUM, _PARAMETERS, _SUMMARY)
     target, source, left, vector = code.registers(target="r0", source="r1", left="r2", vector="q0")
-    top, end = code.new_label("vectors"), code.new_label("end")
-    code.wlstp_8(LR, left, end)
-    code.place(top)
-    code.vldrb_u8(vector, post(source, 16))
-    code.vstrb_8(vector, post(target, 16))
-    code.letp(LR, top)
-    code.place(end)
+    with code.tail_predicated_loop("vectors", left, 8, may_be_zero=True):
+        code.vldrb_u8(vector, post(source, 16))
+        code.vstrb_8(vector, post(target, 16))
     return code
 
 

@@ -34,22 +34,18 @@ def stand_sequences_upright(graph: Graph) -> Graph:
 def _upright(layer: Layer) -> Layer:
     if not isinstance(layer, WindowLayer):
         return layer
-    if (
-        not layer.input.shape[1] == layer.output.shape[1] == layer.window.kernel[0] == 1
-        or layer.window.padding.top
-    ):
+    is_one_row = layer.input.shape[1] == layer.output.shape[1] == layer.window.kernel[0] == 1
+    if not is_one_row or layer.window.padding.top:
         return layer
 
     def turned(tensor: Tensor) -> Tensor:
         images, _, width, channels = tensor.shape
         return replace(tensor, shape=(images, width, 1, channels))
 
-    upright = replace(
-        layer, inputs=(turned(layer.input),), output=turned(layer.output), window=layer.window.transposed()
-    )
-    return (
-        replace(upright, weights=upright.weights.swapaxes(1, 2)) if isinstance(upright, Conv2D) else upright
-    )
+    window = layer.window.transposed()
+    if isinstance(layer, Conv2D):
+        layer = replace(layer, weights=layer.weights.swapaxes(1, 2))
+    return replace(layer, inputs=(turned(layer.input),), output=turned(layer.output), window=window)
 
 
 def unflatten_dense_inputs(graph: Graph) -> Graph:

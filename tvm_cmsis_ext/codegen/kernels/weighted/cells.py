@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import Register, Routine, at, post
+from tvm_cmsis_ext.codegen.assembly import ACCESS_SUFFIXES, Register, Routine, at, post
 from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ACCESS_SUFFIXES
 from tvm_cmsis_ext.targets.cpu import Isa
 
 COPY_PARAMETERS = ("void *band", "const void *source", "int columns")

@@ -2,13 +2,11 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.assembly import Register, Routine, at
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine, side_by_side, words
-from tvm_cmsis_ext.targets.cpu import Isa
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, side_by_side, words
 
 TILE_WIDTHS = (4, 5, 6)  # pixels, each with a register for its sum
 
@@ -19,12 +17,8 @@ class ChannelwiseTiles(Tiles):
 
     width: int  # the pixels of a full tile
 
-    isa: ClassVar[Isa]
+    operator = "depthwise"
     arguments = (*Tiles.arguments, "channels")
-
-    @property
-    def name(self) -> str:
-        return f"{self.isa.value}_depthwise_s{8 * self.band.geometry.itemsize}"
 
     @property
     def pixel_multiple(self) -> int:
@@ -68,42 +62,41 @@ class ChannelwiseTiles(Tiles):
 
     def routine(self, run_lengths: frozenset[int]) -> Routine:
         height, width = self.band.geometry.window.kernel
-        code = begin_routine(
-            self.name, self.isa, self.arguments, f"Depthwise {height}x{width}, a channel at a time."
-        )
+        code = self._begin(f"Depthwise {height}x{width}, a channel at a time.")
         patch, output, stream = self._pointers(code)
         count, spare = code.registers(count="r3", spare="r4")
         saved = {register: code.slot() for register in (patch, output, stream, count)}
-        end = code.slot()
-        code.emit("str", stream, saved[stream])
+        pixel_size, pixel_end = code.slot(), code.slot()  # of this block's channels in the output
         code.ldr(spare, code.stack_argument(4))
         if self.band.itemsize == 2:
             code.lsls(spare, spare, 1)
-        code.emit("str", spare, size := code.slot())
+        code.emit("str", spare, pixel_size)
 
-        widths = [self.width] * (max(run_lengths) >= self.width) + [self._tail(run_lengths)]
-        for pixels in filter(None, widths):
-            top, done = map(code.new_label, (f"tile_of_{pixels}", "done"))
-            code.place(top)
-            code.cmp(count, pixels)
-            code.branch("lt", done)
+        full = self.width if max(run_lengths) >= self.width else 0
+        for pixels in filter(None, (full, self._tail(run_lengths))):
+            top, done = code.place(code.new_label(f"tile_of_{pixels}")), code.new_label("done")
             code.subs(count, pixels)
-            code.ldr(spare, size)
+            code.branch("lt", done)
+            code.ldr(spare, pixel_size)
             code.adds(spare, spare, output)
-            for register, slot in ((spare, end), *((each, saved[each]) for each in (patch, output, count))):
+            code.emit("str", spare, pixel_end)
+            for register, slot in saved.items():
                 code.emit("str", register, slot)
+
             channel = code.place(code.new_label("channel"))
             self._tile(code, pixels)
             self._next_channel(code, patch, stream, spare)
-            code.ldr(spare, end)
+            code.ldr(spare, pixel_end)
             code.cmp(output, spare)
             code.branch("ne", channel)
+
             for register, slot in saved.items():
                 code.ldr(register, slot)
             code.add_constant(patch, patch, pixels * self.band.pixel_bytes, spare)
             code.add_constant(output, output, pixels * self.band.geometry.output_step, spare)
             code.branch("", top)
             code.place(done)
+            code.adds(count, pixels)
         return code
 
     def _next_channel(self, code: Routine, patch: Register, stream: Register, spare: Register) -> None:

@@ -30,23 +30,25 @@ class Geometry:
         row_is = "whole" if not has_rows else "image" if images > 1 else "row"
         plain = cls(height, width, channels, filters, groups, source.itemsize, window, row_is)
         if window == Window():  # each pixel stands alone, so rows and images do not matter
-            pixels = images * height * width
-            line = replace(plain, height=1, width=pixels)
-            return (
-                replace(line, row_is="pixels", row_pixels=pixels // layer.output.rows) if has_rows else line
-            )
-        is_full_width = width == window.kernel[1] == window.extent[1] and (width == 1 or groups == 1)
-        if is_full_width and plain.output_width == 1 and not window.padding.left:  # a sequence of whole rows
-            top, _, bottom, _ = window.padding
-            along = Window(
-                (1, window.kernel[0]),
-                (1, window.stride[0]),
-                (1, window.dilation[0]),
-                Sides(0, top, 0, bottom),
-            )
-            line = replace(plain, height=1, width=height, channels=width * channels, window=along)
-            return replace(line, row_is="pixels", row_pixels=1) if row_is == "row" else line
-        return plain
+            line = replace(plain, height=1, width=images * height * width)
+            row_pixels = line.width // layer.output.rows
+            return replace(line, row_is="pixels", row_pixels=row_pixels) if has_rows else line
+        return plain._as_sequence() if plain._spans_rows else plain
+
+    @property
+    def _spans_rows(self) -> bool:
+        """The window covers whole rows, and can only move down."""
+        window = self.window
+        is_full_width = self.width == window.kernel[1] == window.extent[1] and not window.padding.left
+        return is_full_width and self.output_width == 1 and (self.width == 1 or self.groups == 1)
+
+    def _as_sequence(self) -> "Geometry":
+        """One long row, whose pixels are the image's rows."""
+        window, (top, _, bottom, _) = self.window, self.window.padding
+        kernel, stride, dilation = ((1, each[0]) for each in (window.kernel, window.stride, window.dilation))
+        along = Window(kernel, stride, dilation, Sides(left=top, right=bottom))
+        line = replace(self, height=1, width=self.height, channels=self.width * self.channels, window=along)
+        return replace(line, row_is="pixels", row_pixels=1) if self.row_is == "row" else line
 
     @property
     def output_height(self) -> int:

@@ -14,7 +14,6 @@ from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.unit import Unit
 from tvm_cmsis_ext.targets.cpu import Isa
 
-ACCESS_SUFFIXES = {1: "b", 2: "h", 4: ""}  # of a scalar load or store, by its size
 _PREFETCH_BYTES = 16  # tiles load weights one step ahead
 _PARAMETERS = {
     "patches": "const void *",
@@ -34,12 +33,13 @@ class Tiles(ABC):
     band: Band
     requantization: Requantization
 
+    operator: ClassVar[str] = "conv"
     arguments: ClassVar[tuple[str, ...]] = ("patches", "output", "weights", "pixels")
     stack_bytes: ClassVar[int]  # at most
 
     @property
-    @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        return f"{self.band.isa.value}_{self.operator}_s{8 * self.band.geometry.itemsize}"
 
     @property
     def pixel_multiple(self) -> int:
@@ -68,6 +68,9 @@ class Tiles(ABC):
         blocks = [self.pack(channels[start : start + size]) for start in channels[::size]]
         stream = np.frombuffer(b"".join(blocks) + bytes(_PREFETCH_BYTES), "<u4")
         return unit.constant("weights", stream), len(blocks[0]) // 4
+
+    def _begin(self, summary: str) -> Routine:
+        return begin_routine(self.name, self.band.isa, self.arguments, summary)
 
     @staticmethod
     def _tiles_of(channels: range, size: int) -> list[tuple[range, int]]:

@@ -6,14 +6,15 @@ For each kernel row, the tile loads the inputs two columns at a time. Where two 
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Register, Routine, post
+from tvm_cmsis_ext.codegen.assembly import ACCESS_SUFFIXES, CORE_REGISTERS, Register, Routine, post
 from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import ChannelwiseTiles
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ACCESS_SUFFIXES, words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import words
 from tvm_cmsis_ext.targets.cpu import Isa
 
 _REACH = scalar_reach(Isa.DSP, 1)
@@ -22,7 +23,6 @@ _FREE_REGISTERS = 11  # for sums, weights and inputs
 
 @dataclass(frozen=True, eq=False)
 class DspDepthwise(ChannelwiseTiles):
-    isa = Isa.DSP
     stack_bytes = 64
 
     @cached_property
@@ -62,8 +62,8 @@ class DspDepthwise(ChannelwiseTiles):
         return [words((plan.bias[channels] << scale)[:, None]), weights, *constants]
 
     def _tile(self, code: Routine, pixels: int) -> None:
-        patch = Cursor(code, self._pointers(code)[0])
-        _, output, stream = self._pointers(code)
+        source, output, stream = self._pointers(code)
+        patch = Cursor(code, source)
         sums = code.numbered("sum", CORE_REGISTERS[-pixels:])
         free = list(CORE_REGISTERS[3:-pixels])
         code.ldr(sums[-1], post(stream, 4))
@@ -104,23 +104,20 @@ class _Row:
     weights: dict[tuple[int, int], Register]
 
     def emit(self, patch: Cursor, row: int, values: list[Register]) -> None:
+        """Loads as many couples of columns as `values` hold, then uses them, and so on."""
         band, step = self.tiles.band, self.tiles.band.geometry.pixel_step
         columns = sorted({pixel * step + tap for pixel in range(len(self.sums)) for tap in self.taps})
-        couples: dict[int, list[int]] = {}
-        for column in columns:
-            couples.setdefault((column - self.taps.start) // 2, []).append(column)
-        waiting = list(couples.values())
-        while waiting:
-            batch: list[tuple[int, int]] = []
-            while waiting and len(batch) + len(waiting[0]) <= len(values):
-                batch += [(column, len(waiting)) for column in waiting.pop(0)]
-            loaded: dict[int, dict[int, Register]] = {}
-            for (column, couple), value in zip(batch, values, strict=False):
-                offset = column * band.column_bytes + row * band.channels * band.itemsize
-                self.code.emit("ldrsb" if band.itemsize == 1 else "ldrsh", value, patch.at(offset, _REACH))
-                loaded.setdefault(couple, {})[column] = value
-            for couple_values in loaded.values():
-                self._couple(couple_values)
+        couples = [list(each) for _, each in groupby(columns, lambda column: (column - self.taps.start) // 2)]
+        while couples:
+            free, batch = list(values), []
+            while couples and len(couples[0]) <= len(free):
+                batch.append({column: free.pop(0) for column in couples.pop(0)})
+            for couple in batch:
+                for column, value in couple.items():
+                    offset = column * band.column_bytes + row * band.channels * band.itemsize
+                    self.code.emit(f"ldrs{ACCESS_SUFFIXES[band.itemsize]}", value, patch.at(offset, _REACH))
+            for couple in batch:
+                self._couple(couple)
 
     def _couple(self, values: dict[int, Register]) -> None:
         """Everything that one column, or two adjacent ones, add to the sums."""

@@ -10,7 +10,6 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, Scal
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import Loops, Shape
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
     Tiles,
-    begin_routine,
     grouped,
     pixel_loops,
     side_by_side,
@@ -24,10 +23,6 @@ _MANY_WEIGHTS, _MANY_MACS = 8_000, 100_000  # below both, flash counts for more 
 
 class DspMatrix(Tiles):
     stack_bytes = 80
-
-    @property
-    def name(self) -> str:
-        return f"dsp_conv_s{8 * self.band.geometry.itemsize}"
 
     @cached_property
     def shares_halfwords(self) -> bool:
@@ -93,7 +88,7 @@ class DspMatrix(Tiles):
     def routine(self, run_lengths: frozenset[int]) -> Routine:
         shape, geometry, weights = self._shape, self.band.geometry, self.requantization.filters.size
         summary = f"{self.band.filters} channels of each pixel, from patches of {4 * shape.steps} bytes."
-        code = begin_routine(self.name, Isa.DSP, self.arguments, summary)
+        code = self._begin(summary)
         macs = weights * geometry.output_height * geometry.output_width
         most_steps = _LONG_UNROLL if weights > _MANY_WEIGHTS or macs > _MANY_MACS else _SHORT_UNROLL
         loops = Loops(code, shape, len(self.pack(range(self.band.filters // shape.group * shape.group))))

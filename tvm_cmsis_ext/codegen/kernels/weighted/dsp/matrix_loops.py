@@ -16,11 +16,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from tvm_cmsis_ext.codegen.assembly import CORE_REGISTERS, Address, Register, Routine, at, post
+from tvm_cmsis_ext.codegen.assembly import (
+    ACCESS_SUFFIXES,
+    CORE_REGISTERS,
+    Address,
+    Register,
+    Routine,
+    at,
+    post,
+)
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ACCESS_SUFFIXES
 from tvm_cmsis_ext.targets.cpu import Isa
 
 _REACH = scalar_reach(Isa.DSP, 4)

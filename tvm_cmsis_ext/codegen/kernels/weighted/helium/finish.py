@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import Address, Register, Routine
+from tvm_cmsis_ext.codegen.assembly import VECTOR_ACCESS_SUFFIXES, Address, Register, Routine
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped, words
 from tvm_cmsis_ext.layers import Interval
@@ -102,7 +102,7 @@ class VectorFinish:
         self, code: Routine, outputs: Sequence[Register], addresses: Sequence[Address], is_partial: bool
     ) -> None:
         """A partial store writes only the lanes that the last `vctp` enabled."""
-        stem = {1: "vstrb", 2: "vstrh", 4: "vstrw"}[self.output_bytes]
+        stem = f"vstr{VECTOR_ACCESS_SUFFIXES[self.output_bytes]}"
         if is_partial:
             code.emit("vps" + "t" * len(outputs))
         for vector, address in zip(outputs, addresses, strict=True):

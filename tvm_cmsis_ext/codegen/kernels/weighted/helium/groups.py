@@ -11,20 +11,16 @@ import numpy as np
 from tvm_cmsis_ext.codegen.assembly import Register, Routine, at, post
 from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish, packed_parameters
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine, side_by_side
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, side_by_side
 from tvm_cmsis_ext.codegen.pipeline import overlapped
-from tvm_cmsis_ext.targets.cpu import Isa
 
 
 class GroupTiles(Tiles):
     """A tile's two pixels are side by side or, if the band has two lines, one above the other."""
 
+    operator = "depthwise"
     arguments = (*Tiles.arguments, "channels", "lines")
     stack_bytes = 116
-
-    @property
-    def name(self) -> str:
-        return f"helium_depthwise_s{8 * self.band.itemsize}"
 
     @property
     def pixel_multiple(self) -> int:
@@ -62,7 +58,7 @@ class GroupTiles(Tiles):
     def routine(self, run_lengths: frozenset[int]) -> Routine:
         height, width = self.band.geometry.window.kernel
         summary = f"Depthwise {height}x{width}, four channels at a time."
-        code = begin_routine(self.name, Isa.HELIUM, self.arguments, summary)
+        code = self._begin(summary)
         with overlapped(code):
             self._groups(code).emit()
         return code

@@ -19,10 +19,6 @@ from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, grouped, side_by
 class HeliumMatrix(Tiles):
     stack_bytes = 108
 
-    @property
-    def name(self) -> str:
-        return f"helium_conv_s{8 * self.band.itemsize}"
-
     @cached_property
     def _shape(self) -> Shape:
         band, plan = self.band, self.requantization

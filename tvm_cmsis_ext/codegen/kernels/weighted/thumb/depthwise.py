@@ -9,14 +9,12 @@ from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import ChannelwiseTiles
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.finish import SUM_REGISTERS, ThumbFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import words
-from tvm_cmsis_ext.targets.cpu import Isa
 
 _TAP_REGISTERS = ("r3", "r4", "r5")
 
 
 @dataclass(frozen=True, eq=False)
 class ThumbDepthwise(ChannelwiseTiles):
-    isa = Isa.THUMB1
     stack_bytes = 80
 
     @property

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.assembly import Register, Routine
+from tvm_cmsis_ext.codegen.assembly import ACCESS_SUFFIXES, Register, Routine
 from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ACCESS_SUFFIXES
 from tvm_cmsis_ext.targets.cpu import Isa
 
 SUM_REGISTERS = ("r8", "r9", "r10", "r11", "r12", "lr")  # Thumb-1 can add to them, and little else

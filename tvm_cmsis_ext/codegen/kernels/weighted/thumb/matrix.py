@@ -21,7 +21,6 @@ from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.finish import SUM_REGISTERS, ThumbFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
     Tiles,
-    begin_routine,
     grouped,
     pixel_loops,
     side_by_side,
@@ -39,10 +38,6 @@ class ThumbMatrix(Tiles):
 
     arguments = (*Tiles.arguments, "workspace")
     stack_bytes = 72
-
-    @property
-    def name(self) -> str:
-        return f"thumb1_conv_s{8 * self.band.itemsize}"
 
     @cached_property
     def steps(self) -> int:
@@ -80,7 +75,7 @@ class ThumbMatrix(Tiles):
 
     def routine(self, run_lengths: frozenset[int]) -> Routine:
         summary = f"{self.band.filters} channels of each pixel, from patches of {_STEP * self.steps} values."
-        code = begin_routine(self.name, Isa.THUMB1, self.arguments, summary)
+        code = self._begin(summary)
         pixels = _Pixels(code, self)
         for count in pixel_loops(code, code.register("count", "r3"), run_lengths, self.has_pairs):
             pixels.emit(count)
