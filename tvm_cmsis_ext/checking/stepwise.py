@@ -32,9 +32,9 @@ def compare(
 ) -> list[Difference]:
     """As `tflm.compare`."""
     file = Path(path).read_bytes()
-    values = every_tensor(file, inputs)
-    expected = [values[tensor.index] for tensor in read(file).outputs]
-    return tflm.differences(file, values.__getitem__, expected, outputs, tensors)
+    model, values = read(file), every_tensor(file, inputs)
+    expected = [values[tensor.index] for tensor in model.outputs]
+    return tflm.differences(model, values.__getitem__, expected, outputs, tensors)
 
 
 def every_tensor(file: bytes, inputs: Sequence[np.ndarray]) -> dict[int, np.ndarray]:

@@ -10,7 +10,7 @@ import tflite
 
 from tvm_cmsis_ext.checking.difference import CannotRun, Difference, largest_error
 from tvm_cmsis_ext.errors import Error
-from tvm_cmsis_ext.importers.tflite.model import read
+from tvm_cmsis_ext.importers.tflite.model import Model, read
 
 # Of a tensor's largest magnitude. Float operators may add their terms in another order than TFLM's.
 FLOAT_TOLERANCE = 1e-4
@@ -32,20 +32,20 @@ def compare(
 ) -> list[Difference]:
     """For one sample: each of `tensors` that the model names, in the order given, then the outputs."""
     file = Path(path).read_bytes()
-    if any(operator.name == "SPACE_TO_BATCH_ND" for operator in read(file).operators):
+    model = read(file)
+    if any(operator.name == "SPACE_TO_BATCH_ND" for operator in model.operators):
         raise CannotRun("TFLM pads SPACE_TO_BATCH_ND with a value that it never sets")
     interpreter = Interpreter(file)
-    return differences(file, interpreter.tensor, interpreter.invoke(inputs), outputs, tensors)
+    return differences(model, interpreter.tensor, interpreter.invoke(inputs), outputs, tensors)
 
 
 def differences(
-    file: bytes,
+    model: Model,
     expected_tensor: Callable[[int], np.ndarray],
     expected_outputs: Sequence[np.ndarray],
     outputs: Sequence[np.ndarray],
     tensors: Mapping[str, np.ndarray],
 ) -> list[Difference]:
-    model = read(file)
     labels = [tensor.label for tensor in model.tensors]
     uses = Counter(labels)
     pairs = [

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from tvm_cmsis_ext.codegen.assembly import Address, Instruction, Lane, Register, Routine
+from tvm_cmsis_ext.targets.cycles import MULTIPLY_PIPE
 
 _MEMORY = re.compile(r"v?(ldr|str|ld[24]|st[24])")
 _STORE = re.compile(r"v?st")
-_MULTIPLY = re.compile(r"v(q?r?dm|mul|ml[as]|rmul|rml|fm[as]|addl?v|cvt)")
 _TWO_RESULTS = re.compile(r"ldrd|[su]m(ul|la)l\b|vr?mlal?ldav|vaddlv|[al]s[lr]l|sqshll")
 _UNMOVABLE = re.compile(
     r"vctp|vcmp|cm[pn]|tst|b..$|b$|cb|[dw]ls|le|(add|sub|mov|and|[al]s[lr])s|[as][db]c|ldm|stm"
@@ -38,7 +38,7 @@ class _Node:
 def _pipe(mnemonic: str) -> str:
     if _MEMORY.match(mnemonic):
         return "memory"
-    if _MULTIPLY.match(mnemonic):
+    if MULTIPLY_PIPE.match(mnemonic):
         return "multiply"
     return "integer" if mnemonic.startswith("v") else ""
 

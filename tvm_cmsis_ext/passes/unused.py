@@ -1,6 +1,7 @@
 """Removes the layers, taps and channels that no output depends on."""
 
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
@@ -64,7 +65,6 @@ def remove_unused_channels(graph: Graph) -> Graph:
         changed = False
         for layer in reversed(graph.layers):
             if _mixes_channels(layer) and not (mask := used[layer.input.name]).all():
-                assert isinstance(layer, WeightedLayer)
                 is_read = layer.filters[used[layer.output.name]].reshape(-1, len(mask)).any(axis=0)
                 changed |= bool((is_read & ~mask).any())
                 mask |= is_read
@@ -74,7 +74,7 @@ def remove_unused_channels(graph: Graph) -> Graph:
     return replace(graph, layers=tuple(_narrowed(layer, used) for layer in graph.layers))
 
 
-def _mixes_channels(layer: Layer) -> bool:
+def _mixes_channels(layer: Layer) -> TypeGuard[WeightedLayer]:
     return isinstance(layer, FullyConnected) or (isinstance(layer, Conv2D) and layer.groups == 1)
 
 
@@ -114,7 +114,7 @@ def _channel_masks(graph: Graph) -> dict[str, np.ndarray]:
             leaders |= dict.fromkeys(others, first)
         elif not _mixes_channels(layer):
             pinned.update(tensor.name for tensor in (*layer.inputs, layer.output))
-        elif isinstance(layer, WeightedLayer) and layer.weights.shape[-1] % channels[layer.input.name]:
+        elif layer.weights.shape[-1] % channels[layer.input.name]:
             pinned.add(layer.input.name)
     full = set(map(leader, pinned))
     masks = {name: np.full(count, name in full) for name, count in channels.items()}

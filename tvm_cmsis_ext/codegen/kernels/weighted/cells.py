@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -64,10 +64,14 @@ class CellBand(Band):
     def cycles(self, pixels: int) -> float:
         if self._scatters:
             return 25 + self.height * 11 * -(-self.geometry.columns(pixels) // 16)
+        return 20 + self.geometry.columns(pixels) * self._column_cycles
+
+    @cached_property
+    def _column_cycles(self) -> float:
         costs = {16: 4, 4: 5.3 if self.widens else 2.3, 2: 2.3, 1: 2.3}
         cell = sum(costs[move.size] for move in self._cell(0, overshoots=True))
         column = self.height * cell * (2 if self.isa is Isa.THUMB1 else 1)
-        return 20 + self.geometry.columns(pixels) * (column + (1 if self.isa is Isa.HELIUM else 6))
+        return column + (1 if self.isa is Isa.HELIUM else 6)
 
     def staging(self, zero_point: int) -> Staging:
         padding = self.geometry.window.padding
@@ -205,10 +209,8 @@ def fill_routine(isa: Isa, unit_bytes: int) -> Routine:
             code.vstrb_8(padding, post(band, 16))
         return code
     size = min(unit_bytes, 4)
-    top = code.place(code.new_label("unit"))
-    for offset in range(0, unit_bytes, size):
-        code.emit(f"str{ACCESS_SUFFIXES[size]}", pattern, at(band, offset))
-    code.adds(band, unit_bytes)
-    code.subs(count, unit_bytes)
-    code.bne(top)
+    with code.countdown("unit", count, unit_bytes):
+        for offset in range(0, unit_bytes, size):
+            code.emit(f"str{ACCESS_SUFFIXES[size]}", pattern, at(band, offset))
+        code.adds(band, unit_bytes)
     return code

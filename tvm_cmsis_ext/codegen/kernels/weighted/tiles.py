@@ -69,6 +69,11 @@ class Tiles(ABC):
         stream = np.frombuffer(b"".join(blocks) + bytes(_PREFETCH_BYTES), "<u4")
         return unit.constant("weights", stream), len(blocks[0]) // 4
 
+    def full_tile_bytes(self, size: int) -> int:
+        """The weights and constants of a block's tiles of `size` channels, a last, short one aside."""
+        count = self.band.filters // size
+        return count * len(self.pack(range(size))) if count else 0
+
     def _begin(self, summary: str) -> Routine:
         return begin_routine(self.name, self.band.isa, self.arguments, summary)
 

@@ -91,7 +91,7 @@ class DspMatrix(Tiles):
         code = self._begin(summary)
         macs = weights * geometry.output_height * geometry.output_width
         most_steps = _LONG_UNROLL if weights > _MANY_WEIGHTS or macs > _MANY_MACS else _SHORT_UNROLL
-        loops = Loops(code, shape, len(self.pack(range(self.band.filters // shape.group * shape.group))))
+        loops = Loops(code, shape, self.full_tile_bytes(shape.group))
         for pixels in pixel_loops(code, code.register("count", "r3"), run_lengths, self._has_pairs):
             loops.emit(pixels, most_steps, _SHORT_UNROLL)
             most_steps = min(most_steps, _LONG_UNROLL // 2)  # an odd pixel is the rarer case

@@ -94,8 +94,7 @@ class _Pixels:
         self.last_tile, self.excesses = code.slot(), [code.slot(), code.slot()]
         for register, slot in self.saved.items():
             code.emit("str", register, slot)
-        whole = tiles.band.filters // tiles.group * tiles.group
-        code.add_constant(self.stream, self.stream, len(tiles.pack(range(whole))), self.values[0])
+        code.add_constant(self.stream, self.stream, tiles.full_tile_bytes(tiles.group), self.values[0])
         code.emit("str", self.stream, self.last_tile)
 
     def emit(self, pixels: int) -> None:
