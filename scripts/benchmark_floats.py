@@ -13,10 +13,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tvm_cmsis_ext import frontend, layers, passes, samples
+from tvm_cmsis_ext import frontend, layers, passes
 from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.codegen.kernels.cmsis_nn.call import Array, Buffer, LibraryCall, Struct, dims, tile
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped
+from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.presets import find_part
 from tvm_cmsis_ext.passes.floats import fuse_floats

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from benchmark_models import cnn
 
-from tvm_cmsis_ext import api, importers, samples
+from tvm_cmsis_ext import api, importers
+from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.planning.order import whole_peak
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.testing import load_bytes

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from typing_extensions import Unpack
 
-from tvm_cmsis_ext import hops, interface, stages
-from tvm_cmsis_ext import labels as label_data
-from tvm_cmsis_ext import samples as sample_data
+from tvm_cmsis_ext import stages
 from tvm_cmsis_ext.checking.verdict import REFERENCES, Check, Reference, check_outputs
 from tvm_cmsis_ext.codegen.fitting import Fit, fit_part
 from tvm_cmsis_ext.codegen.program import Program, Tradeoff, front_of
+from tvm_cmsis_ext.data import labels as label_data
+from tvm_cmsis_ext.data import samples as sample_data
 from tvm_cmsis_ext.errors import Error, PluginError
 from tvm_cmsis_ext.importers import pytorch
 from tvm_cmsis_ext.importers.formats import format_of
@@ -23,6 +23,7 @@ from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.part import Part
 from tvm_cmsis_ext.machine.presets import find_part, presets
 from tvm_cmsis_ext.options import Options, announce, target_of
+from tvm_cmsis_ext.passes import hops, interface
 from tvm_cmsis_ext.stages import Model
 from tvm_cmsis_ext.targets import profile as profiler
 from tvm_cmsis_ext.targets.board_log import Measurement, read_log

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tvm_cmsis_ext import frontend, hops, importers, interface, passes
-from tvm_cmsis_ext import samples as sample_data
+from tvm_cmsis_ext import frontend, importers, passes
 from tvm_cmsis_ext.checking.verdict import Tracer
 from tvm_cmsis_ext.codegen.program import Program, generate
 from tvm_cmsis_ext.codegen.writers.self_test import Example, sequence_for
+from tvm_cmsis_ext.data import samples as sample_data
 from tvm_cmsis_ext.errors import Error, TooLarge
 from tvm_cmsis_ext.importers import pytorch
 from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.options import Options, announce, parse_flash, parse_ram
+from tvm_cmsis_ext.passes import hops, interface
 from tvm_cmsis_ext.planning.planner import rule
 from tvm_cmsis_ext.targets.recording import record_layers
 from tvm_cmsis_ext.targets.runner import execute

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tvm_cmsis_ext import api, quantizing, samples
+from tvm_cmsis_ext import api, quantizing
 from tvm_cmsis_ext.cli.arguments import UsageError
 from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.machine.presets import find_part
 from tvm_cmsis_ext.options import Options, parse_flash, parse_ram, target_of

@@ -8,13 +8,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tvm_cmsis_ext import api, installed
-from tvm_cmsis_ext import labels as label_data
-from tvm_cmsis_ext import samples as sample_data
+from tvm_cmsis_ext.data import labels as label_data
+from tvm_cmsis_ext.data import samples as sample_data
+from tvm_cmsis_ext.data.labels import Score
 from tvm_cmsis_ext.errors import Error, ModelError
 from tvm_cmsis_ext.importers.formats import format_of
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.importers.pytorch import as_file
-from tvm_cmsis_ext.labels import Score
 from tvm_cmsis_ext.layers import Graph
 from tvm_cmsis_ext.quantizing import data as calibration
 from tvm_cmsis_ext.quantizing import loss

@@ -11,7 +11,7 @@ from tvm_cmsis_ext.api import Run, Saving
 from tvm_cmsis_ext.checking.verdict import Check
 from tvm_cmsis_ext.codegen.fitting import Fit
 from tvm_cmsis_ext.codegen.program import Program, Tradeoff
-from tvm_cmsis_ext.labels import Score
+from tvm_cmsis_ext.data.labels import Score
 from tvm_cmsis_ext.layers import Fallback, FloatElementwise, Graph, Layer, Tensor
 from tvm_cmsis_ext.layers.floats import FloatLayer
 from tvm_cmsis_ext.layers.weighted import Convolution

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.data.samples import from_raw, to_raw
 from tvm_cmsis_ext.errors import PluginError, TargetError
 from tvm_cmsis_ext.layers import Fallback
 from tvm_cmsis_ext.layers.loop import innermost
-from tvm_cmsis_ext.samples import from_raw, to_raw
 from tvm_cmsis_ext.targets import elf
 from tvm_cmsis_ext.targets.executable import Executable, built
 from tvm_cmsis_ext.targets.process import failure, start

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_cmsis_ext import api, frontend, samples
+from tvm_cmsis_ext import api, frontend
 from tvm_cmsis_ext.checking.tflm import interpret
+from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.layers import Fallback
 from tvm_cmsis_ext.testing.flatbuffer import load_bytes
 

@@ -1,7 +1,7 @@
 """Every NNEF operation, type and attribute that compiles. Compound ones are replaced by their definitions.
 
-To add one, list it here, give it a converter, and give it operands in tests/test_nnef_table.py unless it
-takes one image. The examples fit a tensor of shape (2, 4, 3, 6).
+To add one, list it here, give it a converter, and give it operands in tests/importers/test_nnef_table.py
+unless it takes one image. The examples fit a tensor of shape (2, 4, 3, 6).
 """
 
 from tvm_cmsis_ext.importers.signatures import Like, OneOf, Signature, each

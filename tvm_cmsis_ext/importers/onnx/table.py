@@ -1,7 +1,7 @@
 """Every ONNX operator, type and attribute that compiles.
 
 To add one, list it here, give it a converter unless TVM's is right, and give it operands in
-tests/onnx_cases.py unless it takes one image. The examples fit a tensor of shape (2, 4, 3, 6).
+tests/support/onnx_cases.py unless it takes one image. The examples fit a tensor of shape (2, 4, 3, 6).
 """
 
 from onnx import TensorProto as Types

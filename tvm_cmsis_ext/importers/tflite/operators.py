@@ -1,7 +1,7 @@
 """The one table of the TFLite operators, types and options that compile. Anything else is refused by name.
 
-tests/test_tflite_table.py compares every entry with the format's runtimes, so a new operator needs a row here
-and a case in tests/tflite_cases.py.
+tests/importers/test_tflite_table.py compares every entry with the format's runtimes, so a new operator
+needs a row here and a case in tests/support/tflite_cases.py.
 """
 
 from collections.abc import Mapping, Sequence

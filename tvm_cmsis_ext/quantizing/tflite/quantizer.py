@@ -12,6 +12,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ai_edge_litert.tools import flatbuffer_utils
 
+from tvm_cmsis_ext.data.samples import as_type_of
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.c_array import model_bytes
 from tvm_cmsis_ext.importers.input_shapes import InputShapes, resolve
@@ -29,7 +30,6 @@ from tvm_cmsis_ext.quantizing.quantizer import (
     ranges_of,
 )
 from tvm_cmsis_ext.quantizing.tflite.recipe import recipe_for
-from tvm_cmsis_ext.samples import as_type_of
 
 _KERNELS = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 _SPLITTING = {"SPLIT": 1, "UNPACK": 0}  # the position of the whole
