@@ -13,8 +13,8 @@ from tvm.relax import op
 
 from tvm_cmsis_ext import frontend
 from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, Port
-from tvm_cmsis_ext.matching.rounding import Rounding
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.building import build_module
 from tvm_cmsis_ext.relax.expressions import bindings_of, operator_of

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import Expr, op
 
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.building import emit_labelled
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.recurrent import Values, emit_loop

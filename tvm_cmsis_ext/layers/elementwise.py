@@ -137,7 +137,7 @@ class ProductLayer(BinaryLayer, ScaledLayer):
     @rule
     def product_ratio_is_in_range(self) -> str | None:
         """The product of the input scales is below 2^30 times the output's (2^-2 for int16 in ONNX)."""
-        return beyond(self.product_ratio, 30 if self.is_tflm else -2)
+        return beyond(self.product_ratio, 30 if self.is_tflm or self.input.dtype == "int8" else -2)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tvm_cmsis_ext.errors import Unsupported
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.layers.tensor import Tensor
 from tvm_cmsis_ext.layers.window import Reach, Window
 
@@ -31,6 +32,7 @@ class Layer:
     output: Tensor
     label: str = ""  # the model's own name for the output: untrusted text
     more_outputs: tuple[Tensor, ...] = ()
+    rounding: Rounding = Rounding.TFLM
     input_zeros: float = 0  # the share of its first input that is expected at the zero point: a hint
 
     @property
@@ -86,7 +88,10 @@ class Layer:
 class IntegerLayer(Layer):
     """Arithmetic from int8 to int8, or from int16 to int16."""
 
-    is_tflm: bool = True  # the model is TFLM's, which knows no zero point in int16; ONNX and NNEF do
+    @property
+    def is_tflm(self) -> bool:
+        """Whether it follows TFLM's integers, which know no zero point in int16."""
+        return not self.rounding.only_at_quantizers
 
     @rule
     def types_are_int8_or_int16(self) -> str | None:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,9 +12,6 @@ from tvm_cmsis_ext.layers.rescale import Rescale, quantize_multiplier
 from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach, Window
-
-# As TFLM's integers do; or the real result, with ties to the even step (ONNX) or away from zero (NNEF).
-Rounding = Literal["tflm", "even", "away"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,16 +48,14 @@ class MaxPool(Pool):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AveragePool(Pool):
-    """Average pooling. TFLM rounds ties away from code 0."""
-
-    rounding: Rounding = "tflm"
+    """Average pooling. TFLM rounds ties away from code 0, and other formats round the real mean."""
 
     def formula(self, total: Formula, cells: Formula, reciprocal: Formula) -> Formula:
         """The output code for a sum of codes. `reciprocal` is `reciprocal_of(cells)`."""
-        origin = 0 if self.rounding == "tflm" else self.input.zero_point
+        origin = 0 if self.is_tflm else self.input.zero_point
         steps = total + cells * -origin if origin else total
         mean = _quotient(steps, cells, reciprocal)
-        if self.rounding == "even" and not (cells.is_constant and cells.value % 2):
+        if not self.is_tflm and self.rounding.ties_to_even and not (cells.is_constant and cells.value % 2):
             is_odd_tie = (cells - abs((steps - mean * cells) * 2) - (mean & 1)) >> 31
             sign = steps >> 31
             mean += (is_odd_tie ^ sign) - sign
@@ -160,10 +154,8 @@ class Sum(SummingReduction):
 class Mean(SummingReduction):
     """The mean over `axes`, requantized. The output may keep or drop them."""
 
-    rounding: Rounding = "tflm"
-
     def _scaling(self, steps: Formula, ratio: float) -> tuple[Formula, Rescale]:
-        if self.rounding == "tflm":  # it divides the multiplier, rounding down
+        if self.is_tflm:  # it divides the multiplier, rounding down
             multiplier, shift = quantize_multiplier(ratio)
             spare = min(self.count.bit_length() - 1, 31 + shift)
             return steps, Rescale(np.array([(multiplier << spare) // self.count]), np.array([shift - spare]))

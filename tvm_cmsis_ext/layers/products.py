@@ -1,6 +1,6 @@
 """Products beyond the plain weighted layers: transposed convolution and batch matmul."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -76,8 +76,6 @@ class MatrixProduct(Layer):
 class BatchMatMul(MatrixProduct, IntegerLayer, ScaledLayer):
     """(..., M, K) times (..., K, N). The leading axes broadcast, and either operand may be a constant."""
 
-    rounds_once: bool = False
-
     def reach(self, index: int) -> Reach | None:
         """In a stack of products, a row is a matrix or more."""
         operand, axis, rank = self.inputs[index], self.output.row_axis, len(self.output.shape)
@@ -86,8 +84,8 @@ class BatchMatMul(MatrixProduct, IntegerLayer, ScaledLayer):
 
     @property
     def rescale(self) -> Rescale:
-        rescale = Rescale.for_convolution(self.inputs[0].scale, self.inputs[1].scale, self.output.scale)
-        return replace(rescale, rounds_once=self.rounds_once)
+        first, second = self.inputs
+        return Rescale.for_convolution(first.scale, second.scale, self.output.scale, self.rounding)
 
     @rule
     def rescale_is_in_range(self) -> str | None:

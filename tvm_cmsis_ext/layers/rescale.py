@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tvm_cmsis_ext.layers.rounding import Rounding
+
 
 def quantize_multiplier(real: float) -> tuple[int, int]:
     """The (multiplier, shift) with real = multiplier * 2**(shift - 31), the multiplier normalised."""
@@ -47,9 +49,16 @@ class Rescale:
         return cls(multipliers, shifts)
 
     @classmethod
-    def for_convolution(cls, input_scale: float, weight_scales: ArrayLike, output_scale: float) -> "Rescale":
+    def for_convolution(
+        cls,
+        input_scale: float,
+        weight_scales: ArrayLike,
+        output_scale: float,
+        rounding: Rounding = Rounding.TFLM,
+    ) -> "Rescale":
         """All in double precision, as TFLM has it for fully connected layers too."""
-        return cls.of(input_scale * np.asarray(weight_scales, np.float64) / output_scale)
+        rescale = cls.of(input_scale * np.asarray(weight_scales, np.float64) / output_scale)
+        return replace(rescale, rounds_once=rounding.only_at_quantizers)
 
     def __getitem__(self, channels: np.ndarray | slice) -> "Rescale":
         return replace(self, multipliers=self.multipliers[channels], shifts=self.shifts[channels])

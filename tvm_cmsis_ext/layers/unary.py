@@ -241,7 +241,9 @@ class Requantize(RescalingLayer):
 class Quantize(UnaryLayer, ScaledLayer):
     """From float32 to codes. Ties round away from zero, as in TFLM, or to even, as in ONNX."""
 
-    ties_to_even: bool = False
+    @property
+    def ties_to_even(self) -> bool:
+        return self.rounding.ties_to_even
 
     @rule
     def types_are_float32_to_codes(self) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from tvm_cmsis_ext.layers import ArgMax, Fallback, Graph, Layer, Lookup, Quantization, State, Tensor
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.rounding import Rounding
 
 _ATTRIBUTE = "cmsis_nn.interface"
 

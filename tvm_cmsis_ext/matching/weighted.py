@@ -15,6 +15,7 @@ from tvm_cmsis_ext.layers import (
     TransposeConv2D,
     Window,
 )
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.operands import Weights
 from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 
@@ -35,7 +36,7 @@ def convolution(
     dilation: Any = None,
     padding: Any = None,
     activation: Interval | None = None,
-    rounds_once: bool = False,
+    rounding: Rounding = Rounding.TFLM,
 ) -> Conv2D:
     """A plain, grouped or depthwise convolution.
 
@@ -48,7 +49,7 @@ def convolution(
     found = f"{int(groups)} groups of {filters.shape[3]} for {source.channels} channels"
     Requirement.GROUPS.check(int(groups) * filters.shape[3] == source.channels, found)
     window = Window.of(source.shape[1:3], filters.shape[1:3], strides, dilation, padding)
-    fields = _fields(source, output, replace(weights, values=filters), bias, activation, rounds_once)
+    fields = _fields(source, output, replace(weights, values=filters), bias, activation, rounding)
     return Conv2D(window=window, **fields).checked()
 
 
@@ -60,14 +61,14 @@ def transposed_convolution(
     *,
     attrs: Any,
     activation: Interval,
-    rounds_once: bool = False,
+    rounding: Rounding = Rounding.TFLM,
 ) -> TransposeConv2D:
     """`attrs` are those of conv2d_transpose."""
     require_nhwc(attrs.data_layout, attrs.out_layout)
     Requirement.GROUPS.check(int(attrs.groups) == 1, "a transposed convolution with groups")
     filters = as_ohwi(weights.codes(), str(attrs.kernel_layout))
     window = Window.of(source.shape[1:3], filters.shape[1:3], attrs.strides, attrs.dilation, attrs.padding)
-    fields = _fields(source, output, replace(weights, values=filters), bias, activation, rounds_once)
+    fields = _fields(source, output, replace(weights, values=filters), bias, activation, rounding)
     return TransposeConv2D(window=window, **fields).checked()
 
 
@@ -78,10 +79,10 @@ def fully_connected(
     bias: np.ndarray | None = NO_BIAS,
     *,
     activation: Interval | None = None,
-    rounds_once: bool = False,
+    rounding: Rounding = Rounding.TFLM,
 ) -> FullyConnected:
     """Weights are (outputs, depth)."""
-    fields = _fields(source, output, weights, bias, activation, rounds_once)
+    fields = _fields(source, output, weights, bias, activation, rounding)
     return FullyConnected(**fields).checked()
 
 
@@ -97,7 +98,7 @@ def _fields(
     weights: Weights,
     bias: np.ndarray | None,
     activation: Interval | None,
-    rounds_once: bool,
+    rounding: Rounding,
 ) -> dict[str, Any]:
     """What all weighted layers hold, from weights whose first axis is the output channel."""
     Layer(inputs=(source,), output=output).checked()  # the scales, before anything divides by them
@@ -108,12 +109,11 @@ def _fields(
         "weights": np.ascontiguousarray(weights.codes()),
         "weight_zero_point": weights.zero_point(),
         "bias": _channel_bias(bias, channels, source.dtype),
-        "rescale": replace(
-            Rescale.for_convolution(source.scale, weights.channel_scales(channels), output.scale),
-            rounds_once=rounds_once,
+        "rescale": Rescale.for_convolution(
+            source.scale, weights.channel_scales(channels), output.scale, rounding
         ),
         "activation": activation or output.limits,
-        "is_tflm": not rounds_once,
+        "rounding": rounding,
     }
 
 

@@ -107,6 +107,7 @@ def _as_dot_products(layer: BatchMatMul) -> Iterator[Layer]:
         inputs=(first,),
         output=layer.output,
         label=layer.label,
+        rounding=layer.rounding,
         weights=second.data.reshape(columns, layer.depth),
         weight_zero_point=second.zero_point,
         bias=np.zeros(columns, np.int32),

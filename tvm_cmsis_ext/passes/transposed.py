@@ -127,6 +127,7 @@ def _convolution(layer: Transposed, name: str, weights: np.ndarray, window: Wind
         inputs=layer.inputs,
         output=replace(layer.output, name=f"{layer.output.name}_{name}", shape=shape),
         label=layer.label,
+        rounding=layer.rounding,
         weights=weights,
         bias=np.resize(layer.bias, len(weights)),
         activation=layer.activation,

@@ -14,8 +14,8 @@ from tvm_cmsis_ext.layers import (
     Layer,
     Tensor,
 )
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, rounding_of, with_known_quantization
-from tvm_cmsis_ext.matching.rounding import Rounding
 from tvm_cmsis_ext.relax import recurrent, signal, tflm  # noqa: F401 (they add readers)
 from tvm_cmsis_ext.relax.composites import READERS, Composite
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, has_fixed_shape, is_constant

@@ -11,8 +11,8 @@ from tvm import relax
 from tvm_cmsis_ext import layers, matching
 from tvm_cmsis_ext.errors import Unsupported
 from tvm_cmsis_ext.layers import Interval, Layer, Quantization, Tensor
-from tvm_cmsis_ext.layers.layer import AnyLayer, IntegerLayer
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.layer import AnyLayer
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import array_of, dtype_of, operator_of, shape_of
 
 CLIPS = ("clip", "nn.relu")
@@ -97,11 +97,9 @@ class Match:
 
     def layer(self, kind: type[AnyLayer], *operands: relax.Expr, **fields: Any) -> AnyLayer:
         inputs = tuple(map(self.operand, operands))
-        if self.rounding.only_at_quantizers and inputs[0].dtype == "int16":
-            if issubclass(kind, _COARSE):
-                raise Unsupported("Results are within one step of float. Found TFLM's int16 arithmetic.")
-            fields |= {"is_tflm": False} if issubclass(kind, IntegerLayer) else {}
-        return kind(inputs=inputs, output=self.output, **fields).checked()
+        if self.rounding.only_at_quantizers and inputs[0].dtype == "int16" and issubclass(kind, _COARSE):
+            raise Unsupported("Results are within one step of float. Found TFLM's int16 arithmetic.")
+        return kind(inputs=inputs, output=self.output, rounding=self.rounding, **fields).checked()
 
     def same(self, *reals: relax.Expr) -> bool:
         """Whether all are one tensor, dequantized alike."""

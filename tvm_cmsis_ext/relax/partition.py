@@ -10,8 +10,8 @@ from tvm import relax
 from tvm.relax.transform import FusionPattern, PatternCheckContext
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, rounding_of
-from tvm_cmsis_ext.matching.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, operator_of
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.normal_form import normalize

@@ -9,8 +9,8 @@ from tvm_cmsis_ext.errors import Unsupported
 from tvm_cmsis_ext.layers import Interval, Layer, Loop, Lstm, Rescale, Svdf, Tensor
 from tvm_cmsis_ext.layers.periodic import CountRun, WhenDue
 from tvm_cmsis_ext.layers.recurrent import GATE_SUM, Projection
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, Port, StatePort
-from tvm_cmsis_ext.matching.rounding import Rounding
 from tvm_cmsis_ext.relax.building import build_module
 from tvm_cmsis_ext.relax.composites import Composite, composite, emit_composite
 from tvm_cmsis_ext.relax.expressions import dtype_of, shape_of

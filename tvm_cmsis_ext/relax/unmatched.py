@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching import Requirement
-from tvm_cmsis_ext.matching.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import (
     bindings_of,
     dtype_of,

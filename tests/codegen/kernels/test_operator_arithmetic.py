@@ -12,6 +12,7 @@ from tvm_cmsis_ext.codegen.kernels.elementwise.shortcuts import binary_formula
 from tvm_cmsis_ext.codegen.program import generate
 from tvm_cmsis_ext.errors import Unsupported
 from tvm_cmsis_ext.layers import Graph, Interval, Quantization, Sides, Tensor, Window
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.passes.lowering import lower_to_kernels
 from tvm_cmsis_ext.targets.accesses import execute_watched
@@ -152,7 +153,9 @@ def test_quantize_at_the_floats_around_every_tie(cpu, float_abi):
         rounded = np.rint(steps) if ties_to_even else np.sign(steps) * np.floor(np.abs(steps) + 0.5)
         target = tensor(f"y{name}", reals.shape, dtype, scale, zero_point)
         source = tensor(f"x{name}", reals.shape, "float32")
-        layer = layers.Quantize(inputs=(source,), output=target, ties_to_even=ties_to_even)
+        layer = layers.Quantize(
+            inputs=(source,), output=target, rounding=Rounding.ONNX if ties_to_even else Rounding.TFLM
+        )
         return layer, reals, np.clip(rounded + zero_point, *target.limits)
 
     kinds = [
@@ -168,7 +171,9 @@ def test_quantize_at_the_floats_around_every_tie(cpu, float_abi):
 
 
 def rounded(value, rounding):
-    return round(value) if rounding == "even" else int(abs(value) + Fraction(1, 2)) * (1 if value > 0 else -1)
+    return (
+        round(value) if rounding.ties_to_even else int(abs(value) + Fraction(1, 2)) * (1 if value > 0 else -1)
+    )
 
 
 def windows_of(values, window):
@@ -197,13 +202,15 @@ def test_averages_at_ties_and_extremes(cpu):
         Window((2, 3), (4, 5), (3, 2), Sides(2, 3, 2, 1)),
     ]
     cases, rng = [], np.random.default_rng(0)
-    for window, dtype, rounding in itertools.product(windows, ("int8", "int16"), ("tflm", "even", "away")):
+    for window, dtype, rounding in itertools.product(
+        windows, ("int8", "int16"), (Rounding.TFLM, Rounding.ONNX, Rounding.NNEF)
+    ):
         low, high = Interval.of_type(dtype)
         values = (rng.integers(0, 2, (1, 18, 17, 5)) + np.array([low, high - 1, -1, 0, 0])).astype(dtype)
         values[..., 4] = low
         values[0, :, :, 2:4] = (np.indices((18, 17)).sum(axis=0) % 2)[..., None] + np.array([low, high - 1])
         zero_point = 9 * (dtype == "int8")
-        origin = zero_point * (rounding != "tflm")
+        origin = zero_point * (rounding.only_at_quantizers)
         means = [
             [
                 rounded(Fraction(int(total), len(cells)) - origin, rounding) + origin
@@ -241,7 +248,13 @@ def test_what_tflm_lacks_matches_numpy(cpu):
     add(layers.Transpose, small.astype(np.float32), small.T, axes=(3, 2, 1, 0))
     add(layers.ReduceMax, wide, wide.max(axis=(1, 3)), axes=(1, 3))
     add(layers.ArgMax, wide >> 14, (wide >> 14).argmax(axis=2), "int64", axis=2)
-    add(layers.Mean, small[:, :5], np.rint(small[:, :5].mean(axis=(1, 2))), axes=(1, 2), rounding="even")
+    add(
+        layers.Mean,
+        small[:, :5],
+        np.rint(small[:, :5].mean(axis=(1, 2))),
+        axes=(1, 2),
+        rounding=Rounding.ONNX,
+    )
     halves = every_code("int8") / np.float32(2)
     add(layers.Lookup, small, small / 2, "float32", table=halves)
     window = Window((2, 3), dilation=(3, 2), padding=Sides(2, 1, 1, 2))

@@ -11,8 +11,8 @@ from tvm.relax import Expr
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, Port
-from tvm_cmsis_ext.matching.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import bindings_of, dtype_of, has_fixed_shape, operator_of, shape_of
 from tvm_cmsis_ext.relax.operands import quantization_of
 from tvm_cmsis_ext.relax.rewriting import Builder, emit, operands, outputs_of

@@ -7,7 +7,7 @@ import tvm
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.importers.nchw.module import with_interface
 from tvm_cmsis_ext.importers.nnef import importer, model
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.rounding import Rounding
 
 
 def load(path: Path, input_shapes: InputShapes = None) -> tvm.IRModule:

@@ -8,7 +8,7 @@ from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.importers.nchw.module import with_interface
 from tvm_cmsis_ext.importers.onnx import model
 from tvm_cmsis_ext.importers.onnx.importer import Importer
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.rounding import Rounding
 
 
 def load(path: Path, input_shapes: InputShapes = None) -> tvm.IRModule:

@@ -9,7 +9,7 @@ from tvm.relax import Expr, op
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import cells
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.operands import Constant, Quantized
 from tvm_cmsis_ext.relax.rewriting import Builder, emit, floats, reshape, transpose

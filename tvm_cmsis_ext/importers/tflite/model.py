@@ -18,8 +18,8 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import input_shapes, limits
 from tvm_cmsis_ext.importers.tflite import compression
 from tvm_cmsis_ext.layers import Interval, Quantization
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, Port
-from tvm_cmsis_ext.matching.rounding import Rounding
 
 CODE_TYPES = ("int8", "uint8", "int16")
 NUMERIC_TYPES = (*CODE_TYPES, "int32", "int64", "uint32", "uint64", "float16", "float32", "bool")

@@ -12,7 +12,7 @@ from tvm_cmsis_ext.importers import cells
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.importers.tflite.reading import Shape, activation_bounds
 from tvm_cmsis_ext.layers import Quantization
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax import qdq, recurrent
 from tvm_cmsis_ext.relax.composites import emit_composite
 from tvm_cmsis_ext.relax.expressions import constant, shape_of

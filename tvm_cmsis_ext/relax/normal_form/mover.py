@@ -13,7 +13,7 @@ import numpy as np
 from tvm.relax import Call, Expr, op
 
 from tvm_cmsis_ext.layers import Quantization
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax import constants
 from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of
 from tvm_cmsis_ext.relax.match import CLIPS, clip_bounds

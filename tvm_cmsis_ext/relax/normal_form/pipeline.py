@@ -3,7 +3,7 @@
 import tvm
 from tvm import relax
 
-from tvm_cmsis_ext.matching.rounding import Rounding
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.normal_form import edges, extremes, floats, normalizations, softmaxes, transposes
 from tvm_cmsis_ext.relax.normal_form.exact import Exact
 from tvm_cmsis_ext.relax.normal_form.integers import Integers

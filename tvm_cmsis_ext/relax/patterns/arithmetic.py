@@ -88,8 +88,7 @@ def qnn_avg_pool2d(match: Match) -> Layer:
         match.output,
         pool.attrs,
         match.activation,
-        rounding=match.rounding.of_averages,
-        is_tflm=not match.rounding.only_at_quantizers,
+        rounding=match.rounding,
     )
 
 
@@ -102,18 +101,18 @@ def qnn_max_pool2d(match: Match) -> Layer:
     )
 
 
-def _read_reduction(match: Match, kind: type[Layer], operator: str, **fields: str) -> Layer:
+def _read_reduction(match: Match, kind: type[Layer], operator: str) -> Layer:
     reduction = match.call(operator)
     source, axes = reduction.args[0], reduction.attrs.axis
     rank = len(shape_of(source))
     reduced = range(rank) if axes is None else sorted({int(axis) % rank for axis in axes})
-    return match.layer(kind, source, axes=tuple(reduced), **fields)
+    return match.layer(kind, source, axes=tuple(reduced))
 
 
 @pattern("mean", codes(call("mean", real())))
 def qnn_mean(match: Match) -> Layer:
     """quantize(mean(dequantize(x)))"""
-    return _read_reduction(match, layers.Mean, "mean", rounding=match.rounding.of_averages)
+    return _read_reduction(match, layers.Mean, "mean")
 
 
 @pattern("sum", codes(call("sum", real())))

@@ -34,9 +34,7 @@ def qnn_requantize_to_int32(match: Match) -> Layer:
 @pattern("quantize", codes(call("astype")))
 def qnn_quantize(match: Match) -> Layer:
     """quantize(astype(x, "float32"))"""
-    return match.layer(
-        layers.Quantize, match.call("quantize").args[0], ties_to_even=match.rounding.ties_to_even
-    )
+    return match.layer(layers.Quantize, match.call("quantize").args[0])
 
 
 @pattern("dequantize", call("astype", real()))

@@ -160,7 +160,7 @@ def float_resize_bilinear(match: Match) -> Layer:
 @pattern("quantize", call("quantize"))
 def float_quantize(match: Match) -> Layer:
     """quantize(x), of what is computed in float"""
-    return match.layer(layers.Quantize, match.calls[0].args[0], ties_to_even=match.rounding.ties_to_even)
+    return match.layer(layers.Quantize, match.calls[0].args[0])
 
 
 @pattern("dequantize", call("dequantize"))

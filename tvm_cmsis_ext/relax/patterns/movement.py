@@ -8,8 +8,8 @@ from tvm.relax.dpl import wildcard
 
 from tvm_cmsis_ext import layers, matching
 from tvm_cmsis_ext.layers import Interval, Layer
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching import Requirement
-from tvm_cmsis_ext.matching.rounding import Rounding
 from tvm_cmsis_ext.relax.constants import RESHAPES
 from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of, permutation_of, shape_of, slices_of
 from tvm_cmsis_ext.relax.match import Match

@@ -46,7 +46,7 @@ def qnn_conv2d(match: Match) -> Layer:
         dilation=attrs.dilation,
         padding=attrs.padding,
         activation=match.activation,
-        rounds_once=match.rounding.only_at_quantizers,
+        rounding=match.rounding,
     )
 
 
@@ -61,7 +61,7 @@ def qnn_conv2d_transpose(match: Match) -> Layer:
         *_constants(match, convolution, layout.find("O")),
         attrs=convolution.attrs,
         activation=match.activation,
-        rounds_once=match.rounding.only_at_quantizers,
+        rounding=match.rounding,
     )
 
 
@@ -79,7 +79,7 @@ def qnn_fully_connected(match: Match) -> Layer:
         weights,
         bias,
         activation=match.activation,
-        rounds_once=match.rounding.only_at_quantizers,
+        rounding=match.rounding,
     )
 
 
@@ -89,18 +89,13 @@ def qnn_batch_matmul_transposed(match: Match) -> Layer:
     swap = match.call("permute_dims")
     *batch, rows, columns = range(max(swap.ty.ndim, 2))
     Requirement.FORMULA.check(permutation_of(swap) == (*batch, columns, rows), "others")
-    return _read_batch_matmul(match, second_is_transposed=True)
+    return match.layer(BatchMatMul, *match.call("matmul").args, second_is_transposed=True)
 
 
 @pattern("matmul", codes(call("matmul", real(), real())))
 def qnn_batch_matmul(match: Match) -> Layer:
     """quantize(matmul(dequantize(x), dequantize(y)))"""
-    return _read_batch_matmul(match)
-
-
-def _read_batch_matmul(match: Match, **fields: bool) -> Layer:
-    rounds_once = match.rounding.only_at_quantizers
-    return match.layer(BatchMatMul, *match.call("matmul").args, rounds_once=rounds_once, **fields)
+    return match.layer(BatchMatMul, *match.call("matmul").args)
 
 
 def _constants(

@@ -26,7 +26,7 @@ def pool(layer: Pool, cpu: Cpu) -> LibraryCall:
     arguments = [parameters, source, "input0", filters, output, "output"]
     if not isinstance(layer, AveragePool):
         return LibraryCall(layer, cpu, f"arm_max_pool_{suffix(layer)}", ["NULL", *arguments])
-    if layer.rounding != "tflm":
+    if not layer.is_tflm:
         raise Declined("CMSIS-NN rounds an average as TFLM does, and this model's format does not.")
     function, size = f"arm_avgpool_{suffix(layer)}", 4 * channels if cpu.isa is Isa.DSP else 0
     buffer = Buffer(size, f"{function}_get_buffer_size", (layer.output.shape[2], channels))

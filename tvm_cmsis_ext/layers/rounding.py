@@ -1,7 +1,6 @@
-"""Whose arithmetic a module follows, where the formats differ."""
+"""Whose arithmetic a module and its layers follow, where the formats differ."""
 
 from enum import Enum
-from typing import Literal
 
 
 class Rounding(str, Enum):
@@ -19,9 +18,3 @@ class Rounding(str, Enum):
     def only_at_quantizers(self) -> bool:
         """Whether all between two quantizers is float: a layer then rounds once, and may take in the next."""
         return self in (Rounding.ONNX, Rounding.NNEF)
-
-    @property
-    def of_averages(self) -> Literal["tflm", "even", "away"]:
-        if not self.only_at_quantizers:
-            return "tflm"
-        return "even" if self.ties_to_even else "away"
