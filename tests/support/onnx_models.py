@@ -106,6 +106,32 @@ class Net:
         return [self.random.uniform(-1, 2, shape).astype(np.float32) for shape in shapes]
 
 
+class Codes(Net):
+    """A model from int8 to int8, whose quantizers the test places itself."""
+
+    def real(self, *shape, scale=0.05, zero_point=-7):
+        return self.DequantizeLinear(self.input(*shape, dtype="int8"), scale, np.int8(zero_point))
+
+    def codes(self, real, scale=0.02, zero_point=5):
+        return self.QuantizeLinear(real, scale, np.int8(zero_point))
+
+    def rounded(self, real, scale, zero_point=-128):
+        return self.DequantizeLinear(self.codes(real, scale, zero_point), scale, np.int8(zero_point))
+
+    def mean(self, x, *axes):
+        return self.ReduceMean(x, np.array(axes or [-1]))
+
+    def samples(self):
+        """Any codes, codes that are nearly equal, and the extremes."""
+        shapes = [[axis.dim_value for axis in entry.type.tensor_type.shape.dim] for entry in self.inputs]
+        draws = (
+            lambda shape: self.random.integers(-128, 128, shape),
+            lambda shape: self.random.choice([0, 1], shape, p=[0.9, 0.1]),
+            lambda shape: self.random.choice([-128, 127], shape, p=[0.9, 0.1]),
+        )
+        return [np.stack([draw(shape) for draw in draws]).astype(np.int8) for shape in shapes]
+
+
 class _Calibration(quantization.CalibrationDataReader):
     def __init__(self, net):
         names = [entry.name for entry in net.inputs]

@@ -10,6 +10,7 @@ from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Quantize
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, VECTOR_ACCESS_SUFFIXES, Routine
+from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import LR, Past, at, post
 from tvm_cmsis_ext.machine.kernel import C_BYTES, Kernel
 from tvm_cmsis_ext.machine.unit import Unit
@@ -143,7 +144,9 @@ class _Fpu(FloatUnitQuantize):
             if self.layer.ties_to_even:
                 code.vcvtr_s32_f32(quotient, quotient)
                 code.vmov(steps, quotient)
-                code.qadd(steps, steps, zero_point)
+                if code.isa is Isa.THUMB2:  # it has no saturating addition
+                    code.ssat(steps, 24, steps)
+                code.emit("add" if code.isa is Isa.THUMB2 else "qadd", steps, steps, zero_point)
                 code.emit(saturate, steps, 8 * size, steps)
             else:  # half steps, cut short, are odd from a tie on
                 code.vcvt_s32_f32(quotient, quotient, 1)

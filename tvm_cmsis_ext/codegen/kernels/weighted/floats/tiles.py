@@ -8,7 +8,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.floats.arithmetic import STACK_BYTES, Arithmetic
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT16, FLOAT32, Format
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine
 from tvm_cmsis_ext.layers.real import Bounds, Real
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Register
@@ -52,6 +52,10 @@ class FloatTiles(Tiles):
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         full, rest = divmod(pixels, self.width)
         return {"full": full, "rest": rest}
+
+    def _begin(self, summary: str) -> Routine:
+        """A core with an FPU has Thumb-2, even where its band is staged in Thumb-1."""
+        return begin_routine(self.name, self.band.cpu.isa, self.arguments, summary)
 
     def _pixel_tiles(self, code: Routine, left: Register, run_lengths: frozenset[int]) -> Iterator[int]:
         """Loops over `left` pixels. Yields the widths of the tiles to emit: a full one, and the rest."""
