@@ -27,7 +27,7 @@ class Options(TypedDict, total=False):
     integer_io: bool  # drops the conversions from and to float at the inputs and outputs
     channels_last: bool  # takes and gives NCHW images as NHWC
     stream: int | None  # each run takes this many new frames, and gives the outputs of the latest window
-    stream_axis: int | None  # of the input, along which those frames lie; 1 by default
+    stream_axis: int | None  # of the input, along which those frames lie; by default its layout says
     remove_dead_filters: bool
     progress: Callable[[str], None]  # is told each stage as it starts
 

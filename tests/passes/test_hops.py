@@ -94,6 +94,23 @@ def test_a_hop_that_saves_nothing_is_exact_and_names_a_better_one(tmp_path, caps
     )
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_a_hop_near_the_window_is_exact(dtype, tmp_path):
+    """With a long hop, both of the passes that cut rows make pieces of the same tensors."""
+    net = Network(seed=3, dtype=dtype)
+    x = net.input((1, 8, 1, 2))
+    change = net.binary("SUB", net.slice(x, np.s_[:, 4:, :, :]), net.slice(x, np.s_[:, :4, :, :]))
+    path = saved(tmp_path, net, net.conv(change, 2, (3, 1), padding="VALID"))
+    for hop in (5, 6, 8):
+        assert_streams(path, hop)
+
+
+def test_the_width_is_time_in_an_image_of_one_line(tmp_path):
+    net = Network(seed=3)
+    path = saved(tmp_path, net, net.conv(net.input((1, 1, 12, 5)), 2, (1, 3)))
+    assert api.inspect(path, stream=2).inputs[0].shape == (1, 1, 2, 5)
+
+
 def test_a_tight_budget_keeps_fewer_rows(tmp_path):
     net = Network(seed=1)
     path = saved(tmp_path, net, padded(net))
@@ -153,7 +170,7 @@ def test_shorter_inputs_are_given_whole(tmp_path):
 @pytest.mark.parametrize(
     ("form", "options"),
     [
-        (None, {"stream_axis": 2}),
+        (None, {}),
         ("qdq-int8-per-channel", {"stream_axis": -1}),
         ("qdq-uint8", {"channels_last": True, "integer_io": True}),
     ],
@@ -180,7 +197,7 @@ def test_a_check_fails_on_rows_that_were_kept_wrongly(is_onnx, tmp_path, monkeyp
         net = Network(seed=2)
         path = saved(tmp_path, net, causal(net))
     monkeypatch.setattr(Silence, "of", lambda _, tensor: np.full(tensor.shape, 99, tensor.dtype))
-    assert api.run(path, "host", stream=1, stream_axis=1 + is_onnx, check=True).check.failed_sample == 0
+    assert api.run(path, "host", stream=1, check=True).check.failed_sample == 0
 
 
 def test_a_slice_of_a_slice_is_one_copy(tmp_path):

@@ -90,7 +90,7 @@ def _add_model_options(command: argparse.ArgumentParser, is_compiled: bool) -> N
             metavar="HOP",
             help="take only this many new frames of the window in each run",
         )
-        add("--stream-axis", type=int, metavar="AXIS", help="the input's axis along which frames lie (1)")
+        add("--stream-axis", type=int, metavar="AXIS", help="the input's axis of time (from its layout)")
     add("--json", action="store_true", help="print the result, or the error, as JSON")
     add("--traceback", action="store_true", help="show where an error came from")
 

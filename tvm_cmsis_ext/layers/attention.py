@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_cmsis_ext.layers.layer import rule
+from tvm_cmsis_ext.layers.layer import VectorLayer, rule
+from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.rules import Int8Layer
-from tvm_cmsis_ext.layers.window import Reach
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class RescaledSoftmax(Int8Layer):
+class RescaledSoftmax(VectorLayer, Int8Layer):
     """Softmax over the last axis, rounded once to the output's scale. A mask may hide each vector's ends."""
 
     spans: np.ndarray | None = None  # the first visible value and their count, for vectors in rotation
 
-    def reach(self, index: int) -> Reach | None:
-        return Reach() if self.input.rows == self.output.rows else None
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        return super().taps(axis) if self.spans is None else None
 
     @property
     def steps(self) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
+from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
@@ -21,6 +22,11 @@ class BroadcastingLayer(Layer):
         aligned = (1,) * (len(output.shape) - len(operand.shape)) + operand.shape
         has_rows = output.row_axis is not None and aligned[output.row_axis] == output.rows
         return Reach() if has_rows else None
+
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        from_end, length = axis - len(self.output.shape), self.output.shape[axis]
+        axes = (Axis(operand, len(operand.shape) + from_end) for operand in self.inputs)
+        return [Taps(each) if each.number >= 0 and len(each.rows) == length else None for each in axes]
 
     @rule
     def operands_broadcast_to_output(self) -> str | None:
@@ -36,6 +42,10 @@ class BroadcastingLayer(Layer):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PointwiseLayer(BroadcastingLayer):
     formula: ClassVar[Callable[..., Formula]]  # the output code, for a code of each input
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        codes = (Formula.operand(at, tensor.limits) for at, tensor in enumerate(self.inputs))
+        return self.formula(*codes).evaluate(inputs)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

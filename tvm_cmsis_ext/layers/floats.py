@@ -7,13 +7,12 @@ from typing import ClassVar
 import numpy as np
 
 from tvm_cmsis_ext.layers.elementwise import BroadcastingLayer
-from tvm_cmsis_ext.layers.layer import Layer, rule
+from tvm_cmsis_ext.layers.layer import Layer, VectorLayer, rule
 from tvm_cmsis_ext.layers.movement import Resize
 from tvm_cmsis_ext.layers.pooling import AlongAxes, PoolingWindow
 from tvm_cmsis_ext.layers.products import MatrixProduct, TransposedConvolution
 from tvm_cmsis_ext.layers.real import Bounds, Real
 from tvm_cmsis_ext.layers.weighted import Convolution, Dense, FilterLayer
-from tvm_cmsis_ext.layers.window import Reach
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +37,9 @@ class FloatWeightedLayer(FilterLayer, ClampedLayer):
     def filters(self) -> np.ndarray:
         """One row of weights for each output channel."""
         return self.weights.reshape(len(self.weights), -1)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return (self.products(inputs[0], self.filters) + self.bias).clip(*self.activation)
 
     @rule
     def constants_cover_channels(self) -> str | None:
@@ -72,12 +74,19 @@ class FloatPool(PoolingWindow, ClampedLayer):
 
     operation: str  # "max" or "mean"
 
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        pool = np.nanmax if self.operation == "max" else np.nanmean
+        return pool(self.window.cells(inputs[0], np.nan), (4, 5)).clip(*self.activation)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FloatReduce(AlongAxes, ClampedLayer):
     """The largest value, the mean or the sum over `axes`. The output may keep or drop them."""
 
     operation: str  # "max", "mean" or "sum"
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return getattr(np, self.operation)(inputs[0], self.axes).clip(*self.activation)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,13 +103,15 @@ class FloatResizeBilinear(Resize, FloatLayer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FloatSoftmax(FloatLayer):
+class FloatSoftmax(VectorLayer, FloatLayer):
     """Softmax over the last axis, or its logarithm."""
 
     is_logarithm: bool = False
 
-    def reach(self, index: int) -> Reach | None:
-        return Reach() if self.input.rows == self.output.rows else None
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        lowered = inputs[0] - inputs[0].max(-1, keepdims=True)
+        logarithms = lowered - np.log(np.exp(lowered).sum(-1, keepdims=True))
+        return logarithms if self.is_logarithm else np.exp(logarithms)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -111,6 +122,9 @@ class FloatElementwise(BroadcastingLayer, FloatLayer):
 
     formula: Real  # its operands are the inputs
     operators: tuple[str, ...]  # that the model spells it with, for the report
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(self.formula.evaluate(inputs), self.output.shape)
 
     @rule
     def types_are_float32(self) -> str | None:

@@ -1,14 +1,17 @@
-"""What all layers share: operands, support rules, and which input rows an output row needs."""
+"""What all layers share: operands, support rules, which input rows an output row needs, and its values."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from tvm_cmsis_ext.errors import Unsupported
 from tvm_cmsis_ext.layers.rounding import Rounding
+from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.tensor import Tensor
-from tvm_cmsis_ext.layers.window import Reach, Window
+from tvm_cmsis_ext.layers.window import Reach, Sides, Window, window_cells
 
 Rule = Callable[[Any], str | None]
 AnyLayer = TypeVar("AnyLayer", bound="Layer")
@@ -55,6 +58,25 @@ class Layer:
     def reach(self, index: int) -> Reach | None:
         """Which rows of input `index` each row of the output reads; None if any may need all."""
         return None
+
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        """Which rows of each input a row of the output reads, along any `axis`: None for all of an input.
+
+        Slices and `--stream` reach through a layer that has taps.
+        """
+        return None
+
+    def piece(self, axis: int, rows: range, inputs: tuple[Tensor, ...], output: Tensor) -> "Layer":
+        """The layer that makes only `rows`, from just the rows that they read of the inputs that have any."""
+        return replace(self, inputs=inputs, output=output)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        """The output's values, in any shape. A stream keeps a layer's rows only if it can start them so."""
+        raise NotImplementedError
+
+    @property
+    def can_evaluate(self) -> bool:
+        return type(self).evaluate is not Layer.evaluate
 
     def checked(self: AnyLayer) -> AnyLayer:
         """Returns the layer if it meets all its rules; raises `Unsupported` naming the first it breaks."""
@@ -107,6 +129,18 @@ class IntegerLayer(Layer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class VectorLayer(Layer):
+    """Maps each vector along the last axis on its own."""
+
+    def reach(self, index: int) -> Reach | None:
+        return Reach() if self.input.rows == self.output.rows else None
+
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        shape = self.output.shape
+        return Taps.one_each(self.input, axis, shape) if axis < len(shape) - 1 else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class WindowLayer(Layer):
     """Slides a window over NHWC images."""
 
@@ -116,6 +150,26 @@ class WindowLayer(Layer):
         if self.input.shape[0] > 1:
             return Reach()
         return self.window.reach(0) if self.input.row_axis == self.output.row_axis == 1 else None
+
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        if axis == 0:
+            return Taps.one_each(self.input, axis)
+        window = self.window
+        if axis == 3 or not window_cells(window, axis - 1, self.input.shape[axis]).all():
+            return None  # a piece of it might have no input
+        along = window.stride, window.kernel, window.dilation, window.padding
+        return [Taps(Axis(self.input, axis), *(values[axis - 1] for values in along))]
+
+    def piece(self, axis: int, rows: range, inputs: tuple[Tensor, ...], output: Tensor) -> Layer:
+        (taps,), window = self.taps(axis) or [None], self.window
+        if axis and taps:
+            step, sides = taps.spanned(rows).step, list(window.padding)
+            stride, dilation = list(window.stride), list(window.dilation)
+            sides[axis - 1], sides[axis + 1] = taps.padding(rows)
+            stride[axis - 1] = rows.step * taps.stride // step if len(rows) > 1 else 1
+            dilation[axis - 1] = taps.dilation // step if taps.kernel > 1 else 1
+            window = window.of((), window.kernel, stride, dilation, Sides(*sides))
+        return replace(self, inputs=inputs, output=output, window=window)
 
     @rule
     def output_follows_from_window(self) -> str | None:

@@ -1,13 +1,16 @@
 """Layers that move values without changing them, and resizing."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
 from tvm_cmsis_ext.layers.functions import round_half_away
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
+from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import CodeLayer
+from tvm_cmsis_ext.layers.tensor import Tensor
 from tvm_cmsis_ext.layers.window import Reach
 
 Shape = tuple[int, ...]
@@ -32,6 +35,13 @@ class Movement(CodeLayer):
     def _reach_along(self, axis: int) -> Reach | None:
         return None
 
+    def piece(self, axis: int, rows: range, inputs: tuple[Tensor, ...], output: Tensor) -> Layer:
+        piece = replace(self, inputs=inputs, output=output)
+        return Reshape(inputs=inputs, output=output) if piece._moves_nothing() else piece
+
+    def _moves_nothing(self) -> bool:
+        return self.input.size == self.output.size
+
     def _expected_shape(self) -> Shape | None:
         """The output shape that the input and the attributes give; None if they disagree."""
         raise NotImplementedError
@@ -52,6 +62,22 @@ class Pad(Movement):
 
     def _reach_along(self, axis: int) -> Reach | None:
         return Reach(before=self.widths[axis][0])
+
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        return [self._taps(axis)]
+
+    def _taps(self, axis: int) -> Taps:
+        return Taps(Axis(self.input, axis), before=self.widths[axis][0])
+
+    def piece(self, axis: int, rows: range, inputs: tuple[Tensor, ...], output: Tensor) -> Layer:
+        if not inputs:
+            filled = output.another("fill", data=np.full(output.shape, self.value, output.dtype))
+            return Reshape(inputs=(filled,), output=output)
+        widths = (*self.widths[:axis], self._taps(axis).padding(rows), *self.widths[axis + 1 :])
+        return Movement.piece(replace(self, widths=widths), axis, rows, inputs, output)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return np.pad(inputs[0], self.widths, constant_values=self.value)
 
     def _expected_shape(self) -> Shape | None:
         if len(self.widths) != len(self.input.shape) or np.min(self.widths, initial=0) < 0:
@@ -76,6 +102,13 @@ class Concatenate(Movement):
     def _reach_along(self, axis: int) -> Reach | None:
         return Reach() if axis != self.axis else None
 
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        starts = accumulate((part.shape[axis] * (axis == self.axis) for part in self.inputs), initial=0)
+        return [Taps(Axis(part, axis), before=at) for part, at in zip(self.inputs, starts, strict=False)]
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return np.concatenate(inputs, self.axis)
+
     def _expected_shape(self) -> Shape | None:
         shapes, axis = [tensor.shape for tensor in self.inputs], self.axis
         if len({(shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1 or not 0 <= axis < len(shapes[0]):
@@ -93,6 +126,20 @@ class Slice(Movement):
         rows = self.ranges[axis]
         return Reach(stride=rows.step, before=-rows.start) if rows.step > 0 else None
 
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        rows = self.ranges[axis]
+        return [Taps(Axis(self.input, axis), stride=rows.step, before=-rows.start)] if rows.step > 0 else None
+
+    def piece(self, axis: int, rows: range, inputs: tuple[Tensor, ...], output: Tensor) -> Layer:
+        ranges = (*self.ranges[:axis], range(len(rows)), *self.ranges[axis + 1 :])
+        return Movement.piece(replace(self, ranges=ranges), axis, rows, inputs, output)
+
+    def _moves_nothing(self) -> bool:
+        return super()._moves_nothing() and all(taken.step > 0 for taken in self.ranges)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return inputs[0][np.ix_(*self.ranges)]
+
     def _expected_shape(self) -> Shape | None:
         pairs = zip(self.ranges, self.input.shape, strict=False)
         inside = all(taken and {taken[0], taken[-1]} <= set(range(length)) for taken, length in pairs)
@@ -107,6 +154,16 @@ class Transpose(Movement):
 
     def _reach_along(self, axis: int) -> Reach | None:
         return Reach() if self.axes[axis] == axis else None
+
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        return Taps.one_each(self.input, self.axes[axis])
+
+    def _moves_nothing(self) -> bool:
+        order = [axis for axis in self.axes if self.input.shape[axis] > 1]
+        return order == sorted(order)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return inputs[0].transpose(self.axes)
 
     def _expected_shape(self) -> Shape | None:
         is_permutation = sorted(self.axes) == list(range(len(self.input.shape)))

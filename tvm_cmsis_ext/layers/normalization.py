@@ -7,18 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.layers.layer import rule
+from tvm_cmsis_ext.layers.layer import VectorLayer, rule
+from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.rules import Int8Layer, beyond
 from tvm_cmsis_ext.layers.tensor import Quantization
 from tvm_cmsis_ext.layers.window import Reach
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class L2Normalize(Int8Layer):
+class L2Normalize(VectorLayer, Int8Layer):
     """Divides each vector along the last axis by its length."""
-
-    def reach(self, index: int) -> Reach | None:
-        return Reach() if self.input.rows == self.output.rows else None
 
     @rule
     def output_spans_minus_one_to_one(self) -> str | None:
@@ -66,9 +64,15 @@ class Normalize(Int8Layer):
     def reach(self, index: int) -> Reach | None:
         return None if self.output.size // self.output.rows % self.item_size else Reach()
 
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        shape = self.output.shape
+        return (
+            None if math.prod(shape[axis + 1 :]) % self.item_size else Taps.one_each(self.input, axis, shape)
+        )
+
     @cached_property
     def factors(self) -> np.ndarray:
-        """Those of a rounded variance, for codes. One that divides by zero is cut to where all saturates."""
+        """A rounded variance's factors, for codes. One that divides by zero is cut to where all saturate."""
         assert self.rounded_variance
         most = 256 * self.output.scale / (np.abs(self.gains).max() or 1)
         return np.nan_to_num(self.rounded_variance.factors * self.input.scale).clip(-most, most)

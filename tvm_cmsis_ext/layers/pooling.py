@@ -1,7 +1,7 @@
 """Pooling and reductions."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, WindowLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale, quantize_multiplier
+from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
-from tvm_cmsis_ext.layers.window import Reach, Window
+from tvm_cmsis_ext.layers.window import Reach, window_cells
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,18 +33,12 @@ class Pool(PoolingWindow, IntegerLayer, CodeLayer):
     activation: Interval
 
 
-def window_cells(window: Window, axis: int, length: int) -> np.ndarray:
-    """Along one axis, how many cells of each window lie inside the input."""
-    starts = (
-        np.arange(window.output_size((length, length))[axis]) * window.stride[axis] - window.padding[axis]
-    )
-    cells = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
-    return ((cells >= 0) & (cells < length)).sum(axis=1)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MaxPool(Pool):
     """Max pooling."""
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return self.window.cells(inputs[0], self.input.limits.low).max((4, 5)).clip(*self.activation)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,6 +55,12 @@ class AveragePool(Pool):
             sign = steps >> 31
             mean += (is_odd_tie ^ sign) - sign
         return (mean + origin).known_within(self.input.limits).clamp(self.activation)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        totals, counts = (self.window.cells(x, 0).sum((4, 5)) for x in (inputs[0], np.ones_like(inputs[0])))
+        operands = totals, counts, reciprocal_of(counts)
+        bounds = (Interval(int(values.min()), int(values.max())) for values in operands)
+        return self.formula(*(Formula.operand(*pair) for pair in enumerate(bounds))).evaluate(operands)
 
     @rule
     def sums_fit(self) -> str | None:
@@ -104,6 +105,12 @@ class Reduction(Layer):
         keeps_rows = self.input.row_axis not in self.reduced_axes and self.input.rows == self.output.rows > 1
         return Reach() if keeps_rows else None
 
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        lengths = (1 if at in self.reduced_axes else n for at, n in enumerate(self.input.shape))
+        own = Axis(self.output, axis)
+        kept = own.seen_in(replace(self.output, shape=tuple(lengths)))
+        return Taps.one_each(self.input, kept.number) if kept and kept.rows == own.rows else None
+
     @rule
     def output_has_the_other_axes(self) -> str | None:
         """The axes are the input's, and the output has one value for each place along the others."""
@@ -125,7 +132,7 @@ class AlongAxes(Reduction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AxesReduction(AlongAxes, IntegerLayer):
-    """Of codes."""
+    """A reduction from codes to codes."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,6 +142,11 @@ class SummingReduction(AxesReduction, ScaledLayer):
         steps, ratio = total - self.input.zero_point * self.count, self.input.scale / self.output.scale
         steps, rescale = self._scaling(steps, ratio)
         return steps.requantize(rescale, self.output.zero_point, self.output.limits)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        # The kernels' own bounds, since a mean keeps as many fractional bits as these leave room for.
+        bounds = Interval(*(end * self.count for end in self.input.limits)).then(INT32)
+        return self.formula(Formula.operand(0, bounds)).evaluate([inputs[0].sum(self.axes, np.int64)])
 
     def _scaling(self, steps: Formula, ratio: float) -> tuple[Formula, Rescale]:
         return steps, Rescale.of(ratio)
@@ -167,6 +179,9 @@ class Mean(SummingReduction):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ReduceMax(AxesReduction, CodeLayer):
     """The largest code over `axes`. The output may keep or drop them."""
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return inputs[0].max(self.axes)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
+from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond
 from tvm_cmsis_ext.layers.weighted import FilterLayer, WeightedLayer
 from tvm_cmsis_ext.layers.window import Reach, Window
@@ -58,6 +59,10 @@ class MatrixProduct(Layer):
     @property
     def macs(self) -> int:
         return self.output.size * self.depth
+
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        is_down = axis == len(self.output.shape) - 2
+        return [Taps(Axis(self.input, len(self.input.shape) - 2)), None] if is_down else None
 
     @rule
     def shapes_agree(self) -> str | None:

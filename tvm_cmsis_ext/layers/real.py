@@ -4,13 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Union
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
 from tvm_cmsis_ext.layers.nodes import in_order
 
 Term = Union["Real", float]
+_OPERATIONS: dict[str, Callable[..., Any]] = {  # any other is numpy's of the same name
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": np.vectorize(math.erf),
+    "clamp": np.clip,
+    "if_greater": lambda x, y, then, otherwise: np.where(x > y, then, otherwise),
+    "if_at_least": lambda x, y, then, otherwise: np.where(x >= y, then, otherwise),
+}
 
 
 class Bounds(NamedTuple):
@@ -88,6 +95,17 @@ class Real:
 
     def nodes(self) -> list["Real"]:
         return in_order(self)
+
+    def evaluate(self, operands: Sequence[np.ndarray]) -> np.ndarray:
+        values: dict[Real, np.ndarray] = {}
+        for node in self.nodes():
+            if node.arguments:
+                operation = _OPERATIONS.get(node.operation) or getattr(np, node.operation)
+                value = operation(*(values[argument] for argument in node.arguments))
+            else:
+                value = node.value if node.is_constant else operands[int(node.value)]
+            values[node] = np.asarray(value, np.float32)
+        return values[self]
 
     def rewritten(self, change: Callable[["Real"], "Real"]) -> "Real":
         """Passes each node to `change`, once its arguments have been."""

@@ -6,24 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_cmsis_ext.layers import functions
-from tvm_cmsis_ext.layers.layer import rule
+from tvm_cmsis_ext.layers.layer import VectorLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
 from tvm_cmsis_ext.layers.rules import ScaledLayer, unless_int8
 from tvm_cmsis_ext.layers.tensor import Quantization
-from tvm_cmsis_ext.layers.window import Reach
 
 # For each pair of input and output types: the output's steps from 0 to 1, and its zero point.
 _OUTPUTS = {("int8", "int8"): (256, -128), ("int8", "int16"): (65536, -32768), ("int16", "int16"): (32768, 0)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ExponentialLayer(ScaledLayer):
+class ExponentialLayer(VectorLayer, ScaledLayer):
     """Sums exp(beta * input) over the last axis."""
 
     beta: float = 1.0
-
-    def reach(self, index: int) -> Reach | None:
-        return Reach() if self.input.rows == self.output.rows else None
 
     @property
     def step(self) -> float:

@@ -1,12 +1,15 @@
 """Tensors, and what their integers mean."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+
+_SERIALS = itertools.count()
 
 
 class Interval(NamedTuple):
@@ -57,6 +60,13 @@ class Tensor:
     quantization: Quantization | None = None
     data: np.ndarray | None = field(default=None, compare=False, repr=False)  # set for a constant
     layout: str = field(default="", compare=False, repr=False)  # of an image at a model's ends, such as NHWC
+
+    def another(
+        self, role: str, shape: Sequence[int] | None = None, data: np.ndarray | None = None
+    ) -> "Tensor":
+        """A tensor like this one, under a name that no other has. Passes make all new tensors this way."""
+        shape = self.shape if shape is None else tuple(shape)
+        return replace(self, name=f"{self.name} {role} #{next(_SERIALS)}", shape=shape, data=data)
 
     @property
     def size(self) -> int:

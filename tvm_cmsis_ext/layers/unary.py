@@ -8,23 +8,26 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import functions
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
+from tvm_cmsis_ext.layers.layer import IntegerLayer, VectorLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale, rounding_shift
+from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond, unless_int8
 from tvm_cmsis_ext.layers.tensor import Interval
-from tvm_cmsis_ext.layers.window import Reach
 
 _CODE_TYPES = ("int8", "uint8", "int16")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class UnaryLayer(Layer):
+class UnaryLayer(VectorLayer):
     def formula(self, code: Formula) -> Formula:
         """The output code for an input code."""
         raise NotImplementedError
 
-    def reach(self, index: int) -> Reach | None:
-        return Reach() if self.input.rows == self.output.rows else None
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        return Taps.one_each(self.input, axis, self.output.shape)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return self.formula(Formula.operand(0, self.input.limits)).evaluate(inputs)
 
     @property
     def input_codes(self) -> np.ndarray:
@@ -245,6 +248,11 @@ class Quantize(UnaryLayer, ScaledLayer):
     def ties_to_even(self) -> bool:
         return self.rounding.ties_to_even
 
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        steps = (inputs[0] / np.float32(self.output.scale)).clip(-(2**20), 2**20)
+        rounded = np.rint(steps) if self.ties_to_even else functions.round_half_away(steps)
+        return (rounded + self.output.zero_point).clip(*self.output.limits)
+
     @rule
     def types_are_float32_to_codes(self) -> str | None:
         """The input is float32, and the output int8, uint8 or int16."""
@@ -255,6 +263,9 @@ class Quantize(UnaryLayer, ScaledLayer):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Dequantize(UnaryLayer, ScaledLayer):
     """From codes to float32."""
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return self.input.real(inputs[0])
 
     @rule
     def types_are_codes_to_float32(self) -> str | None:

@@ -21,6 +21,10 @@ class ToFloatLayer(FilterLayer, ClampedLayer):
         """One row of int64 weights for each output channel."""
         return self.weights.reshape(len(self.weights), -1).astype(np.int64)
 
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        sums = self.products(inputs[0].astype(float) - self.input.zero_point, self.filters)
+        return (sums * self.gains + self.bias).clip(*self.activation)
+
     @rule
     def types_are_float32(self) -> str | None:
         """The input is int8 or int16, the weights are int8, and the output is float32."""

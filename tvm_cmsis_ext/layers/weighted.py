@@ -1,12 +1,13 @@
 """Layers that multiply by constant weights: convolution, depthwise and fully connected."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, WindowLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
+from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
 
@@ -22,6 +23,10 @@ class FilterLayer(Layer):
     def macs(self) -> int:
         return self.output.size * self.weights[0].size
 
+    def products(self, values: np.ndarray, filters: np.ndarray) -> np.ndarray:
+        """The sums for a row of weights in each channel. In float64, which is exact for sums of codes."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(FilterLayer, WindowLayer):
@@ -34,6 +39,16 @@ class Convolution(FilterLayer, WindowLayer):
     @property
     def is_depthwise(self) -> bool:
         return self.weights.shape[3] == 1 and self.groups > 1
+
+    def products(self, values: np.ndarray, filters: np.ndarray) -> np.ndarray:
+        cells, kernel = self.window.cells(values, 0), self.window.kernel
+        weights = filters.reshape(self.groups, -1, *self.weights.shape[1:]).astype(float)
+        cells = cells.reshape(*cells.shape[:3], self.groups, -1, *kernel)
+        sums = (
+            np.einsum("nyxgi,goi->nyxgo", cells[..., h, w], weights[:, :, h, w])
+            for h, w in np.ndindex(*kernel)
+        )
+        return reduce(np.add, sums).reshape(self.output.shape)
 
     @rule
     def weights_match_window(self) -> str | None:
@@ -57,6 +72,13 @@ class Dense(FilterLayer):
 
     def reach(self, index: int) -> Reach | None:
         return Reach() if self.input.rows == self.output.rows > 1 else None
+
+    def taps(self, axis: int) -> list[Taps | None] | None:
+        vectors = self.output.shape[:-1]
+        return Taps.one_each(self.input, axis, (*vectors, self.depth)) if axis < len(vectors) else None
+
+    def products(self, values: np.ndarray, filters: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, self.depth) @ filters.T.astype(float)
 
     @rule
     def input_splits_into_vectors(self) -> str | None:
@@ -102,6 +124,10 @@ class WeightedLayer(FilterLayer, IntegerLayer):
         """The output codes for sums whose last axis is the channel."""
         scaled = self.rescale.apply_wide(sums) if self.has_wide_sums else self.rescale.apply(sums)
         return np.clip(scaled + self.output.zero_point, *self.activation)
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        sums = self.products(inputs[0].astype(float) - self.input.zero_point, self.filters)
+        return self.requantize(sums.astype(np.int64) + self.bias)
 
     def output_bounds(self, least: np.ndarray, greatest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The least and greatest code of each channel, for sums between these."""

@@ -121,6 +121,15 @@ class Window:
         return sliding_window_view(padded, self.extent, (1, 2))[:, ::down, ::across, :, ::rows, ::columns]
 
 
+def window_cells(window: Window, axis: int, length: int) -> np.ndarray:
+    """Along one axis, how many cells of each window lie inside the input."""
+    starts = (
+        np.arange(window.output_size((length, length))[axis]) * window.stride[axis] - window.padding[axis]
+    )
+    cells = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
+    return ((cells >= 0) & (cells < length)).sum(axis=1)
+
+
 def _integers(values: Any) -> np.ndarray:
     """Plain integers from nested sequences of anything that `int` takes, TVM's `IntImm` included."""
 

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tvm_cmsis_ext.errors import Error
-from tvm_cmsis_ext.layers import Graph, Layer
+from tvm_cmsis_ext.layers import Graph, Layer, Tensor
+from tvm_cmsis_ext.layers.rows import Axis
 from tvm_cmsis_ext.layers.stream import LatestFrames
-from tvm_cmsis_ext.passes.rows.axes import Axis
 
-DEFAULT_AXIS = 1
 _MOST_FILLING_HOPS = 256  # a check runs the whole model for each
 
 
@@ -21,16 +20,16 @@ def with_hops(graph: Graph, hop: int | None, axis: int | None) -> Graph:
         if axis is not None:
             raise Error("--stream-axis says where the frames of --stream lie: give --stream HOP too")
         return graph
-    axis = DEFAULT_AXIS if axis is None else axis
-    if not all(isinstance(number, int | np.integer) for number in (hop, axis)) or hop < 1:
-        raise Error(
-            f"--stream takes a positive whole number of frames along an axis, not {hop!r} along {axis!r}"
-        )
-    lengths = [port.shape[axis] if -len(port.shape) <= axis < len(port.shape) else 0 for port in graph.inputs]
+    if not all(isinstance(number, int | np.integer) for number in (hop, axis or 0)) or hop < 1:
+        along = "" if axis is None else f" along {axis!r}"
+        raise Error(f"--stream takes a positive whole number of frames along an axis, not {hop!r}{along}")
+    axes = [_time_axis(port) if axis is None else int(axis) for port in graph.inputs]
+    lengths = [_length(port, number) for port, number in zip(graph.inputs, axes, strict=True)]
     window = max(lengths, default=0)
     if window < max(hop, 2):
         shapes = " and ".join(str(port.shape) for port in graph.inputs)
-        found = f"has {window} along axis {axis}" if window else f"has no axis {axis}"
+        number = axes[lengths.index(window)] if axes else axis
+        found = f"has {window} along axis {number}" if window else f"has no axis {number}"
         raise Error(
             f"--stream {hop} needs at least {max(hop, 2)} frames, but the input {shapes} {found}: "
             "--stream-axis names the axis of time"
@@ -38,10 +37,22 @@ def with_hops(graph: Graph, hop: int | None, axis: int | None) -> Graph:
     inputs, sources = list(graph.inputs), []
     for index, port in enumerate(graph.inputs):
         if lengths[index] == window:
-            time = Axis(port, int(axis) % len(port.shape))
-            inputs[index] = time.resized(int(hop), f"{port.name} hop")
+            time = Axis(port, axes[index] % len(port.shape))
+            inputs[index] = time.resized(int(hop), "hop")
             sources.append(LatestFrames(inputs=(inputs[index],), output=port, axis=time.number))
     return replace(graph, inputs=tuple(inputs), layers=(*sources, *graph.layers))
+
+
+def _time_axis(port: Tensor) -> int:
+    """An image's height, or its width if it is one line. With no layout, the axis after the batch."""
+    spatial = [number for number, letter in enumerate(port.layout) if letter in "HW"]
+    return next(
+        (number for number in spatial if port.shape[number] > 1), min(spatial or [int(len(port.shape) != 1)])
+    )
+
+
+def _length(port: Tensor, axis: int) -> int:
+    return port.shape[axis] if -len(port.shape) <= axis < len(port.shape) else 0
 
 
 def with_less_state(graph: Graph) -> Graph | None:

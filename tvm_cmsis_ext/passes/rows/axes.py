@@ -1,55 +1,10 @@
-"""One axis of a tensor, and sets of rows along it."""
+"""Sets of rows, as ranges."""
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
-
-from tvm_cmsis_ext.layers import Tensor
 
 _WORTH_A_LAYER = 1 / 8  # of the rows: a smaller gap is computed, rather than left out between two layers
-
-
-class Axis(NamedTuple):
-    tensor: Tensor
-    number: int
-
-    @property
-    def rows(self) -> range:
-        return range(self.tensor.shape[self.number])
-
-    @property
-    def outer(self) -> int:
-        return math.prod(self.tensor.shape[: self.number])
-
-    @property
-    def inner(self) -> int:
-        """The values from one row to the next."""
-        return math.prod(self.tensor.shape[self.number + 1 :])
-
-    def seen_in(self, view: Tensor) -> "Axis | None":
-        """The axis of another shape of these values that runs the same way. Its rows may be of any size."""
-        axes = (Axis(view, number) for number, length in enumerate(view.shape) if length > 1)
-        return next((axis for axis in axes if axis.outer == self.outer), None)
-
-    def ranges(self, rows: range) -> tuple[range, ...]:
-        """Of `rows`, and all of every other axis."""
-        return tuple(rows if at == self.number else range(n) for at, n in enumerate(self.tensor.shape))
-
-    def resized(self, count: int, name: str) -> Tensor:
-        """A tensor of `count` such rows."""
-        return replace(self.tensor, name=name, shape=tuple(map(len, self.ranges(range(count)))), data=None)
-
-    def holding(self, other: "Axis", rows: range) -> range:
-        """The rows that hold `rows` of another view. They also make whole rows of that view."""
-        if other.outer != self.outer:
-            return self.rows
-        if other.inner == self.inner:
-            return rows
-        unit = math.lcm(self.inner, other.inner)
-        start, stop = rows[0] * other.inner // unit, -(-(rows[-1] + 1) * other.inner // unit)
-        return range(start * unit // self.inner, stop * unit // self.inner)
 
 
 def hull(rows: Collection[int]) -> range:

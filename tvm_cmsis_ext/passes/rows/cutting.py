@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_cmsis_ext.layers import Concatenate, Graph, Layer, Slice, State, Tensor
+from tvm_cmsis_ext.layers.rows import Axis
 from tvm_cmsis_ext.layers.stream import LatestFrames
-from tvm_cmsis_ext.passes.rows.axes import Axis, places
+from tvm_cmsis_ext.passes.rows.axes import places
 from tvm_cmsis_ext.passes.rows.demand import Cut, Want, cuts_of, wants_of
 from tvm_cmsis_ext.passes.rows.silence import Silence
-from tvm_cmsis_ext.passes.rows.taps import piece_of
 from tvm_cmsis_ext.passes.views import remove_reshapes
 
 
@@ -64,10 +64,10 @@ class _Cutter:
         if axis is None:
             return replace(view, name=gathered.name, data=_shaped(gathered.data, view))
         if (axis.outer, axis.inner) == (own.outer, own.inner):
-            return axis.resized(len(rows), gathered.name)
+            return replace(axis.resized(len(rows), "view"), name=gathered.name)
         count = gathered.size // (axis.outer * axis.inner)
         first = holding.start * own.inner // axis.inner
-        part = Axis(axis.resized(count, gathered.name), axis.number)
+        part = Axis(replace(axis.resized(count, "view"), name=gathered.name), axis.number)
         return self._sliced(part, places(rows, range(first, first + count)))
 
     def _changes_nothing(self, layer: Layer, cut: Cut) -> bool:
@@ -77,12 +77,12 @@ class _Cutter:
     def _computed(self, layer: Layer, axis: Axis, rows: range) -> Tensor:
         if isinstance(layer, LatestFrames):
             return layer.input
-        inputs = list(map(self.fetched, wants_of(layer, axis.number, rows)))
-        return self._emit(piece_of(layer, axis.number, rows, inputs, self._tensor(axis, len(rows))))
+        inputs = tuple(map(self.fetched, wants_of(layer, axis.number, rows)))
+        return self._emit(layer.piece(axis.number, rows, inputs, axis.resized(len(rows), "piece")))
 
     def _history(self, layer: Layer, cut: Cut) -> Tensor:
         axis, old = cut.axis, cut.kept[: -len(cut.new)]
-        state = axis.resized(len(old), f"{layer.output.name} before")
+        state = axis.resized(len(old), "before")
         rows = self._joined(axis, [state, self._gathered(axis, cut.new)], len(cut.kept))
         later = self._sliced(Axis(rows, axis.number), range(len(cut.new), len(cut.kept)))
         self.states.append(
@@ -102,18 +102,15 @@ class _Cutter:
     def _sliced(self, axis: Axis, rows: range) -> Tensor:
         if rows == axis.rows:
             return axis.tensor
-        output = self._tensor(axis, len(rows))
+        output = axis.resized(len(rows), "rows")
         if (data := _shaped(axis.tensor.data, axis.tensor)) is not None:
-            return replace(output, name=f"{output.name}, {rows}", data=data.take(rows, axis.number))
+            return replace(output, data=data.take(rows, axis.number))
         return self._emit(Slice(inputs=(axis.tensor,), output=output, ranges=axis.ranges(rows)))
 
     def _joined(self, axis: Axis, parts: list[Tensor], count: int) -> Tensor:
         return self._emit(
-            Concatenate(inputs=tuple(parts), output=self._tensor(axis, count), axis=axis.number)
+            Concatenate(inputs=tuple(parts), output=axis.resized(count, "joined"), axis=axis.number)
         )
-
-    def _tensor(self, axis: Axis, count: int) -> Tensor:
-        return axis.resized(count, f"{axis.tensor.name}, piece {len(self.layers)} of {axis.tensor.size}")
 
     def _emit(self, layer: Layer) -> Tensor:
         self.layers.append(layer)

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tvm_cmsis_ext.layers import Graph, Layer, Pad, Slice, Tensor
+from tvm_cmsis_ext.layers.rows import Axis
 from tvm_cmsis_ext.layers.stream import LatestFrames
-from tvm_cmsis_ext.passes.rows.axes import Axis, covering, hull
+from tvm_cmsis_ext.passes.rows.axes import covering, hull
 from tvm_cmsis_ext.passes.rows.motion import Motion
-from tvm_cmsis_ext.passes.rows.taps import taps_along
 
 
 class Want(NamedTuple):
@@ -35,7 +35,7 @@ class Cut(NamedTuple):
 def cuts_of(
     graph: Graph, motions: Mapping[str, Motion], hop: int, keeps_early_rows: bool = True
 ) -> dict[Layer, Cut | None]:
-    """For each layer that is still needed. One with no cut stays as it is."""
+    """The cut of each layer that is still needed. A layer with no cut stays as it is."""
     wants: dict[str, list[Want]] = defaultdict(list)
     for tensor in (*graph.outputs, *(state.next for state in graph.states)):
         wants[tensor.name].append(Want(tensor))
@@ -54,7 +54,7 @@ def cuts_of(
 
 def wants_of(layer: Layer, axis: int, rows: range) -> Iterator[Want]:
     """What `rows` of the layer's output read. An input of which they read nothing is left out."""
-    for tensor, taps in zip(layer.inputs, taps_along(layer, axis) or (), strict=True):
+    for tensor, taps in zip(layer.inputs, layer.taps(axis) or (), strict=True):
         if taps is None or (read := taps.read(rows)) == taps.source.rows:
             yield Want(taps.source.tensor if taps else tensor)
         elif read:
@@ -98,7 +98,7 @@ def _history(rows: set[int], shift: int, latest: range) -> tuple[range, range]:
 
 
 def _axis_to_cut(layer: Layer, wants: list[Want]) -> Axis | None:
-    """The one along which the output is read in part; or else the one along which a slice drops most."""
+    """The axis along which the output is read in part; or else that along which a slice drops most."""
     if layer.more_outputs:
         return None
     axes = [want.axis.seen_in(layer.output) if want.axis else None for want in wants]
@@ -106,4 +106,4 @@ def _axis_to_cut(layer: Layer, wants: list[Want]) -> Axis | None:
     if isinstance(layer, Slice):
         shares = [len(taken) / length for taken, length in zip(layer.ranges, layer.input.shape, strict=True)]
         options += [Axis(layer.output, shares.index(min(shares)))] if min(shares, default=1) < 1 else []
-    return next((axis for axis in options if taps_along(layer, axis.number)), None)
+    return next((axis for axis in options if layer.taps(axis.number)), None)

@@ -4,10 +4,8 @@ import math
 from typing import NamedTuple
 
 from tvm_cmsis_ext.layers import Graph, Layer
+from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.stream import LatestFrames
-from tvm_cmsis_ext.passes.rows.axes import Axis
-from tvm_cmsis_ext.passes.rows.silence import has_known_silence
-from tvm_cmsis_ext.passes.rows.taps import Taps, taps_along
 
 
 class Motion(NamedTuple):
@@ -23,18 +21,18 @@ class Motion(NamedTuple):
         return None if hop % self.period else hop // self.period * self.advance
 
     def slowed(self, axis: Axis, times: int, over: int, steady: range) -> "Motion":
-        """For rows of which `times` stand for `over` of these."""
+        """The motion of other rows, of which `times` stand for `over` of these."""
         common = math.gcd(self.advance * times, over)
         return Motion(axis, self.period * over // common, self.advance * times // common, steady)
 
 
 def motions_of(graph: Graph) -> dict[str, Motion]:
-    """Of each buffer that has steady rows."""
+    """The motion of each buffer that has steady rows."""
     motions: dict[str, Motion] = {}
     for layer in graph.layers:
         if isinstance(layer, LatestFrames):
             motions[layer.output.name] = Motion(Axis(layer.output, layer.axis), 1, 1, range(layer.window))
-        elif any(tensor.name in motions for tensor in layer.inputs) and has_known_silence(layer):
+        elif any(tensor.name in motions for tensor in layer.inputs) and layer.can_evaluate:
             axes = (number for number, length in enumerate(layer.output.shape) if length > 1)
             if motion := next(filter(None, (_motion(layer, number, motions) for number in axes)), None):
                 motions[layer.output.name] = motion
@@ -43,7 +41,7 @@ def motions_of(graph: Graph) -> dict[str, Motion]:
 
 def _motion(layer: Layer, number: int, motions: dict[str, Motion]) -> Motion | None:
     axis, ways = Axis(layer.output, number), []
-    for tensor, taps in zip(layer.inputs, taps_along(layer, number) or (), strict=False):
+    for tensor, taps in zip(layer.inputs, layer.taps(number) or (), strict=False):
         if taps or tensor.data is None:  # else it is a constant, and the same for every row
             source = motions.get(tensor.name)
             if not (taps and source and taps.source.outer == source.axis.outer):
