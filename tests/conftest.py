@@ -9,9 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from graph_checks import verified
-
-from tvm_cmsis_ext.passes import sequence
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -72,10 +69,3 @@ def clang():
 def without_tuning_logs(monkeypatch):
     """`relay.build` would try to download them."""
     monkeypatch.setenv("TOPHUB_LOCATION", "NONE")
-
-
-@pytest.fixture(autouse=True)
-def with_verified_passes(monkeypatch):
-    """Every graph that a test compiles is verified after each pass."""
-    passes_for = sequence.passes_for
-    monkeypatch.setattr(sequence, "passes_for", lambda *options: list(map(verified, passes_for(*options))))

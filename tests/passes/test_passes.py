@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from graph_checks import verified
 
 from tvm_cmsis_ext import frontend
 from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.passes.verifier import verified
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm
 
 pytestmark = pytest.mark.relax
@@ -128,4 +128,4 @@ def test_the_verifier_names_a_pass_that_breaks_the_graph():
     net = Network()
     graph = frontend.lower(net.module(net.conv(net.conv(net.input((1, 4, 4, 3)), 4), 4)))
     with pytest.raises(AssertionError, match=r"after reverse: .* is read as 64 bytes, but has None"):
-        verified(reverse)(graph)
+        verified(reverse, graph)

@@ -27,6 +27,6 @@ def _symmetric(layer: Layer) -> Iterator[Layer]:
     if len(shares) > 1:
         vectors = replace(source, shape=(source.size // layer.depth, layer.depth))
         shape = (vectors.shape[0], len(shares) * layer.depth)
-        source = replace(source, name=f"{layer.output.name}_repeated", shape=shape, data=None)
+        source = source.another("repeated", shape)
         yield Concatenate(inputs=(vectors,) * len(shares), output=source, label=layer.label, axis=1)
     yield replace(layer, inputs=(source,), weights=np.hstack(shares).astype(np.int8), weight_zero_point=0)

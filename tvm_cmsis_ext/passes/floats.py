@@ -58,7 +58,7 @@ def repeat_depthwise_inputs(graph: Graph) -> Graph:
         )
         if 1 < multiplier <= _MOST_REPEATS and layer.input.data is None:
             shape = layer.input.shape
-            repeated = replace(layer.input, name=f"{layer.output.name}_repeated", shape=(*shape, multiplier))
+            repeated = layer.input.another("repeated", (*shape, multiplier))
             layers.append(
                 Tile(inputs=(replace(layer.input, shape=(*shape, 1)),), output=repeated, label=layer.label)
             )

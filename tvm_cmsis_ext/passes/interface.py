@@ -71,11 +71,11 @@ def with_channels_last(graph: Graph) -> Graph:
     inputs, outputs, layers = list(graph.inputs), list(graph.outputs), list(graph.layers)
     for index, port in enumerate(inputs):
         if port.layout in CHANNELS_FIRST.values():
-            inputs[index] = _as_channels_last(port, f"input {index}")
+            inputs[index] = _as_channels_last(port)
             layers.insert(0, _moving_axis(inputs[index], port, -1, 1))
     for index, port in enumerate(outputs):
         if port.layout in CHANNELS_FIRST.values():
-            outputs[index] = _as_channels_last(port, f"output {index}")
+            outputs[index] = _as_channels_last(port)
             layers.append(_moving_axis(port, outputs[index], 1, -1))
     graph = remove_reshapes(
         replace(graph, inputs=tuple(inputs), outputs=tuple(outputs), layers=tuple(layers))
@@ -134,10 +134,10 @@ def _is_one_line(shape: tuple[int, ...]) -> bool:
     return shape[1] == 1 or max(shape[2:]) == 1
 
 
-def _as_channels_last(port: Tensor, role: str) -> Tensor:
+def _as_channels_last(port: Tensor) -> Tensor:
     images, channels, *space = port.shape
     shape = images, *space, channels
-    return replace(port, name=f"{role}, channels last", shape=shape, layout=CHANNELS_LAST[len(shape)])
+    return replace(port.another("channels last", shape), layout=CHANNELS_LAST[len(shape)])
 
 
 def _moving_axis(source: Tensor, target: Tensor, start: int, end: int) -> Layer:
@@ -166,8 +166,8 @@ def _without_transposing(graph: Graph, last: Layer) -> list[Layer] | None:
     if not np.array_equal(places, moved):
         return None
     layers, source, shape = [], first.input, last.output.shape
-    for step, layer in enumerate(between):
-        output = replace(layer.output, name=f"{last.output.name}, step {step}", shape=shape)
+    for layer in between:
+        output = layer.output.another("untransposed", shape)
         layers.append(
             replace(layer, inputs=(replace(layer.input, name=source.name, shape=shape),), output=output)
         )

@@ -39,7 +39,7 @@ def _hoisted(loop: Loop) -> tuple[Layer, Loop] | None:
         if isinstance(dense, Dense):
             source = replace(loop.inputs[index], shape=(loop.steps, *dense.input.shape))
             shape = (loop.steps, *dense.output.shape)
-            products = replace(dense.output, name=f"{loop.output.name} {dense.output.name}", shape=shape)
+            products = dense.output.another("of every step", shape)
             body = replace(
                 loop.body,
                 inputs=_with(loop.body.inputs, index, dense.output),

@@ -88,7 +88,7 @@ def _in_groups(layer: Concatenate) -> Iterator[Layer]:
         start = start if start + 1 < len(inputs) else 0
         group = slice(start, start + min(excess + 1, _MOST_INPUTS))
         shape[axis] = sum(tensor.shape[axis] for tensor in inputs[group])
-        joined = replace(layer.output, name=f"{layer.output.name}_part_{excess}", shape=tuple(shape))
+        joined = layer.output.another("part", shape)
         yield replace(layer, inputs=tuple(inputs[group]), output=joined)
         inputs[group], start = [joined], start + 1
     yield replace(layer, inputs=tuple(inputs))
@@ -129,7 +129,7 @@ def _with_neighbouring_axes(layer: AlongAxes) -> Iterator[Layer]:
 
 def _transposed(source: Tensor, axes: tuple[int, ...], reader: Layer) -> Generator[Layer, None, Tensor]:
     shape = tuple(source.shape[axis] for axis in axes)
-    result = replace(source, name=f"{reader.output.name}_transposed", shape=shape)
+    result = source.another("transposed", shape)
     if source.data is not None:
         return replace(result, data=np.ascontiguousarray(source.data.reshape(source.shape).transpose(axes)))
     yield Transpose(inputs=(source,), output=result, label=reader.label, axes=axes)

@@ -39,7 +39,7 @@ def _lstm(layer: Lstm) -> Iterator[Layer]:
     (source, hidden, cell), (output, next_hidden, next_cell) = layer.inputs, layer.outputs
 
     def named(like: Tensor, role: str, *shape: int) -> Tensor:
-        return replace(like, name=f"{output.name} {role}", shape=shape or like.shape, data=None)
+        return like.another(role, shape or None)
 
     def step(share: Tensor, hidden: Tensor, cell: Tensor, *results: Tensor) -> tuple[Layer, ...]:
         product = layer.of_hidden.layer(hidden, named(share, "recurrent share"))
@@ -77,11 +77,11 @@ def _lstm(layer: Lstm) -> Iterator[Layer]:
 def _svdf(layer: Svdf) -> Iterator[Layer]:
     source, memory = layer.inputs
     shape = source.shape[0], len(layer.weights)
-    features = Tensor(f"{layer.output.name} features", shape, memory.dtype, Quantization(memory.scale, 0))
+    features = replace(memory.another("features", shape), quantization=Quantization(memory.scale, 0))
     yield layer.features.layer(source, features)
     if memory.zero_point:  # TFLM adds it after clamping, and lets the sum wrap
         table = (np.arange(-128, 128) + memory.zero_point).astype(np.int8)
-        codes = replace(memory, name=f"{layer.output.name} codes", shape=shape)
+        codes = memory.another("codes", shape)
         yield Lookup(inputs=(features,), output=codes, table=table)
         features = codes
     yield TimeFilter(

@@ -33,7 +33,7 @@ def _as_ring(history: History, graph: Graph) -> Ring | None:
     copied = new.size * length // window.size + sum(map(len, reads))
     if len(reads) < len(readers) or copied * (window.nbytes // length + _ROW_OVERHEAD) >= window.nbytes:
         return None
-    oldest, next_oldest = (Tensor(f"{tensor.name}, oldest", (1,), "int32") for tensor in (old, window))
+    oldest, next_oldest = (Tensor("", (1,), "int32").another(role) for role in ("oldest", "next oldest"))
     results = (next_oldest, *(reader.output for reader in readers))
     return Ring(
         inputs=(old, oldest, new),

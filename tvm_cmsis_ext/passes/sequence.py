@@ -1,7 +1,5 @@
 """The passes, in the order that they run."""
 
-from collections.abc import Callable
-
 from tvm_cmsis_ext.layers import Graph
 from tvm_cmsis_ext.passes.asymmetric import split_asymmetric_weights
 from tvm_cmsis_ext.passes.constant_channels import fold_constant_channels
@@ -19,14 +17,13 @@ from tvm_cmsis_ext.passes.sparsity import expect_zeros
 from tvm_cmsis_ext.passes.state import shift_histories_in_place
 from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers, trim_kernels
 from tvm_cmsis_ext.passes.upsampling import merge_tiles
+from tvm_cmsis_ext.passes.verifier import Pass, verified
 from tvm_cmsis_ext.passes.views import (
     merge_transposes,
     remove_reshapes,
     stand_sequences_upright,
     unflatten_dense_inputs,
 )
-
-Pass = Callable[[Graph], Graph]
 
 
 def _optimize_loop_bodies(graph: Graph) -> Graph:
@@ -88,5 +85,5 @@ def passes_for(remove_dead_filters: bool = True, keep_shapes: bool = False) -> l
 
 def optimize(graph: Graph, remove_dead_filters: bool = True, keep_shapes: bool = False) -> Graph:
     for rewrite in passes_for(remove_dead_filters, keep_shapes):
-        graph = rewrite(graph)
+        graph = verified(rewrite, graph)
     return graph

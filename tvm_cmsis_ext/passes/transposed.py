@@ -37,7 +37,7 @@ def _by_phases(layer: Transposed) -> Iterator[Layer]:
         weights, top, bottom = _phase_taps(layer, layer.weights, 0, y)
         weights, left, right = _phase_taps(layer, weights, 1, x)
         window = Window(weights.shape[1:3], padding=Sides(top, left, bottom, right))
-        phases.append(_convolution(layer, f"phase_{y}_{x}", weights, window))
+        phases.append(_convolution(layer, weights, window))
     if stride == (1, 1) and phases[0].output.shape == layer.output.shape:
         yield replace(phases[0], output=layer.output)
         return
@@ -105,7 +105,7 @@ def _phases_as_channels(layer: Transposed) -> Iterator[Layer]:
     (top, bottom), (left, right) = down.padding, across.padding
     padding, dilation = Sides(top, left, bottom, right), (down.dilation, across.dilation)
     window = Window(weights.shape[1:3], dilation=dilation, padding=padding)
-    convolution = _convolution(layer, "phases", weights, window)
+    convolution = _convolution(layer, weights, window)
     yield convolution
     _, _, width, depth = convolution.output.shape
     yield Spread(
@@ -117,7 +117,7 @@ def _phases_as_channels(layer: Transposed) -> Iterator[Layer]:
     )
 
 
-def _convolution(layer: Transposed, name: str, weights: np.ndarray, window: Window) -> Layer:
+def _convolution(layer: Transposed, weights: np.ndarray, window: Window) -> Layer:
     """`weights` hold the layer's filters for one phase after another."""
     shape = (layer.input.shape[0], *window.output_size(layer.input.shape[1:3]), len(weights))
     kind: Callable[..., Layer] = FloatConv2D
@@ -125,7 +125,7 @@ def _convolution(layer: Transposed, name: str, weights: np.ndarray, window: Wind
         kind = partial(Conv2D, rescale=layer.rescale.broadcast(len(weights)))
     return kind(
         inputs=layer.inputs,
-        output=replace(layer.output, name=f"{layer.output.name}_{name}", shape=shape),
+        output=layer.output.another("phases", shape),
         label=layer.label,
         rounding=layer.rounding,
         weights=weights,

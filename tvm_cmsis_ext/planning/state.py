@@ -25,25 +25,25 @@ def with_safe_updates(graph: Graph, hands_over_outputs: bool = True) -> Graph:
     after: list[Layer] = []
 
     def copied(tensor: Tensor, role: str, layers: list[Layer]) -> Tensor:
-        layers.append(Duplicate(inputs=(tensor,), output=replace(tensor, name=role, data=None)))
+        layers.append(Duplicate(inputs=(tensor,), output=tensor.another(role)))
         return layers[-1].output
 
     old = {state.tensor.name for state in graph.states}
     states: list[State] = []
-    for number, state in enumerate(graph.states):
+    for state in graph.states:
         value = state.next
         if value.name in old - {state.tensor.name}:
-            value = copied(value, f"state {number} to be", before)
+            value = copied(value, "as it was", before)
         is_taken = any(value.name == other.next.name for other in states)
         if value.name != state.tensor.name and (is_taken or not _is_safe(state, graph)):
-            value = copied(value, f"next state {number}", after)
+            value = copied(value, "as a state", after)
         states.append(replace(state, next=value))
 
     # The caller may do as it likes with an output, so none lies in the state.
     new, outputs = {state.next.name for state in states if hands_over_outputs}, list(graph.outputs)
     for index, output in enumerate(graph.outputs):
         if output.name in old or output.data is not None or _whole_of(output, graph).name in new:
-            outputs[index] = copied(output, f"output {index}", before if output.name in old else after)
+            outputs[index] = copied(output, "as an output", before if output.name in old else after)
     return replace(
         graph, layers=(*before, *graph.layers, *after), outputs=tuple(outputs), states=tuple(states)
     )
