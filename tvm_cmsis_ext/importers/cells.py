@@ -10,7 +10,7 @@ from tvm.relax import Expr, op
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.building import emit_labelled
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
-from tvm_cmsis_ext.relax.recurrent import Values, emit_loop
+from tvm_cmsis_ext.relax.loops import Values, emit_loop
 from tvm_cmsis_ext.relax.rewriting import Builder
 
 Function = Callable[[Expr], Expr]

@@ -115,7 +115,7 @@ class Lstm(ScaledLayer):
 
     @property
     def is_usual(self) -> bool:
-        """As converters write it, and as a library expects: the cell is clipped, and not too fine."""
+        """Whether CMSIS-NN could take it: the cell state is clipped, and has a scale that converters give."""
         return self.cell_limits.low == -self.cell_limits.high and 2**-12 <= self.inputs[2].scale <= 2**-9
 
     def cell(self, gates: Tensor, cell: Tensor, hidden: Tensor, next_cell: Tensor) -> LstmCell:
@@ -176,7 +176,7 @@ class Svdf(TimeFilter, ScaledLayer):
 
     @property
     def is_usual(self) -> bool:
-        """As converters write it, and as a library expects."""
+        """Whether CMSIS-NN could take it: the memory has zero point 0, as converters give it."""
         return not self.inputs[1].zero_point
 
     @rule

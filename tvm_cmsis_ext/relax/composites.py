@@ -1,86 +1,109 @@
-"""Operators that Relax has no words for, such as an LSTM with TFLM's rounding.
+"""Layers that Relax has no operators for, such as an LSTM with TFLM's rounding.
 
-An importer writes one as the composite function that the partitioner would have made of it, so it is
-offloaded as any match is. `READERS` says what layer each becomes.
+`emit_layer` writes one as the composite function that the partitioner would have made of it, so it is
+offloaded as any match is. The layer travels in that function's attributes, as TVM's own maps and constants.
 """
 
-import json
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from enum import Enum
+from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
+from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.layers import Graph, Layer, Quantization, Tensor
-from tvm_cmsis_ext.layers.layer import AnyLayer
-from tvm_cmsis_ext.relax.expressions import attribute, is_constant
+from tvm_cmsis_ext.relax.expressions import constant, is_constant, values_of
+from tvm_cmsis_ext.relax.match import tensor_of
 from tvm_cmsis_ext.relax.patterns.vocabulary import COMPILER
+from tvm_cmsis_ext.relax.rewriting import Builder
 
-_SETTINGS, _BODY = f"{COMPILER}.settings", f"{COMPILER}.body"
-
-
-@dataclass(frozen=True, eq=False)
-class Composite:
-    """One call, as its reader sees it."""
-
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    settings: Mapping[str, Any]
-    body: Graph | None
-
-    @classmethod
-    def of(
-        cls, function: relax.Function, inputs: Sequence[Tensor], outputs: Sequence[Tensor],
-        lower: Callable[[tvm.IRModule], Graph],
-    ) -> "Composite":  # fmt: skip
-        settings = json.loads(attribute(function, _SETTINGS))
-        pairs = zip((*inputs, *outputs), settings.pop("quantizations"), strict=True)
-        tensors = tuple(replace(tensor, quantization=each and Quantization(**each)) for tensor, each in pairs)
-        body = lower(function.attrs[_BODY]) if _BODY in function.attrs else None
-        return cls(tensors[: len(inputs)], tensors[len(inputs) :], settings, body)
-
-    def layer(self, kind: type[AnyLayer], inputs: Sequence[Tensor], **fields: Any) -> AnyLayer:
-        output, *more = self.outputs
-        return kind(inputs=tuple(inputs), output=output, more_outputs=tuple(more), **fields).checked()
+_LAYER = f"{COMPILER}.layer"
 
 
-Reader = Callable[[Composite], Layer]
-READERS: dict[str, Reader] = {}
-
-
-def composite(read: Reader) -> Reader:
-    """Makes a function the reader of the composite of its name."""
-    READERS[f"{COMPILER}.{read.__name__}"] = read
-    return read
-
-
-def emit_composite(
-    read: Reader,
+def emit_layer(
+    kind: type[Layer],
     operands: Sequence[relax.Expr],
     results: Sequence[relax.TensorType],
     quantizations: Sequence[Quantization | None] = (),
-    label: str = "",
-    body: tvm.IRModule | None = None,
-    **settings: Any,
+    **fields: Any,
 ) -> list[relax.Expr]:
-    """`quantizations` are those of the operands and then of the results. `settings` are plain data."""
-    builder, name = relax.BlockBuilder.current(), f"{COMPILER}.{read.__name__}"
+    """Emits a layer with these fields, and gives its results. `Unsupported` says which rule it breaks.
+
+    `quantizations` belong to the operands and then to the results. A field may hold numbers, text, arrays,
+    the records of `layers`, sequences of those, or a module, which the layer will see as a `Graph`.
+    """
+    builder, name = relax.BlockBuilder.current(), f"{COMPILER}.{kind.__name__}"
     operands = list(map(builder.normalize, operands))
-    known = [each and asdict(each) for each in quantizations or [None] * (len(operands) + len(results))]
-    attributes = {"Composite": name, "Primitive": True, "label": label}
-    attributes[_SETTINGS] = json.dumps({**settings, "quantizations": known})
     # Constants stay inside, where a region's code generator can see them.
     seen = [each if is_constant(each) else relax.Var("input", each.ty) for each in operands]
-    parameters = [each for each in seen if not is_constant(each)]
-    inner = relax.BlockBuilder()
-    with inner.function(
-        "main", parameters, attributes | ({} if body is None else {_BODY: body}), private=True
-    ):
+    tensors = [tensor_of(each) for each in (*seen, *(relax.Var("result", each) for each in results))]
+    quantizations = quantizations or [None] * len(tensors)
+    if not any(isinstance(field, tvm.IRModule) for field in fields.values()):
+        _layer(kind, tensors, len(operands), quantizations, fields)
+    fields.setdefault("label", builder.label if isinstance(builder, Builder) else "")
+    stored = _stored([kind, quantizations, list(fields.items())])
+    inner, attributes = relax.BlockBuilder(), {"Composite": name, "Primitive": True, _LAYER: stored}
+    with inner.function("main", [each for each in seen if not is_constant(each)], attributes, private=True):
         with inner.dataflow():
             call = relax.op.call_pure_packed(name, *seen, ty_args=[relax.TupleType(list(results))])
             result = inner.emit_output(call)
         inner.emit_func_output(result)
-    function = builder.add_func(inner.get()["main"], read.__name__)
+    function = builder.add_func(inner.get()["main"], kind.__name__)
     called = builder.emit(function(*(each for each in operands if not is_constant(each))))
     return [builder.emit(relax.TupleGetItem(called, index)) for index in range(len(results))]
+
+
+def holds_layer(function: relax.Function) -> bool:
+    return _LAYER in (function.attrs or ())
+
+
+def layer_in(
+    function: relax.Function, inputs: Sequence[Tensor], outputs: Sequence[Tensor],
+    lower: Callable[[tvm.IRModule], Graph],
+) -> Layer:  # fmt: skip
+    """The layer that `emit_layer` wrote as `function`, on these tensors."""
+    kind, quantizations, named = _restored(function.attrs[_LAYER])
+    fields = {name: lower(field) if isinstance(field, tvm.IRModule) else field for name, field in named}
+    return _layer(kind, [*inputs, *outputs], len(inputs), quantizations, fields)
+
+
+def _layer(
+    kind: type[Layer], tensors: Sequence[Tensor], inputs: int, quantizations: Sequence[Quantization | None],
+    fields: Mapping[str, Any],
+) -> Layer:  # fmt: skip
+    pairs = zip(tensors, quantizations, strict=True)
+    known = tuple(dataclasses.replace(tensor, quantization=each) for tensor, each in pairs)
+    output, *more = known[inputs:]
+    return kind(inputs=known[:inputs], output=output, more_outputs=tuple(more), **fields).checked()
+
+
+def _stored(value: Any) -> Any:
+    """A value as TVM can compare and print it: a class is its name, and a record also has its parts."""
+    if isinstance(value, type):
+        return {"class": f"{value.__module__.removeprefix(layers.__name__)}:{value.__name__}"}
+    if dataclasses.is_dataclass(value):
+        parts = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    elif hasattr(value, "_asdict"):
+        parts = value._asdict()
+    elif isinstance(value, Enum):
+        parts = {"value": value.value}
+    elif isinstance(value, list | tuple):
+        return list(map(_stored, value))
+    elif isinstance(value, np.ndarray):
+        return constant(value)
+    else:
+        return value.item() if isinstance(value, np.generic) else value
+    return _stored(type(value)) | {"parts": _stored(list(parts.items()))}
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, tvm.ir.Map):
+        kind = resolve_name(layers.__name__ + value["class"])
+        return kind(**dict(_restored(value["parts"]))) if "parts" in value else kind
+    if isinstance(value, tvm.ir.Array):
+        return tuple(map(_restored, value))
+    return values_of(value) if is_constant(value) else value

@@ -9,15 +9,10 @@ import tvm
 from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.layers import (
-    Graph,
-    Layer,
-    Tensor,
-)
+from tvm_cmsis_ext.layers import Graph, Layer, Tensor
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, rounding_of, with_known_quantization
-from tvm_cmsis_ext.relax import recurrent, signal, tflm  # noqa: F401 (they add readers)
-from tvm_cmsis_ext.relax.composites import READERS, Composite
+from tvm_cmsis_ext.relax.composites import holds_layer, layer_in
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, has_fixed_shape, is_constant
 from tvm_cmsis_ext.relax.fallback import compile_group
 from tvm_cmsis_ext.relax.match import Match, tensor_of
@@ -95,9 +90,9 @@ class _Lowering:
         return function
 
     def _call(self, function: relax.Function, arguments: Sequence[Value]) -> Value:
-        if (name := attribute(function, "Composite")) in READERS:
+        if holds_layer(function):
             return self._composite(function, dict(zip(function.params, arguments, strict=True)))
-        read = _READERS.get(name)
+        read = _READERS.get(attribute(function, "Composite"))
         if read is None:
             return self.inline(function, arguments)
         root, bindings = function.body.body, bindings_of(function)
@@ -109,8 +104,7 @@ class _Lowering:
     def _composite(self, function: relax.Function, values: Mapping[relax.Var, Value]) -> Value:
         inputs = [self._value(each, values) for each in bindings_of(function)[function.body.body].args[1:]]
         outputs = tuple(self.new_tensor(relax.Var("result", kind)) for kind in function.ret_ty.fields)
-        layer = READERS[attribute(function, "Composite")](Composite.of(function, inputs, outputs, lower))
-        self.layers.append(replace(layer, label=attribute(function, LABEL)))
+        self.layers.append(layer_in(function, inputs, outputs, lower))
         return outputs
 
     def _fall_back(self, group: Group, values: Mapping[relax.Var, Value]) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
+from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.tflite import formulas
@@ -13,8 +14,7 @@ from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.importers.tflite.reading import activation_bounds
 from tvm_cmsis_ext.matching import code_bounds
-from tvm_cmsis_ext.relax import tflm
-from tvm_cmsis_ext.relax.composites import Reader, emit_composite
+from tvm_cmsis_ext.relax.composites import emit_layer
 
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
@@ -23,46 +23,48 @@ def divide(node: Node) -> relax.Expr | None:
     if not node.is_quantized:
         return None
     bounds = activation_bounds(node.operator.options("DivOptions").FusedActivationFunction())
-    return _on_reals(tflm.divide, node, 2, activation=code_bounds(*bounds, node.output.quantization, "int8"))
+    return _on_reals(
+        layers.Divide, node, 2, activation=code_bounds(*bounds, node.output.quantization, "int8")
+    )
 
 
 def inverse_root(node: Node) -> relax.Expr | None:
-    return _on_reals(tflm.inverse_root, node, 1) if node.is_quantized else None
+    return _on_reals(layers.InverseRoot, node, 1) if node.is_quantized else None
 
 
 def log_softmax(node: Node) -> relax.Expr | None:
-    return _on_reals(tflm.log_softmax, node, 1) if node.is_quantized else None
+    return _on_reals(layers.LogSoftmax, node, 1) if node.is_quantized else None
 
 
 def add_many(node: Node) -> relax.Expr | None:
-    return _on_reals(tflm.add_many, node, len(node.operator.inputs)) if node.is_quantized else None
+    return _on_reals(layers.AddMany, node, len(node.operator.inputs)) if node.is_quantized else None
 
 
 def compare(node: Node) -> relax.Expr | None:
     if node.tensor(0).dtype != "int8":
         return None
-    return _on_reals(tflm.compare, node, 2, relation=node.operator.name.lower())
+    return _on_reals(layers.Compare, node, 2, relation=node.operator.name.lower())
 
 
 def cumulative_sum(node: Node) -> relax.Expr:
     options, (axis,) = node.operator.options("CumsumOptions"), node.integers(1)
     flags = {"is_exclusive": options.Exclusive(), "is_reversed": options.Reverse()}
-    return _on_reals(tflm.cumulative_sum, node, 1, axis=range(len(node.shape()))[axis], **flags)
+    return _on_reals(layers.CumulativeSum, node, 1, axis=range(len(node.shape()))[axis], **flags)
 
 
 def select(node: Node) -> relax.Expr:
-    """As in TFLM, it picks codes whatever their quantization."""
+    """Picks values by a condition; as in TFLM, codes are picked whatever their quantization."""
     choice = relax.BlockBuilder.current().normalize(formulas.select(node))
     if node.output.dtype not in ("int8", "int16"):
         return choice
-    return emit_composite(tflm.select, choice.args, [choice.ty], label=node.output.label)[0]
+    return emit_layer(layers.Select, choice.args, [choice.ty], label=node.output.label)[0]
 
 
 def update_slice(node: Node) -> relax.Expr:
     if 0 in node.shape(1):
         return node.input()
     operands, result = list(map(node.input, range(3))), relax.TensorType(node.shape(), node.output.dtype)
-    return emit_composite(tflm.update_slice, operands, [result], label=node.output.label)[0]
+    return emit_layer(layers.UpdateSlice, operands, [result], label=node.output.label)[0]
 
 
 def detect(node: Node) -> list[relax.Expr]:
@@ -82,8 +84,8 @@ def detect(node: Node) -> list[relax.Expr]:
         )
     slots = max(most * labels, most, 1)
     limits.check_shape(node.output.label, (slots, 4))
-    return emit_composite(
-        tflm.detect,
+    return emit_layer(
+        layers.Detect,
         list(map(node.input, range(3))),
         [relax.TensorType(shape, "float32") for shape in ((1, slots, 4), (1, slots), (1, slots), (1,))],
         label=node.output.label,
@@ -96,13 +98,13 @@ def detect(node: Node) -> list[relax.Expr]:
     )
 
 
-def _on_reals(read: Reader, node: Node, count: int, **settings: Any) -> relax.Expr:
-    """A composite of the first `count` inputs, which broadcast to its result."""
+def _on_reals(kind: type[layers.Layer], node: Node, count: int, **fields: Any) -> relax.Expr:
+    """A layer on the first `count` inputs, which broadcast to its result."""
     tensors = *map(node.tensor, range(count)), node.output
     quantizations = [each.quantization if each.dtype in CODE_TYPES else None for each in tensors]
     result = relax.TensorType(np.broadcast_shapes(*map(node.shape, range(count))), node.output.dtype)
     operands = list(map(node.input, range(count)))
-    return emit_composite(read, operands, [result], quantizations, node.output.label, **settings)[0]
+    return emit_layer(kind, operands, [result], quantizations, label=node.output.label, **fields)[0]
 
 
 COMPOSITES: dict[str, Callable[[Node], Any]] = {

@@ -17,7 +17,7 @@ from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, TensorInfo
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import array_of, constant, shape_of
-from tvm_cmsis_ext.relax.recurrent import Values, emit_loop
+from tvm_cmsis_ext.relax.loops import Values, emit_loop
 
 Convert = Callable[[Model, Values], Values]  # a graph's outputs, from its inputs
 

@@ -8,10 +8,10 @@ from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.model import OperatorInfo
-from tvm_cmsis_ext.relax.composites import emit_composite
+from tvm_cmsis_ext.layers.periodic import CountRun, WhenDue
+from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.expressions import dtype_of, shape_of
 from tvm_cmsis_ext.relax.memory import Memory
-from tvm_cmsis_ext.relax.recurrent import count_run, when_due
 
 
 class Periods:
@@ -46,7 +46,7 @@ class Periods:
         if self.period > np.iinfo(np.int32).max:
             raise ModelError(f"the operators after it would run once in {self.period:,} runs")
         runs = self.memory.cell("count of runs", np.zeros(1, np.int32))
-        (runs.value,) = emit_composite(count_run, [runs.value], [runs.value.ty], period=self.period)
+        (runs.value,) = emit_layer(CountRun, [runs.value], [runs.value.ty], period=self.period)
         self.count = runs.value
 
     def _period_of(self, buffer: OperatorInfo) -> int:
@@ -60,4 +60,4 @@ class Periods:
         return 2 if self.unmarked else 1
 
     def _when_due(self, new: relax.Expr, old: relax.Expr) -> relax.Expr:
-        return emit_composite(when_due, [self.count, new, old], [old.ty])[0]
+        return emit_layer(WhenDue, [self.count, new, old], [old.ty])[0]

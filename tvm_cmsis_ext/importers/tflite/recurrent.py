@@ -11,10 +11,11 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import cells
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.importers.tflite.reading import Shape, activation_bounds
-from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.layers import Interval, Lstm, Rescale, Svdf
+from tvm_cmsis_ext.layers.recurrent import GATE_SUM, Projection
 from tvm_cmsis_ext.layers.rounding import Rounding
-from tvm_cmsis_ext.relax import qdq, recurrent
-from tvm_cmsis_ext.relax.composites import emit_composite
+from tvm_cmsis_ext.relax import qdq
+from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 
 # The positions of an LSTM's operands. Gates come in the order input, forget, output, cell.
@@ -46,15 +47,18 @@ def lstm(node: Node) -> relax.Expr:
             node.input(), options.TimeMajor(), Rounding.TFLM, node.output.label,
         )  # fmt: skip
         return output
-    positions = [0, _HIDDEN, _CELL, *_WEIGHTS, *_RECURRENT]
-    given = _quantizations(node, positions)
-    output, hidden.value, cell.value = emit_composite(
-        recurrent.lstm,
-        list(map(node.input, (*positions, *_BIASES))),
+    given = [node.tensor(position).quantization for position in (0, _HIDDEN, _CELL)]
+    bias, limits = np.concatenate(list(map(node.array, _BIASES))), Interval.of_type("int16")
+    clip = int(min(options.CellClip() / given[2].scale, limits.high))
+    output, hidden.value, cell.value = emit_layer(
+        Lstm,
+        [node.input(), hidden.value, cell.value],
         [relax.TensorType((*leading, units), node.output.dtype), hidden.value.ty, cell.value.ty],
-        [*given, *[None] * len(_BIASES), node.output.quantization, *given[1:3]],
-        node.output.label,
-        cell_clip=options.CellClip(),
+        [*given, node.output.quantization, *given[1:]],
+        label=node.output.label,
+        of_input=_projection(node, 0, _WEIGHTS, bias, GATE_SUM.scale),
+        of_hidden=_projection(node, _HIDDEN, _RECURRENT, np.zeros_like(bias), GATE_SUM.scale),
+        cell_limits=Interval(-clip, clip) if options.CellClip() > 0 else limits,
         is_time_major=options.TimeMajor(),
     )
     return output
@@ -69,24 +73,28 @@ def svdf(node: Node) -> relax.Expr:
     _require_shapes(node, [1], (filters, depth))
     _require_shapes(node, [3] * node.has_input(3), (units,))
     _require_shapes(node, [4], (batch, filters * length))
-    bias = (
-        node.input(3) if node.has_input(3) else constant(np.zeros(units, "i4" if node.is_quantized else "f4"))
-    )
+    bias = node.array(3) if node.has_input(3) else np.zeros(units, "i4" if node.is_quantized else "f4")
     if node.is_quantized:  # as in TFLM, the activation is left to the output's range
-        given = _quantizations(node, (0, 4, 1, 2))
-        output, memory.value = emit_composite(
-            recurrent.svdf,
-            [*map(node.input, (0, 4, 1, 2)), bias],
+        source, kept = (node.tensor(position).quantization for position in (0, 4))
+        weights, _, rescale = _projection(node, 4, [2], bias, node.output.quantization.scale)
+        output, memory.value = emit_layer(
+            Svdf,
+            [node.input(), memory.value],
             [relax.TensorType((batch, units), node.output.dtype), memory.value.ty],
-            [*given, None, node.output.quantization, given[1]],
-            node.output.label,
+            [source, kept, node.output.quantization, kept],
+            label=node.output.label,
+            features=_projection(node, 0, [1], np.zeros(filters, np.int32), kept.scale),
+            weights=weights,
+            bias=bias,
+            rescale=rescale,
         )
         return output
     features = op.reshape(op.matmul(node.input(), node.weights((1, 0), 1)), (batch, filters, 1))
     window = _latest(op.reshape(memory.value, (batch, filters, length)), features, axis=2)
     memory.value = relax.BlockBuilder.current().emit(op.reshape(window, (batch, filters * length)))
     products = op.multiply(op.reshape(window, (batch, units, -1)), constant(node.array(2).reshape(units, -1)))
-    return qdq.clip(op.add(op.sum(products, 2), bias), *activation_bounds(options.FusedActivationFunction()))
+    sums = op.add(op.sum(products, 2), constant(bias))
+    return qdq.clip(sums, *activation_bounds(options.FusedActivationFunction()))
 
 
 def circular_buffer(node: Node) -> relax.Expr:
@@ -111,5 +119,15 @@ def _require_shapes(node: Node, positions: Sequence[int], shape: Shape) -> None:
             raise ModelError(f"its input {position} has the shape {node.shape(position)}, not {shape}")
 
 
-def _quantizations(node: Node, positions: Sequence[int]) -> list[Quantization | None]:
-    return [node.tensor(position).quantization for position in positions]
+def _projection(
+    node: Node, operand: int, positions: Sequence[int], bias: np.ndarray, output_scale: float
+) -> Projection:
+    """The weights at `positions`, one after another, as a dense layer on the input at `operand`."""
+    quantizations = [node.tensor(position).quantization for position in positions]
+    if any(each.zero_point for each in quantizations):
+        raise ModelError("its weights have a zero point; quantize them symmetrically")
+    weights = np.concatenate(list(map(node.array, positions)))
+    copies = len(weights) // len(positions) if len(positions) > 1 else 1
+    scales = np.repeat([each.scale for each in quantizations], copies)
+    rescale = Rescale.for_convolution(node.tensor(operand).quantization.scale, scales, output_scale)
+    return Projection(weights, bias, rescale)

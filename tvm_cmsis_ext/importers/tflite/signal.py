@@ -12,14 +12,14 @@ from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.importers.tflite.reading import Shape
 from tvm_cmsis_ext.layers import Layer, signal
-from tvm_cmsis_ext.relax.signal import emit_signal
+from tvm_cmsis_ext.relax.composites import emit_layer
 
 Results = list[relax.Expr]
 _FLAG = relax.TensorType((), "bool")
 
 
 def window(node: Node) -> relax.Expr:
-    """As in TFLM, the weights repeat along the flattened input."""
+    """Tapers the samples. As in TFLM, the weights repeat along the flattened input."""
     (length,), size = node.shape(1, rank=1), math.prod(node.shape())
     if size % length:
         raise ModelError(f"its {size} samples are no multiple of its {length} weights")
@@ -65,7 +65,7 @@ def filter_bank(node: Node) -> Results:
             raise ModelError(f"its band {band} lies outside its {bins} bins")
         inside += shares[:, : inside.shape[1]]
     starts = [int((row != 0).argmax()) for row in matrix[1:-1]]
-    weights = [np.trim_zeros(row).tolist() or [0] for row in matrix[1:-1]]
+    weights = [np.trim_zeros(row) if row.any() else row[:1] for row in matrix[1:-1]]
     return _emit(node, signal.FilterBank, [node.input()], (channels,), starts=starts, weights=weights)
 
 
@@ -174,15 +174,15 @@ def _operand(node: Node, position: int, dtype: str) -> relax.Expr:
 def _emit(
     node: Node, kind: type[Layer], operands: Results, shape: Shape, *more: relax.TensorType, **fields: Any
 ) -> Results:
-    """`shape` is that of the first result, and `more` are the types of the others."""
+    """Emits a layer whose first result has `shape`, and whose others have the types in `more`."""
     results = [relax.TensorType(shape, node.output.dtype), *more]
-    return emit_signal(kind, operands, results, node.output.label, **fields)
+    return emit_layer(kind, operands, results, label=node.output.label, **fields)
 
 
 def _emit_with_memory(
     node: Node, kind: type[Layer], kept: int, shape: Shape, *more: relax.TensorType, **fields: Any
 ) -> Results:
-    """For a layer whose second operand and second result are `kept` values of state."""
+    """Emits a layer whose second operand and second result are `kept` values of state."""
     label = f"{node.output.label} memory"
     limits.check_shape(label, (kept,))
     memory = node.memory.cell(label, np.zeros(kept, node.output.dtype))

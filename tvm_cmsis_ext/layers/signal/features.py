@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tvm_cmsis_ext.layers.elementwise import BinaryLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import Layer, rule
@@ -55,7 +57,7 @@ class FilterBank(Layer):
     """Each channel is a weighted sum of neighbouring bins, in 64 bits."""
 
     starts: Sequence[int]  # each channel's first bin
-    weights: Sequence[Sequence[int]]
+    weights: Sequence[np.ndarray]
 
     @property
     def macs(self) -> int:

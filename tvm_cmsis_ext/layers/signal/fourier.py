@@ -35,7 +35,7 @@ class Fourier(Layer):
 
     @property
     def rounds(self) -> list[Round]:
-        """In the order in which they run."""
+        """The rounds of butterflies, in the order in which they run."""
         rounds, span = [], self.points
         for radix in (4, 2, 3, 5):
             while span % radix == 0:
@@ -54,14 +54,14 @@ class Fourier(Layer):
         return self._on_circle(2 * math.pi * step / self.points for step in steps)
 
     def twiddles(self, radix: int, span: int) -> np.ndarray:
-        """Of a round: by the place in the span, the leg after the first, and the part."""
+        """A round's factors, indexed by the place in the span, the leg after the first, and the part."""
         stride = self.points // (radix * span)
         steps = (stride * place * leg for place in range(span) for leg in range(1, radix))
         return self.roots(steps).reshape(span, radix - 1, 2)
 
     @property
     def mirror_twiddles(self) -> np.ndarray:
-        """From bin 1 to the middle."""
+        """The factors of the mirror step, from bin 1 to the middle one."""
         return self._on_circle(math.pi * (k / self.points + 0.5) for k in range(1, self.points // 2 + 1))
 
     def _on_circle(self, angles: Iterable[float]) -> np.ndarray:

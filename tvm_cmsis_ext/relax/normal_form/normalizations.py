@@ -2,33 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from tvm.relax import Call, Expr, op
 
-from tvm_cmsis_ext.layers import Layer, Quantization
-from tvm_cmsis_ext.layers.normalization import Normalize, RoundedVariance
-from tvm_cmsis_ext.relax.composites import Composite, composite
+from tvm_cmsis_ext.errors import Unsupported
+from tvm_cmsis_ext.layers.normalization import Normalize
+from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.constants import RESHAPES
 from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of, shape_of
-from tvm_cmsis_ext.relax.normal_form.layered import emit_layer, is_accepted
 from tvm_cmsis_ext.relax.normal_form.scores import Scores
 from tvm_cmsis_ext.relax.normal_form.weighted import affine
 from tvm_cmsis_ext.relax.operands import quantization_of
 from tvm_cmsis_ext.relax.rewriting import axes_of, behind, emit, floats, inverse, producer, reshape, transpose
 
 _MOST_EQUAL_GAINS = 256  # more are not worth their flash
-
-
-@composite
-def normalize(call: Composite) -> Layer:
-    settings = dict(call.settings)
-    if rounded := settings.pop("rounded_variance"):
-        settings["rounded_variance"] = RoundedVariance(Quantization(**rounded[0]), np.array(rounded[1]))
-    arrays = {name: np.array(settings.pop(name)) for name in ("gains", "offsets")}
-    return call.layer(Normalize, call.inputs, **arrays, **settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +62,12 @@ def as_layer(call: Call) -> Expr | None:
     groups = np.arange(math.prod(kept)).reshape(kept)
     facts = np.stack([np.broadcast_to(each, shape).ravel() for each in (groups, found.gains, found.offsets)])
     for view, channels in _layouts(found):
-        if settings := _settings(found, facts[:, view.places], channels):
-            if not is_accepted(normalize, view.places.shape, quantizations, settings):
+        if fields := _fields(found, facts[:, view.places], channels):
+            codes = transpose(view.codes, view.order)
+            try:
+                (result,) = emit_layer(Normalize, [codes], [codes.ty], quantizations, **fields)
+            except Unsupported:
                 return None
-            result = emit_layer(normalize, transpose(view.codes, view.order), quantizations, settings)
             return reshape(view.restored(result), shape_of(call))
     return None
 
@@ -98,7 +90,7 @@ def in_steps(call: Call) -> Expr | None:
 
 
 def _scores_behind(real: Expr) -> Scores | None:
-    """With the constant factors and terms after them, through any reshapes."""
+    """The standard scores that `real` is made of, with any constant factors, terms and reshapes between."""
     core, gains, offsets = affine(real)
     earlier = behind(core, *RESHAPES)
     scores = Scores.of(core) if earlier is None else _scores_behind(earlier)
@@ -119,8 +111,9 @@ def _layouts(scores: Scores) -> Iterator[tuple[_View, int]]:
         yield from ((view, math.prod(view.places.shape[-axes:])) for view in views)
 
 
-def _settings(scores: Scores, facts: np.ndarray, channels: int) -> dict[str, Any] | None:
-    """The layer's, if the group, gain and offset of every code fit that many channels."""
+def _fields(scores: Scores, facts: np.ndarray, channels: int) -> dict[str, Any] | None:
+    """The fields of a `Normalize` with so many channels; None if some code's group, gain or offset differs
+    from what such a layer would give it. `facts` has those three for each code."""
     members, parameters = facts[0].reshape(-1, channels), facts[1:].reshape(2, -1, channels)
     groups, size = len(np.unique(members[0])), int(np.sum(members == members[0, 0]))
     positions = size * groups // channels
@@ -132,13 +125,12 @@ def _settings(scores: Scores, facts: np.ndarray, channels: int) -> dict[str, Any
     if groups == 1 and channels > _MOST_EQUAL_GAINS and not (np.ptp(gains) or np.ptp(offsets)):
         fewer = max(count for count in range(1, 33) if channels % count == 0)
         positions, gains, offsets = positions * channels // fewer, gains[:fewer], offsets[:fewer]
-    rounded = scores.rounded_variance
     return {
-        "gains": gains.tolist(),
-        "offsets": offsets.tolist(),
+        "gains": gains,
+        "offsets": offsets,
         "positions": positions,
         "groups": groups,
         "is_centred": scores.is_centred,
         "epsilon": scores.epsilon,
-        "rounded_variance": rounded and (asdict(rounded.quantization), rounded.factors.tolist()),
+        "rounded_variance": scores.rounded_variance,
     }

@@ -5,23 +5,17 @@ from dataclasses import replace
 import numpy as np
 from tvm.relax import Call, Expr
 
-from tvm_cmsis_ext.layers import Layer, RescaledSoftmax
+from tvm_cmsis_ext.errors import Unsupported
+from tvm_cmsis_ext.layers import RescaledSoftmax
 from tvm_cmsis_ext.relax import qdq
-from tvm_cmsis_ext.relax.composites import Composite, composite
+from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.expressions import dtype_of, is_constant, operator_of, shape_of
-from tvm_cmsis_ext.relax.normal_form.layered import emit_layer, is_accepted
 from tvm_cmsis_ext.relax.normal_form.tables import BYTE_TYPES
 from tvm_cmsis_ext.relax.normal_form.weighted import affine
 from tvm_cmsis_ext.relax.operands import Constant, quantization_of
 from tvm_cmsis_ext.relax.rewriting import axes_of, channels_last, emit, producer
 
 _UNDERFLOW = 104  # exp(-x) is 0 in float32
-
-
-@composite
-def rescaled_softmax(call: Composite) -> Layer:
-    spans = call.settings["spans"]
-    return call.layer(RescaledSoftmax, call.inputs, spans=spans and np.array(spans))
 
 
 def as_layer(call: Call) -> Expr | None:
@@ -46,14 +40,15 @@ def as_layer(call: Call) -> Expr | None:
     added = np.moveaxis(np.broadcast_to(added, shape), axis, -1)
     is_hidden = added < -_UNDERFLOW - 255 * quantizations[0].scale
     spans = _spans(is_hidden) if is_hidden.any() else None
-    if added[~is_hidden].any() or (is_hidden.any() and not spans):
-        return None
-    if not is_accepted(rescaled_softmax, added.shape, quantizations, {"spans": spans}):
+    if added[~is_hidden].any() or (is_hidden.any() and spans is None):
         return None
     codes = dequantize.args[0] if types[0] == "int8" else emit(qdq.quantize(scores, source))
-    shares = channels_last(
-        codes, lambda x: emit_layer(rescaled_softmax, x, quantizations, {"spans": spans}), axis
-    )
+    try:
+        shares = channels_last(
+            codes, lambda x: emit_layer(RescaledSoftmax, [x], [x.ty], quantizations, spans=spans)[0], axis
+        )
+    except Unsupported:
+        return None
     return (
         shares
         if types[1] == "int8"
@@ -77,11 +72,11 @@ def _unmasked(real: Expr) -> tuple[Expr, np.ndarray, np.ndarray]:
     return core, gains, offsets
 
 
-def _spans(is_hidden: np.ndarray) -> list[list[int]] | None:
-    """None unless each vector shows one run of its values."""
+def _spans(is_hidden: np.ndarray) -> np.ndarray | None:
+    """The start and length of the values that each vector shows; None unless they are one run."""
     while is_hidden.ndim > 1 and (is_hidden == is_hidden[0]).all():
         is_hidden = is_hidden[0]
     is_visible = ~is_hidden.reshape(-1, is_hidden.shape[-1])
     firsts, counts = is_visible.argmax(axis=1), is_visible.sum(axis=1)
     stops = is_visible.shape[1] - is_visible[:, ::-1].argmax(axis=1)
-    return np.stack([firsts, counts], axis=1).tolist() if (stops - firsts == counts).all() else None
+    return np.stack([firsts, counts], axis=1) if (stops - firsts == counts).all() else None

@@ -28,7 +28,7 @@ class _LstmKernel(TunedKernel[AnyLayer]):
     def _sweep(
         self, unit: Unit, stem: str, compute: Callable[..., Formula], *streams: Stream, gates: int = 1
     ) -> str:
-        """The first of `streams` is written."""
+        """A sweep that writes the first of `streams` with what `compute` makes of the others."""
         output, *sources = streams
         formula = compute(*(Formula.operand(index, GATE_SUM.limits) for index in range(len(sources))))
         length, runs = Count(gates * self.units), Count(self.batch)
@@ -51,7 +51,7 @@ class Gates(_LstmKernel[LstmGates]):
 
 
 class Cell(_LstmKernel[LstmCell]):
-    """In two sweeps, or in four that each need fewer registers."""
+    """Updates the cell and hidden states in two sweeps, or in four that each need fewer registers."""
 
     def __init__(self, layer: LstmCell, cpu: Cpu, is_fused: bool) -> None:
         super().__init__(layer, cpu)

@@ -46,18 +46,18 @@ class Butterflies(ABC):
 
     @abstractmethod
     def _share(self, value: Register) -> Register:
-        """Divided by the radix, in place."""
+        """Divides a register of points by the radix, in place."""
 
     @abstractmethod
     def _twiddled(self, value: Register) -> Register:
-        """Times the table's next entry. This and the next two use up their operands."""
+        """The product of `value`, which is used up, and the table's next entry."""
 
     @abstractmethod
     def _conjugate(self, value: Register) -> Register: ...
 
     @abstractmethod
     def _merged(self, real: Register, imaginary: Register) -> Register:
-        """The real parts of one, with the imaginary parts of the other."""
+        """The real parts of one, with the imaginary parts of the other. Both are used up."""
 
     def _take(self, name: str) -> Register:
         return self.code.register(name, self.free.popleft())
@@ -95,7 +95,7 @@ class Butterflies(ABC):
         return front, self._merged(real, imaginary)
 
     def _wrapping_twiddled(self, value: Register) -> Register:
-        """For values so large that the product may overflow."""
+        """A value times the table's next entry, where the product may overflow and must then wrap."""
         return self._twiddled(value)
 
     def _first_loops(self, radix: int, samples: int) -> Iterator[Sequence[int]]:
@@ -106,6 +106,6 @@ class Butterflies(ABC):
                 yield counts
 
     def _first_offsets(self, radix: int) -> np.ndarray:
-        """Of each butterfly's results, in bytes."""
+        """Where each butterfly of the first round stores its results, in bytes."""
         offsets = POINT_BYTES * self.layer.places[: self.layer.points // radix]
         return offsets.astype(np.uint16 if offsets.max() < 2**16 else np.uint32)

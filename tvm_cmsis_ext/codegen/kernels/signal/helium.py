@@ -55,9 +55,8 @@ class HeliumButterflies(Butterflies):
         if span < self.lanes:
             return self._narrow_round(pointers, twiddles)
         groups, left = self.layer.points // (4 * span), self.code.register("groups", "r12")
-        code.load_constant(left, groups)
         code.mov(self.spare, self.table)
-        with code.countdown("group", left, times=groups):
+        with counted(code, "group", groups, left):
             with looped(code, "butterflies", span // self.lanes):
                 self._join([at(each) for each in pointers], [post(each, 16) for each in pointers])
             code.mov(self.table, self.spare)

@@ -99,7 +99,7 @@ def squares(isa: Isa, count: int) -> Routine:
 
 
 def band_sums(widths: np.ndarray) -> Routine:
-    """In Helium. A band is its first bin and its width."""
+    """A filter bank in Helium. `bands` lists the first bin and the width of each."""
     parameters = "uint64_t *sums", "const uint32_t *bins", "const uint16_t *bands", "const uint16_t *weights"
     code = Routine("filter_bank", Isa.HELIUM, parameters, f"Weighs the bins of {len(widths)} bands.")
     sums, bins, bands, weights = code.registers(sums="r0", bins="r1", bands="r2", weights="r3")
