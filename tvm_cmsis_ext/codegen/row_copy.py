@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.instruction import Past, Register, post
@@ -12,7 +13,6 @@ from tvm_cmsis_ext.machine.unit import Unit
 
 _PARAMETERS = ("void *target", "const void *source", "size_t bytes")
 _SUMMARY = "Copies forwards, so the target may overlap the source from below."
-_CALL_INSTRUCTIONS, _MEMMOVE_INSTRUCTIONS = 12, 5  # of the caller; for each byte
 _MOST_LISTS = 4  # in the body of a loop
 
 
@@ -22,11 +22,17 @@ def copy_function(unit: Unit, row_bytes: int) -> str:
     return unit.routine(routine) if routine else "memmove"
 
 
+def counted_copy(unit: Unit, row_bytes: int, rows: int = 1, calls: int = 1) -> str:
+    """As `copy_function`, and counts `calls` calls that copy `rows` rows between them."""
+    unit.wait(copy_cycles(unit.cpu, row_bytes, rows, calls))
+    return copy_function(unit, row_bytes)
+
+
 def copy_cycles(cpu: Cpu, row_bytes: int, rows: int, calls: int) -> float:
-    """Of `calls` calls that copy `rows` rows between them."""
+    """The cycles of `calls` calls that copy `rows` rows between them."""
     routine, size = _routine(cpu.isa, row_bytes % 4 == 0), rows * row_bytes / max(calls, 1)
     if routine is None:
-        return calls * cpu.timing.compiled(_CALL_INSTRUCTIONS + _MEMMOVE_INSTRUCTIONS * size)
+        return calls * (cpu.compiled(guesses.COPY_CALL) + size * cpu.compiled(guesses.MEMMOVE_BYTE))
     counts = {
         "vectors": math.ceil(size / 16),
         "by_64": size // 64,
@@ -34,7 +40,7 @@ def copy_cycles(cpu: Cpu, row_bytes: int, rows: int, calls: int) -> float:
         "by_4": size % 16 / 4,
         "by_1": size % 4,
     }
-    return calls * (cpu.timing.compiled(_CALL_INSTRUCTIONS) + routine.estimate(cpu).cycles(**counts))
+    return calls * (cpu.compiled(guesses.COPY_CALL) + routine.estimate(cpu).cycles(**counts))
 
 
 def copy_words(

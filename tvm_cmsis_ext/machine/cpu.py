@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.machine.core import CORES, Core
 from tvm_cmsis_ext.machine.cost import CYCLES_PER_FLASH_BYTE
+from tvm_cmsis_ext.machine.guesses import Guess
 from tvm_cmsis_ext.machine.part import TYPICAL, Part
 
 DEFAULT_CPU = "cortex-m55"
@@ -73,6 +74,12 @@ class Cpu:
     def has_fpv5(self) -> bool:
         """The FPU of every core but the M4, which adds `vmaxnm` among others."""
         return self.has_fpu and self.core != "cortex-m4"
+
+    def compiled(self, work: Guess | float) -> float:
+        """The cycles of some C, from a guess or a count of its instructions."""
+        if isinstance(work, Guess):
+            work = work.thumb1 if self.isa is Isa.THUMB1 else work.thumb2
+        return self.timing.compiled(work)
 
     @classmethod
     def parse(cls, name: str | None, part: Part | None = None) -> "Cpu":

@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Generic
 
 from tvm_cmsis_ext.layers.layer import AnyLayer
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cost import Cost
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
 
 C_BYTES = 300  # of code, for the C of a layer's function
-_C_FRAME = 10  # instructions, to call that function, enter it and leave it
 
 
 class Kernel(ABC, Generic[AnyLayer]):
@@ -34,7 +34,7 @@ class Kernel(ABC, Generic[AnyLayer]):
 
     name: str  # <instruction set>_<operator>_<type>[_<variant>], such as helium_conv_s8_3x2
     scratch_bytes = 0  # dead between calls
-    stack_bytes = 0  # of assembly routines, and of arrays in C
+    c_stack_bytes = 0  # of arrays in its C, and of a library's own frames
     call_depth = 1  # C frames when nothing is inlined, its own included; at least 2 if it declares arrays
     takes_row_ranges = True  # if not, it is called once, for all rows
     returns_status = False  # if so, the function returns an int, and any but 0 ends the run
@@ -63,6 +63,12 @@ class Kernel(ABC, Generic[AnyLayer]):
         return unit
 
     @cached_property
+    def stack_bytes(self) -> int:
+        """What it needs beyond the C frames that planning/stack.py allows for."""
+        routines = (routine.stack_bytes for routine in self.trial.routines.values())
+        return self.c_stack_bytes + max(routines, default=0)
+
+    @cached_property
     def code_bytes(self) -> int:
         return C_BYTES + sum(
             routine.estimate(self.cpu).code_bytes for routine in self.trial.routines.values()
@@ -85,7 +91,7 @@ class Kernel(ABC, Generic[AnyLayer]):
 
         Unless a kernel knows better, it is what `write` has counted on its unit.
         """
-        return self.cpu.timing.compiled(_C_FRAME) + float(self.trial.cycles(rows))
+        return self.cpu.compiled(guesses.LAYER_FRAME) + float(self.trial.cycles(rows))
 
     @abstractmethod
     def write(self, unit: Unit) -> str:

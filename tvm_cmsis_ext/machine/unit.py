@@ -9,6 +9,7 @@ from numpy.polynomial import Polynomial
 
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.guesses import Guess
 
 Amount = float | Polynomial  # a number, which may depend on `ROWS`
 ROWS = Polynomial([0, 1])  # of one call of a kernel
@@ -57,12 +58,14 @@ class Unit:
     def spend(self, routine: Routine, **counts: Amount) -> None:
         """Counts a call of `routine`, and an instruction to pass each argument."""
         self.compiled(len(routine.parameters) + 1)
-        cycles = routine.estimate(self.cpu).cycles(**counts)  # type: ignore[arg-type]
-        self.cycles += cycles * self._times
+        self.wait(routine.estimate(self.cpu).cycles(**counts))  # type: ignore[arg-type]
 
-    def compiled(self, instructions: Amount) -> None:
-        """Counts C that compiles to about so many instructions."""
-        self.cycles += self._times * instructions * self.cpu.timing.compiled(1)
+    def compiled(self, work: Guess | Amount, times: Amount = 1) -> None:
+        """Counts C that runs `times` times: a row of guesses.py, or instructions counted from a formula."""
+        self.wait(times * self.cpu.compiled(work))  # type: ignore[arg-type]
+
+    def wait(self, cycles: Amount) -> None:
+        self.cycles += self._times * cycles
 
     @contextmanager
     def repeated(self, times: Amount) -> Iterator[None]:

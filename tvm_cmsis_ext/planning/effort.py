@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.part import Cache, Part
 
-# The instructions of steps.c.j2: to see whether a layer has rows in a step, to call it, and for each pointer.
-_PER_TURN, _PER_CALL, _PER_POINTER = 5, 6, 5
 _INSTRUCTION_BYTES = 3  # on average, in Thumb
 
 Calls = tuple[tuple[int, int], ...]  # each number of rows, and the calls that have it
@@ -33,11 +32,12 @@ class Effort(NamedTuple):
     @classmethod
     def of(cls, kernel: Kernel, calls: Calls, call_cycles: Callable[[int], float]) -> "Effort":
         part, count = kernel.cpu.part, sum(times for _, times in calls)
-        instructions = _PER_CALL + _PER_POINTER * (len(kernel.layer.inputs) + 1) + _PER_TURN
-        code_bytes = kernel.code_bytes + _INSTRUCTION_BYTES * instructions
+        pointers, compiled = len(kernel.layer.inputs) + 1, kernel.cpu.compiled
+        turn = compiled(guesses.STEP_TURN) + pointers * compiled(guesses.STEP_POINTER)
+        code_bytes = kernel.code_bytes + round(_INSTRUCTION_BYTES * turn / compiled(1))
         code, constants = part.code.stalls(code_bytes), part.constants.stalls(kernel.constant_bytes)
         work = sum(times * call_cycles(rows) for rows, times in calls)
-        warm = work + count * kernel.cpu.timing.compiled(instructions) + code + constants
+        warm = work + count * turn + code + constants
         return cls(warm, code_bytes, kernel.constant_bytes, (count - 1) * code, (count - 1) * constants)
 
     @classmethod

@@ -2,11 +2,10 @@
 
 from tvm_cmsis_ext.codegen.kernels.maths import library_stack, with_own_maths
 from tvm_cmsis_ext.layers import Fallback, Layer
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
-
-_PER_VALUE, _PER_PRODUCT = 16, 6  # instructions
 
 
 class TvmKernel(Kernel[Fallback]):
@@ -17,15 +16,14 @@ class TvmKernel(Kernel[Fallback]):
     def __init__(self, layer: Fallback, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.scratch_bytes = layer.scratch_bytes
-        self.stack_bytes = layer.stack_bytes + library_stack(layer.body)
-
-    def cycles(self, rows: int) -> float:
-        values = max(tensor.size for tensor in (*self.layer.inputs, self.layer.output))
-        return self.cpu.timing.compiled(_PER_VALUE * values + _PER_PRODUCT * self.layer.macs)
+        self.c_stack_bytes = layer.stack_bytes + library_stack(layer.body)
 
     def write(self, unit: Unit) -> str:
+        layer = self.layer
+        unit.compiled(guesses.FALLBACK_VALUE, max(tensor.size for tensor in (*layer.inputs, layer.output)))
+        unit.compiled(guesses.FALLBACK_PRODUCT, layer.macs)
         unit.include("<math.h>")
-        return with_own_maths(self.layer.body, unit)
+        return with_own_maths(layer.body, unit)
 
 
 def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:

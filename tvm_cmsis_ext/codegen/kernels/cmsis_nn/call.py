@@ -8,6 +8,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Layer, Window
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
@@ -52,7 +53,7 @@ class LibraryCall(Kernel[Layer]):
 
     takes_row_ranges = False
     returns_status = True
-    stack_bytes = 768  # the library's own frames
+    c_stack_bytes = 768  # the library's own frames
     overread_bytes = 16
 
     def __init__(
@@ -68,11 +69,9 @@ class LibraryCall(Kernel[Layer]):
         self.name, self.arguments, self.buffer, self.note = function, arguments, buffer, note
         self.scratch_bytes = buffer.size if buffer and not buffer.contents else 0
 
-    def cycles(self, rows: int) -> float:
-        """The library's code is not known here, so this is about a product and a requantization."""
-        return self.cpu.timing.compiled(self.layer.macs + 20 * self.layer.output.size)
-
     def write(self, unit: Unit) -> str:
+        unit.compiled(guesses.CMSIS_NN_PRODUCT, self.layer.macs)
+        unit.compiled(guesses.CMSIS_NN_FINISH, self.layer.output.size)
         unit.include('"arm_nnfunctions.h"')
         spell = _Speller(unit)
         context = None

@@ -13,12 +13,12 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
 from tvm_cmsis_ext.layers import Detect, Tensor
 from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.unit import Unit
 
 _CORNERS_BYTES = 16
 _FEWEST_POOLED = 8  # classes
-_PER_SCORE, _PER_BOX, _PER_DETECTION = 5, 12, 3000  # instructions, for a typical image
 
 
 class DetectKernel(TunedKernel[Detect]):
@@ -43,8 +43,9 @@ class DetectKernel(TunedKernel[Detect]):
 
     def write(self, unit: Unit) -> str:
         layer, scores = self.layer, self.layer.inputs[1]
-        per_box = _PER_BOX + (0 if self.pools_scores else _PER_SCORE * layer.classes)
-        unit.compiled(per_box * layer.boxes + _PER_DETECTION * layer.most)
+        unit.compiled(guesses.DETECTION_BOX, layer.boxes)
+        unit.compiled(guesses.DETECTION_SCORE, 0 if self.pools_scores else layer.boxes * layer.classes)
+        unit.compiled(guesses.DETECTION, layer.most)
         unit.include("<math.h>")
         unit.helper(render("kernels/detection/boxes.c.j2"))
         unit.helper(render("kernels/detection/heap.c.j2", bits=self.key_bits))

@@ -13,10 +13,9 @@ from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import BatchMatMul, Interval
 from tvm_cmsis_ext.layers.formula import INT32, Formula
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
-
-_PER_PRODUCT, _PER_WIDE_RESCALE = 4, 25  # instructions of C
 
 
 class MatMul(TunedKernel[BatchMatMul]):
@@ -60,7 +59,7 @@ class MatMulByRows(MatMul):
             # In int8, the zero points take a row and a column more.
             dot_products = self._dot_products(unit, width + is_int8 * (1 + width / height))
             requantize = is_int8 and write_sweep(unit, self._requantization(), self.isa)
-            unit.compiled(0 if is_int8 else width * _PER_WIDE_RESCALE)
+            unit.compiled(guesses.MATMUL_WIDE_FINISH, 0 if is_int8 else width)
         return render(
             "kernels/matmul/matrices.c.j2",
             layer=layer,
@@ -77,7 +76,7 @@ class MatMulByRows(MatMul):
             routine = dot_products_routine(self.layer.depth, source.itemsize, self.isa)
             unit.spend(routine, count=count)
             return unit.routine(routine)
-        unit.compiled(count * self.layer.depth * _PER_PRODUCT)
+        unit.compiled(guesses.MATMUL_PRODUCT, count * self.layer.depth)
         unit.helper(render("kernels/matmul/dot_products.c.j2", dtype=source.dtype))
         return f"dot_products_{source.dtype}"
 

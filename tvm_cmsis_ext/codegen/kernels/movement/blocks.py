@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tvm_cmsis_ext.codegen.row_copy import copy_cycles, copy_function
+from tvm_cmsis_ext.codegen.row_copy import counted_copy
 from tvm_cmsis_ext.layers import Duplicate, History
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
@@ -21,21 +21,17 @@ class _Block(NamedTuple):
 
 class Blocks(Kernel[Duplicate | History]):
     takes_row_ranges = False
-    stack_bytes = 36  # the registers that a copy saves
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return "shift_history" if isinstance(self.layer, History) else "copy_whole"
 
-    def cycles(self, rows: int) -> float:
-        grain, itemsize = self._grain(), self.layer.output.itemsize
-        return sum(copy_cycles(self.cpu, grain, part.size * itemsize // grain, 1) for part in self._blocks())
-
     def write(self, unit: Unit) -> str:
-        copy, itemsize = copy_function(unit, self._grain()), self.layer.output.itemsize
+        grain, itemsize, blocks = self._grain(), self.layer.output.itemsize, list(self._blocks())
+        copy = counted_copy(unit, grain, sum(block.size for block in blocks) * itemsize // grain, len(blocks))
         return "\n".join(
             f"{copy}(output + {target}, input{position} + {source}, {size * itemsize});".replace(" + 0,", ",")
-            for target, position, source, size in self._blocks()
+            for target, position, source, size in blocks
         )
 
     def _blocks(self) -> Iterator[_Block]:

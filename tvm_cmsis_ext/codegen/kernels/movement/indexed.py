@@ -17,10 +17,10 @@ from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, write_runs
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.layers import Gather, Tensor, UpdateSlice
 from tvm_cmsis_ext.layers.tensor import strides_of
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.unit import Unit
 
-_PER_INDEX = 8  # instructions
 _FEWEST_CALLED_UNITS = 4  # for fewer, a call costs more than it saves
 
 
@@ -36,7 +36,7 @@ class GatherKernel(TunedKernel[Gather]):
         is_short = blocks.most * size // math.gcd(size, 4) < _FEWEST_CALLED_UNITS
         target, picked = total("output", scaled("pick", run)), total("input0", scaled("place", run))
         with unit.repeated(picks.amount):
-            unit.compiled(_PER_INDEX)
+            unit.compiled(guesses.GATHERED_INDEX)
             copy = write_runs(unit, runs, Isa.HOST if is_short else self.isa, target, picked)
         if layer.wraps:
             place = _wrapped("input1[pick]", length)

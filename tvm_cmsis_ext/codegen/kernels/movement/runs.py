@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, VECTOR_ACCESS_SUFFIXES, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import LR, Register, at, post
 from tvm_cmsis_ext.machine.unit import Unit
 
 _LONGEST_UNROLLED_RUN = 96  # bytes, on Helium
-_PER_RUN, _PER_UNIT = 4, 3  # instructions of C
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Runs:
 def write_runs(unit: Unit, runs: Runs, isa: Isa, target: str, source: str) -> str:
     if isa in (Isa.HOST, Isa.THUMB1):
         unit_size = math.gcd(runs.alignment, runs.size, 4)
-        unit.compiled(runs.count.amount * (_PER_RUN + _PER_UNIT * runs.size // unit_size))
+        unit.compiled(guesses.RUN, runs.count.amount)
+        unit.compiled(guesses.RUN_UNIT, runs.count.amount * (runs.size // unit_size))
         return render("kernels/movement/runs.c.j2", runs=runs, size=unit_size, target=target, source=source)
     parameters = ("void *target", "uint32_t source" if runs.fills else "const void *source", "int count")
     summary = f"{'Fills' if runs.fills else 'Copies'} runs of {runs.size} bytes."

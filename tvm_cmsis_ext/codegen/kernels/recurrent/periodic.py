@@ -1,6 +1,6 @@
 """Counts runs, and takes a new value in those that are due."""
 
-from tvm_cmsis_ext.codegen.row_copy import copy_cycles, copy_function
+from tvm_cmsis_ext.codegen.row_copy import counted_copy
 from tvm_cmsis_ext.layers.periodic import CountRun, WhenDue
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
@@ -17,11 +17,7 @@ class Counter(Kernel[CountRun]):
 class CopyWhenDue(Kernel[WhenDue]):
     name = "copy_when_due"
     takes_row_ranges = False
-    stack_bytes = 36  # the registers that a copy saves
-
-    def cycles(self, rows: int) -> float:
-        return copy_cycles(self.cpu, self.layer.output.nbytes, 1, 1)
 
     def write(self, unit: Unit) -> str:
-        size, copy = self.layer.output.nbytes, copy_function(unit, self.layer.output.nbytes)
+        size, copy = self.layer.output.nbytes, counted_copy(unit, self.layer.output.nbytes)
         return f"if (!*input0 || output != input2) {copy}(output, *input0 ? input2 : input1, {size});"

@@ -20,13 +20,13 @@ from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import TimeFilter
 from tvm_cmsis_ext.layers.formula import INT32, Formula
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, VECTOR_ACCESS_SUFFIXES, Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.instruction import Register, post
 from tvm_cmsis_ext.machine.unit import Unit
 
 _MOST_UNROLLED = 16  # registers full of values
-_PER_PRODUCT = 8  # instructions, in C
 
 
 class ShiftingDotProducts(TunedKernel[TimeFilter]):
@@ -54,7 +54,7 @@ class ShiftingDotProducts(TunedKernel[TimeFilter]):
                 products = unit.call(kind(self.isa, taps, size, units).code, "sums", "memory", symbol)
             else:
                 products = ""
-                unit.compiled(_PER_PRODUCT * weights.size)
+                unit.compiled(guesses.TIME_FILTER_PRODUCT, weights.size)
             return render(
                 "kernels/recurrent/time_filter.c.j2",
                 layer=layer,

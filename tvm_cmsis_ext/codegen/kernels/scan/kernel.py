@@ -7,11 +7,10 @@ from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import CumulativeSum, Interval
 from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
-
-_PER_VALUE = 6  # instructions, without the finish
 
 
 class RunningSums(Kernel[CumulativeSum]):
@@ -26,12 +25,14 @@ class RunningSums(Kernel[CumulativeSum]):
         if layer.reach(0):
             blocks = Count.rows_of(layer.output) * (blocks.factor // layer.output.rows)
         length, lines = shape[layer.axis], math.prod(shape[layer.axis + 1 :])
-        finish, per_value = "", _PER_VALUE
+        finish, values = "", blocks.amount * length * lines
         if layer.input.quantization:
             formula = layer.finish(Formula.operand(0, Interval(-255 * length, 255 * length)))
             finish = c_statements(unit, formula, ["sum"])
-            per_value += instructions_of(formula, self.cpu.isa)
-        unit.compiled(blocks.amount * length * lines * per_value)
+            unit.compiled(instructions_of(formula, self.cpu.isa), values)
+        elif not self.cpu.has_fpu:
+            unit.compiled(guesses.SOFT_FLOAT, values)
+        unit.compiled(guesses.RUNNING_SUM, values)
         return render(
             "kernels/scan/sums.c.j2", layer=layer, blocks=blocks, length=length, lines=lines, finish=finish
         )

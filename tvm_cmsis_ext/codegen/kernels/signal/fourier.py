@@ -8,13 +8,13 @@ from tvm_cmsis_ext.codegen.kernels.signal.helium import HeliumButterflies
 from tvm_cmsis_ext.codegen.kernels.signal.kernel import SignalKernel, table
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers.signal.fourier import Fourier
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.unit import Unit
 
 _FORMS: dict[Isa, type[Butterflies]] = {Isa.HELIUM: HeliumButterflies, Isa.DSP: DspButterflies}
 _FEWEST_POINTS = 16  # in assembly: a vector for each leg
-_PER_POINT = {"int16": 28, "int32": 50, "float32": 14}  # instructions of a round in C
-_EMULATION = 5  # times as many, without long multiplies or without an FPU
+_PER_POINT = {"int16": guesses.INT16_POINT, "int32": guesses.INT32_POINT, "float32": guesses.FLOAT_POINT}
 _ROUND_FRAME = 512  # unoptimised, a round in C has a slot for every complex value that it computes
 
 
@@ -62,9 +62,9 @@ class Transform(SignalKernel[Fourier]):
 
     def _in_c(self, unit: Unit, source: str, samples: int, bins: str) -> tuple[str, str]:
         layer, dtype = self.layer, self.layer.input.dtype
-        is_emulated = {"int32": self.isa is Isa.THUMB1, "float32": not self.cpu.has_fpu}.get(dtype, False)
-        per_point = _PER_POINT[dtype] * (_EMULATION if is_emulated else 1)
-        unit.compiled(layer.points * (len(layer.rounds) + 1) * per_point)
+        is_soft = dtype == "float32" and not self.cpu.has_fpu
+        per_point = guesses.SOFT_FLOAT_POINT if is_soft else _PER_POINT[dtype]
+        unit.compiled(per_point, layer.points * (len(layer.rounds) + 1))
         direction = "inverse" if layer.is_inverse else "forward"
         places = table(unit, "fft_places", layer.places)
         rounds = self.rendered("reorder", source=source, samples=samples, places=places)

@@ -5,9 +5,8 @@ import math
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.signal.kernel import SignalKernel
 from tvm_cmsis_ext.layers.signal import Framer, OverlapAdd, Stacker
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.unit import Unit
-
-_PER_SUM = 8  # instructions
 
 
 class Frames(SignalKernel[Framer]):
@@ -40,5 +39,5 @@ class Stacks(SignalKernel[Stacker]):
 class Overlaps(SignalKernel[OverlapAdd]):
     def write(self, unit: Unit) -> str:
         add_arithmetic(unit)
-        unit.compiled(_PER_SUM * self.layer.input.size)
+        unit.compiled(guesses.OVERLAPPED_SAMPLE, self.layer.input.size)
         return self.rendered("overlap_add")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
-from tvm_cmsis_ext.codegen.row_copy import copy_cycles, copy_function
+from tvm_cmsis_ext.codegen.row_copy import counted_copy
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers.layer import AnyLayer
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -32,9 +32,7 @@ class SignalKernel(TunedKernel[AnyLayer]):
         if not values:
             return ""
         size = self.layer.input.itemsize
-        cycles = copy_cycles(self.cpu, size * grain, values // grain, 1)
-        unit.compiled(cycles / self.cpu.timing.compiled(1))
-        return f"{copy_function(unit, size * grain)}({target}, {source}, {size * values});"
+        return f"{counted_copy(unit, size * grain, values // grain)}({target}, {source}, {size * values});"
 
 
 def table(unit: Unit, stem: str, values: ArrayLike) -> str:

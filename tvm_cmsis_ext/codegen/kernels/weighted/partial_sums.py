@@ -13,15 +13,15 @@ from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, overlapping_blocks
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import FullyConnected
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
-from tvm_cmsis_ext.machine.unit import Unit
+from tvm_cmsis_ext.machine.unit import ROWS, Amount, Unit
 
 Tilings = Callable[[Geometry, Requantization, Cpu], Iterable[Tiles]]
 
 _SHORTEST_ROW = 32  # each row's weights are padded, and each costs a call
 _MOST_UNITS = 32  # whose 64-bit totals are in scratch at once
-_PER_SUM, _PER_OUTPUT = 5, 30  # instructions
 _ONE_PIXEL = frozenset([1])
 
 
@@ -44,11 +44,7 @@ class InParts(Kernel[FullyConnected]):
             (way for way in ways if not way.band.staging() and not way.workspace_bytes(1)), key=_cycles
         )
         self.name = f"{self.tiles.name}_{self.variant}"
-        self.stack_bytes, self.overread_bytes = self.tiles.stack_bytes, self.tiles.band.overread_bytes
-
-    def _cycles(self, parts: float, outputs: float) -> float:
-        in_c = parts * self.units * _PER_SUM + outputs * _PER_OUTPUT
-        return parts * _cycles(self.tiles) + self.cpu.timing.compiled(in_c)
+        self.overread_bytes = self.tiles.band.overread_bytes
 
     def _call_tiles(self, unit: Unit, patches: str, sums: str, part: str = "") -> str:
         weights = total(self.tiles.add_weights(unit), part and scaled(part, self.tiles.block_bytes // 4))
@@ -59,15 +55,20 @@ class InParts(Kernel[FullyConnected]):
             "pixels": "1",
             "workspace": "NULL",
         }
+        unit.wait(_cycles(self.tiles))
         return self.tiles.write(unit, _ONE_PIXEL, arguments)
 
-    def _render(self, unit: Unit, patches: str, channel: str) -> str:
+    def _render(self, unit: Unit, patches: str, channel: str, parts: Amount, outputs: Amount) -> str:
+        with unit.repeated(parts):
+            tiles = self._call_tiles(unit, patches, "sums", "part")
+            unit.compiled(guesses.PARTIAL_SUM, self.units)
+        unit.compiled(guesses.PORTABLE_FINISH, outputs)
         return render(
             f"kernels/weighted/{self.variant}.c.j2",
             kernel=self,
             layer=self.layer,
             bias=unit.constant("bias", self.layer.folded_bias.astype(self.layer.bias.dtype)),
-            tiles=self._call_tiles(unit, patches, "sums", "part"),
+            tiles=tiles,
             requantized=requantized_in_c(self.layer, unit, "totals[unit]", channel),
         )
 
@@ -89,11 +90,8 @@ class AccumulatingDense(InParts):
             return False
         return layer.input.size == layer.depth and 1 < layer.input.rows <= layer.depth // _SHORTEST_ROW
 
-    def cycles(self, rows: int) -> float:
-        return self._cycles(rows, self.units * rows / self.stepped_rows)
-
     def write(self, unit: Unit) -> str:
-        return self._render(unit, "input0", "unit")
+        return self._render(unit, "input0", "unit", ROWS, ROWS * self.units / self.stepped_rows)
 
 
 class WideDense(InParts):
@@ -115,14 +113,14 @@ class WideDense(InParts):
     def suits(layer: FullyConnected) -> bool:
         return layer.has_wide_sums and not layer.weight_zero_point
 
-    def cycles(self, rows: int) -> float:
-        vectors = self.row_vectors * (rows if self.layer.reach(0) else 1)
-        rereading = (vectors - 1) * self.cpu.part.constants.repeated_stalls(self.constant_bytes)
-        return vectors * self._cycles(self.parts, self.layer.output.channels) + rereading
-
     def write(self, unit: Unit) -> str:
         patches = "input0 + minimum(piece * PIECE_SIZE, DEPTH - PIECE_SIZE)"
-        return self._render(unit, patches, "first + unit")
+        vectors = self.row_vectors * (ROWS if self.layer.reach(0) else 1)
+        unit.wait(
+            (vectors - 1) * self.cpu.part.constants.repeated_stalls(self.parts * self.tiles.block_bytes)
+        )
+        with unit.repeated(vectors):
+            return self._render(unit, patches, "first + unit", self.parts, self.layer.output.channels)
 
 
 def _cycles(tiles: Tiles) -> float:

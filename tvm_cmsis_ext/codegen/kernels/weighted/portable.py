@@ -12,11 +12,11 @@ from tvm_cmsis_ext.layers import WeightedLayer
 from tvm_cmsis_ext.layers.floats import FloatWeightedLayer
 from tvm_cmsis_ext.layers.real import Real
 from tvm_cmsis_ext.layers.unquantized import Conv2DToFloat, FullyConnectedToFloat
+from tvm_cmsis_ext.layers.weighted import FilterLayer
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import ROWS, Unit
-
-_PER_PRODUCT, _PER_OUTPUT = 6, 30  # instructions
 
 
 class PortableConvolution(Kernel[WeightedLayer]):
@@ -25,12 +25,9 @@ class PortableConvolution(Kernel[WeightedLayer]):
         self.geometry = geometry
         self.name = f"portable_conv_{geometry.activation}"
 
-    def cycles(self, rows: int) -> float:
-        outputs = rows * self.layer.output.size / self.layer.output.rows
-        return self.cpu.timing.compiled(outputs * (_PER_PRODUCT * self.layer.weights[0].size + _PER_OUTPUT))
-
     def write(self, unit: Unit) -> str:
         layer = self.layer
+        _count_products(unit, layer, guesses.PORTABLE_FINISH)
         return render(
             "kernels/weighted/portable.c.j2",
             weight_zero_point=layer.weight_zero_point,
@@ -56,9 +53,7 @@ class PortableFloatConvolution(FloatKernel[FloatWeightedLayer]):
     def write(self, unit: Unit) -> str:
         layer = self.layer
         add_arithmetic(unit)
-        unit.compiled(
-            ROWS * layer.macs / layer.output.rows * (_PER_PRODUCT + 2 * instructions_per_operation(self.cpu))
-        )
+        _count_products(unit, layer, 2 * instructions_per_operation(self.cpu) * layer.weights[0].size)
         return render(
             "kernels/weighted/portable.c.j2",
             g=self.geometry,
@@ -73,11 +68,10 @@ class PortableToFloat(FloatKernel[Conv2DToFloat | FullyConnectedToFloat]):
     operator = "conv_to"
 
     def write(self, unit: Unit) -> str:
-        layer, output = self.layer, self.layer.output
+        layer = self.layer
         add_arithmetic(unit)
         finish = finish_of(layer)
-        per_output = _PER_PRODUCT * layer.weights[0].size + instructions_of(finish, self.cpu)
-        unit.compiled(ROWS * output.size / output.rows * per_output)
+        _count_products(unit, layer, instructions_of(finish, self.cpu))
         constants = {"gains": layer.gains, "bias": layer.bias}
         gain, bias = (unit.constant(name, each.astype(np.float32)) for name, each in constants.items())
         return render(
@@ -89,6 +83,12 @@ class PortableToFloat(FloatKernel[Conv2DToFloat | FullyConnectedToFloat]):
             weights=unit.constant("weights", layer.weights),
             finish=c_statements(unit, finish, ["(float)sum", f"{gain}[channel]", f"{bias}[channel]"]),
         )
+
+
+def _count_products(unit: Unit, layer: FilterLayer, per_output: guesses.Guess | float) -> None:
+    with unit.repeated(ROWS * layer.output.size / layer.output.rows):
+        unit.compiled(guesses.PORTABLE_PRODUCT, layer.weights[0].size)
+        unit.compiled(per_output)
 
 
 def requantized_in_c(layer: WeightedLayer, unit: Unit, total: str, channel: str) -> str:

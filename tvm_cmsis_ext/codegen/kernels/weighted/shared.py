@@ -28,9 +28,6 @@ class SharedDense(InParts):
         is_tame = np.array_equal(plan.filters, layer.filters) and plan.fits(1).all() and plan.right.all()
         return bool(is_one_vector and is_tame and plan.divisors() is not None)
 
-    def cycles(self, rows: int) -> float:
-        return super().cycles(rows) + self._cycles(parts=1, outputs=0)
-
     def write(self, unit: Unit) -> str:
         sums = self._call_tiles(unit, "input0", "scratch")
         operands = [Stream("(const int32_t *)scratch", "int32")]

@@ -1,0 +1,74 @@
+"""Every guess at what gcc -O2 makes of our C. Assembly needs none: it is priced from its instructions.
+
+Each is a count of instructions, which `Core.compiled` turns into cycles. scripts/record.py holds the
+kernels that use them to their profiles.
+"""
+
+from typing import NamedTuple
+
+
+class Guess(NamedTuple):
+    thumb2: float
+    thumb1: float  # with few registers, no long multiply and no divide
+
+
+# Around the layers
+LAYER_FRAME = Guess(10, 10)  # to call a layer's function, enter it and leave it
+STEP_TURN = Guess(11, 11)  # to see whether a layer has rows in a step, and to call it
+STEP_POINTER = Guess(5, 5)  # to find one of its tensors in that step
+COPY_CALL = Guess(12, 12)
+MEMMOVE_BYTE = Guess(5, 5)
+READ_ROWS = Guess(6, 6)  # what the user's function takes is not the model's
+
+# The library's arithmetic
+SOFT_FLOAT = Guess(40, 80)  # an addition or a multiplication, without an FPU
+HIGH_PRODUCT = Guess(4, 20)  # `doubling_high_multiply`
+WIDE_PRODUCT = Guess(1, 18)  # of two words, in 64 bits
+BIT_LENGTH = Guess(2, 16)
+
+# Weighted layers
+BANDED_CALL = Guess(40, 40)
+BAND = Guess(14, 14)
+PADDED_BAND = Guess(30, 30)
+PORTABLE_PRODUCT = Guess(6, 6)
+PORTABLE_FINISH = Guess(30, 30)
+PARTIAL_SUM = Guess(5, 5)  # to add one to its 64-bit total
+CMSIS_NN_PRODUCT = Guess(1, 1)  # the library's code is not known here
+CMSIS_NN_FINISH = Guess(20, 20)
+
+# Products of activations, and recurrent layers
+MATMUL_PRODUCT = Guess(4, 4)
+MATMUL_WIDE_FINISH = Guess(25, 25)
+TIME_FILTER_PRODUCT = Guess(8, 8)
+RING_ROW = Guess(6, 6)  # to step round the ring
+
+# Movement
+RUN = Guess(4, 4)
+RUN_UNIT = Guess(3, 3)  # a byte, halfword or word of a run
+GATHERED_INDEX = Guess(8, 8)
+RUNNING_SUM = Guess(6, 6)  # without its finish
+
+# Detection, for a typical image
+DETECTION_SCORE = Guess(5, 5)
+DETECTION_BOX = Guess(12, 12)
+DETECTION = Guess(3000, 3000)
+
+# Signal operators, for each value, without their wide products and bit lengths
+SCALED_SAMPLE = Guess(14, 14)
+SQUARED_BIN = Guess(8, 8)
+CLEARED_BIN = Guess(3, 3)
+BAND_SUM = Guess(10, 10)
+BAND_WEIGHT = Guess(6, 6)
+SQUARE_ROOT = Guess(72, 260)
+DENOISED_BAND = Guess(24, 24)
+CONTROLLED_GAIN = Guess(32, 32)
+LOGARITHM = Guess(30, 30)
+OVERLAPPED_SAMPLE = Guess(8, 8)
+INT16_POINT = Guess(28, 28)  # in one round of a Fourier transform
+INT32_POINT = Guess(50, 250)
+FLOAT_POINT = Guess(14, 14)
+SOFT_FLOAT_POINT = Guess(70, 70)
+
+# What TVM wrote
+FALLBACK_VALUE = Guess(16, 16)
+FALLBACK_PRODUCT = Guess(6, 6)
