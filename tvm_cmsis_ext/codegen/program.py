@@ -11,6 +11,7 @@ from tvm_cmsis_ext.codegen.kernels import kernels_for
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
 from tvm_cmsis_ext.codegen.writers.folder import write_folder
 from tvm_cmsis_ext.codegen.writers.names import check_name
+from tvm_cmsis_ext.codegen.writers.seal import with_seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id
 from tvm_cmsis_ext.codegen.writers.sources import Sources
 from tvm_cmsis_ext.layers import Graph, Layer, Slice, Tensor
@@ -142,7 +143,7 @@ def _completed(graph: Graph) -> Graph:
 
 
 def _planner_for(graph: Graph, kernels: str, input_rows: bool, cpu: Cpu) -> Planner:
-    graph = read_inputs_by_rows(graph) if input_rows else graph
+    graph = with_seal(read_inputs_by_rows(graph) if input_rows else graph)
     candidates = {layer: kernels_for(layer, cpu, kernels) for layer in graph.layers}
     return Planner(graph, candidates, partial(copy_cycles, cpu))
 

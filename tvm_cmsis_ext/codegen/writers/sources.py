@@ -10,6 +10,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
+from tvm_cmsis_ext.codegen.writers.seal import SEAL, Seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id, tolerances
 from tvm_cmsis_ext.codegen.writers.signature import signed
 from tvm_cmsis_ext.codegen.writers.steps import LayerFunction, Steps
@@ -55,7 +56,7 @@ class Sources:
             LayerFunction.written(index, kernel, self.unit) for index, kernel in enumerate(kernels)
         ]
         self.stages = [Steps(plan, stage, self.functions, self.unit) for stage in plan.stages]
-        self.resets = list(map(self._reset, plan.flow.graph.states))
+        self.resets = [self._reset(state) for state in plan.flow.graph.states if state.tensor is not SEAL]
         if not all(np.isfinite(values).all() for values in self.unit.constants.values()):
             self.unit.include("<math.h>")
 
@@ -80,6 +81,7 @@ class Sources:
             "functions": self.functions,
             "stages": self.stages,
             "resets": self.resets,
+            "seal": Seal.of(self.plan, self.unit) if graph.states else None,
             "reads_rows": bool(as_read),
             "has_floats": any(map(_computes_in_float, innermost(graph.layers))),
             "NAME": name.upper(),
