@@ -5,17 +5,22 @@ and neighbouring patches overlap. Padding holds the zero point. The inner loops 
 dilation, and each input is copied once for each output row, not once for each patch.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Format
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
-from tvm_cmsis_ext.machine.assembly import Routine
+from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.estimate import Estimate
+from tvm_cmsis_ext.machine.instruction import at, post
+
+_PER_BAND, _PER_PADDED_BAND = 14, 30  # instructions of the C around the routines
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Band(ABC):
     cpu: Cpu
     channels: int  # the input channels of one block
 
+    template: ClassVar[str] = "kernels/weighted/columns.c.j2"  # the C that stages it, for banded.c.j2
+
     @property
     def isa(self) -> Isa:
         """The M3 gains too little from Thumb-2 to have kernels of its own."""
@@ -44,11 +51,39 @@ class Band(ABC):
 
     @property
     def height(self) -> int:
-        return self.geometry.window.kernel[0] + self.lines - 1
+        return self.rows_for(self.lines)
+
+    def rows_for(self, lines: int) -> int:
+        return (lines - 1) * self.geometry.window.stride[0] + self.geometry.window.kernel[0]
+
+    @property
+    def is_whole(self) -> bool:
+        """It holds whole rows of the input and no padding beside them, so one run makes a line."""
+        return False
+
+    @property
+    def pads_x(self) -> bool:
+        return any(self.geometry.window.padding[1::2]) and not self.is_whole
+
+    @property
+    def pads_y(self) -> bool:
+        """Fewer of its rows than all may come from the input."""
+        return any(self.geometry.window.padding[::2]) or self.lines > 1
+
+    @property
+    def padding(self) -> int:
+        """A word of padding."""
+        return int(
+            self.element.encode(np.full(self.element.per_word, self.geometry.zero_point)).view("<u4")[0]
+        )
+
+    @cached_property
+    def fill(self) -> Routine:
+        return fill_routine(self.isa, math.gcd(self.column_bytes, 16))
 
     @property
     def element(self) -> Format:
-        """Of a value in the band."""
+        """The format of a value in the band."""
         return self.geometry.activation
 
     @property
@@ -99,7 +134,7 @@ class Band(ABC):
 
     @cached_property
     def _estimate(self) -> Estimate:
-        """Of staging away from the top and bottom borders."""
+        """The cost of staging away from the top and bottom borders."""
         staging = self.staging()
         return next(iter(staging.copies.values())).estimate(self.cpu) if staging else Estimate({}, 0)
 
@@ -108,8 +143,13 @@ class Band(ABC):
         return self._estimate.code_bytes
 
     def cycles(self, pixels: int) -> float:
-        """Of staging one run."""
+        """What the routines take to stage one run."""
         return self._estimate.cycles(columns=self.geometry.columns(pixels))
+
+    def block_cycles(self, pixels: int, lines: int) -> float:
+        """What one block of one band takes before its tiles run, the C included."""
+        in_c = _PER_PADDED_BAND if self.geometry.window.needs_pad else _PER_BAND
+        return self.cpu.timing.compiled(in_c) + self.cycles(pixels)
 
 
 class InPlace(Band):
@@ -133,3 +173,20 @@ class InPlace(Band):
 
     def staging(self) -> None:
         return None
+
+
+def fill_routine(isa: Isa, unit_bytes: int) -> Routine:
+    """Writes a repeating pattern over `bytes`, which like the address is a multiple of `unit_bytes`."""
+    code = Routine("fill", isa, ("void *band", "uint32_t pattern", "int bytes"), "Pad part of a band.")
+    band, pattern, count = code.registers(band="r0", pattern="r1", bytes="r2")
+    if isa is Isa.HELIUM:
+        code.vdup_32(padding := code.register("padding", "q0"), pattern)
+        with code.tail_predicated_loop("vector", count, 8):
+            code.vstrb_8(padding, post(band, 16))
+        return code
+    size = min(unit_bytes, 4)
+    with code.countdown("unit", count, unit_bytes):
+        for offset in range(0, unit_bytes, size):
+            code.emit(f"str{ACCESS_SUFFIXES[size]}", pattern, at(band, offset))
+        code.adds(band, unit_bytes)
+    return code

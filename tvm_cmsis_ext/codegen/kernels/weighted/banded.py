@@ -1,13 +1,9 @@
 """The loop structure that all assembly kernels share: for each run of pixels, stage a band and run tiles."""
 
-import math
 from enum import Enum, auto
 from functools import cached_property
 
-import numpy as np
-
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.weighted.cells import fill_routine
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4
 from tvm_cmsis_ext.codegen.kernels.weighted.nibbles import unpacking_routine
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
@@ -18,8 +14,7 @@ from tvm_cmsis_ext.layers.weighted import FilterLayer
 from tvm_cmsis_ext.machine.kernel import C_BYTES, Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
-# The instructions of the C around the routines.
-_PER_CALL, _PER_BAND, _PER_PADDED_BAND = 40, 14, 30
+_PER_CALL = 40  # instructions of C
 
 
 class Order(Enum):
@@ -42,7 +37,8 @@ class BandedConvolution(Kernel[FilterLayer]):
         self.copy_offset = _aligned(tiles.workspace_bytes(run))
         self.unpacks = order is Order.UNPACKED_WEIGHTS
         self.copies = self.unpacks or order is Order.COPIED_WEIGHTS
-        self.name += "_s4" * (self.unpacks or getattr(tiles.requantization, "encoding", None) is INT4)
+        self.keeps_nibbles = self.unpacks or tiles.requantization.encoding is INT4
+        self.name += "_s4" * self.keeps_nibbles
         self.band_offset = self.copy_offset + (_aligned(tiles.block_bytes) + 16 if self.copies else 0)
         self.scratch_bytes = self.band_offset + self.band.scratch_bytes(run)
         self.stack_bytes = tiles.stack_bytes
@@ -60,11 +56,10 @@ class BandedConvolution(Kernel[FilterLayer]):
     def cycles(self, rows: int) -> float:
         tiles, core, part = self.tiles, self.cpu.timing, self.cpu.part
         estimate, blocks = tiles.estimate(self.run_lengths), len(tiles.blocks)
-        in_c = core.compiled(_PER_PADDED_BAND if self.geometry.window.needs_pad else _PER_BAND)
         block_cycles = bands = weight_reads = 0.0
         for pixels, lines, count in self.geometry.bands(rows, self.run, self.band.lines):
-            in_routines = self.band.cycles(pixels) + estimate.cycles(**tiles.counts(pixels, lines))
-            block_cycles += count * (in_c + in_routines)
+            in_tiles = estimate.cycles(**tiles.counts(pixels, lines))
+            block_cycles += count * (self.band.block_cycles(pixels, lines) + in_tiles)
             weight_reads += count * tiles.weight_reads(pixels, lines)
             bands += count
 
@@ -82,8 +77,6 @@ class BandedConvolution(Kernel[FilterLayer]):
         add_arithmetic(unit)
         unit.helper(render("kernels/weighted/span.c.j2"))
         geometry, band, tiles, staging = self.geometry, self.band, self.tiles, self.band.staging()
-        fills = geometry.window.needs_pad or band.lines > 1
-        pattern = band.element.encode(np.full(band.element.per_word, geometry.zero_point)).view("<u4")[0]
         arguments = {
             "patches": "band" if staging else "source",
             "output": "results",
@@ -104,20 +97,16 @@ class BandedConvolution(Kernel[FilterLayer]):
         return render(
             "kernels/weighted/banded.c.j2",
             kernel=self,
+            unit=unit,
             g=geometry,
             band=band,
             blocks=len(tiles.blocks),
             blocks_lead=self.order is not Order.PIXELS,
             is_one_run=geometry.phases == 1 and self.run >= geometry.output_width,
-            misses_input=geometry.may_read_padding_alone,
             element=c_type(self.layer.input.dtype),
             result=c_type(self.layer.output.dtype),
             is_staged=bool(staging),
-            copies=staging and {rows: unit.routine(copy) for rows, copy in staging.copies.items()},
-            copy_row=staging and staging.copy_row and unit.routine(staging.copy_row),
             copy_weights=copy_weights,
-            fill=fills and unit.routine(fill_routine(band.isa, math.gcd(band.column_bytes, 16))),
-            pattern=f"0x{pattern:08X}u",
             weights=weights,
             block_words=block_words,
             each_row=tiles.write_row(unit),

@@ -14,7 +14,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT16, Format
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
-from tvm_cmsis_ext.machine.instruction import Register, at, post
+from tvm_cmsis_ext.machine.instruction import Register
 
 COPY_PARAMETERS = ("void *band", "const void *source", "int columns")
 _BATCH = 4  # loads that follow one another cost a Cortex-M4 one cycle each, not two
@@ -167,23 +167,6 @@ class _Copier:
             code.sxtb16(value, value, "ror #8")
             code.emit("str", even, self.band.at(move.target, reach))
             code.emit("str", value, self.band.at(move.target + 4, reach))
-
-
-def fill_routine(isa: Isa, unit_bytes: int) -> Routine:
-    """Writes a repeating pattern over `bytes`, which like the address is a multiple of `unit_bytes`."""
-    code = Routine("fill", isa, ("void *band", "uint32_t pattern", "int bytes"), "Pad part of a band.")
-    band, pattern, count = code.registers(band="r0", pattern="r1", bytes="r2")
-    if isa is Isa.HELIUM:
-        code.vdup_32(padding := code.register("padding", "q0"), pattern)
-        with code.tail_predicated_loop("vector", count, 8):
-            code.vstrb_8(padding, post(band, 16))
-        return code
-    size = min(unit_bytes, 4)
-    with code.countdown("unit", count, unit_bytes):
-        for offset in range(0, unit_bytes, size):
-            code.emit(f"str{ACCESS_SUFFIXES[size]}", pattern, at(band, offset))
-        code.adds(band, unit_bytes)
-    return code
 
 
 def plain_band(geometry: Geometry, cpu: Cpu) -> Band:

@@ -7,7 +7,6 @@ from operator import methodcaller
 from tvm_cmsis_ext.codegen.kernels.weighted.band import InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution, Order
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp import tilings as dsp
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise import depthwise_kernels
 from tvm_cmsis_ext.codegen.kernels.weighted.floats import tilings as floats
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import Filters
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, INT8, INT32
@@ -34,7 +33,6 @@ from tvm_cmsis_ext.machine.kernel import Kernel
 
 _TILINGS = {Isa.HELIUM: helium, Isa.DSP: dsp, Isa.THUMB2: thumb, Isa.THUMB1: thumb}
 _READS_NIBBLES = {Isa.HELIUM: helium.nibbles, Isa.DSP: dsp.nibbles}
-_RUNS = (2, 4, 8, 16, 32, 64)  # pixels, before rounding to the tiles' width
 _ROWS_PER_CALL = (1, 2, 4, 8, None)  # a kernel is kept if it is worthwhile for any of these
 _WORTHWHILE_GAIN = 0.005  # more scratch must save at least this much
 _MOST_DEPTHWISE_TAPS = 128  # its tiles are unrolled in full
@@ -69,7 +67,7 @@ def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
     if (
         isinstance(layer, FullyConnected)
         and AccumulatingDense.suits(layer)
-        and not kernels[0].name.endswith("_s4")
+        and not (isinstance(kernels[0], BandedConvolution) and kernels[0].keeps_nibbles)
     ):
         kernels.append(AccumulatingDense(layer, cpu, _TILINGS[cpu.isa].matrix))
     return kernels
@@ -92,13 +90,6 @@ def every_banded_kernel(layer: Conv2D | FullyConnected, cpu: Cpu) -> list[Kernel
     is_depthwise = geometry.group_channels == 1 and is_small and is_plain
     # Scalar depthwise tiles unpack each filter as they load it.
     unpacks = is_depthwise and _has_nibbles(plan) and cpu.isa is not Isa.HELIUM
-    if is_depthwise and cpu.isa is Isa.DSP:  # its bands have a loop of their own
-        others = (
-            _banded(layer, tilings.matrix(geometry, plan, cpu))
-            if geometry.group_filters > 1 and not unpacks
-            else []
-        )
-        return [*depthwise_kernels(layer, replace(plan, encoding=INT4) if unpacks else plan, cpu), *others]
     if unpacks:
         return _banded(layer, tilings.depthwise(geometry, replace(plan, encoding=INT4), cpu))
     ways = list(tilings.depthwise(geometry, plan, cpu)) if is_depthwise else []
@@ -127,7 +118,7 @@ def _with_nibbles(layer: FilterLayer, ways: list[Tiles], plan: Requantization, c
         )
         kernels += _banded(layer, direct)
     for whole in ways:
-        may_split = whole.reads_any_memory and geometry.groups == 1 and whole.operator != "depthwise"
+        may_split = whole.reads_any_memory and whole.may_split
         sizes = dict.fromkeys(_largest_split(whole.filters, most) for most in _UNPACKED_FILTERS if may_split)
         for tiles in (whole, *(replace(whole, split=size) for size in sizes if 0 < size < whole.filters)):
             if (
@@ -135,7 +126,7 @@ def _with_nibbles(layer: FilterLayer, ways: list[Tiles], plan: Requantization, c
                 and len(tiles.packed_block.contents) < _PACKED_SHARE * tiles.block_bytes
             ):
                 kernels += (
-                    BandedConvolution(layer, tiles, run, Order.UNPACKED_WEIGHTS) for run in _runs(tiles)
+                    BandedConvolution(layer, tiles, run, Order.UNPACKED_WEIGHTS) for run in tiles.runs
                 )
     return kernels
 
@@ -166,7 +157,7 @@ def _banded(layer: FilterLayer, ways: Iterable[Tiles]) -> list[Kernel]:
 
 
 def _arrangements(ways: Iterable[Tiles]) -> Iterator[tuple[Tiles, int, Order]]:
-    return ((tiles, run, order) for whole in ways for tiles, order in _orders(whole) for run in _runs(tiles))
+    return ((tiles, run, order) for whole in ways for tiles, order in _orders(whole) for run in tiles.runs)
 
 
 def _orders(tiles: Tiles) -> Iterator[tuple[Tiles, Order]]:
@@ -176,7 +167,7 @@ def _orders(tiles: Tiles) -> Iterator[tuple[Tiles, Order]]:
     is_used_once = geometry.output_height == geometry.output_width == 1
     if is_used_once or cache.holds(tiles.block_bytes * len(tiles.blocks)) or not tiles.reads_any_memory:
         return
-    if geometry.groups > 1 or tiles.operator == "depthwise":
+    if not tiles.may_split:
         yield tiles, Order.WEIGHTS if cache.holds(tiles.block_bytes) else Order.COPIED_WEIGHTS
         return
     if size := _largest_split(tiles.filters, cache.room * tiles.filters // tiles.block_bytes):
@@ -192,11 +183,3 @@ def _largest_split(filters: int, most: int) -> int:
     """The multiple of four, from half of `most` up to it, whose blocks repeat the fewest filters; or 0."""
     sizes = range(min(most, filters) // 4 * 4, min(most, filters) // 2, -4)
     return min(sizes, key=lambda size: -filters % size, default=0)
-
-
-def _runs(tiles: Tiles) -> list[int]:
-    geometry, multiple = tiles.band.geometry, tiles.pixel_multiple
-    widest = -(-geometry.output_width // geometry.phases)
-    if not tiles.band.scratch_bytes(1) and tiles.workspace_bytes(1) == tiles.workspace_bytes(widest):
-        return [widest]
-    return sorted({min(-(-run // multiple) * multiple, widest) for run in _RUNS})

@@ -20,6 +20,7 @@ from tvm_cmsis_ext.machine.instruction import Register
 from tvm_cmsis_ext.machine.unit import Unit
 
 ARGUMENTS = ("patches", "output", "weights", "pixels")
+_RUNS = (2, 4, 8, 16, 32, 64)  # pixels, before rounding to the tiles' width
 _PREFETCH_BYTES = 16  # tiles load weights one step ahead
 _PARAMETERS = {
     "patches": "const void *",
@@ -69,8 +70,22 @@ class Tiles(ABC):
         return 2
 
     @property
+    def runs(self) -> list[int]:
+        """The lengths of run that are worth trying."""
+        geometry, multiple = self.band.geometry, self.pixel_multiple
+        widest = -(-geometry.output_width // geometry.phases)
+        if not self.band.scratch_bytes(1) and self.workspace_bytes(1) == self.workspace_bytes(widest):
+            return [widest]
+        return sorted({min(-(-run // multiple) * multiple, widest) for run in _RUNS})
+
+    @property
+    def may_split(self) -> bool:
+        """Whether a block may hold only some of the filters that read one band."""
+        return self.band.geometry.groups == 1 and self.operator != "depthwise"
+
+    @property
     def reads_any_memory(self) -> bool:
-        """Whether it runs from its weights where they lie. If not, it copies each tile's to its workspace."""
+        """Whether it runs from its weights where they lie. If not, it copies each tile's to RAM first."""
         return True
 
     def workspace_bytes(self, run: int) -> int:

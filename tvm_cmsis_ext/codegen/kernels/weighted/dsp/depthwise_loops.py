@@ -21,7 +21,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, Scal
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.pairs import PairBand, subtracted_point
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, INT16
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import begin_routine, words
 from tvm_cmsis_ext.machine.allocation import emit_allocated
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
@@ -29,14 +29,6 @@ from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.instruction import Address, Past, Register, at, post
 
 _MOST_PRODUCTS = 150  # of a tile: it is unrolled in full
-_PARAMETERS = (
-    "const void *band",
-    "void *output",
-    "const void *weights",
-    "int filters",
-    "int lines",
-    "int pixels",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +46,12 @@ class DepthwiseLoops:
     def is_whole(self) -> bool:
         """One tile makes a line."""
         return self.tile.inside is not None
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return ("patches", "output", "weights", "channels", "lines", "pixels")[
+            : -1 if self.is_whole else None
+        ]
 
     @cached_property
     def channel(self) -> Channel:
@@ -75,9 +73,8 @@ class DepthwiseLoops:
     @cached_property
     def estimate(self) -> Estimate:
         """The band's shape changes only offsets."""
-        return self.routine(PairBand(self.geometry, self.cpu, 4, self.width, self.is_whole)).estimate(
-            self.cpu
-        )
+        band = PairBand(self.geometry, self.cpu, 4, self.width, self.tile.inside)
+        return self.routine(band).estimate(self.cpu)
 
     def routine(self, band: PairBand) -> Routine:
         return _Loops(self, band).code
@@ -112,8 +109,9 @@ class _Loops:
         assert loops.strategy
         self.loops, self.band, self.strategy, geometry = loops, band, loops.strategy, loops.geometry
         summary = "Depthwise {}x{}, a filter at a time.".format(*geometry.window.kernel)
-        parameters = _PARAMETERS[: -1 if loops.is_whole else None]
-        code = self.code = Routine(f"dsp_depthwise_{geometry.activation}", Isa.DSP, parameters, summary)
+        code = self.code = begin_routine(
+            f"dsp_depthwise_{geometry.activation}", Isa.DSP, loops.arguments, summary
+        )
         self.pointers = source, output = code.registers(band="r0", output="r1")
         self.count = code.register("count", "r2")
         weights, filters = code.registers(weights="r2", filters="r3")
@@ -148,7 +146,7 @@ class _Loops:
             self.homes.update(zip(held, registers, strict=True))
 
     def _unpack_constants(self, weights: Register) -> None:
-        """As `_load_constants`, where each word of taps is a byte of two nibbles."""
+        """Loads a filter's constants, and makes each word of taps from a byte of two nibbles."""
         code, strategy, finish = self.code, self.strategy, self.loops.finish
         scale = int(finish.scale[0]) if isinstance(finish, ScaledFinish) else 0
         low, carrier = code.registers(low="r4", constant="r5")
@@ -185,7 +183,7 @@ class _Loops:
     def _lines(self) -> None:
         code, geometry = self.code, self.loops.geometry
         steps = (
-            self.band.line_step * self.band.row_bytes,
+            geometry.window.stride[0] * self.band.row_bytes,
             geometry.output_width * geometry.filters * geometry.activation.bytes,
         )
         if geometry.output_height == 1:

@@ -4,19 +4,25 @@ It is ordered by row, pair of columns and channel. An int8 zero point is subtrac
 so padding is 0, and a tile that knows where the padding is can leave it out.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
+from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging, fill_routine
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.machine.allocation import Draft, emit_allocated
 from tvm_cmsis_ext.machine.assembly import Routine
-from tvm_cmsis_ext.machine.cpu import Cpu, Isa
+from tvm_cmsis_ext.machine.cpu import Isa
+from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.instruction import Register
 
 REACH = scalar_reach(Isa.DSP, 4)
 _UNROLLED_WORDS = 24  # of a row whose length is known
+_PER_BAND, _PER_FILL = 60, 16  # instructions of the C around the routines
 
 
 def subtracted_point(geometry: Geometry) -> int:
@@ -25,33 +31,77 @@ def subtracted_point(geometry: Geometry) -> int:
 
 
 @dataclass(frozen=True)
-class PairBand:
-    geometry: Geometry
-    cpu: Cpu
-    channels: int  # of a block: a multiple of four
+class PairBand(Band):
+    """Its blocks have a multiple of four channels."""
+
     pairs: int  # in a row
-    is_whole: bool  # a row is all that an image's row gives the layer, with no padding
+    inside: range | None = None  # the columns of a whole line that are not padding, if it holds only those
+    output_lines: int = 1
+
+    template = "kernels/weighted/dsp/pairs.c.j2"
+
+    @property
+    def lines(self) -> int:
+        return self.output_lines
+
+    @property
+    def is_whole(self) -> bool:
+        return self.inside is not None
+
+    @property
+    def pads_y(self) -> bool:
+        return any(self.geometry.window.padding[::2])
+
+    @property
+    def has_lone_columns(self) -> bool:
+        is_odd = (self.geometry.pixel_step | self.geometry.window.kernel[1]) % 2
+        return self.pads_x or bool(is_odd and not self.is_whole)
 
     @property
     def padding(self) -> int:
-        """A word of it."""
         return (self.geometry.zero_point - subtracted_point(self.geometry)) % 2**16 * 0x10001
+
+    @cached_property
+    def fill(self) -> Routine:
+        return fill_routine(Isa.DSP, 16)
+
+    @property
+    def column_bytes(self) -> int:
+        return 2 * self.channels
 
     @property
     def pair_bytes(self) -> int:
-        return 4 * self.channels
+        return 2 * self.column_bytes
 
     @property
     def row_bytes(self) -> int:
         return self.pairs * self.pair_bytes
 
     @property
-    def line_step(self) -> int:
-        """How many of its rows lie between two lines of output."""
-        return self.geometry.window.stride[0]
+    def overread_bytes(self) -> int:
+        """A whole line's odd last column is staged with whatever follows it."""
+        missing = (self.blocks * self.channels - self.geometry.channels) * self.geometry.activation.bytes
+        return missing + len(self.inside or ()) % 2 * self.source_column_bytes
 
-    def height(self, lines: int) -> int:
-        return (lines - 1) * self.line_step + self.geometry.window.kernel[0]
+    def scratch_bytes(self, pixels: int) -> int:
+        return self.height * self.row_bytes
+
+    def taps(self) -> np.ndarray:
+        return np.arange(math.prod(self.geometry.window.kernel))
+
+    def staging(self) -> Staging:
+        return Staging({}, self.stage_pairs)
+
+    @cached_property
+    def _estimate(self) -> Estimate:
+        return _staging_estimate(replace(self, output_lines=1))
+
+    def block_cycles(self, pixels: int, lines: int) -> float:
+        rows = min(self.rows_for(lines), self.geometry.height)
+        pairs, lone = (self.pairs, 0) if self.is_whole else divmod(self.geometry.columns(pixels), 2)
+        in_c = (_PER_BAND + self.pads_x * rows * _PER_FILL) / self.blocks
+        staging = self._estimate.cycles(rows=rows, pairs=pairs, lone=lone or self.pads_x)
+        return self.cpu.timing.compiled(in_c) + staging
 
     @cached_property
     def stage_pairs(self) -> Routine:
@@ -76,7 +126,7 @@ class PairBand:
 
     @cached_property
     def stage_column(self) -> Routine:
-        """For a column whose partner is padding, or is not read."""
+        """Stages a column whose partner is padding, or is not read."""
         code = self._begin("widen_column", ["int rows"], "one column")
         with code.countdown("row", code.register("rows", "r2"), times="rows"):
             self._emit(code, 1, self.row_bytes, self.geometry.source_row_bytes)
@@ -126,7 +176,7 @@ class PairBand:
             draft.strh(halves, band.at(target + 4 * (index + len(widened)), REACH))
 
     def _widened(self, draft: Draft, word: Register) -> list[Register]:
-        """Its even values and its odd ones, as halfwords."""
+        """The even values of `word` and the odd ones, as halfwords."""
         if self.geometry.activation is not INT8:
             return [word]
         even, odd = draft.virtual("even"), draft.virtual("odd")
@@ -134,3 +184,12 @@ class PairBand:
         draft.emit("sxtab16" if offsets else "sxtb16", even, *offsets, word)
         draft.emit("sxtab16" if offsets else "sxtb16", odd, *offsets, word, "ror #8")
         return [even, odd]
+
+
+@lru_cache(256)
+def _staging_estimate(band: PairBand) -> Estimate:
+    """Bands that differ only in their lines run the same routines, which are slow to schedule."""
+    pairs = band.stage_pairs.estimate(band.cpu)
+    if not band.has_lone_columns:
+        return pairs
+    return pairs + band.stage_column.estimate(band.cpu).repeated("lone", band.cpu.part.code)

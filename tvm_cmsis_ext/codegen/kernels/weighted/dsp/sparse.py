@@ -63,6 +63,11 @@ class DspSkipping(Tiles):
         return (*ARGUMENTS, "workspace")
 
     @property
+    def may_split(self) -> bool:
+        """A block would have to be whole spans, and copying it would fetch the weights that are skipped."""
+        return False
+
+    @property
     def taps(self) -> int:
         return len(self.band.taps())
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand, plain_band
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise import DspDepthwise
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix import DspMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.nibbles import UNROLLS, DspNibbles
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.sparse import DspSkipping
@@ -25,6 +26,10 @@ def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles
     yield from DspWinograd.variants(geometry, plan, cpu)
 
 
+def depthwise(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles]:
+    return DspDepthwise.variants(geometry, plan, cpu)
+
+
 def nibbles(band: Band, plan: Requantization) -> Iterator[Tiles]:
-    """For one vector, with 4-bit weights read where they lie."""
+    """The tilings for one vector that read 4-bit weights where they lie."""
     return (DspNibbles(band, plan, steps) for steps in UNROLLS)
