@@ -7,8 +7,8 @@ import tvm
 from tvm import relay
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.frontend import has_main
 from tvm_cmsis_ext.importers import input_shapes
+from tvm_cmsis_ext.matching.entry import with_entry
 from tvm_cmsis_ext.relay.expressions import describe, diagnosed
 
 VERSION_LINE = '#[version = "0.0.5"]'
@@ -24,8 +24,11 @@ def load(path: Path, shapes: input_shapes.InputShapes = None) -> tvm.IRModule:
     with diagnosed(f"{path} is not a valid Relay module"):
         saved = tvm.ir.load_json(text) if text.lstrip().startswith("{") else _parsed(text, path)
     mod = tvm.IRModule.from_expr(saved) if isinstance(saved, relay.Function) else saved
-    if not (isinstance(mod, tvm.IRModule) and has_main(mod)):
-        raise ModelError(f"{path} holds no Relay function called main")
+    if not (
+        isinstance(mod, tvm.IRModule) and any(name.name_hint in ("main", "forward") for name in mod.functions)
+    ):
+        raise ModelError(f"{path} holds no Relay function called main or forward")
+    mod = with_entry(mod, "main")
     if not isinstance(mod["main"], relay.Function):
         raise ModelError(f"{path} holds a TVM module, but not a Relay one")
     return _with_fixed_inputs(mod, shapes)

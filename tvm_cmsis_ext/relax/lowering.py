@@ -25,9 +25,9 @@ Value = Union[Tensor, relax.Function, tuple["Value", ...]]  # noqa: UP007
 _READERS = {pattern.name: pattern.read for pattern in PATTERNS}
 
 
-def lower(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> Graph:
+def lower(mod: tvm.IRModule, params: Mapping[str, Any] | None = None, convert_layout: bool = False) -> Graph:
     """Partitions `mod`, unless that has been done. What no pattern matched becomes `Fallback` layers."""
-    mod = mod if is_partitioned(mod) else fuse_layers(mod, params)
+    mod = mod if is_partitioned(mod) else fuse_layers(mod, params, convert_layout)
     main = mod["main"]
     graph = lower_function(main, mod)
     if interface := Interface.from_attributes(main.attrs):

@@ -11,6 +11,7 @@ from tvm.relax.transform import FusionPattern, PatternCheckContext
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.layers.rounding import Rounding
+from tvm_cmsis_ext.matching.entry import on_main
 from tvm_cmsis_ext.matching.ports import Interface, rounding_of
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, operator_of
 from tvm_cmsis_ext.relax.match import Match
@@ -29,15 +30,20 @@ def pattern_table() -> list[FusionPattern]:
     return [_with_check(pattern, Rounding.RELAX) for pattern in PATTERNS]
 
 
-def partition_for_cmsisnn(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> tvm.IRModule:
+@on_main
+def partition_for_cmsisnn(
+    mod: tvm.IRModule, params: Mapping[str, Any] | None = None, *, convert_layout: bool = False
+) -> tvm.IRModule:
     """Makes each supported layer a composite function, and merges neighbours into regions.
 
+    With `convert_layout`, channels-first layers become NHWC ones first.
     From the first call on, `tvm.compile` takes such a module as it is.
     """
     _add_codegen_to_default_pipeline()
     if is_partitioned(mod):
         return mod
-    return _with_numbered_regions(relax.transform.MergeCompositeFunctions()(fuse_layers(mod, params)))
+    fused = fuse_layers(mod, params, convert_layout)
+    return _with_numbered_regions(relax.transform.MergeCompositeFunctions()(fused))
 
 
 @cache
@@ -51,7 +57,9 @@ def _add_codegen_to_default_pipeline() -> None:
     relax.pipeline.PIPELINE_MAP["default"] = lambda: tvm.transform.module_pass(run, opt_level=0)
 
 
-def fuse_layers(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> tvm.IRModule:
+def fuse_layers(
+    mod: tvm.IRModule, params: Mapping[str, Any] | None = None, convert_layout: bool = False
+) -> tvm.IRModule:
     """The first half of partitioning, which is all that a program for a microcontroller needs."""
     if params:
         names = {parameter.name for parameter in mod["main"].params}
@@ -59,7 +67,7 @@ def fuse_layers(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> t
             mod
         )
     rounding = rounding_of(mod["main"].attrs)
-    mod = _fused(normalize(mod, rounding), QUANTIZED_PATTERNS, rounding)
+    mod = _fused(normalize(mod, rounding, convert_layout), QUANTIZED_PATTERNS, rounding)
     spared = dequantized_in(mod["main"], rounding)
     if rounding.only_at_quantizers:
         values = bindings_of(mod["main"])

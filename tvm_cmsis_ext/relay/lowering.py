@@ -29,10 +29,10 @@ from tvm_cmsis_ext.relay.patterns import COMPOSITES, CONNECTORS, refusals
 Value = Union[Tensor, Unmatched, tuple["Value", ...], None]  # noqa: UP007
 
 
-def lower(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> Graph:
+def lower(mod: tvm.IRModule, params: Mapping[str, Any] | None = None, convert_layout: bool = False) -> Graph:
     """Partitions `mod`, unless that has been done. What no pattern matched becomes `Fallback` layers."""
     with diagnosed("the module is not valid Relay"):
-        mod = merge_composites(mod, params)
+        mod = merge_composites(mod, params, convert_layout)
     return lower_function(mod["main"], mod)
 
 

@@ -8,32 +8,46 @@ from tvm import relay
 from tvm.relay import transform
 from tvm.relay.build_module import bind_params_by_name
 
+from tvm_cmsis_ext.matching.entry import on_main
 from tvm_cmsis_ext.relay.expressions import operator_of
+from tvm_cmsis_ext.relay.layouts import with_channels_last
 from tvm_cmsis_ext.relay.patterns import COMPILER, COMPOSITES, Entry
 
 
+@on_main
 def partition_for_cmsisnn(
-    mod: tvm.IRModule, params: Mapping[str, Any] | None = None, mod_name: str = "default", **opts: Any
+    mod: tvm.IRModule,
+    params: Mapping[str, Any] | None = None,
+    mod_name: str = "default",
+    *,
+    convert_layout: bool = False,
+    **opts: Any,
 ) -> tvm.IRModule:
     """Returns a partitioned copy of `mod`, with `params` bound as constants.
 
     `mod_name` goes into the functions' symbols. As in TVM 0.18, `opts` such as `mcpu` are accepted and
-    have no effect: the partition is the same for every CPU.
+    have no effect: the partition is the same for every CPU. With `convert_layout`, quantized NCHW layers
+    become NHWC ones first.
     """
-    merged = merge_composites(mod, params)
+    merged = merge_composites(mod, params, convert_layout)
     if _is_partitioned(merged):
         return merged
     regions = transform.MergeCompilerRegions()(transform.AnnotateTarget(COMPILER)(merged))
     return transform.InferType()(transform.PartitionGraph(mod_name=mod_name)(regions))
 
 
-def merge_composites(mod: tvm.IRModule, params: Mapping[str, Any] | None = None) -> tvm.IRModule:
+def merge_composites(
+    mod: tvm.IRModule, params: Mapping[str, Any] | None = None, convert_layout: bool = False
+) -> tvm.IRModule:
     """The first half of partitioning, which is all that a program for a microcontroller needs."""
     mod = tvm.IRModule(dict(mod.functions.items()), dict(mod.type_definitions.items()), mod.attrs)
     if params:
         mod["main"] = bind_params_by_name(mod["main"], params)
     mod = transform.InferType()(transform.ToGraphNormalForm()(mod))
     if not _is_partitioned(mod):
+        if convert_layout:
+            mod["main"] = with_channels_last(mod["main"])
+            mod = transform.InferType()(mod)
         mod = transform.FoldConstant()(mod)  # so that reshaped or transposed weights count as constants
         mod = transform.MergeComposite(_possible_patterns(mod))(mod)
     return mod

@@ -7,12 +7,15 @@ from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.normal_form import edges, extremes, floats, normalizations, softmaxes, transposes
 from tvm_cmsis_ext.relax.normal_form.exact import Exact
 from tvm_cmsis_ext.relax.normal_form.integers import Integers
+from tvm_cmsis_ext.relax.normal_form.layouts import with_channels_last
 from tvm_cmsis_ext.relax.rewriting import Rule, rewrite
 
 
-def normalize(mod: tvm.IRModule, rounding: Rounding) -> tvm.IRModule:
+def normalize(mod: tvm.IRModule, rounding: Rounding, convert_layout: bool = False) -> tvm.IRModule:
     if not all(isinstance(block, relax.DataflowBlock) for block in mod["main"].body.blocks):
         mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
+    if convert_layout and rounding is Rounding.RELAX:  # our own importers' rules see to theirs
+        mod = with_channels_last(mod)
     mod = rewrite(mod, *_rules(rounding))
     return rewrite(mod, edges.set_apart_in(mod["main"]))
 

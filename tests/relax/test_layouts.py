@@ -1,0 +1,62 @@
+"""Channels-first modules from TVM's own ONNX importer become NHWC layers."""
+
+import numpy as np
+import pytest
+
+from tvm_cmsis_ext import api, partition_for_cmsisnn
+from tvm_cmsis_ext.layers import Fallback, Transpose
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+onnx_models = pytest.importorskip("onnx_models")
+
+pytestmark = pytest.mark.relax
+
+
+def images(net):
+    x = net.Relu(net.conv(net.input(1, 3, 12, 10), 3, 8, 3, 2, pads=[1, 0, 2, 1], strides=[2, 1]))
+    x = net.MaxPool(x, kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1)
+    x = net.Add(x, net.conv(net.conv(x, 8, 16, 3, 3, group=8, pads=[1] * 4), 16, 8, 1, 1))
+    x = net.ConvTranspose(x, net.weights(8, 4, 2, 3), net.weights(4), strides=[2, 1])
+    return net.dense(net.Flatten(x), 4 * 6 * 7, 5)
+
+
+def sequences(net):
+    x = net.Relu(net.conv(net.input(2, 3, 30), 3, 6, 5, pads=[2, 1], strides=[2]))
+    x = net.conv(net.MaxPool(x, kernel_shape=[2], strides=[2]), 6, 6, 3, group=6, dilations=[2], pads=[4, 0])
+    return net.Flatten(net.GlobalAveragePool(net.conv(x, 6, 4, 1)))
+
+
+def imported(build, form, tmp_path):
+    from tvm.relax.frontend.onnx import from_onnx
+
+    net = onnx_models.Net()
+    path = net.save(tmp_path / "model.onnx", build(net), form=form)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (sample,) = net.sample()
+    (expected,) = onnxruntime.InferenceSession(path, options).run(None, {"input0": sample})
+    return from_onnx(onnx.load(path)), sample, expected
+
+
+@pytest.mark.parametrize("build", [images, sequences])
+@pytest.mark.parametrize("form", ["qdq-int8-per-channel", "qdq-uint8", None])
+def test_no_layer_is_left_in_plain_c(build, form, tmp_path):
+    mod, sample, expected = imported(build, form, tmp_path)
+    run = api.run(mod, "host", [sample])
+    layers = run.program.graph.layers
+    assert not [layer.reason for layer in layers if isinstance(layer, Fallback)]
+    assert sum(isinstance(layer, Transpose) for layer in layers) == 1
+    step = layers[-1].input.scale if form else 1e-5
+    np.testing.assert_allclose(run.outputs[0], expected, rtol=0, atol=1.01 * step)
+
+
+def test_the_partitioner_converts_on_request_and_keeps_the_entrys_name(tmp_path):
+    mod, _, _ = imported(images, "qdq-int8-per-channel", tmp_path)
+    mod["forward"] = mod["main"].with_attr("global_symbol", "forward")
+    del mod["main"]
+    refused, converted = (partition_for_cmsisnn(mod, convert_layout=each) for each in (False, True))
+    assert "forward" in converted and "main" not in converted
+    assert any("Found NCHW" in getattr(layer, "reason", "") for layer in api.inspect(refused).layers)
+    for each in (converted, mod):
+        assert not any(isinstance(layer, Fallback) for layer in api.inspect(each).layers)

@@ -1,0 +1,141 @@
+"""Turns quantized NCHW layers into NHWC ones, changing no value.
+
+TVM's ConvertLayout stops at each bias_add, quantize and dequantize, which breaks the chains.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import relay
+
+from tvm_cmsis_ext.relay.chains import BINARY_OPERATORS
+from tvm_cmsis_ext.relay.expressions import operands_of, operator_of, sorted_nodes
+
+_TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+_WIDENING = ("cast", "qnn.dequantize")  # done in either layout, so that only codes are transposed
+_CONVOLUTIONS = ("qnn.conv2d", "qnn.conv2d_transpose")
+_WINDOWS = (*_CONVOLUTIONS, "nn.max_pool2d", "nn.avg_pool2d", "image.resize2d")
+_GLOBAL_POOLS = {
+    f"nn.{kind}_{name}": f"nn.{name}"
+    for kind in ("global", "adaptive")
+    for name in ("avg_pool2d", "max_pool2d")
+}
+_BROADCASTING = (*BINARY_OPERATORS, "add", "subtract", "multiply")
+_REDUCTIONS = ("mean", "max", "sum")
+_ALONG_AN_AXIS = (
+    "nn.bias_add",
+    "nn.prelu",
+    "nn.softmax",
+    "concatenate",
+    "qnn.concatenate",
+    "qnn.requantize",
+    "qnn.quantize",
+    "qnn.dequantize",
+)
+_ELEMENTWISE = ("cast", "clip", "nn.relu", "nn.leaky_relu", "sigmoid", "tanh", "qnn.hardswish")
+
+
+def with_channels_last(function: relay.Function) -> relay.Function:
+    """Takes a typed function. Its parameters and results keep their layout."""
+    turner = _Turner()
+    for node in sorted_nodes(function.body)[0]:
+        turner.add(node)
+    if not turner.turned:
+        return function
+    return relay.Function(function.params, turner.first[function.body], attrs=function.attrs)
+
+
+class _Turner:
+    """Writes each value in both layouts. Only those that are read end up in the function."""
+
+    def __init__(self) -> None:
+        self.first: dict[relay.Expr, relay.Expr] = {}  # as the model has it
+        self.last: dict[relay.Expr, relay.Expr] = {}  # with its channels last
+        self.turned: set[relay.Expr] = set()  # the values that are computed with their channels last
+
+    def add(self, node: relay.Expr) -> None:
+        operands = operands_of(node)
+        self.first[node] = _with_operands(node, [self.first[each] for each in operands])
+        follows = any(each in self.turned for each in operands)
+        if isinstance(node, relay.Tuple):
+            if all(each in self.last for each in operands):
+                self.last[node] = relay.Tuple([self.last[each] for each in operands])
+                self.turned.update([node] if follows else [])
+            return
+        if not isinstance(node.checked_type, relay.TensorType) or (rank := len(node.checked_type.shape)) > 4:
+            return
+        name = operator_of(node)
+        turned = self._window(node) if name in (*_WINDOWS, *_GLOBAL_POOLS) else None
+        if turned is None and name and (follows or name in _WIDENING) and rank == 4:
+            turned = self._follower(node)
+        if turned is None:
+            padded = relay.expand_dims(self.first[node], 0, 4 - rank) if 0 < rank < 4 else self.first[node]
+            self.last[node] = relay.transpose(padded, _TO_LAST) if rank else padded
+            return
+        self.last[node] = turned
+        if follows or name not in _WIDENING:
+            self.turned.add(node)
+        if name not in _WIDENING or _bits(node) <= _bits(node.args[0]):
+            self.first[node] = relay.transpose(turned, _TO_FIRST) if node in self.turned else self.first[node]
+
+    def _window(self, call: relay.Call) -> relay.Expr | None:
+        name, attrs, source = call.op.name, call.attrs, call.args[0]
+        key = "data_layout" if name in _CONVOLUTIONS else "layout"
+        codes = source.args[0] if operator_of(source) in _WIDENING else source
+        if attrs[key] != "NCHW" or getattr(attrs, "out_layout", "") not in ("", "NCHW"):
+            return None
+        if codes.checked_type.dtype not in ("int8", "int16"):
+            return None
+        arguments = [self.last[source], *(self.first[each] for each in call.args[1:])]
+        changes: dict[str, Any] = {key: "NHWC"} | ({} if name == "image.resize2d" else {"out_layout": ""})
+        if name in _GLOBAL_POOLS:
+            pool = relay.nn.avg_pool2d if "avg" in name else relay.nn.max_pool2d
+            is_global = _shape(call)[2:] == (1, 1)
+            return pool(arguments[0], _shape(source)[2:], layout="NHWC") if is_global else None
+        if name == "qnn.conv2d":  # TVM can compile only these, should the layer be refused
+            layout = "HWOI" if 1 < attrs.groups == _shape(source)[1] else "HWIO"
+            arguments[1] = relay.transpose(arguments[1], [attrs.kernel_layout.index(axis) for axis in layout])
+            changes["kernel_layout"] = layout
+        return _changed(call, arguments, changes)
+
+    def _follower(self, call: relay.Call) -> relay.Expr | None:
+        """An operator that can work in the layout that its operand comes in."""
+        name, attrs, changes = call.op.name, call.attrs, dict[str, Any]()
+        images = 2 if name in _BROADCASTING else 1
+        if name in _ALONG_AN_AXIS:
+            changes["axis"] = _TO_LAST.index(attrs.axis % 4)
+        elif name in _REDUCTIONS and attrs.keepdims and attrs.axis:
+            changes["axis"] = sorted(_TO_LAST.index(int(axis) % 4) for axis in attrs.axis)
+        elif name == "nn.pad":
+            changes["pad_width"] = [attrs.pad_width[axis] for axis in _TO_LAST]
+        elif name not in (*_ELEMENTWISE, *_BROADCASTING):
+            return None
+        if name in BINARY_OPERATORS and any(_shape(each) not in ((), (1,)) for each in call.args[2:]):
+            return None  # it is quantized along an axis
+        arguments = [(self.last if at < images else self.first)[each] for at, each in enumerate(call.args)]
+        return _changed(call, arguments, changes)
+
+
+def _shape(expr: relay.Expr) -> tuple[int, ...]:
+    return tuple(map(int, expr.checked_type.shape))
+
+
+def _bits(expr: relay.Expr) -> int:
+    return tvm.DataType(expr.checked_type.dtype).bits
+
+
+def _with_operands(node: relay.Expr, operands: Sequence[relay.Expr]) -> relay.Expr:
+    if isinstance(node, relay.Tuple):
+        return relay.Tuple(operands)
+    if isinstance(node, relay.TupleGetItem):
+        return relay.TupleGetItem(operands[0], node.index)
+    return _changed(node, operands, {}) if isinstance(node, relay.Call) else node
+
+
+def _changed(call: relay.Call, arguments: Sequence[relay.Expr], changes: Mapping[str, Any]) -> relay.Call:
+    attrs = call.attrs
+    if changes:
+        fields = {str(key): attrs[key] for key in attrs.keys()}  # noqa: SIM118  it is no dictionary
+        attrs = tvm.ir.make_node(call.op.attrs_type_key, **fields | dict(changes))
+    return relay.Call(call.op, arguments, attrs, span=call.span)
