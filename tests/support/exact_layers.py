@@ -14,24 +14,28 @@ class Layers:
     def __init__(self, dtype):
         self.net, self.dtype, self.inputs, self.outputs = Network(dtype=dtype), dtype, [], []
 
-    def add(self, name, codes, weights, scales, bias, zero_point=0, activation=0):
-        """`codes` are NHWC and `weights` OHWI. The input's and output's scales are 1."""
+    def add(self, name, codes, weights, scales, bias, zero_point=0, activation=0, stride=None, input_zero=0):
+        """`codes` are NHWC and `weights` OHWI. The input's and output's scales are 1.
+
+        Windows lie side by side, unless there is a `stride`.
+        """
+        stride = stride or weights.shape[2]
         net, is_depthwise = self.net, name == "DEPTHWISE_CONV_2D"
-        x = net.input(codes.shape, quantization=Quantization(1.0, 0))
+        x = net.input(codes.shape, quantization=Quantization(1.0, input_zero))
         scales = np.broadcast_to(np.float32(scales), len(weights))
         filters = net.stored(
             weights.swapaxes(0, 3 * is_depthwise).astype(np.int8), scales, 0, 3 * is_depthwise
         )
         biases = net.stored(np.asarray(bias, "int32" if self.dtype == "int8" else "int64"), scales)
         y = net.tensor(
-            np.zeros((*codes.shape[:2], codes.shape[2] // weights.shape[2], len(weights))),
+            np.zeros((*codes.shape[:2], (codes.shape[2] - weights.shape[2]) // stride + 1, len(weights))),
             self.dtype,
             Quantization(1.0, zero_point),
         )
         options = {
             "padding": 1,
             "strideH": 1,
-            "strideW": weights.shape[2],
+            "strideW": stride,
             "dilationHFactor": 1,
             "dilationWFactor": 1,
         }
