@@ -20,7 +20,7 @@ from tvm_cmsis_ext.planning import stream
 from tvm_cmsis_ext.planning.effort import layer_cycles
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
-from tvm_cmsis_ext.planning.options import MOST_OUTPUTS, Options
+from tvm_cmsis_ext.planning.options import MOST_OUTPUTS, StageOptions
 from tvm_cmsis_ext.planning.placement import place
 from tvm_cmsis_ext.planning.planner import RAM_PER_CYCLES, Planner
 from tvm_cmsis_ext.planning.routes import Route
@@ -50,7 +50,7 @@ def run_probed(models, folder, monkeypatch, ram=None):
 def arbitrary_plan(graph, kernels, choices):
     """Any cut into stages, long ones by preference: most would never be the planner's choice."""
     options, stages = (
-        Options(Flow(graph, graph.layers, kernels, Nesting()), COPY_CYCLES),
+        StageOptions(Flow(graph, graph.layers, kernels, Nesting()), COPY_CYCLES),
         [],
     )
     options.ceiling = 2**30
@@ -154,7 +154,7 @@ def test_a_stage_does_not_gather_many_unrelated_layers():
     model = Builder(16, 64)
     outputs = tuple(model.window(model.input) for _ in range(20))
     graph = Graph((model.input,), outputs, tuple(model.kernels))
-    options = Options(Flow(graph, graph.layers, model.kernels, Nesting()), COPY_CYCLES)
+    options = StageOptions(Flow(graph, graph.layers, model.kernels, Nesting()), COPY_CYCLES)
     assert max(len(option.kernels) for option in options.starting_at(0)) == MOST_OUTPUTS
 
 

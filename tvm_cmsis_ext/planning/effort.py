@@ -15,13 +15,13 @@ Calls = tuple[tuple[int, int], ...]  # each number of rows, and the calls that h
 
 
 def calls_of(done: np.ndarray) -> Calls:
-    """From the rows that a layer has finished before each step, and after the last."""
+    """Counts a layer's calls, given the rows that it has finished before each step, and after the last."""
     counts = np.bincount(done[1:] - done[:-1])
     return tuple((rows, int(counts[rows])) for rows in counts.nonzero()[0].tolist() if rows)
 
 
 class Effort(NamedTuple):
-    """Of one layer's calls, or of a whole stage's."""
+    """The cycles and flash of one layer's calls, or of a whole stage's."""
 
     warm_cycles: float  # if its code and constants are fetched once
     code_bytes: int
@@ -49,7 +49,7 @@ class Effort(NamedTuple):
         return self.code_bytes + self.constant_bytes
 
     def evictions(self, part: Part) -> "Evictions":
-        """Of a stage, whose layers read all their code and constants in turn."""
+        """What the caches lose in a stage, whose layers read all their code and constants in turn."""
         code, constants = (
             (self.flash_bytes,) * 2 if part.shares_cache else (self.code_bytes, self.constant_bytes)
         )
@@ -78,7 +78,7 @@ def _lost_share(cache: Cache, size: int) -> float:
 
 
 def layer_cycles(kernels: Sequence[Kernel], done: np.ndarray) -> list[float]:
-    """Of each layer of a stage. The copying of kept rows belongs to none of them."""
+    """The cycles of each layer of a stage. The copying of kept rows belongs to none of them."""
     efforts = [
         Effort.of(kernel, calls_of(column), kernel.cycles)
         for kernel, column in zip(kernels, done.T, strict=True)

@@ -12,7 +12,7 @@ from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.pricing import CopyCycles, Offers, Pricing
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
-from tvm_cmsis_ext.planning.stream import Stream
+from tvm_cmsis_ext.planning.stream import RowStream
 
 LONG_STAGE = 20  # layers. Only a stage that starts at a narrow point grows longer: it keeps planning linear
 MOST_OUTPUTS = 6  # whole tensors that a stage writes: with more, its layers have little to pass on
@@ -37,7 +37,7 @@ class Option(NamedTuple):
         return Cost(self.cycles, self.peak, self.flash_bytes, self.kernels[0].cpu.flash_price)
 
 
-class Options:
+class StageOptions:
     def __init__(self, flow: Flow, copy_cycles: CopyCycles) -> None:
         self.flow, self.copy_cycles = flow, copy_cycles
         self._offers = Offers(flow)
@@ -64,7 +64,7 @@ class Options:
             return [Stage(option.start, option.kernels, done, self._in_place(option.start, kernel))]
         stages: list[Stage] = []
         for upward in (False, True):
-            stream = Stream(self.flow, option.start, option.rows_per_step, upward)
+            stream = RowStream(self.flow, option.start, option.rows_per_step, upward)
             for _ in option.kernels:
                 stream.extend()
             stages.append(stream.stage(option.kernels, option.stashes))
@@ -91,7 +91,7 @@ class Options:
 
     def _in_steps(self, start: int, rows_per_step: int) -> Iterator[Option]:
         """Grows a stream layer by layer, for as long as a longer one might be of use."""
-        stream, before = Stream(self.flow, start, rows_per_step), self.flow.bytes_before[start]
+        stream, before = RowStream(self.flow, start, rows_per_step), self.flow.bytes_before[start]
         pricing = Pricing(stream, self.copy_cycles, self._offers)
         while stream.extend() and len(stream.outputs) <= MOST_OUTPUTS:
             pricing.update()
@@ -117,7 +117,7 @@ def _saving(overlap: Overlap | None) -> int:
 
 
 def _step_sizes(rows: int) -> list[int]:
-    """From 1, 2, 4, 6, 8, 12, 16, 24 and so on: the first five that suit, then every other one."""
+    """The rows a step to try: of 1, 2, 4, 6, 8, 12, 16 and so on, five that suit, then every other one."""
     sizes = sorted(base << shift for shift in range(rows.bit_length()) for base in (1, 6))
     usable = [size for size in sizes if size < rows <= size * MOST_STEPS]
     return usable[:5] + usable[5::2]

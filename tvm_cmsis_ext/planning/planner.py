@@ -10,7 +10,7 @@ from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
-from tvm_cmsis_ext.planning.options import Options
+from tvm_cmsis_ext.planning.options import StageOptions
 from tvm_cmsis_ext.planning.order import leaner_order
 from tvm_cmsis_ext.planning.placement import Plan, place
 from tvm_cmsis_ext.planning.pricing import CopyCycles
@@ -45,7 +45,7 @@ class Planner:
         if (nested := Nesting(graph.layers)).idle_layers:
             nestings.append(nested)
         flows = [Flow(graph, order, kernels, nesting) for order in orders for nesting in nestings]
-        self.routes = [route for flow in flows for route in best_routes(Options(flow, copy_cycles))]
+        self.routes = [route for flow in flows for route in best_routes(StageOptions(flow, copy_cycles))]
         stacks = (min(map(kernel_stack, ways)) for ways in flows[-1].kernels)
         self.least_stack = run_frame(len(graph.layers)) + max(stacks, default=0)
         self.placed = cache(lambda number: place(self.routes[number]))
@@ -58,7 +58,7 @@ class Planner:
         return plan
 
     def alternatives(self, ram: Ram) -> list[Plan]:
-        """For when flash is short: that plan, the front and the plan of least flash, as `rule` ranks them."""
+        """Plans to try when flash is short: the usual one, the front and that of least flash, best first."""
         limit, score = ram if isinstance(ram, int) else sys.maxsize, rule(ram)
         by_flash = sorted(range(len(self.routes)), key=lambda number: self.routes[number].flash_bytes)
         placed = (self.placed(number) for number in by_flash if self.routes[number].peak <= limit)

@@ -13,7 +13,7 @@ from tvm_cmsis_ext.planning.effort import Calls, Effort, Evictions, calls_of
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.stage import LineBuffer
-from tvm_cmsis_ext.planning.stream import Stream
+from tvm_cmsis_ext.planning.stream import RowStream
 
 CopyCycles = Callable[[int, int, int], float]  # from the bytes of a row, the rows, and the calls
 
@@ -57,7 +57,7 @@ class Offers:
 
 
 class Price(NamedTuple):
-    """Of a stream, with a kernel for each of its members."""
+    """What a stream costs, with a kernel for each of its members."""
 
     workspace: int
     cycles: float
@@ -69,7 +69,7 @@ class Price(NamedTuple):
 class Pricing:
     """Follows a stream as it grows."""
 
-    def __init__(self, stream: Stream, copy_cycles: CopyCycles, offers: Offers) -> None:
+    def __init__(self, stream: RowStream, copy_cycles: CopyCycles, offers: Offers) -> None:
         self.stream, self.copy_cycles, self.offers = stream, copy_cycles, offers
         self._calls: list[Calls] = []  # of each member
         self._line_costs: list[float] = []  # of each line buffer
@@ -107,7 +107,7 @@ class Pricing:
                     yield Price(workspace, cycles, effort.flash_bytes + table_bytes, kernels, stashes)
 
     def _table_bytes(self) -> int:
-        """Of the table of steps. The first member works in nearly every one."""
+        """The flash of the table of steps. The first member works in nearly every one."""
         columns = len(self._calls) + sum(line.kept_size > 0 for line in self.stream.lines)
         entry = np.min_scalar_type(self.stream.members[0].done[-1]).itemsize
         return entry * columns * (1 + sum(times for _, times in self._calls[0]))

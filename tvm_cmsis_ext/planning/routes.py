@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.planning.options import Option, Options
+from tvm_cmsis_ext.planning.options import Option, StageOptions
 
 MOST_BUDGETS = 512
 
@@ -14,18 +14,18 @@ MOST_BUDGETS = 512
 class Route(NamedTuple):
     """Stages that run every layer once."""
 
-    options: Options
+    options: StageOptions
     stages: tuple[Option, ...]
     peak: int
     cycles: float
 
     @property
     def flash_bytes(self) -> int:
-        """As if no layers shared a routine or a constant."""
+        """Its flash if no layers shared a routine or a constant."""
         return sum(stage.flash_bytes for stage in self.stages)
 
 
-def best_routes(options: Options) -> list[Route]:
+def best_routes(options: StageOptions) -> list[Route]:
     """The fastest route for each size of arena."""
     layers = len(options.flow.layers)
     edges = [option for start in range(layers) for option in options.starting_at(start)]

@@ -13,7 +13,7 @@ def reach_of(kernel: Kernel, position: int) -> Reach | None:
 
 
 def stepping_kernels(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """Those of a layer's kernels that can be called on a few rows."""
+    """The kernels of one layer that can be called on a few rows."""
     layer = kernels[0].layer
     if not layer.inputs or any(layer.reach(position) for position in range(len(layer.inputs))):
         usable = [kernel for kernel in kernels if kernel.takes_row_ranges and not kernel.accumulates_rows]

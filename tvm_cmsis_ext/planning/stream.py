@@ -35,7 +35,7 @@ class _Read(NamedTuple):
     passed: np.ndarray  # before each step, the bytes of the buffer that the member needs no more
 
 
-class Stream:
+class RowStream:
     def __init__(self, flow: Flow, start: int, rows_per_step: int, upward: bool = False) -> None:
         self.flow, self.start, self.rows_per_step, self.upward = flow, start, rows_per_step, upward
         self.members: list[Member] = []

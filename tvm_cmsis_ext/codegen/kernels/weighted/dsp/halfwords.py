@@ -28,7 +28,7 @@ def with_shared_halfwords(bias: np.ndarray, weights: np.ndarray) -> tuple[np.nda
 
 
 def shared_finishes(plan: Requantization) -> tuple[ScalarFinish, ScalarFinish]:
-    """For the lower and the upper channel, whose sum arrives shifted."""
+    """The finishes of the lower channel and of the upper one, whose sum arrives shifted."""
     return ScalarFinish(plan), ScaledFinish.of(plan, 8) or ScalarFinish(plan)
 
 

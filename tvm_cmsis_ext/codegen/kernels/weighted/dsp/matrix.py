@@ -15,7 +15,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
     shared_finishes,
     with_shared_halfwords,
 )
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import Loops, Shape
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import Loops, MatrixShape
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT16
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
@@ -92,9 +92,9 @@ class DspMatrix(Tiles):
         return band.geometry.output_width > 1 and band.element is INT16 and reaches_both
 
     @cached_property
-    def _shape(self) -> Shape:
+    def _shape(self) -> MatrixShape:
         band, plan = self.band, self.requantization
-        return Shape(
+        return MatrixShape(
             band=band,
             steps=-(-len(band.taps()) // band.element.per_word),
             is_wide=plan.needs_saturation,

@@ -32,7 +32,7 @@ _TEMPORARIES = ("r1", "r3", "r4", "r5")
 
 
 @dataclass(frozen=True)
-class Shape:
+class MatrixShape:
     band: Band
     steps: int  # words in a patch
     is_wide: bool  # sums have 64 bits
@@ -59,7 +59,7 @@ class Shape:
 
     @property
     def rare_steps(self) -> int:
-        """In the loop of an odd pixel or of a last, short tile, which must leave the cache to the rest."""
+        """The unrolling for an odd pixel or a last, short tile, which must leave the cache to the rest."""
         return 2 * max(self.most_steps // 6, 1)
 
     @property
@@ -103,7 +103,7 @@ def loop_until(
 class Loops:
     """Emits the loops over tiles and pixels. A tile takes all 14 registers, so the rest is in the frame."""
 
-    def __init__(self, code: Routine, shape: Shape, run_lengths: frozenset[int]) -> None:
+    def __init__(self, code: Routine, shape: MatrixShape, run_lengths: frozenset[int]) -> None:
         self.code, self.shape, self.run_lengths = code, shape, run_lengths
         self.patch, self.output, self.stream = code.registers(patch="r0", output="r1", weights="r2")
         self.count = code.register("count", "r3")
@@ -135,7 +135,7 @@ class Loops:
         code, shape, size = self.code, self.shape, self.shape.tile_bytes(channels)
         written = channels * shape.finishes[0].plan.output.bytes
         if not self.has_runs:
-            _Tile(self, 1, channels).emit(most_steps, moves=(0, written, size))
+            _MatrixTile(self, 1, channels).emit(most_steps, moves=(0, written, size))
             return
         if self.next_tile:
             self._copy_weights(size, self.next_tile)
@@ -146,7 +146,7 @@ class Loops:
         code.emit("str", self.output, self.at_start[self.output])
         for pixels in pixel_loops(code, self.count, self.run_lengths, shape.has_pairs):
             moves = pixels * shape.band.pixel_bytes, pixels * shape.band.geometry.output_step, 0
-            _Tile(self, pixels, channels).emit(most_steps, moves)
+            _MatrixTile(self, pixels, channels).emit(most_steps, moves)
             most_steps = shape.rare_steps
         if self.next_tile:
             code.ldr(self.stream, self.next_tile)
@@ -161,7 +161,7 @@ class Loops:
         code.ldr(self.stream, code.stack_argument(4))
 
 
-class _Tile:
+class _MatrixTile:
     """Emits up to four channels of one or two pixels."""
 
     def __init__(self, loops: Loops, pixels: int, channels: int) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, unroll
+from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, grouped, side_by_side, words
@@ -72,8 +73,7 @@ class _Loops:
         self._sum_inputs()
         code.load_constant(self.mask, 0x000F000F)
         if full:
-            code.load_constant(self.left, full)
-            with code.countdown("tile", self.left, times=full):
+            with counted(code, "tile", full, self.left):
                 code.emit("str", self.left, self.tiles_left)
                 self._tile(_GROUP)
                 code.ldr(self.left, self.tiles_left)
@@ -84,8 +84,7 @@ class _Loops:
         code, (total, zero, *_), value = self.code, self.sums, self.values[0]
         code.mov(total, 0)
         code.mov(zero, 0)
-        code.load_constant(self.left, self.tiles.steps)
-        with code.countdown("input", self.left, times=self.tiles.steps):
+        with counted(code, "input", self.tiles.steps, self.left):
             code.ldr(value, post(self.patch, _STEP))
             code.eor(value, value, 0x80808080)
             code.usada8(total, value, zero, total)
@@ -125,9 +124,8 @@ class _Loops:
 
     @contextmanager
     def _loop(self, patch: Cursor, stream: Cursor, times: int, body: int) -> Iterator[None]:
-        self.code.load_constant(self.left, times)
         with (
-            self.code.countdown("steps", self.left, times=times),
+            counted(self.code, "steps", times, self.left),
             advancing({patch: _STEP * body, stream: 2 * _STEP * body}, times),
         ):
             yield

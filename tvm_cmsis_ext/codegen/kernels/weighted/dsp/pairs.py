@@ -32,7 +32,7 @@ def subtracted_point(geometry: Geometry) -> int:
 
 @dataclass(frozen=True)
 class PairBand(Band):
-    """Its blocks have a multiple of four channels."""
+    """A block of this band has a multiple of four channels."""
 
     pairs: int  # in a row
     inside: range | None = None  # the columns of a whole line that are not padding, if it holds only those

@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
@@ -146,8 +147,7 @@ class _Loops:
         )
         code.ldr(entry, code.stack_argument(4))
         code.movs(offset, 0)
-        code.load_constant(left, tiles.taps)
-        with code.countdown("input", left, times=tiles.taps):
+        with counted(code, "input", tiles.taps, left):
             code.ldrsb(value, post(patch, 1))
             code.strh(offset, at(entry, column))
             code.adds(further, offset, 4)

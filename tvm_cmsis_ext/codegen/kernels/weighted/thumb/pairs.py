@@ -76,7 +76,7 @@ class ThumbPairs(Tiles):
 
     @property
     def filter_words(self) -> int:
-        """Before they are spread."""
+        """The words of one filter's weights in flash, before they are spread."""
         return -(-self.span * self.column_pairs // 2)
 
     @property
@@ -229,7 +229,7 @@ class _Run:
         self.code.negs(offset, offset)
 
     def _split(self, even: Register, odd: Register, offset: Register) -> None:
-        """From four unsigned bytes in `even`."""
+        """Makes two signed pairs from the four unsigned bytes in `even`."""
         self.code.lsrs(odd, even, 8)
         for pair in (even, odd):
             self.code.ands(pair, self.code.register("mask", "r7"))
