@@ -8,6 +8,7 @@ from tvm_cmsis_ext.errors import Error
 if TYPE_CHECKING:
     from tvm_cmsis_ext.api import compile, fit, front, inspect, run
     from tvm_cmsis_ext.frontend import partition_for_cmsisnn
+    from tvm_cmsis_ext.importers.custom import custom_operator
     from tvm_cmsis_ext.quantizing import quantize
     from tvm_cmsis_ext.targets.toolchain import Toolchain
 
@@ -15,6 +16,7 @@ __all__ = [
     "Error",
     "Toolchain",
     "compile",
+    "custom_operator",
     "fit",
     "front",
     "inspect",
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "Toolchain": "targets.toolchain",
     "compile": "api",
+    "custom_operator": "importers.custom",
     "fit": "api",
     "front": "api",
     "inspect": "api",

@@ -1,7 +1,7 @@
 """Compile, run and inspect a model file or a TVM module. The command line is a thin shell over these."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from tvm_cmsis_ext.codegen.program import Program, Tradeoff, front_of
 from tvm_cmsis_ext.data import labels as label_data
 from tvm_cmsis_ext.data import samples as sample_data
 from tvm_cmsis_ext.errors import Error, PluginError
-from tvm_cmsis_ext.importers import pytorch
+from tvm_cmsis_ext.importers import custom, pytorch
 from tvm_cmsis_ext.importers.formats import format_of
 from tvm_cmsis_ext.layers import Graph
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
@@ -106,6 +106,7 @@ def run(
         raise Error("running CMSIS-NN's kernels needs your build of it: give --include DIR and --link LIB.a")
     if labels is not None and inputs is None:
         raise Error("labels need the inputs that they belong to: give --input")
+    options["operators"] = operators = custom.loaded(options.get("operators"))
     own = stages.read(model, options)
     graph = stages.adapted(own, options)
     if inputs is None:
@@ -131,7 +132,10 @@ def run(
         given = interface.as_in_file(hops.windows_of(arrays, graph), graph.inputs, own.inputs)
         computed = interface.as_in_file(execution.outputs, graph.outputs, own.outputs)
         trace = stages.tracer(own, target, toolchain, options)
-        verdict = check_outputs(reference, Path(model), given, computed, trace)
+        with custom.registered(operators):
+            verdict = check_outputs(reference, Path(model), given, computed, trace)
+        if any(each.reference for each in operators):
+            verdict = replace(verdict, reference=f"{verdict.reference} and your operators' references")
     if wanted is not None:
         accuracy = label_data.Score.of(label_data.predicted(execution.outputs[0], graph.outputs[0]), wanted)
 

@@ -1,10 +1,11 @@
 """The options that the functions of the API share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
 from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.importers import custom
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.part import Part
@@ -22,6 +23,7 @@ class Options(TypedDict, total=False):
     flash: int | str | None  # bytes of constants and code
     input_rows: bool  # the run asks a function of the user's for its inputs, a few rows at a time
     input_shapes: InputShapes  # for a file, by name or by position
+    operators: custom.Source | Iterable[custom.Source] | None  # registrations, or Python files of them
     params: Mapping[str, Any] | None  # for a module, the constants to bind
     example_inputs: Any  # for a PyTorch module, a tensor or a tuple of them
     integer_io: bool  # drops the conversions from and to float at the inputs and outputs

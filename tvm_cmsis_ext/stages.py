@@ -13,7 +13,7 @@ from tvm_cmsis_ext.codegen.program import Program, generate
 from tvm_cmsis_ext.codegen.writers.self_test import Example, sequence_for
 from tvm_cmsis_ext.data import samples as sample_data
 from tvm_cmsis_ext.errors import Error, TooLarge
-from tvm_cmsis_ext.importers import pytorch
+from tvm_cmsis_ext.importers import custom, pytorch
 from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.options import Options, announce, parse_flash, parse_ram
@@ -32,7 +32,8 @@ def read(model: Model, options: Options) -> Graph:
     announce("Reading the model", options)
     with pytorch.as_file(model, options.get("example_inputs"), options.get("input_shapes")) as model:
         if isinstance(model, str | Path):
-            model = importers.load(model, options.get("input_shapes"))
+            with custom.registered(options.get("operators")):
+                model = importers.load(model, options.get("input_shapes"))
     announce("Partitioning", options)
     return interface.with_layouts(frontend.lower(model, options.get("params")))
 

@@ -120,7 +120,7 @@ def test_one_message_lists_every_operator_that_cannot_compile():
         net.module(y)
     assert [line.split(";")[0].strip() for line in str(refusal.value).splitlines()[1:]] == [
         "LSTM, RNN: TFLM lacks it too",
-        "'MyOperator': custom operators are not supported",
+        "'MyOperator': a custom operator; register its meaning",
         "TOPK_V2: not supported",
         "POW: there is no exact integer kernel",
         "FULLY_CONNECTED: dynamic-range quantization is not supported",

@@ -1,5 +1,6 @@
 """Runs an ONNX file in onnxruntime, operator by operator as the file has them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -8,13 +9,17 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from tvm_cmsis_ext.checking import layerwise
 from tvm_cmsis_ext.checking.difference import Difference
 from tvm_cmsis_ext.checking.layerwise import Tensors
 from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.importers.custom import CustomOperator
+from tvm_cmsis_ext.importers.onnx import custom
 from tvm_cmsis_ext.importers.onnx.model import read
+from tvm_cmsis_ext.importers.onnx.support import needed_nodes
+from tvm_cmsis_ext.importers.onnx.table import DOMAINS
 
 
 def run(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -49,8 +54,33 @@ def _evaluate(
         node.input[:] = [_stand_in(name) if name in replaced else name for name in node.input]
     inner = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=label) for label in wanted if label in inner)
-    outputs = _execute(model, feeds)
+    outputs = _in_pieces(model, feeds) if any(map(_by_reference, graph.node)) else _execute(model, feeds)
     return dict(zip((output.name for output in graph.output), outputs, strict=True))
+
+
+def _by_reference(node: onnx.NodeProto) -> CustomOperator | None:
+    """A user's registration, if the check needs it: onnxruntime knows the operators of its own domains."""
+    own = custom.registration(node)
+    return own if own and (own.reference or node.domain not in DOMAINS) else None
+
+
+def _in_pieces(model: onnx.ModelProto, feeds: Tensors) -> list[np.ndarray]:
+    """Runs what lies between the user's operators in onnxruntime, and those by their references."""
+    values = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer} | dict(feeds)
+    for own, group in itertools.groupby(needed_nodes(model.graph, values), _by_reference):
+        nodes = list(group)
+        for node in nodes if own else ():
+            given = custom.node_of(node, [values[name] if name else None for name in node.input])
+            values.update(zip(node.output, own.expected(given, len(node.output)), strict=True))
+        if not own:
+            read = {name: values[name] for node in nodes for name in node.input if name in values}
+            written = [name for node in nodes for name in node.output if name]
+            outputs = [onnx.ValueInfoProto(name=name) for name in written]
+            constants = [numpy_helper.from_array(array, name) for name, array in read.items()]
+            graph = helper.make_graph(nodes, "piece", [], outputs, constants)
+            piece = helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
+            values.update(zip(written, _execute(piece, {}), strict=True))
+    return [values[output.name] for output in model.graph.output]
 
 
 def _execute(model: onnx.ModelProto, feeds: Tensors) -> list[np.ndarray]:

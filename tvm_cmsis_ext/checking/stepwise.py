@@ -19,8 +19,9 @@ from tvm_cmsis_ext.checking.difference import CannotRun, Comparison, Difference
 from tvm_cmsis_ext.checking.tiles import packed
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.c_array import model_bytes
+from tvm_cmsis_ext.importers.tflite import custom
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, read
-from tvm_cmsis_ext.importers.tflite.operators import Quantized, named
+from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Quantized, named
 
 _ROUNDING_ON_CODES = {"QUANTIZE", "DEQUANTIZE", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RELU6", "ELU", "RSQRT"}
 _ROUNDING = (
@@ -69,7 +70,11 @@ def every_tensor(file: bytes, inputs: Sequence[np.ndarray]) -> dict[int, np.ndar
             i for i in operands if i not in constants and values[i].dtype.name not in ("int32", "int64")
         ]
         arguments = [values[index] for index in varying]
-        if operator.is_custom or (_rounds(operator) and operator.name in named(Quantized.IN_INT8)):
+        if (own := custom.registration(operator)) and (own.reference or operator.name not in OPERATORS):
+            node = custom.node_of(operator, [each and values[each.index] for each in operator.inputs])
+            pairs = zip(own.expected(node, len(operator.outputs)), operator.outputs, strict=True)
+            results = [result.astype(tensor.dtype) for result, tensor in pairs]
+        elif operator.is_custom or (_rounds(operator) and operator.name in named(Quantized.IN_INT8)):
             if not operator.is_custom:  # LiteRT lacks some of these, and they only broadcast
                 values[table.outputs[0]] = np.empty(np.broadcast_shapes(*(values[i].shape for i in operands)))
             results = tflm.Interpreter(_alone(stored, table, varying, values)).invoke(arguments)

@@ -82,6 +82,13 @@ def _add_model_options(command: argparse.ArgumentParser, is_compiled: bool) -> N
         help="the shape of an input with a dynamic dimension; repeat it for several",
     )
     if is_compiled:
+        add(
+            "--operators",
+            type=Path,
+            action="append",
+            metavar="FILE.py",
+            help="run this Python file, which registers custom operators; repeat it for several",
+        )
         add("--integer-io", action="store_true", help="drop the float conversions at the inputs and outputs")
         add("--channels-last", action="store_true", help="take and give NCHW images as NHWC")
         add(

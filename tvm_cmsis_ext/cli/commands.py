@@ -103,6 +103,7 @@ def _input_shapes(arguments: Namespace) -> InputShapes:
 def _model_options(arguments: Namespace, progress: Progress) -> Options:
     return {
         "input_shapes": _input_shapes(arguments),
+        "operators": arguments.operators,
         "integer_io": arguments.integer_io,
         "channels_last": arguments.channels_last,
         "stream": arguments.stream,

@@ -7,7 +7,7 @@ import re
 
 from tvm_cmsis_ext.codegen.kernels.loop import IN_A_LOOP
 from tvm_cmsis_ext.codegen.writers.sources import Sources
-from tvm_cmsis_ext.layers import Fallback, Layer
+from tvm_cmsis_ext.layers import Fallback, Layer, UserFunction
 from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.unit import Unit
@@ -27,6 +27,8 @@ def flash_bytes(sources: Sources) -> int:
     in_c = sum(_c_bytes(f.body, unit, isinstance(f.kernel.layer, Fallback)) for f in sources.functions)
     in_c += sum(_c_bytes(helper, unit) for helper in unit.helpers if helper.startswith(IN_A_LOOP))
     size += round(in_c * (_THUMB1_GROWTH if cpu.isa is Isa.THUMB1 else 1))
+    calls = (layer for layer in innermost(sources.plan.flow.layers) if isinstance(layer, UserFunction))
+    size += sum({each.source or each.function: _user_bytes(each, unit) for each in calls}.values())
     for steps in sources.stages:
         size += _PER_STEPPED_CALL * len(steps.calls) + steps.table_bytes if steps.is_loop else _PER_CALL
     needs_soft_float = not cpu.has_fpu and any(map(_computes_in_float, innermost(sources.plan.flow.layers)))
@@ -38,6 +40,10 @@ def _c_bytes(source: str, unit: Unit, is_fallback: bool = False) -> float:
     if is_fallback:
         return len(words) * _PER_FALLBACK_WORD
     return len(words) * (_PER_COMPUTING_WORD if unit.routines.keys().isdisjoint(words) else _PER_CALLING_WORD)
+
+
+def _user_bytes(layer: UserFunction, unit: Unit) -> int:
+    return round(_c_bytes(layer.source, unit, True)) if layer.flash_bytes is None else layer.flash_bytes
 
 
 def _computes_in_float(layer: Layer) -> bool:

@@ -68,6 +68,7 @@ from tvm_cmsis_ext.layers.unary import (
     UnaryLayer,
 )
 from tvm_cmsis_ext.layers.unquantized import Conv2DToFloat, FullyConnectedToFloat
+from tvm_cmsis_ext.layers.user import UserFunction
 from tvm_cmsis_ext.layers.weighted import Conv2D, FullyConnected, WeightedLayer
 from tvm_cmsis_ext.layers.window import Reach, Sides, Window
 
@@ -158,6 +159,7 @@ __all__ = [
     "TransposeConv2D",
     "UnaryLayer",
     "UpdateSlice",
+    "UserFunction",
     "WeightedLayer",
     "Window",
     "WindowLayer",

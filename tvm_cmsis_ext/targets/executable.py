@@ -11,7 +11,8 @@ from string import Template
 
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.errors import TargetError
-from tvm_cmsis_ext.layers import InputRows
+from tvm_cmsis_ext.layers import InputRows, UserFunction
+from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.targets import elf
 from tvm_cmsis_ext.targets.boards import BOARDS, Board
@@ -148,6 +149,12 @@ def built(
     program: Program, toolchain: Toolchain | None, probes: Probes | None = None
 ) -> Iterator[Executable]:
     """The linked program, in a folder that lasts as long as the `with` block."""
+    for layer in () if toolchain and toolchain.libraries else innermost(program.graph.layers):
+        if isinstance(layer, UserFunction) and not layer.source:
+            raise TargetError(
+                f"running the model needs the code of {layer.function}: give its registration a source, or "
+                "for `run` give a library of it with --link"
+            )
     with tempfile.TemporaryDirectory(prefix="tvm-cmsis-", ignore_cleanup_errors=True) as folder:
         executable = Executable(program, toolchain or Toolchain(), Path(folder))
         executable.build(probes or Probes())

@@ -9,7 +9,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.data.samples import from_raw, to_raw
 from tvm_cmsis_ext.errors import PluginError, TargetError
-from tvm_cmsis_ext.layers import Fallback
+from tvm_cmsis_ext.layers import Fallback, UserFunction
 from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.targets import elf
 from tvm_cmsis_ext.targets.executable import Executable, built
@@ -66,13 +66,28 @@ def run_samples(
     _launch(executable, plugin, timeout or _patience(program, samples))
     written = (executable.folder / "out.bin").read_bytes()
     stack_bytes = int.from_bytes(written[-4:], "little") if executable.board else None
+    _check_stack(program, stack_bytes or 0)
     return Execution(from_raw(written[:-4], program.graph.outputs), stack_bytes)
+
+
+def _check_stack(program: Program, measured: int) -> None:
+    """The header's bound takes a user's word for the stack of their own functions."""
+    functions = {
+        each.function: None for each in innermost(program.graph.layers) if isinstance(each, UserFunction)
+    }
+    if functions and measured > program.stack_bytes:
+        raise TargetError(
+            f"the run took {measured:,} bytes of stack, {measured - program.stack_bytes:,} more than the "
+            f"header would promise: raise the stack_bytes of {' or '.join(functions)}"
+        )
 
 
 def _patience(program: Program, samples: int) -> float:
     """The seconds after which a run counts as a hang. What TVM's loops cost is not known beforehand."""
     cycles = sum(entry.kernel.cycles(entry.layer.output.rows) for entry in program.schedule)
-    has_fallback = any(isinstance(layer, Fallback) for layer in innermost(program.graph.layers))
+    has_fallback = any(
+        isinstance(layer, Fallback | UserFunction) for layer in innermost(program.graph.layers)
+    )
     each = cycles / _SLOWEST_CYCLES_A_SECOND + _FALLBACK_SECONDS * has_fallback
     return min(60 + samples * each, _LONGEST_WAIT)
 

@@ -16,11 +16,12 @@ from tvm_cmsis_ext.codegen.kernels import (
     scan,
     signal,
     softmax,
+    user,
     weighted,
 )
 from tvm_cmsis_ext.codegen.kernels.loop import LoopKernel
 from tvm_cmsis_ext.errors import Error
-from tvm_cmsis_ext.layers import Fallback, InputRows, Layer, Loop
+from tvm_cmsis_ext.layers import Fallback, InputRows, Layer, Loop, UserFunction
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 
@@ -40,6 +41,7 @@ _FAMILIES = (
     signal,
     floats,
     fallback,
+    user,
     input_rows,
 )
 
@@ -54,7 +56,7 @@ def kernels_for(layer: Layer, cpu: Cpu, library: str = "generated") -> list[Kern
     if isinstance(layer, Loop):
         kernels.append(LoopKernel(layer, cpu, kernels_for))
     assert kernels, f"no kernel computes {type(layer).__name__}"
-    if library == "cmsis-nn" and not isinstance(layer, Fallback | InputRows):
+    if library == "cmsis-nn" and not isinstance(layer, Fallback | InputRows | UserFunction):
         for kernel in kernels:
             kernel.note = cmsis_nn.refusal(layer, cpu)
     return kernels

@@ -11,8 +11,18 @@ from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConvert
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.c_array import model_bytes
+from tvm_cmsis_ext.importers.custom import CustomOperator
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
-from tvm_cmsis_ext.importers.tflite import arithmetic, loops, movement, recurrent, signal, support, weighted
+from tvm_cmsis_ext.importers.tflite import (
+    arithmetic,
+    custom,
+    loops,
+    movement,
+    recurrent,
+    signal,
+    support,
+    weighted,
+)
 from tvm_cmsis_ext.importers.tflite.composites import COMPOSITES
 from tvm_cmsis_ext.importers.tflite.decoding import decode
 from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution, with_dilations
@@ -20,7 +30,7 @@ from tvm_cmsis_ext.importers.tflite.formulas import FORMULAS
 from tvm_cmsis_ext.importers.tflite.infinities import LARGEST, clamped_results
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.node import Node, real_values
-from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Quantized
+from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, REGISTERED, Quantized
 from tvm_cmsis_ext.importers.tflite.periods import Periods
 from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
 from tvm_cmsis_ext.importers.tflite.tables import Tabulated, with_tables
@@ -111,9 +121,33 @@ def _changed_tensors(model: Model) -> list[TensorInfo]:
     changed = (
         tensor
         for operator in model.operators
-        for tensor in (*operator.outputs, *(operator.inputs if OPERATORS[operator.name].has_state else ()))
+        for has_state in [OPERATORS.get(operator.name, REGISTERED).has_state]
+        for tensor in (*operator.outputs, *(operator.inputs if has_state else ()))
     )
     return [tensor for tensor in dict.fromkeys(changed) if tensor and tensor.is_variable]
+
+
+def _registered(registration: CustomOperator, node: Node) -> list[relax.Expr]:
+    """Real results become codes where the file has codes."""
+    operator = node.operator
+    inputs = [tensor and node.expression(tensor) for tensor in operator.inputs]
+    reals = [tensor and _real(tensor, x) for tensor, x in zip(operator.inputs, inputs, strict=True)]
+    results = registration.converted(custom.node_of(operator, inputs, reals), len(operator.outputs))
+    return [
+        qdq.quantize(x, tensor.quantization, tensor.dtype)
+        if tensor.is_quantized and dtype_of(x) == "float32"
+        else x
+        for tensor, x in zip(operator.outputs, results, strict=True)
+    ]
+
+
+def _real(tensor: TensorInfo, expr: relax.Expr) -> relax.Expr:
+    """The real values of any tensor with a scale, a bias too."""
+    if not tensor.scales.size:
+        return expr
+    if tensor.dtype not in CODE_TYPES and (codes := array_of(expr)) is not None:
+        return qdq.bias(codes, 1, tensor.scales)
+    return real_values(tensor, expr)
 
 
 class _Converter(OperatorConverter):
@@ -204,6 +238,8 @@ class _Converter(OperatorConverter):
         node = Node(operator, self._expression, self.variables.memory, self._cell)
         if isinstance(operator, Tabulated):
             return [qdq.lookup(node.input(), operator.outputs_by_code(), -128)]
+        if own_operator := custom.registration(operator):
+            return _registered(own_operator, node)
         self.on_reals = OPERATORS[operator.name].quantized is Quantized.ON_REALS
         own = self.conversions.get(operator.name)
         if (result := own(node) if own else None) is None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tvm_cmsis_ext.importers.tflite.model import OperatorInfo, TensorInfo
-from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Quantized
+from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, REGISTERED, Quantized
 
 LARGEST = float(np.finfo(np.float32).max)
 _POLES = {"DIV": 1, "LOG": 0, "RSQRT": 0, "POW": 0}  # the operand that must not be zero
@@ -28,7 +28,7 @@ def clamped_results(operators: Iterable[OperatorInfo]) -> set[TensorInfo]:
         return bool(tensor.data.all()) if tensor and tensor.data is not None else tensor in nonzero
 
     for operator in operators:
-        name, entry, inputs = operator.name, OPERATORS[operator.name], operator.inputs
+        name, entry, inputs = operator.name, OPERATORS.get(operator.name, REGISTERED), operator.inputs
         results = [each for each in operator.outputs if each.dtype == "float32"]
         if not results:
             continue

@@ -36,6 +36,7 @@ class Entry:
 
 
 OPERATORS: dict[str, Entry] = {}
+REGISTERED = Entry(Quantized.ON_CODES, (), (), 0, {}, False)  # stands for a custom operator of the user's
 
 
 def _add(

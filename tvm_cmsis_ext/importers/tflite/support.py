@@ -1,6 +1,8 @@
 """Holds a model against the table of operators, and lists in one message all that cannot be compiled."""
 
+from tvm_cmsis_ext.importers import custom
 from tvm_cmsis_ext.importers.refusal import refuse
+from tvm_cmsis_ext.importers.tflite.custom import registration
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, NUMERIC_TYPES, Model, OperatorInfo
 from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Entry, Quantized, Signature
 
@@ -22,6 +24,8 @@ def signature_of(operator: OperatorInfo) -> Signature:
 
 
 def _refusal(operator: OperatorInfo, in_relay: bool) -> str | None:
+    if registration(operator):
+        return "a registered operator compiles with Relax only" if in_relay else None
     if operator.name not in OPERATORS:
         return _unlisted_operator(operator)
     entry, signature = OPERATORS[operator.name], signature_of(operator)
@@ -42,9 +46,7 @@ def _unlisted_operator(operator: OperatorInfo) -> str:
     if operator.is_custom and name == "'ethos-u'":
         return "Vela has already compiled this file for an Ethos-U; use the model that Vela was given"
     if operator.is_custom:
-        return (
-            "custom operators are not supported; export the model without them, and run them in your own code"
-        )
+        return custom.ADVICE
     if "LSTM" in name or "RNN" in name:
         return "TFLM lacks it too; export it as a WHILE loop, or unrolled (unroll=True in Keras)"
     return "not supported; export the model without it, and compute it in your own code"
