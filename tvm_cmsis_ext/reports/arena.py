@@ -38,7 +38,7 @@ def picture(summary: Summary) -> Picture:
 
 
 def _bytes_in_use(boxes: list[Summary], columns: int) -> list[int]:
-    """In each column. Bytes that two buffers share count once."""
+    """The arena's bytes in use during each layer. Bytes that two buffers share count once."""
     used, tops = [0] * columns, [0] * columns
     for box in sorted(boxes, key=lambda box: box["offset"]):
         top = box["offset"] + box["size"]

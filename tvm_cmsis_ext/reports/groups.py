@@ -59,6 +59,6 @@ def remarks(layers: Sequence[Summary]) -> list[Remark]:
 
 
 def spans(indices: Sequence[int]) -> str:
-    """Such as "1, 2, 5-9"."""
+    """Layer numbers with their runs joined, such as "1, 2, 5-9"."""
     runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)

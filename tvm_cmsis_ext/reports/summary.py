@@ -18,7 +18,7 @@ from tvm_cmsis_ext.layers.weighted import Convolution
 from tvm_cmsis_ext.quantizing import Quantized
 from tvm_cmsis_ext.reports.stream import remarks as stream_remarks
 from tvm_cmsis_ext.targets.boards import describe_target
-from tvm_cmsis_ext.targets.profile import Cost
+from tvm_cmsis_ext.targets.profile import ProfiledCost
 
 Summary = dict[str, Any]
 
@@ -70,7 +70,7 @@ def of_run(run: Run, clock_mhz: float | None = None) -> Summary:
     if profile := run.profile:
         for facts, cost in zip(summary["layers"], profile.layers, strict=True):
             facts |= _cost_facts(cost, facts["macs"], profile.cycles)
-        whole = Cost(profile.instructions, profile.cycles, profile.flash_bytes, profile.stalls)
+        whole = ProfiledCost(profile.instructions, profile.cycles, profile.flash_bytes, profile.stalls)
         summary |= _cost_facts(whole, summary["macs"], profile.cycles) | {
             "between_layers": _cost_facts(profile.rest, 0, profile.cycles),
             "ram_bytes": profile.ram_bytes,
@@ -225,7 +225,7 @@ def _layer_facts(index: int, layer: Layer) -> Summary:
     }
 
 
-def _cost_facts(cost: Cost, macs: int, all_cycles: int) -> Summary:
+def _cost_facts(cost: ProfiledCost, macs: int, all_cycles: int) -> Summary:
     return {
         "instructions": cost.instructions,
         "estimated_cycles": cost.cycles,
@@ -252,5 +252,5 @@ def _check_facts(check: Check, layers: list[Summary]) -> Summary:
 
 
 def _finite_or_none(values: np.ndarray) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replaces NaN and infinities, which JSON lacks, with None."""
     return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()

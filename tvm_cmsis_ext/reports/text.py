@@ -165,7 +165,7 @@ def shape(facts: Summary) -> str:
 
 
 def printable(text: str) -> str:
-    """A model's text must not steer the terminal."""
+    """A model's text, with nothing left in it that could steer the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 

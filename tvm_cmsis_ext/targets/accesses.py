@@ -51,7 +51,7 @@ def _arena(executable: Executable) -> int:
 
 
 def _readable(executable: Executable) -> Iterator[tuple[int, int]]:
-    """Flash, less the gap that the linker left after each constant."""
+    """The flash that a run may read: all but the gap that the linker left after each constant."""
     start = executable.address("code_start")
     constants = [s for s in executable.symbols if s.kind == "r" and s.size and s.address >= start]
     for constant, following in zip_longest(constants, constants[1:]):
@@ -62,7 +62,7 @@ def _readable(executable: Executable) -> Iterator[tuple[int, int]]:
     yield start, max(start, executable.address("data_load"))
 
 
-def _alignments(code: Iterable[elf.Line]) -> Iterator[tuple[int, int]]:
+def _alignments(code: Iterable[elf.Disassembled]) -> Iterator[tuple[int, int]]:
     """The instructions that fault on a misaligned address whatever the CPU's settings, and what they need."""
     for address, _, name, _ in code:
         for pattern, alignment in _ALIGNMENTS.items():
@@ -71,7 +71,7 @@ def _alignments(code: Iterable[elf.Line]) -> Iterator[tuple[int, int]]:
                 break
 
 
-def _stack_moves(code: Iterable[elf.Line]) -> Iterator[tuple[int, str, int]]:
+def _stack_moves(code: Iterable[elf.Disassembled]) -> Iterator[tuple[int, str, int]]:
     """The instructions that move sp, as harness/accesses.c takes them."""
     for address, _, name, operands in code:
         if re.match(r"v?push", name) or re.search(r"\[sp, #-\d+\]!", operands):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 MEGABYTE = 1 << 20
 
 
-class Memory(NamedTuple):
+class AddressRange(NamedTuple):
     origin: int
     size: int
 
@@ -17,8 +17,8 @@ class Board:
     title: str
     core: str
     vectors: int  # the address that it boots from
-    flash: Memory  # where code and constants go: the board's largest RAM
-    ram: Memory
+    flash: AddressRange  # where code and constants go: the board's largest RAM
+    ram: AddressRange
 
 
 _AN385 = Board(
@@ -26,8 +26,8 @@ _AN385 = Board(
     "MPS2 AN385",
     "cortex-m3",
     vectors=0,
-    flash=Memory(0x21000000, 16 * MEGABYTE),
-    ram=Memory(0x20000000, 4 * MEGABYTE),
+    flash=AddressRange(0x21000000, 16 * MEGABYTE),
+    ram=AddressRange(0x20000000, 4 * MEGABYTE),
 )
 _AN386 = replace(_AN385, machine="mps2-an386", title="MPS2 AN386", core="cortex-m4")
 _AN500 = replace(
@@ -35,23 +35,23 @@ _AN500 = replace(
     machine="mps2-an500",
     title="MPS2 AN500",
     core="cortex-m7",
-    flash=Memory(0x60000000, 16 * MEGABYTE),
+    flash=AddressRange(0x60000000, 16 * MEGABYTE),
 )
 _AN505 = Board(
     "mps2-an505",
     "MPS2 AN505",
     "cortex-m33",
     vectors=0x10000000,
-    flash=Memory(0x80000000, 16 * MEGABYTE),
-    ram=Memory(0x38000000, 4 * MEGABYTE),
+    flash=AddressRange(0x80000000, 16 * MEGABYTE),
+    ram=AddressRange(0x38000000, 4 * MEGABYTE),
 )
 _AN547 = Board(
     "mps3-an547",
     "Corstone-300",
     "cortex-m55",
     vectors=0,
-    flash=Memory(0x60000000, 256 * MEGABYTE),
-    ram=Memory(0x21000000, 4 * MEGABYTE),
+    flash=AddressRange(0x60000000, 256 * MEGABYTE),
+    ram=AddressRange(0x21000000, 4 * MEGABYTE),
 )
 
 BOARDS = {

@@ -14,8 +14,8 @@ class Symbol(NamedTuple):
     kind: str  # nm's letter, in lower case: t for code, r for a constant
 
 
-class Line(NamedTuple):
-    """Of a disassembly."""
+class Disassembled(NamedTuple):
+    """One instruction, as objdump lists it."""
 
     address: int
     size: int
@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
 
 
 def symbols(elf: Path) -> list[Symbol]:
-    """In order of address."""
+    """The symbols that a program defines, in order of address."""
     rows = (line.split() for line in call("arm-none-eabi-nm", "-nP", "--defined-only", elf).splitlines())
     return [
         Symbol(name, int(address, 16), int(size[0], 16) if size else 0, kind.lower())
@@ -42,12 +42,14 @@ def function_at(elf: Path, address: int) -> str:
     return next(holders, f"code at {address:#x}")
 
 
-def disassemble(elf: Path) -> dict[int, Line]:
+def disassemble(elf: Path) -> dict[int, Disassembled]:
     """Each instruction, by address."""
     listing = call("arm-none-eabi-objdump", "-d", "-marmv8.1-m.main", elf)
     rows = re.findall(r"^ *([0-9a-f]+):\t([0-9a-f ]+)\t(\S*)\t?([^@;\n]*)", listing, re.MULTILINE)
     return {
-        int(address, 16): Line(int(address, 16), len(code.replace(" ", "")) // 2, name, operands.strip())
+        int(address, 16): Disassembled(
+            int(address, 16), len(code.replace(" ", "")) // 2, name, operands.strip()
+        )
         for address, code, name, operands in rows
     }
 

@@ -39,7 +39,7 @@ def start(
 
 
 def failure(what: str, log: str) -> TargetError:
-    """The first lines of a log name the cause; the rest follows from it."""
+    """The error for a tool that failed, with the first lines of its log, which name the cause."""
     return TargetError("\n".join([f"{what}:", *log.strip().splitlines()[:20]]))
 
 

@@ -34,7 +34,7 @@ class Stalls(NamedTuple):
 
 
 @dataclass
-class Cost:
+class ProfiledCost:
     instructions: int = 0
     cycles: int = 0  # estimated, with the stalls
     flash_bytes: int = 0  # code or a constant that layers share counts for the first of them
@@ -45,8 +45,8 @@ class Cost:
 class Profile:
     """The cost of one inference, on the first sample, with caches that start empty."""
 
-    layers: list[Cost]  # in the order of `Program.schedule`
-    rest: Cost  # what runs between layers, and flash that is no layer's
+    layers: list[ProfiledCost]  # in the order of `Program.schedule`
+    rest: ProfiledCost  # what runs between layers, and flash that is no layer's
     flash_bytes: int
     arena_bytes: int
     static_bytes: int
@@ -124,7 +124,7 @@ def _marking_hooks(program: Program) -> str:
 
 
 def _marks(executable: Executable) -> list[tuple[int, int]]:
-    """(address, layer) in order; at one address, a beginning follows an end."""
+    """Each hook's address and layer, in order. At one address, a beginning follows an end."""
     between_layers = len(executable.program.schedule)
     marks = [
         (symbol.address, int(symbol.name.removeprefix(_MARK).split("_")[0]))
@@ -135,12 +135,12 @@ def _marks(executable: Executable) -> list[tuple[int, int]]:
     return sorted(marks, key=lambda mark: (mark[0], mark[1] != between_layers, mark[1]))
 
 
-def _price(executable: Executable, edges: list[_Edge]) -> list[Cost]:
+def _price(executable: Executable, edges: list[_Edge]) -> list[ProfiledCost]:
     """The cost of each layer, then of what runs between them."""
     code, core = elf.disassemble(executable.path), executable.program.cpu.timing
 
     @cache
-    def block(address: int, length: int) -> list[elf.Line]:
+    def block(address: int, length: int) -> list[elf.Disassembled]:
         found = [code[address]]
         while len(found) < length:
             found.append(code[found[-1].address + found[-1].size])
@@ -148,7 +148,7 @@ def _price(executable: Executable, edges: list[_Edge]) -> list[Cost]:
 
     lines = (executable.folder / "stalls.txt").read_text().splitlines()
     stalls = [Stalls(*map(int, line.split())) for line in lines]
-    costs = [Cost(cycles=sum(each), stalls=each) for each in stalls]
+    costs = [ProfiledCost(cycles=sum(each), stalls=each) for each in stalls]
     for edge in edges:
         previous, this = block(edge.previous_address, edge.previous_length), block(edge.address, edge.length)
         costs[edge.layer].instructions += edge.times * edge.length
@@ -156,7 +156,7 @@ def _price(executable: Executable, edges: list[_Edge]) -> list[Cost]:
     return costs
 
 
-def _cycles_after(previous: list[elf.Line], block: list[elf.Line], core: Core) -> int:
+def _cycles_after(previous: list[elf.Disassembled], block: list[elf.Disassembled], core: Core) -> int:
     """What `block` costs when it runs straight after `previous`."""
     before, after = (
         [effects_of(Instruction.parse(line.name, line.operands)) for line in lines]
@@ -170,7 +170,7 @@ def _cycles_after(previous: list[elf.Line], block: list[elf.Line], core: Core) -
     return pipeline.now - start
 
 
-def _attribute_flash(executable: Executable, edges: list[_Edge], costs: list[Cost]) -> None:
+def _attribute_flash(executable: Executable, edges: list[_Edge], costs: list[ProfiledCost]) -> None:
     """Gives each layer its constants, and the functions that it is the first to run."""
     functions = [symbol for symbol in executable.symbols if symbol.kind == "t" and symbol.size]
     starts = [function.address for function in functions]

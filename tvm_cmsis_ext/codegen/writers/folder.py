@@ -56,7 +56,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
-    """Inside `folder`, so that files move by renaming. Its name is fixed, so a killed run's is cleared."""
+    """A folder inside `folder`, so that files move by renaming. The next run clears a killed run's."""
     staging = folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
@@ -67,8 +67,8 @@ def _staging(folder: Path) -> Iterator[Path]:
 
 
 def _in_safe_order(changes: Mapping[Path, str | None]) -> list[Change]:
-    """No system replaces several files at once. So that a kill cannot leave a mix of two models that builds,
-    the headers are an #error while the other files change."""
+    """Makes the headers an #error while the other files change. No system replaces several files at once,
+    and a kill must not leave a mix of two models that builds."""
     headers = [path for path in changes if path.suffix == ".h"]
     return [
         *((header, signed(header.name, _UNFINISHED)) for header in headers),

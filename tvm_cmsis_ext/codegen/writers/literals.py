@@ -28,7 +28,7 @@ def real(value: np.floating) -> str:
 
 
 def real_operand(value: np.floating) -> str:
-    """As `real`, in parentheses if it has a sign."""
+    """A float literal that can follow an operator: in parentheses if it has a sign."""
     return f"({real(value)})" if np.signbit(value) else real(value)
 
 

@@ -15,7 +15,7 @@ _FEWEST_WARM_UPS = 30
 
 
 class Example(NamedTuple):
-    """Runs take the samples in turn. `outputs` are those of the round that follows the warm-ups."""
+    """A self-test's samples, which runs take in turn, and the outputs of the round after the warm-ups."""
 
     inputs: Sequence[np.ndarray]
     outputs: Sequence[np.ndarray]
@@ -23,7 +23,7 @@ class Example(NamedTuple):
 
 
 def sequence_for(state_bytes: int, runs_to_fill: int) -> tuple[int, int]:
-    """The samples and the warm-ups. One run from the initial state would leave most of a state untested."""
+    """How many samples and warm-up runs a self-test has. One run would leave most of a state untested."""
     if not state_bytes:
         return 1, 0
     rounds = -(-max(runs_to_fill, _FEWEST_WARM_UPS) // _STATEFUL_SAMPLES)
@@ -31,7 +31,7 @@ def sequence_for(state_bytes: int, runs_to_fill: int) -> tuple[int, int]:
 
 
 def tolerances(graph: Graph, example: Example) -> list[float]:
-    """For each output. Integer models are exact; float sums depend on their order, which differs by core."""
+    """How far each output may be off: 0 for integer models, but the order of float sums differs by core."""
     rounds = any(
         np.dtype(layer.output.dtype).kind == "f" and not isinstance(layer, Dequantize)
         for layer in graph.layers

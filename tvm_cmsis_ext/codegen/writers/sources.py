@@ -24,7 +24,7 @@ from tvm_cmsis_ext.planning.packing import ALIGNMENT
 from tvm_cmsis_ext.planning.placement import Plan
 
 
-class Port(NamedTuple):
+class InterfaceTensor(NamedTuple):
     """An input or output of the model."""
 
     tensor: Tensor
@@ -61,7 +61,7 @@ class Sources:
             self.unit.include("<math.h>")
 
     def files(self, example: Example | None = None) -> dict[str, str]:
-        """With an example, they include a self-test."""
+        """The text of each file of the output folder, by path. An example adds a self-test."""
         name, graph = self.name, self.plan.flow.graph
         templates = {f"{name}.h": "header.h", f"{name}.c": "source.c"}
         if self.unit.routines:
@@ -111,9 +111,9 @@ class Sources:
 
     def _ports(
         self, tensors: tuple[Tensor, ...], labels: tuple[str, ...], as_read: dict[int, Tensor]
-    ) -> list[Port]:
+    ) -> list[InterfaceTensor]:
         return [
-            Port(
+            InterfaceTensor(
                 tensor,
                 label or "",
                 None if index in as_read else self.plan.offset(tensor),

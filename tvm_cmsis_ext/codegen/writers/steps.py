@@ -52,7 +52,7 @@ class Call(NamedTuple):
     completes: str  # the condition on which anything was written, if there is one
 
 
-class Line(NamedTuple):
+class PlacedLine(NamedTuple):
     """A line buffer, as the C sees it."""
 
     top: str  # the variable that holds the number of its first row
@@ -75,7 +75,7 @@ class Steps:
         base, workspace = plan.stages[stage], stage.workspace
         self.keeping = [line for line in stage.lines if line.kept_size]
         self.lines = {
-            line.tensor.name: Line(
+            line.tensor.name: PlacedLine(
                 top=f"top_{stage.start + line.producer}",
                 producer=line.producer,
                 users=(line.producer, *line.readers),
@@ -94,7 +94,7 @@ class Steps:
 
     @property
     def table_text(self) -> str:
-        """For each step, the row at which each layer's finished rows end and, if any are kept, how many."""
+        """The table of steps: where each layer's finished rows end, and how many each line buffer keeps."""
         done = self.stage.done
         fields = [done[-1] - done if self.stage.upward else done]
         if self.keeping:
