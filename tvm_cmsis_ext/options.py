@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers import custom
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
+from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.part import Part
 from tvm_cmsis_ext.machine.presets import find_part
@@ -26,6 +27,8 @@ class Options(TypedDict, total=False):
     operators: custom.Source | Iterable[custom.Source] | None  # registrations, or Python files of them
     params: Mapping[str, Any] | None  # for a module, the constants to bind
     example_inputs: Any  # for a PyTorch module, a tensor or a tuple of them
+    state: Mapping[Any, Any] | None  # from an output to the input that it feeds in the next run
+    fix: Fixes | None  # from an input to its one value. Both take names or positions
     integer_io: bool  # drops the conversions from and to float at the inputs and outputs
     channels_last: bool  # takes and gives NCHW images as NHWC
     stream: int | None  # each run takes this many new frames, and gives the outputs of the latest window

@@ -1,6 +1,6 @@
 """The stages from a model to a program, each of which reads its own options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,14 @@ from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.options import Options, announce, parse_flash, parse_ram
 from tvm_cmsis_ext.passes import hops, interface
+from tvm_cmsis_ext.passes.feedback import Feedback
 from tvm_cmsis_ext.planning.planner import rule
 from tvm_cmsis_ext.targets.recording import record_layers
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
 Model = Any  # a path, a Relay or Relax tvm.IRModule, or a PyTorch module
+Runner = Callable[[Graph, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 def read(model: Model, options: Options) -> Graph:
@@ -33,12 +35,17 @@ def read(model: Model, options: Options) -> Graph:
     with pytorch.as_file(model, options.get("example_inputs"), options.get("input_shapes")) as model:
         if isinstance(model, str | Path):
             with custom.registered(options.get("operators")):
-                model = importers.load(model, options.get("input_shapes"))
+                model = importers.load(model, options.get("input_shapes"), options.get("fix"))
     announce("Partitioning", options)
-    return interface.with_layouts(frontend.lower(model, options.get("params")))
+    return interface.with_layouts(frontend.lower(model, options.get("params"), convert_layout=True))
+
+
+def feedback(graph: Graph, options: Options) -> Feedback:
+    return Feedback.of(graph, options.get("state") or {}, options.get("fix") or {})
 
 
 def adapted(graph: Graph, options: Options) -> Graph:
+    graph = feedback(graph, options).graph()
     graph = interface.adapted(graph, options.get("integer_io", False), options.get("channels_last", False))
     return hops.with_hops(graph, options.get("stream"), options.get("stream_axis"))
 
@@ -82,6 +89,26 @@ def self_test_example(graph: Graph, options: Options) -> Example:
     turns = np.arange(warm_ups + samples) % samples
     outputs = execute(program, [values[turns] for values in inputs]).outputs
     return Example(inputs, [values[warm_ups:] for values in outputs], warm_ups)
+
+
+def as_in_file(
+    own: Graph,
+    graph: Graph,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    run: Runner,
+    options: Options,
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Consecutive samples of the adapted `graph`, as the inputs and outputs of the model's `own`.
+
+    Its state is not an output, so that is taken from a second program, which shows it.
+    """
+    fed = feedback(own, options)
+    inputs = interface.as_in_file(
+        hops.windows_of(inputs, graph), graph.inputs, fed.visible_inputs(own.inputs)
+    )
+    outputs = interface.as_in_file(outputs, graph.outputs, fed.visible_outputs(own.outputs))
+    return fed.as_in_file(inputs, outputs, run(fed.graph(shows_state=True), inputs) if fed.sources else ())
 
 
 def tracer(graph: Graph, cpu: Cpu, toolchain: Toolchain | None, options: Options) -> Tracer:

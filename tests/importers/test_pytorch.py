@@ -117,14 +117,24 @@ class Counting(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.zeros(1, 2))
+        self.register_buffer("last", torch.tensor([[1.0, -2.0]]))
 
     def forward(self, x):
-        return self.total.add_(x) * 2
+        change, self.last = x - self.last, x * 0.5
+        return self.total.add_(x) * 2 + change
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_buffer_that_changes_is_state(is_saved, tmp_path):
+    model, data = Counting(), torch.rand(4, 1, 2)
+    source = save(model, data[0], tmp_path / "model.pt2") if is_saved else model
+    run = tvm_cmsis_ext.run(source, "host", data.numpy(), example_inputs=data[0], check=True)
+    assert sorted(state.label for state in run.program.graph.states) == ["last", "total"]
+    assert run.check.passed and len(run.outputs) == 1
+    np.testing.assert_allclose(run.outputs[0], [model(sample).numpy() for sample in data], rtol=1e-6)
 
 
 def test_what_inference_cannot_follow_is_refused(tmp_path):
-    with pytest.raises(Error, match="changes its buffer 'total'"):
-        tvm_cmsis_ext.inspect(Counting(), example_inputs=torch.zeros(1, 2))
     with pytest.raises(Error, match=r"training mode: call eval\(\)"):
         tvm_cmsis_ext.inspect(save(nn.Dropout(), torch.zeros(1, 2), tmp_path / "training.pt2"))
     (tmp_path / "cut.pt2").write_bytes((tmp_path / "training.pt2").read_bytes()[:500])

@@ -89,6 +89,22 @@ def _add_model_options(command: argparse.ArgumentParser, is_compiled: bool) -> N
             metavar="FILE.py",
             help="run this Python file, which registers custom operators; repeat it for several",
         )
+        add(
+            "--state",
+            type=_pair,
+            action="append",
+            default=[],
+            metavar="OUTPUT=INPUT",
+            help="feed an output to an input in the next run, in place; repeat it for several",
+        )
+        add(
+            "--fix",
+            type=_pair,
+            action="append",
+            default=[],
+            metavar="INPUT=VALUE",
+            help="make an input a constant: a number, several with commas, or a .npy file",
+        )
         add("--integer-io", action="store_true", help="drop the float conversions at the inputs and outputs")
         add("--channels-last", action="store_true", help="take and give NCHW images as NHWC")
         add(
@@ -185,6 +201,13 @@ def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not all(length.isdecimal() and int(length) for length in lengths):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1,96,96,3 or image=1,96,96,3")
     return name, tuple(map(int, lengths))
+
+
+def _pair(text: str) -> tuple[str, str]:
+    left, _, right = text.partition("=")
+    if not (left and right):
+        raise argparse.ArgumentTypeError(f"{text!r} needs something on each side of =")
+    return left, right
 
 
 def _milliseconds(text: str) -> float:

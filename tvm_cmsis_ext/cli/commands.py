@@ -10,6 +10,7 @@ from tvm_cmsis_ext.cli.arguments import UsageError
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
+from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.machine.presets import find_part
 from tvm_cmsis_ext.options import Options, parse_flash, parse_ram, target_of
 from tvm_cmsis_ext.reports import page, summary, text
@@ -100,10 +101,23 @@ def _input_shapes(arguments: Namespace) -> InputShapes:
     return {name or position: shape for position, (name, shape) in enumerate(arguments.input_shape)} or None
 
 
+def _once_each(pairs: list[tuple[str, str]], option: str) -> dict[str, str]:
+    named = dict(pairs)
+    if twice := [left for left, right in pairs if named[left] != right]:
+        raise UsageError(f"{option} names {twice[0]!r} twice")
+    return named
+
+
+def _fixes(arguments: Namespace) -> Fixes:
+    return {name: samples.parse_value(text) for name, text in _once_each(arguments.fix, "--fix").items()}
+
+
 def _model_options(arguments: Namespace, progress: Progress) -> Options:
     return {
         "input_shapes": _input_shapes(arguments),
         "operators": arguments.operators,
+        "state": _once_each(arguments.state, "--state"),
+        "fix": _fixes(arguments),
         "integer_io": arguments.integer_io,
         "channels_last": arguments.channels_last,
         "stream": arguments.stream,

@@ -1,6 +1,7 @@
 """A model's input and output data: files, seeded samples, and the fit of either to its tensors."""
 
 import io
+import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -77,6 +78,22 @@ def given(graph: Graph, inputs: Inputs) -> Samples:
     if len(counts := {len(array) for array in arrays}) > 1:
         raise Error(f"the inputs hold different numbers of samples: {sorted(counts)}")
     return Samples(arrays, any(had_axis for _, had_axis in fitted))
+
+
+def parse_value(text: str) -> np.ndarray:
+    """Numbers or truths with commas between them, or the array in a .npy file."""
+    if text.lower().endswith(".npy") and isinstance(values := read_numpy(_contents(text), text), np.ndarray):
+        return values
+    words = [
+        {"true": "1", "false": "0"}.get(word, word)
+        for word in re.split(r"[\s,]+", text.lower().strip("[]() "))
+    ]
+    try:
+        return np.array([int(word) if word.lstrip("+-").isdecimal() else float(word) for word in words])
+    except ValueError:
+        raise Error(
+            f"cannot read the value {text!r}: give a number, several with commas, or a .npy file"
+        ) from None
 
 
 def record_type(tensors: Sequence[Tensor]) -> np.dtype:
@@ -165,10 +182,7 @@ def _read(source: Source, graph: Graph, wanted: Sequence[int]) -> list[np.ndarra
     if not isinstance(source, str | Path):
         return [np.asarray(source)]
     is_raw = format_of(source) == ".bin"
-    try:
-        data = Path(source).read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {source}: {error.strerror}") from None
+    data = _contents(source)
     if is_raw and not data.startswith(b"\x93NUMPY"):
         tensors = [graph.inputs[index] for index in wanted]
         sample_bytes = record_type(tensors).itemsize
@@ -178,6 +192,13 @@ def _read(source: Source, graph: Graph, wanted: Sequence[int]) -> list[np.ndarra
         return from_raw(data, tensors)
     arrays = read_numpy(data, source, "; raw bytes go in a .bin file")
     return [arrays] if isinstance(arrays, np.ndarray) else _pick(arrays, graph, wanted)
+
+
+def _contents(source: str | Path) -> bytes:
+    try:
+        return Path(source).read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {source}: {error.strerror}") from None
 
 
 def _pick(arrays: Mapping[str, np.ndarray], graph: Graph, wanted: Sequence[int]) -> list[np.ndarray]:

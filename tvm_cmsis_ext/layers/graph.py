@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tvm_cmsis_ext.layers.layer import Layer
-from tvm_cmsis_ext.layers.state import State
+from tvm_cmsis_ext.layers.state import State, Tie
 from tvm_cmsis_ext.layers.stream import Stream
 from tvm_cmsis_ext.layers.tensor import Tensor
 
@@ -20,11 +20,12 @@ class Graph:
     input_labels: tuple[str, ...] = ()  # the model's own names, where it has them: untrusted text
     output_labels: tuple[str, ...] = ()
     states: tuple[State, ...] = ()
+    ties: tuple[Tie, ...] = ()  # that the model's file declares
     stream: Stream | None = None  # if it was made from a model of a whole window
 
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:
-        """Those that the caller fills before a run. The others come from an `InputRows`."""
+        """The inputs that the caller fills before a run. The others come from an `InputRows`."""
         return tuple(tensor for tensor in self.inputs if tensor.name not in self.producers)
 
     @property

@@ -1,7 +1,9 @@
 """What a model remembers from one run to the next."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,14 @@ class State:
     next: Tensor  # any tensor of as many bytes
     initial: np.ndarray  # of the tensor's shape and type
     label: str = ""  # untrusted text
+
+
+class Tie(NamedTuple):
+    """An output that is to be the next run's input, each by name or position. It then becomes a `State`."""
+
+    output: str | int
+    input: str | int
+    initial: Sequence[float] = ()  # real values, flattened; one for all; or none for zeros
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

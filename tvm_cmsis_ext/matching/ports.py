@@ -8,6 +8,7 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import ArgMax, Fallback, Graph, Layer, Lookup, Quantization, State, Tensor
 from tvm_cmsis_ext.layers.rounding import Rounding
+from tvm_cmsis_ext.layers.state import Tie
 
 _ATTRIBUTE = "cmsis_nn.interface"
 
@@ -46,6 +47,7 @@ class Interface:
     outputs: Sequence[Port]
     rounding: Rounding
     states: Sequence[StatePort] = ()
+    ties: Sequence[Tie] = ()
 
     def as_attributes(self) -> dict[str, str]:
         return {_ATTRIBUTE: json.dumps(asdict(self))}
@@ -61,7 +63,8 @@ class Interface:
                 for port in fields[side]
             ]
         states = [StatePort(**port) for port in fields.get("states", ())]
-        return cls(fields["inputs"], fields["outputs"], Rounding(fields["rounding"]), states)
+        ties = [Tie(*tie) for tie in fields.get("ties", ())]
+        return cls(fields["inputs"], fields["outputs"], Rounding(fields["rounding"]), states, ties)
 
     def applied_to(self, graph: Graph) -> Graph:
         def described(tensors: Sequence[Tensor], ports: Sequence[Port]) -> tuple[Tensor, ...]:
@@ -75,13 +78,14 @@ class Interface:
             inputs=described(graph.inputs[:inputs], self.inputs),
             outputs=described(graph.outputs[:outputs], self.outputs),
             states=tuple(port.state(tensor, following) for port, tensor, following in carried),
+            ties=tuple(self.ties),
             input_labels=tuple(port.label for port in self.inputs),
             output_labels=tuple(port.label for port in self.outputs),
         )
 
 
 def rounding_of(attributes: Mapping[str, object] | None) -> Rounding:
-    """That of the Relax function which has these attributes."""
+    """The rounding of the Relax function that has these attributes."""
     interface = Interface.from_attributes(attributes)
     return interface.rounding if interface else Rounding.RELAX
 

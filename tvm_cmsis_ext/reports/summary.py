@@ -17,6 +17,7 @@ from tvm_cmsis_ext.layers.floats import FloatLayer
 from tvm_cmsis_ext.layers.weighted import Convolution
 from tvm_cmsis_ext.quantizing import Quantized
 from tvm_cmsis_ext.reports.stream import remarks as stream_remarks
+from tvm_cmsis_ext.reports.ties import remarks as tie_remarks
 from tvm_cmsis_ext.targets.boards import describe_target
 from tvm_cmsis_ext.targets.profile import ProfiledCost
 
@@ -193,7 +194,7 @@ def _graph_facts(graph: Graph, layers: list[Layer]) -> Summary:
         "outputs": ends(graph.outputs, graph.output_labels),
         "macs": sum(layer.macs for layer in layers),
         "layers": [_layer_facts(index, layer) for index, layer in enumerate(layers)],
-        "advice": [QUANTIZE_ADVICE] if in_float and not is_quantized else [],
+        "advice": [QUANTIZE_ADVICE] * (in_float and not is_quantized) + tie_remarks(graph),
     }
 
 

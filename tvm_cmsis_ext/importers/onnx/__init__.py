@@ -1,17 +1,25 @@
 """ONNX models, QDQ and QOperator, through TVM's importer and converters for what it lacks."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
 
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.importers.nchw.module import with_interface
-from tvm_cmsis_ext.importers.onnx import model
+from tvm_cmsis_ext.importers.onnx import model, ties
 from tvm_cmsis_ext.importers.onnx.importer import Importer
+from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.layers.rounding import Rounding
+from tvm_cmsis_ext.matching.ports import Interface
 
 
-def load(path: Path, input_shapes: InputShapes = None) -> tvm.IRModule:
+def load(path: Path, input_shapes: InputShapes = None, fix: Fixes | None = None) -> tvm.IRModule:
     proto = model.read(path)
+    ties.fix_inputs(proto, fix or {}, keeps_inputs=True)
     mod = Importer(model.opset_of(proto)).module(proto.graph, input_shapes)
-    return with_interface(mod, [output.name for output in proto.graph.output], Rounding.ONNX)
+    mod = with_interface(mod, [output.name for output in proto.graph.output], Rounding.ONNX)
+    interface = Interface.from_attributes(mod["main"].attrs)
+    assert interface
+    mod["main"] = mod["main"].with_attrs(replace(interface, ties=ties.declared_ties(proto)).as_attributes())
+    return mod

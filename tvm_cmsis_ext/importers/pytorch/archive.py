@@ -64,6 +64,7 @@ class SavedProgram(torch.nn.Module):
             self.graph, stored = program["graph_module"]["graph"], dict(_stored_tensors(files))
             self.input_labels: list[str] = []
             self.buffer_names: dict[str, str] = {}  # ours, since a module's names end up in Python source
+            self.buffer_labels: dict[str, str] = {}  # the file's, for ours
             for kind, spec in map(_only, program["graph_module"]["signature"]["input_specs"]):
                 if kind == "user_input":
                     self.input_labels += (
@@ -71,10 +72,16 @@ class SavedProgram(torch.nn.Module):
                     )
                 elif kind != "constant_input":
                     self.buffer_names[spec["arg"]["name"]] = name = f"stored_{len(self.buffer_names)}"
-                    self.register_buffer(name, stored[spec[f"{kind}_name"]])
-            self.results = [
-                spec["user_output"]["arg"] for spec in program["graph_module"]["signature"]["output_specs"]
-            ]
+                    self.buffer_labels[name] = spec[f"{kind}_name"]
+                    self.register_buffer(name, stored[self.buffer_labels[name]])
+            outputs = list(map(_only, program["graph_module"]["signature"]["output_specs"]))
+            ours = {label: name for name, label in self.buffer_labels.items()}
+            self.results = [spec["arg"] for kind, spec in outputs if kind == "user_output"]
+            self.updates = {
+                ours[spec["buffer_name"]]: spec["arg"]["name"]
+                for kind, spec in outputs
+                if kind != "user_output"
+            }
 
     def example_inputs(self, input_shapes: InputShapes) -> list[torch.Tensor]:
         with self._reading():
@@ -90,6 +97,8 @@ class SavedProgram(torch.nn.Module):
         values = {name: getattr(self, ours) for name, ours in self.buffer_names.items()}
         values.update(zip(self.input_labels, inputs, strict=True))
         _interpret(self.graph, values)
+        for buffer, name in self.updates.items():
+            setattr(self, buffer, values[name])
         return [_value(result, values) for result in self.results]
 
     @contextmanager

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxscript  # noqa: F401  PyTorch would miss it only halfway through
 import torch
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.onnx.ties import declare_ties
+from tvm_cmsis_ext.importers.pytorch.buffers import Unbuffered
 from tvm_cmsis_ext.importers.pytorch.pooling import TRANSLATIONS
 from tvm_cmsis_ext.importers.quiet import without_logs
+from tvm_cmsis_ext.layers.state import Tie
 
 _OPSET = 21
 
@@ -23,13 +27,38 @@ def export(model: Any, example_inputs: Any, path: Path, input_labels: Sequence[s
         raise ModelError("a PyTorch module needs example_inputs: a tensor of each input's shape and type")
     given = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
     arguments = tuple(torch.tensor(x) if isinstance(x, np.ndarray) else x for x in given) if is_module else ()
+    program = _exported(model, arguments, input_labels)
+    if not (changed := list(program.exported_program.graph_signature.buffers_to_mutate.values())):
+        program.save(path)
+        return
+    if any(name.endswith("running_mean") for name in changed):
+        raise ModelError("the model was exported in training mode: call eval() on it first")
+    if not is_module:
+        model, arguments = model.module(), model.example_inputs[0]
+    values = [model.get_buffer(name).detach() for name in changed]
+    labels = [getattr(model, "buffer_labels", {}).get(name, name) for name in changed]
+    ties = [
+        Tie(f"next {label}", label, each.ravel().tolist() if each.any() else ())
+        for label, each in zip(labels, values, strict=True)
+    ]
+    inputs, outputs = (
+        [each.name for each in ends] for ends in (program.model.graph.inputs, program.model.graph.outputs)
+    )
+    names = [*inputs, *labels], [*outputs, *(tie.output for tie in ties)]
+    proto = _exported(Unbuffered(model, changed), (arguments, values), *names).model_proto
+    declare_ties(proto, ties)
+    onnx.save(proto, path)
+
+
+def _exported(model: Any, arguments: tuple[Any, ...], inputs: Any, outputs: Any = None) -> Any:
     with _evaluating(model), without_logs(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            program = torch.onnx.export(
+            return torch.onnx.export(
                 model,
                 arguments,
-                input_names=input_labels,
+                input_names=inputs,
+                output_names=outputs,
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
@@ -37,13 +66,6 @@ def export(model: Any, example_inputs: Any, path: Path, input_labels: Sequence[s
             )
         except Exception as error:  # it runs the model, which may raise anything
             raise _explained(error) from error
-    assert program is not None and program.exported_program is not None
-    if changed := program.exported_program.graph_signature.buffers_to_mutate:
-        raise ModelError(
-            f"the model changes its buffer {next(iter(changed.values()))!r} as it runs, which ONNX cannot "
-            "express: call eval() before exporting, and pass any state as an input and an output"
-        )
-    program.save(path)
 
 
 @contextmanager

@@ -1,0 +1,112 @@
+"""`--state` feeds outputs back in place, and `--fix` makes inputs constants."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tvm_cmsis_ext import api, cli
+from tvm_cmsis_ext.checking import tflm
+from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.layers import Duplicate, Quantization
+from tvm_cmsis_ext.passes import feedback
+from tvm_cmsis_ext.testing import Network
+
+STATE = Quantization(0.05, -9)
+
+
+def cell(folder, following=STATE):
+    """From a frame, a gain and a state, to a result and the next state."""
+    net = Network(seed=1)
+    frame, gain, state = net.input((1, 6)), net.input((1, 6)), net.input((1, 4), quantization=STATE)
+    mixed = net.dense(
+        net.concatenate([net.convert(net.binary("MUL", frame, gain), "int8", STATE), state], 1), 4
+    )
+    (folder / "cell.tflite").write_bytes(
+        net.build(net.dense(mixed, 3), net.convert(mixed, "int8", following))
+    )
+    return folder / "cell.tflite"
+
+
+def recurrent_onnx(folder, form=None, names=("memory", "next_memory")):
+    net = pytest.importorskip("onnx_models").Net()
+    frame, memory = net.input(1, 6), net.input(1, 4, name=names[0])
+    following = net.Tanh(net.Add(net.dense(frame, 6, 4), net.dense(memory, 4, 4)), name=names[1])
+    return net.save(folder / "cell.onnx", net.dense(following, 4, 3), following, form=form)
+
+
+@pytest.mark.parametrize(("cpu", "following"), [("cortex-m4", STATE), ("host", Quantization(0.1, 3))])
+def test_the_outputs_are_those_of_a_caller_who_feeds_them_back(cpu, following, tmp_path):
+    path = cell(tmp_path, following)
+    run = api.run(path, cpu, samples=6, state={1: 2}, fix={1: 40}, check=True, profile=False)
+    assert run.check.passed and len(run.inputs) == len(run.outputs) == 1
+    assert not any(isinstance(layer, Duplicate) for layer in run.program.graph.layers)
+    state, gain = np.full((1, 1, 4), STATE.zero_point, np.int8), np.full((1, 1, 6), 40, np.int8)
+    for frame, found in zip(*run.inputs, *run.outputs, strict=True):
+        expected, codes = tflm.interpret(path.read_bytes(), [frame[None], gain, state])
+        steps = (codes.astype(int) - following.zero_point) * round(following.scale / STATE.scale)
+        state = (steps + STATE.zero_point).clip(-128, 127).astype(np.int8)
+        np.testing.assert_array_equal(found, expected[0])
+
+
+def test_a_check_fails_if_the_state_is_not_what_the_file_would_get(tmp_path, monkeypatch):
+    with_state = feedback._with_state
+
+    def starting_wrongly(graph, state):
+        return with_state(graph, type(state)(state.tensor, state.next, state.initial + 50))
+
+    monkeypatch.setattr(feedback, "_with_state", starting_wrongly)
+    assert api.run(cell(tmp_path), "host", state={1: 2}, check=True).check.failed_sample == 0
+
+
+@pytest.mark.relax
+def test_a_quantized_model_with_float_ends_keeps_its_state_as_codes(tmp_path):
+    path = recurrent_onnx(tmp_path, "qdq-int8-per-channel")
+    run = api.run(path, "host", state={"next_memory": "memory"}, check=True)
+    assert run.check.passed
+    assert [(state.label, state.tensor.dtype) for state in run.program.graph.states] == [("memory", "int8")]
+
+
+@pytest.mark.relax
+@pytest.mark.parametrize(
+    ("names", "is_plain"),
+    [
+        (("state", "stateN"), True),
+        (("h0", "hn"), True),
+        (("c in", "c out"), True),
+        (("gain", "scores"), False),
+    ],
+)
+def test_state_is_suggested_where_the_names_make_it_plain(names, is_plain, tmp_path, capsys):
+    command = ["inspect", str(recurrent_onnx(tmp_path, names=names)), "--cpu", "host", "--json"]
+    for more, is_said in (([], is_plain), (["--state", f"{names[1]}={names[0]}"], False)):
+        assert cli.main([*command, *more]) == 0
+        advice = " ".join(json.loads(capsys.readouterr().out)["advice"])
+        assert (f"{names[1]}={names[0]}" in advice) == is_said
+
+
+@pytest.mark.relax
+def test_a_fixed_input_of_an_onnx_model_may_give_a_shape(tmp_path, capsys):
+    net = pytest.importorskip("onnx_models").Net()
+    shape, x = net.input("rank", dtype="int64", name="shape"), net.input(1, 6)
+    path = net.save(tmp_path / "model.onnx", net.Softmax(net.Reshape(x, shape)))
+    assert cli.main(["run", str(path), "--cpu", "host", "--fix", "shape=3,2", "--check", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert [port["shape"] for port in facts["inputs"] + facts["outputs"]] == [[1, 6], [3, 2]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"state": {"missing": 2}}, "no single output 'missing'"),
+        ({"state": {0: 2}}, r"is int8 \(1, 3\), but input .* is int8 \(1, 4\)"),
+        ({"state": {1: 2}, "fix": {2: 0}}, "only once"),
+        ({"fix": {3: 0}}, "no single input 3"),
+        ({"fix": {1: 0.5}}, "is int8, which cannot hold 0.5"),
+        ({"fix": {1: 300}}, "cannot hold 300"),
+        ({"fix": {1: [1, 2]}}, r"has shape \(1, 6\), but its value has \(2,\)"),
+    ],
+)
+def test_what_does_not_fit_is_refused(options, message, tmp_path):
+    with pytest.raises(Error, match=message):
+        api.inspect(cell(tmp_path), **options)

@@ -1,0 +1,61 @@
+"""Inputs of an ONNX model that the caller does not give: fixed ones, and state that the file declares."""
+
+import json
+from collections.abc import Sequence
+
+import onnx
+from onnx import helper, numpy_helper
+
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.layers.naming import Fixes, fixed_values, position_of
+from tvm_cmsis_ext.layers.state import Tie
+
+_STATE = "tvm_cmsis_ext.state"  # the key of a list of ties, as JSON, in the model's metadata
+
+
+def fix_inputs(model: onnx.ModelProto, fix: Fixes, keeps_inputs: bool = False) -> None:
+    """Makes inputs constants, in place. If they are kept, in their positions, nothing reads them."""
+    graph, constants = model.graph, {tensor.name for tensor in model.graph.initializer}
+    inputs = [entry for entry in graph.input if entry.name not in constants]
+    labels = [entry.name for entry in inputs]
+    for position, value in {position_of(key, labels, "input"): each for key, each in fix.items()}.items():
+        entry, label = inputs[position], labels[position]
+        kind = entry.type.tensor_type
+        shape = [axis.dim_value for axis in kind.shape.dim]
+        dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type).name
+        values = fixed_values(value, dtype, None, label)
+        if values.ndim != len(shape) or all(shape):  # else the value gives the dynamic lengths
+            values = fixed_values(value, dtype, [length or 1 for length in shape], label)
+        if keeps_inputs:
+            entry.CopyFrom(helper.make_tensor_value_info(label, kind.elem_type, values.shape))
+            _rename_reads(graph, label, label := f"{label}, fixed")
+        else:
+            graph.input.remove(entry)
+        graph.initializer.append(numpy_helper.from_array(values, label))
+
+
+def _rename_reads(graph: onnx.GraphProto, old: str, new: str) -> None:
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename_reads(attribute.g, old, new)
+
+
+def declare_ties(model: onnx.ModelProto, ties: Sequence[Tie]) -> None:
+    """Has every command treat the model as if it were given `--state` for each."""
+    others = {entry.key: entry.value for entry in model.metadata_props}
+    helper.set_model_props(model, others | {_STATE: json.dumps([tie._asdict() for tie in ties])})
+
+
+def declared_ties(model: onnx.ModelProto) -> list[Tie]:
+    text = next((entry.value for entry in model.metadata_props if entry.key == _STATE), "[]")
+    try:
+        return [
+            Tie(str(tie["output"]), str(tie["input"]), tuple(map(float, tie["initial"])))
+            for tie in json.loads(text)
+        ]
+    except (ValueError, TypeError, KeyError) as error:
+        raise ModelError(
+            f"the model's metadata {_STATE} is not a list of outputs, inputs and values"
+        ) from error
