@@ -21,7 +21,8 @@ def scheduled(emit):
     code = Routine("test", Isa.HELIUM, (), "")
     with code.reorderable():
         emit(code, *code.registers(pointer="r0", first="q0", second="q1"))
-    return [line.mnemonic.split(".")[0] for line in listing.scheduled(code.lines, CORES["cortex-m55"])]
+    lines = listing.spelled(listing.scheduled(code.lines, CORES["cortex-m55"]))
+    return [line.split()[0].split(".")[0] for line in lines]
 
 
 def test_independent_chains_interleave():

@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache
 from typing import Any
 
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.estimate import Estimate, estimate
 from tvm_cmsis_ext.machine.instruction import LR, SP, Address, Instruction, Operand, Register, at
-from tvm_cmsis_ext.machine.listing import Line, Mark, Repeat, Times, scheduled
+from tvm_cmsis_ext.machine.listing import Block, Line, Mark, Repeat, Times, scheduled, spelled
 from tvm_cmsis_ext.machine.opcodes import opcode_of
 
 CORE_REGISTERS = (*(f"r{number}" for number in range(13)), "lr")
@@ -21,6 +21,12 @@ VECTOR_ACCESS_SUFFIXES = {1: "b", 2: "h", 4: "w"}  # by the size of an element i
 LONGEST_HARDWARE_LOOP = 1000  # instructions
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt"}
 _REGISTER = re.compile(r"\b(?:[rqs]\d+|lr)\b")
+
+
+@cache
+def _register(machine: str, name: str) -> Register:
+    assert _REGISTER.fullmatch(machine), machine
+    return Register(machine, name)
 
 
 class Routine:
@@ -43,7 +49,9 @@ class Routine:
     def __getattr__(self, mnemonic: str) -> Any:
         if mnemonic.startswith("_"):
             raise AttributeError(mnemonic)
-        return partial(self.emit, mnemonic.rstrip("_").replace("_", "."))
+        name = mnemonic.rstrip("_").replace("_", ".")
+        setattr(Routine, mnemonic, lambda code, *operands: code.emit(name, *operands))  # for the next time
+        return getattr(self, mnemonic)
 
     @property
     def uses_floats(self) -> bool:
@@ -51,19 +59,19 @@ class Routine:
 
     def emit(self, mnemonic: str, *operands: Operand) -> None:
         assert opcode_of(mnemonic), f"{mnemonic} is not in the table of opcodes"
-        frozen = (tuple(operand) if isinstance(operand, list) else operand for operand in operands)
-        self.lines.append(Instruction(mnemonic, tuple(frozen)))
+        if list in map(type, operands):
+            operands = tuple(tuple(each) if isinstance(each, list) else each for each in operands)
+        self.lines.append(Instruction(mnemonic, operands))
 
     def comment(self, text: str) -> None:
         self.lines.append(f"    /* {text} */")
 
     def register(self, name: str, machine: str) -> Register:
         """Names a machine register, which may have other names at other times."""
-        assert _REGISTER.fullmatch(machine), machine
         if self._names.setdefault(name, machine) != machine:
             return self.register(f"{name}_{machine}", machine)
         self._used.add(f"q{int(machine[1:]) // 4}" if machine[0] == "s" else machine)  # four make a vector
-        return Register(machine, name)
+        return _register(machine, name)
 
     def registers(self, **machines: str) -> list[Register]:
         return [self.register(name, machine) for name, machine in machines.items()]
@@ -228,20 +236,19 @@ class Routine:
 
     def listing(self, symbol: str, cpu: Cpu) -> str:
         """The function in GNU syntax, from its label to its size."""
-        body = (line for line in self._body(cpu) if isinstance(line, Instruction | str))
         lines = [
             f"{symbol}:",
             *(f"    {name:<13} .req {machine}" for name, machine in self._names.items()),
             *([f"    .set .Larguments, {self.stack_bytes}"] if len(self.parameters) > 4 else []),
-            *map(str, body),
+            *spelled(self._body(cpu)),
             *(f"    .unreq {name}" for name in self._names),
             f"    .size {symbol}, . - {symbol}",
         ]
         return "\n".join(lines).replace(".L@", f".L{symbol}") + "\n"
 
-    def _body(self, cpu: Cpu) -> list[Line]:
+    def _body(self, cpu: Cpu) -> Iterator[Block | Line]:
         enter, leave = self._frame()
-        return [*enter, *scheduled(self.lines, cpu.timing), *leave]
+        return scheduled([*enter, *self.lines, *leave], cpu.timing)
 
     @property
     def _saved(self) -> list[str]:

@@ -42,7 +42,7 @@ class Core:
 
     def compiled(self, instructions: float) -> float:
         """The cycles of so many instructions from a C compiler. Of 16, 4 load, 2 store and 1 branches."""
-        load, store = (self.timings[kind].issue for kind in (Kind.LOAD, Kind.STORE))
+        load, store = self.timings[Kind.LOAD].issue, self.timings[Kind.STORE].issue
         return instructions * (4 * load + 2 * store + 10 + self.taken_branch) / (16 + 8 * self.is_dual_issue)
 
     def with_timings(self, timings: Mapping[Kind, Timing]) -> "Core":

@@ -66,6 +66,9 @@ class Cpu:
     part: Part  # what the code is tuned for
     flash_price: float = CYCLES_PER_FLASH_BYTE  # a budget raises it
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # hashing the part too would be slow
+
     @property
     def timing(self) -> Core:
         return CORES[self.core]

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from tvm_cmsis_ext.machine.core import Core
-from tvm_cmsis_ext.machine.effects import effects_of
-from tvm_cmsis_ext.machine.instruction import Instruction
-from tvm_cmsis_ext.machine.listing import Line, Mark, Repeat, Times
+from tvm_cmsis_ext.machine.listing import Block, Line, Mark, Repeat, Times
 from tvm_cmsis_ext.machine.opcodes import Kind
 from tvm_cmsis_ext.machine.part import Cache
-from tvm_cmsis_ext.machine.pipeline import Pipeline
+from tvm_cmsis_ext.machine.pipeline import Pending, advance
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,8 @@ class Estimate:
     charged_bytes: int = 0  # of loops too large for the cache, whose terms pay for every fetch already
 
     def cycles(self, **counts: float) -> float:
-        return sum(cycles * math.prod(map(counts.__getitem__, names)) for names, cycles in self.terms.items())
+        count = counts.__getitem__
+        return sum([cycles * math.prod(map(count, names)) for names, cycles in self.terms.items()])
 
     def __add__(self, later: "Estimate") -> "Estimate":
         terms = dict(self.terms)
@@ -41,29 +41,28 @@ class Estimate:
         return replace(turn, terms={names: cycles * times for names, cycles in turn.terms.items()})
 
 
-def estimate(lines: Iterable[Line], core: Core, cache: Cache) -> Estimate:
+def estimate(body: Iterable[Block | Line], core: Core, cache: Cache) -> Estimate:
     """A branch counts as taken if it goes back, or has no condition."""
-    pipeline, labels, remaining = Pipeline(core), set(), iter(lines)
+    pending, labels, remaining = Pending(), set(), iter(body)
 
     def region() -> Estimate:
         """Up to the end of the loop that is open."""
+        nonlocal pending
         cycles, size, loops = 0, 0, Estimate({}, 0)
-        for line in remaining:
-            if isinstance(line, Instruction):
-                effects, before = effects_of(line), pipeline.now
-                pipeline.issue(effects)
+        for part in remaining:
+            if isinstance(part, Block):
+                last, effects = part.instructions[-1], part.effects[-1]
                 is_taken = effects.kind is Kind.BRANCH and (
-                    line.mnemonic == "b" or line.operands[-1] in labels
+                    last.mnemonic == "b" or last.operands[-1] in labels
                 )
-                if is_taken or "pc" in effects.results:
-                    pipeline.take_branch(effects)
-                cycles, size = cycles + pipeline.now - before, size + effects.size
-            elif isinstance(line, Repeat):
-                loops += region().repeated(line.times, cache)
-            elif line is Mark.REPEAT_END:
+                spent, pending = advance(core, pending, part.effects, is_taken or "pc" in effects.results)
+                cycles, size = cycles + spent, size + sum(map(attrgetter("size"), part.effects))
+            elif isinstance(part, Repeat):
+                loops += region().repeated(part.times, cache)
+            elif part is Mark.REPEAT_END:
                 break
-            elif isinstance(line, str):
-                labels.add(line.removesuffix(":"))
+            elif isinstance(part, str):
+                labels.add(part.removesuffix(":"))
         return loops + Estimate({(): cycles}, size)
 
     return region()

@@ -1,4 +1,7 @@
-"""An instruction and its operands, as generators build them and as a listing spells them."""
+"""An instruction and its operands, as generators build them and as a listing spells them.
+
+A large model makes a million of them, so those that would be slow to build frozen are not. Never change one.
+"""
 
 import re
 from collections.abc import Sequence
@@ -15,11 +18,14 @@ class Register:
     def __str__(self) -> str:
         return self.name or self.machine
 
+    def __hash__(self) -> int:
+        return hash(self.machine)
+
 
 SP, LR = Register("sp"), Register("lr")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Address:
     """[base, offset], [base, offset]! or [base], offset."""
 
@@ -84,7 +90,7 @@ def _spelled(operand: Operand) -> str:
     return f"#{int(operand)}"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Instruction:
     mnemonic: str
     operands: tuple[Operand, ...] = ()

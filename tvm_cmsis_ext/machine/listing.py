@@ -1,11 +1,12 @@
 """The lines of a routine: instructions, labels and comments, and marks that no listing shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from tvm_cmsis_ext.machine.core import Core
-from tvm_cmsis_ext.machine.effects import effects_of
+from tvm_cmsis_ext.machine.effects import Effects, effects_of
 from tvm_cmsis_ext.machine.instruction import Instruction
 from tvm_cmsis_ext.machine.scheduler import order_for
 
@@ -29,32 +30,62 @@ Line = Instruction | str | Repeat | Mark
 _MOST_MARKS = 5  # lines from the end of one block to the first instruction of the next
 
 
-def scheduled(lines: Sequence[Line], core: Core) -> Iterator[Line]:
-    """Orders the reorderable parts for `core`. Nothing crosses a label, a branch or a predicate."""
-    block: list[Instruction] = []
+class Block(NamedTuple):
+    """Instructions that run one after another. Only the last may branch."""
+
+    instructions: Sequence[Instruction]
+    effects: tuple[Effects, ...]
+
+
+def scheduled(lines: Sequence[Line], core: Core) -> Iterator[Block | Line]:
+    """Gathers instructions into blocks, and orders the reorderable ones for `core`.
+
+    Nothing crosses a label, a branch or a predicate.
+    """
+    instructions: list[Instruction] = []
+    effects: list[Effects] = []
     depth = predicated = 0
+
+    def gathered(index: int) -> Iterator[Block]:
+        if instructions:
+            block = Block(instructions.copy(), tuple(effects))
+            yield _in_order(block, core, lines[index : index + _MOST_MARKS]) if depth else block
+            instructions.clear()
+            effects.clear()
+
     for index, line in enumerate(lines):
         if isinstance(line, Instruction):
-            effects = effects_of(line)
-            if depth and not predicated and not effects.is_barrier:
-                block.append(line)
-                continue
-            predicated = effects.governs or max(predicated - 1, 0)
-        elif isinstance(line, str) and not line.endswith(":"):
+            each = effects_of(line)
+            if predicated or each.is_barrier:
+                predicated = each.governs or max(predicated - 1, 0)
+                yield from gathered(index)
+                yield Block([line], (each,))
+            else:
+                instructions.append(line)
+                effects.append(each)
+        elif depth and isinstance(line, str) and not line.endswith(":"):
             yield line  # a comment goes ahead of its block
-            continue
-        yield from _in_order(block, core, lines[index : index + _MOST_MARKS])
-        block = []
-        if line is Mark.REORDER or line is Mark.REORDER_END:
-            depth += 1 if line is Mark.REORDER else -1
         else:
-            yield line
-    yield from _in_order(block, core, [])
+            yield from gathered(index)
+            if line is Mark.REORDER or line is Mark.REORDER_END:
+                depth += 1 if line is Mark.REORDER else -1
+            else:
+                yield line
+    yield from gathered(len(lines))
 
 
-def _in_order(block: list[Instruction], core: Core, later: Sequence[Line]) -> list[Instruction]:
-    if not block:
-        return []
+def spelled(body: Iterable[Block | Line]) -> Iterator[str]:
+    for part in body:
+        if isinstance(part, Block):
+            yield from map(str, part.instructions)
+        elif isinstance(part, str):
+            yield part
+
+
+def _in_order(block: Block, core: Core, later: Sequence[Line]) -> Block:
     following = next((effects_of(line) for line in later if isinstance(line, Instruction)), None)
     lead_out = () if not following or following.is_barrier else (following,)
-    return [block[index] for index in order_for(tuple(map(effects_of, block)), core, lead_out)]
+    order = order_for(block.effects, core, lead_out)
+    return Block(
+        [block.instructions[index] for index in order], tuple([block.effects[index] for index in order])
+    )

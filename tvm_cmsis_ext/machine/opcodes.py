@@ -8,6 +8,8 @@ from functools import cache
 class Kind(Enum):
     """The classes of instruction that some core times differently."""
 
+    __hash__ = object.__hash__  # Enum's own is slow, and a pipeline looks every instruction's kind up
+
     MOVE = auto()
     ARITHMETIC = auto()
     SHIFT = auto()  # or arithmetic on a shifted operand
@@ -205,6 +207,7 @@ def _table() -> dict[str, Opcode]:
     return conditional | predicated | plain | blocks
 
 
+@cache
 def opcode_of(mnemonic: str) -> Opcode | None:
     """The row for a mnemonic as an assembler takes it, such as `adds`, `bne.w` or `vstrbt.32`."""
     return _table().get(mnemonic.partition(".")[0])

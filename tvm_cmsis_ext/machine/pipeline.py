@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
 
 from tvm_cmsis_ext.machine.core import Core, Slot
 from tvm_cmsis_ext.machine.effects import Effects
@@ -12,14 +14,45 @@ _LOADS = (Kind.LOAD, Kind.NARROW_LOAD)
 _SINGLE_ACCESSES = (*_LOADS, Kind.STORE)
 
 
+def _longest_lead(register: str) -> int:
+    """The cycles for which a result that is ready may still hold up an instruction that needs it early."""
+    return 5 if register[0] == "q" else 2
+
+
+class Pending(NamedTuple):
+    """What earlier instructions leave for the next to wait on, in cycles from now."""
+
+    ready: frozenset[tuple[str, int]] = frozenset()
+    completed: int = -1
+    unpaired: Effects | None = None
+    follows_access: bool = False
+
+
+@lru_cache(maxsize=1 << 16)
+def advance(core: Core, pending: Pending, block: tuple[Effects, ...], branches: bool) -> tuple[int, Pending]:
+    """The cycles of a block, whose last instruction may branch, and what it leaves pending."""
+    pipeline = Pipeline(core, pending)
+    start = pipeline.now
+    pipeline.run(block)
+    if branches:
+        pipeline.take_branch(block[-1])
+    return pipeline.now - start, pipeline.pending
+
+
 class Pipeline:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, pending: Pending | None = None) -> None:
         self.core = core
-        self.now = 0  # the first cycle in which nothing has issued
-        self._unpaired: Effects | None = None  # what issued in the cycle before that, with a slot to spare
-        self._ready: dict[str, int] = defaultdict(int)  # by register, and by unit
-        self._completed = 0
-        self._follows_access = False
+        self.now = _longest_lead("q") if pending else 0  # the first cycle in which nothing has issued
+        ready, completed, unpaired, self._follows_access = pending or Pending()
+        self._unpaired = unpaired  # what issued in the cycle before now, with a slot to spare
+        self._ready = defaultdict(int, {name: self.now + wait for name, wait in ready})  # by register or unit
+        self._completed = self.now + completed
+
+    @property
+    def pending(self) -> Pending:
+        waits = ((name, cycle - self.now) for name, cycle in self._ready.items())
+        ready = frozenset((name, wait) for name, wait in waits if wait + _longest_lead(name) > 0)
+        return Pending(ready, max(self._completed - self.now, -1), self._unpaired, self._follows_access)
 
     def fork(self) -> "Pipeline":
         other = Pipeline.__new__(Pipeline)
