@@ -28,13 +28,17 @@ FAULTS = {
         x, np.ones(4), name="sum"
     ),
     "leave an axis of length 3": lambda net, x: net.Gather(x, [3], axis=1),
-    "must be a constant": lambda net, x: net.Clip(x, net.ReduceMin(x, keepdims=0)),
+    "must be a constant": lambda net, x: net.QuantizeLinear(x, net.ReduceMin(x, keepdims=0)),
     "reads tensor 'absent'": lambda net, x: net.Add(x, "absent"),
     "in a cycle": lambda net, x: net.Add(x, "loop", name="loop"),
     "its training_mode is true": lambda net, x: net.Dropout(x, 0.5, True),
     "Relu: attribute 'slope' is not supported": lambda net, x: net.Relu(x, slope=2),
     "operand 0 is float32, but it takes bool": lambda net, x: net.Not(x),
-    "Cast: to = 10 is not supported": lambda net, x: net.Cast(x, to=onnx.TensorProto.FLOAT16),
+    "Cast: to = bfloat16 is not supported, only float32, float64": lambda net, x: net.Cast(x, to=16),
+    "to = int4 is not supported": lambda net, x: net.CastLike(x, net.Cast([1], to=onnx.TensorProto.INT4)),
+    "output 'none' is empty": lambda net, x: net.Shape(net.ReduceMax(x, keepdims=0), name="none"),
+    "classical models, such as scikit-learn's": lambda net, x: net.Normalizer(x, domain="ai.onnx.ml"),
+    "RandomNormalLike: not supported": lambda net, x: net.Add(x, net.RandomNormalLike([1.0])),
     "output 1 is not supported": lambda net, x: net.BatchNormalization(x, *[[1.0] * 3] * 4, outputs=5)[1],
     "values in tensor": lambda net, x: net.ConstantOfShape([10**5, 10**5]),
 }
@@ -42,7 +46,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_faulty_operator(tmp_path, capfd, message):
-    net = Net()
+    net = Net(opset=21)
     path = net.save(tmp_path / "model.onnx", FAULTS[message](net, net.input(1, 3, 5, 5)))
     with pytest.raises(ModelError, match=message):
         api.inspect(path)

@@ -14,8 +14,11 @@ from edge_values import SAMPLES, difference, run_sanitized
 from onnx.reference import ReferenceEvaluator
 from onnx_cases import NEW_MEANING, OPSETS, Model, all_cases
 
+from tvm_cmsis_ext import importers
 from tvm_cmsis_ext.checking import onnx as reference
 from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.relax.expressions import array_of
+from tvm_cmsis_ext.relax.rewriting import outputs_of
 
 
 def runtime_for(case, model):
@@ -72,3 +75,18 @@ def faults_of(cases, folder):
 def test_table_agrees_with_onnxruntime(tmp_path, opset):
     faults = faults_of([case for case in all_cases() if case.opset == opset], tmp_path)
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("opset", OPSETS)
+def test_operators_on_constants_agree_with_onnxruntime(tmp_path, opset):
+    """What is not worked out at compile time is left to the converters, which the test above compares."""
+    cases = [c for c in all_cases() if c.opset == opset and c.dtype == c.signature.types[0] and not c.domain]
+    net = Model(opset)
+    names = [case.add_to(net) for case in cases]
+    net.inputs = []
+    net.initializers += [onnx.numpy_helper.from_array(x[0, ...], name) for name, x in net.feeds.values()]
+    path = net.save(tmp_path / "model.onnx", *(name for each in names for name in each))
+    results = map(array_of, outputs_of(importers.load(path)["main"]))
+    pairs = [(case, next(results), theirs[0, ...]) for case in cases for theirs in expected_outputs(case)]
+    known = [(case, difference(ours, theirs)) for case, ours, theirs in pairs if ours is not None]
+    assert known and not [each for each in known if each[1]]

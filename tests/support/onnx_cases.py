@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from onnx_models import Net
 
 from tvm_cmsis_ext.importers.onnx import table
+from tvm_cmsis_ext.importers.onnx.types import Type
 
 MICROSOFT = "com.microsoft"
 # Between these, no operator changed but for its types.
@@ -21,6 +22,7 @@ NEW_MEANING = {
     "GroupNormalization": 21,
     "OneHot": 11,
     "Dropout": 12,
+    "Mod": 28,
 }
 
 # Their results at the limits depend on the order of a sum, or are undefined.
@@ -30,7 +32,7 @@ MILD_ONLY = [
     "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", "Softmax", "LogSoftmax", "BatchNormalization",
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LRN", "MeanVarianceNormalization",
     "RMSNormalization", "SkipLayerNormalization", "Resize", "Upsample", "RoiAlign", "GridSample",
-    "AffineGrid", "MatMulInteger16", "LSTM", "GRU", "RNN",
+    "AffineGrid", "MatMulInteger16", "LSTM", "GRU", "RNN", "LpNormalization", "RotaryEmbedding",
 ]  # fmt: skip
 REQUIRED = {
     "Pad": ["pads"],
@@ -82,11 +84,12 @@ class Case:
     @property
     def compared_samples(self):
         is_float = "float" in self.dtype
-        to_integer = self.operator == "Cast" and self.attributes["to"] not in (1, 9, 11)
+        to_integer = self.operator == "Cast" and self.attributes["to"] not in (1, 9, 10, 11)
         is_undefined = (is_float and to_integer) or (
             self.operator in ("Shrink", "Softplus") and self.dtype == "float64"
         )
         combines = self.attributes.get("reduction") in ("add", "mul")
+        is_undefined |= not is_float and self.operator in ("Shrink", "Pow")
         return MILD if self.operator in MILD_ONLY or is_undefined or combines else SAMPLES
 
     def given(self, *shape, second=False, dtype=None, change=lambda values: values):
@@ -145,11 +148,11 @@ class Case:
         outputs = min(outputs, schema.max_output) if schema else outputs
         written = outputs + (self.operator == "EmbedLayerNormalization")  # it must have one that is unread
         names = getattr(net, self.operator)(*operands, outputs=written, domain=self.domain, **attributes)
-        if attributes.get("output_dtype") in (
-            onnx.TensorProto.INT4,
-            onnx.TensorProto.UINT4,
-        ):  # numpy has none
+        result_type = attributes.get("output_dtype") or attributes.get("to")
+        if result_type in (Type.INT4, Type.UINT4):  # numpy has none
             names = net.DequantizeLinear(names, 1.0)
+        elif result_type == Type.FLOAT16:  # we give it as float32
+            names = net.Cast(names, to=Type.FLOAT)
         return names[:outputs] if written > 1 else [names]
 
 
@@ -225,12 +228,50 @@ def _resize(c):
     ]
 
 
+def _attention(c):
+    """With no mask; with flags, and heads that share keys; with a past; and on three axes."""
+    if c.domain:
+        projections = [c.given(2, 3, 4), c.fixed(4, 12), c.fixed(12)]
+        masks = [[1, 1, 0], [0, 1, 1]], [3, 2], [3, 2, 1, 0], [np.tri(3)] * 2
+        biased = [*projections, "", "", c.given(2, 2, 3, 3, second=True)]
+        return [[*projections, c.indices(mask, "int32")] for mask in masks] + [projections, biased]
+    keys, flags = c.given(2, 2, 5, 6, second=True), c.indices(np.tri(3, 5, -1), "bool")
+    past, flat = c.given(2, 2, 1, 6), [c.given(2, 3, 8), c.given(2, 5, 4), c.given(2, 5, 6, second=True)]
+    return [
+        [c.x, keys, keys],
+        [c.x, keys, keys, flags],
+        [c.x, keys, keys, c.fixed(3, 6), past, past, {"is_causal": 1}],
+        [*flat, {"q_num_heads": 4, "kv_num_heads": 2}],
+    ]
+
+
+def _rotary(c):
+    half = c.attributes.get("rotary_embedding_dim", 6) // 2
+    return [
+        [c.x, c.fixed(4, half), c.given(4, half, second=True), c.indices([[3, 0, 1], [2, 2, 0]])],
+        [c.given(2, 3, 12), c.fixed(2, 3, half), c.given(2, 3, half), {"num_heads": 2}],
+    ]
+
+
+def _batch_normalization(c):
+    shape = (4,) if c.attributes.get("spatial", 1) else SHAPE[1:]
+    return [[c.x, *[c.fixed(*shape)] * 3, Typed(np.abs(c.fixed(*shape).values))]]
+
+
 def _pow(c):
+    if "int" in c.dtype:
+        return [[c.x, Typed(np.array(3, c.dtype))]]
     return [[c.x, c.y], [c.x, Typed(np.array(2, c.dtype))]] + [[c.x, np.int64(3)]] * (c.opset >= 12)
 
 
 def _mod(c):
-    return [[c.x, c.divisor, {"fmod": int("float" in c.dtype)}], [c.x, c.divisor, {"fmod": 1}]]
+    floors = c.opset >= 28 or "int" in c.dtype
+    return [[c.x, c.divisor, {"fmod": int(not floors)}], [c.x, c.divisor, {"fmod": 1}]]
+
+
+def _computed_bounds(c):
+    one, two = c.indices(1, c.dtype), c.indices(2, c.dtype)
+    return [one], ["", one], [two, one], [Typed(np.array(0, c.dtype)), two]
 
 
 def _constant(c):
@@ -276,7 +317,11 @@ OPERANDS = {
         [True, c.x, c.y],
     ],
     "CastLike": lambda c: [[c.x, c.given(dtype="float32")], [c.x, c.given(dtype="bool")]],
-    "Clip": lambda c: [[c.x], [c.x, {"min": 2.0, "max": 1.0}], [c.x, {"min": -1.0, "max": 0.1}]],
+    "Clip": lambda c: (
+        [[c.x], [c.x, {"min": 2.0, "max": 1.0}], [c.x, {"min": -1.0, "max": 0.1}]]
+        + [[c.x, *bounds] for bounds in _computed_bounds(c) if c.opset >= 11]
+    ),
+    "Pad": lambda c: [[c.x]] + [[c.x, "", c.indices(1.5, c.dtype)]] * (c.opset >= 11),
     "Dropout": lambda c: [[c.x]] + [[c.x, 0.5, False], [c.x, 0.0, True]] * (c.opset >= 12),
     "Expand": lambda c: [[c.given(3, 1), [2, 1, 4]], [c.x, [1]]],
     "Tile": lambda c: [[c.x, [1, 2, 1, 2]]],
@@ -305,8 +350,9 @@ OPERANDS = {
     "MatMul": lambda c: [[c.x, c.fixed(6, 5)], [c.given(6), c.given(2, 6, 3)], [c.given(6, 6)] * 2],
     **_each("LSTM GRU RNN", _recurrent),
     "MatMulInteger16": lambda c: [[c.given(4, 6), c.fixed(6, 5)]],
-    "Attention": lambda c: [[c.given(2, 3, 4), c.fixed(4, 12), c.fixed(12)]],
-    "BatchNormalization": lambda c: [[c.x, *[c.fixed(4)] * 3, Typed(np.array([0, 1, 2, 0.5], c.dtype))]],
+    "Attention": _attention,
+    "RotaryEmbedding": _rotary,
+    "BatchNormalization": _batch_normalization,
     "GroupNormalization": lambda c: [
         [c.x, *[c.fixed(4 if c.opset >= 21 else c.attributes["num_groups"])] * 2]
     ],
@@ -427,7 +473,7 @@ def _cases_of(operator, domain, opset, is_newest):
     required = [
         name for name in listed if schema and name in schema.attributes and schema.attributes[name].required
     ]
-    base = {name: listed[name][0] for name in (*required, *REQUIRED.get(operator, ())) if listed[name]}
+    base = {name: listed[name][0] for name in (*required, *REQUIRED.get(operator, ())) if listed.get(name)}
     types = [dtype for dtype in signature.types if _allows_type(schema, signature.typed, dtype)]
     first = Case(operator, domain, opset, types[0], base, net=Model(opset))
     yield from (

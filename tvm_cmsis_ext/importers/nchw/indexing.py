@@ -7,7 +7,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.limits import check_shape
-from tvm_cmsis_ext.relax.expressions import constant, shape_of
+from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
 from tvm_cmsis_ext.relax.rewriting import Builder, emit, reshape
 
 MOST_SLICES = 16  # beyond this, one gather beats slices and a concatenation
@@ -31,7 +31,7 @@ def gather(data: Expr, indices: np.ndarray | range, axis: int) -> Expr:
     """Picks along `axis` by a list of indices; as slices, if a few will do."""
     length, picked = shape_of(data)[axis], np.asarray(indices).tolist()
     if not picked:
-        raise ModelError(f"nothing is left of axis {axis}")
+        return constant(np.empty((*shape_of(data)[:axis], 0, *shape_of(data)[axis + 1 :]), dtype_of(data)))
     if min(picked) < 0 or max(picked) >= length:
         raise ModelError(f"indices from {min(picked)} to {max(picked)} leave an axis of length {length}")
     runs = _runs(picked)
@@ -48,7 +48,7 @@ def gather(data: Expr, indices: np.ndarray | range, axis: int) -> Expr:
 
 
 def take(data: Expr, indices: np.ndarray, axis: int) -> Expr:
-    """As `gather`, but the axes of `indices` take the place of `axis`."""
+    """Picks along `axis` by an array of indices, whose axes take the place of that one."""
     shape = shape_of(data)
     return reshape(gather(data, indices.ravel(), axis), (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
 

@@ -13,13 +13,23 @@ from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, Port
-from tvm_cmsis_ext.relax.expressions import bindings_of, dtype_of, has_fixed_shape, operator_of, shape_of
+from tvm_cmsis_ext.relax.expressions import (
+    bindings_of,
+    constant,
+    dtype_of,
+    has_fixed_shape,
+    operator_of,
+    shape_of,
+)
 from tvm_cmsis_ext.relax.operands import quantization_of
 from tvm_cmsis_ext.relax.rewriting import Builder, emit, operands, outputs_of
 
 
 def with_interface(mod: tvm.IRModule, output_labels: Sequence[str], rounding: Rounding) -> tvm.IRModule:
     main = mod["main"]
+    for label, output in zip(output_labels, outputs_of(main), strict=True):
+        if 0 in shape_of(output):
+            raise ModelError(f"output {label!r} is empty, with shape {shape_of(output)}")
     known = _quantizations(bindings_of(main))
     inputs = [Port(parameter.name, known.get(parameter)) for parameter in main.params]
     outputs = [Port(label, known.get(x)) for label, x in zip(output_labels, outputs_of(main), strict=True)]
@@ -61,15 +71,13 @@ def misfit(inputs: Sequence[Expr | None], attributes: Mapping[str, Any]) -> Mode
 
 
 def checked(converted: Expr | list[Expr]) -> list[Expr]:
-    """Emits an operator's results, if a program can hold them."""
+    """Emits an operator's results, if a program can hold them. An empty one is a constant."""
     results = [emit(result) for result in (converted if isinstance(converted, list) else [converted])]
     for result in results:
         if not has_fixed_shape(result):
             raise ModelError("its shape depends on the input's values, but every shape must be fixed")
         limits.check_shape(Builder.current().label, shape_of(result))
-        if 0 in shape_of(result):
-            raise ModelError(f"its result is empty, with shape {shape_of(result)}")
-    return results
+    return [constant(np.empty(shape_of(x), dtype_of(x))) if 0 in shape_of(x) else x for x in results]
 
 
 def check_scales(scales: np.ndarray) -> None:

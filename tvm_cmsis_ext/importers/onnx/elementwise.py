@@ -1,7 +1,7 @@
 """Elementwise operators that TVM's converters get wrong, or spell in forms that would keep them in float."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -10,14 +10,25 @@ from tvm.relax import Expr, op
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw import operators
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.remainder import floored_remainder
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of
-from tvm_cmsis_ext.relax.rewriting import emit
+from tvm_cmsis_ext.relax.operands import Constant
+from tvm_cmsis_ext.relax.rewriting import emit, reshape
 
 _WRAPPING = ("Add", "Sub", "Mul", "MatMul", "Einsum", "ReduceSum", "ReduceProd", "ReduceSumSquare")
 _UNSIGNED = {"uint16": "uint32", "int32": "uint32", "int64": "uint64"}
+_NEAR_ZERO = 1 / 32  # below it, four terms of a series fill a float32
 
 
 def _clip(node: Node) -> Expr:
+    if any(bound is not None and Constant.of(bound) is None for bound in node.inputs[1:]):
+        dtype = dtype_of(node.data)
+        limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
+        floor, ceiling = (
+            node.number(limit) if bound is None else reshape(bound, ())
+            for bound, limit in ((node.optional(1), limits.min), (node.optional(2), limits.max))
+        )
+        return op.minimum(op.maximum(node.data, floor), ceiling)
     (low,), (high,) = node.setting(1, "min") or [-math.inf], node.setting(2, "max") or [math.inf]
     return operators.clip(node.data, low, high)
 
@@ -37,6 +48,41 @@ def _dropout(node: Node) -> list[Expr]:
 
 def _thresholded_relu(node: Node) -> Expr:
     return op.where(op.greater(node.data, node.number(node.get("alpha", 1.0))), node.data, node.number(0))
+
+
+def _celu(node: Node) -> Expr:
+    alpha, zero = node.number(node.get("alpha", 1.0)), node.number(0)
+    below = op.multiply(op.subtract(op.exp(op.divide(node.data, alpha)), node.number(1)), alpha)
+    return op.add(op.maximum(node.data, zero), op.minimum(below, zero))
+
+
+def _swish(node: Node) -> Expr:
+    alpha = node.get("alpha", 1.0)
+    gate = node.data if alpha == 1 else op.multiply(node.data, node.number(alpha))
+    return op.multiply(node.data, op.sigmoid(gate))
+
+
+def _by_series_near_zero(node: Node, plain: Expr, factors: Sequence[float]) -> Expr:
+    """Near zero, `plain` has lost its digits to a 1. The series is x + factors[0] * x^2 + ..."""
+    series = node.number(factors[-1])
+    for factor in (*reversed(factors[:-1]), 1):
+        series = op.add(op.multiply(series, node.data), node.number(factor))
+    is_near = op.less(op.abs(node.data), node.number(_NEAR_ZERO))
+    return op.where(is_near, op.multiply(series, node.data), plain)
+
+
+def _log1p(node: Node) -> Expr:
+    return _by_series_near_zero(node, op.log(op.add(node.data, node.number(1))), (-1 / 2, 1 / 3, -1 / 4))
+
+
+def _expm1(node: Node) -> Expr:
+    return _by_series_near_zero(node, op.subtract(op.exp(node.data), node.number(1)), (1 / 2, 1 / 6, 1 / 24))
+
+
+def _mod(node: Node) -> Expr:
+    if "float" in dtype_of(node.data) and not node.get("fmod"):
+        return floored_remainder(op, node.data, node.operand(1), node.number(0))
+    return node.convert_in_tvm(node)
 
 
 def _is_inf(node: Node) -> Expr:
@@ -111,6 +157,11 @@ CONVERTERS: dict[str, Converter] = {
     "Neg": _negative,
     "Abs": _abs,
     "ThresholdedRelu": _thresholded_relu,
+    "Celu": _celu,
+    "Swish": _swish,
+    "Log1p": _log1p,
+    "Expm1": _expm1,
+    "Mod": _mod,
     "IsInf": _is_inf,
     "Pow": _power,
     "BitShift": _shift,

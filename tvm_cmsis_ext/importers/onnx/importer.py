@@ -2,7 +2,7 @@
 
 import onnx
 import tvm
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from tvm import relax
 from tvm.relax import Expr
 from tvm.relax.frontend.onnx import onnx_frontend
@@ -11,6 +11,8 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import input_shapes
 from tvm_cmsis_ext.importers.nchw.module import checked, converting, misfit
 from tvm_cmsis_ext.importers.onnx import (
+    attention,
+    casts,
     elementwise,
     indexed,
     movement,
@@ -23,15 +25,19 @@ from tvm_cmsis_ext.importers.onnx import (
     table,
     windows,
 )
-from tvm_cmsis_ext.importers.onnx.constants import as_constant, evaluated
-from tvm_cmsis_ext.importers.onnx.model import attributes_of, label_of
-from tvm_cmsis_ext.importers.onnx.node import Node
+from tvm_cmsis_ext.importers.onnx.constants import evaluated
+from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS, attributes_of, label_of
+from tvm_cmsis_ext.importers.onnx.node import FileTypes, Node
+from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.relax.expressions import dtype_of
+from tvm_cmsis_ext.relax.operands import Constant
 from tvm_cmsis_ext.relax.rewriting import Builder, build, emit
 
 CONVERTERS = {
     operator: converter
     for module in (
+        attention,
+        casts,
         elementwise,
         indexed,
         movement,
@@ -44,80 +50,88 @@ CONVERTERS = {
     )
     for operator, converter in module.CONVERTERS.items()
 }
-_KEEPING_THE_TYPE = (
-    "Identity",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Slice",
-    "Gather",
-    "Concat",
-    "Expand",
-)
 
 
 class Importer(onnx_frontend.ONNXGraphImporter):
     def __init__(self, opset: int) -> None:
         super().__init__({}, {}, sanitize=False)
         self.opset = opset
-        self._file_types: dict[str, int] = {}  # of constants, whose 4-bit codes we hold in bytes
+        self._file_types = FileTypes()
 
     def module(self, graph: onnx.GraphProto, shapes: input_shapes.InputShapes) -> tvm.IRModule:
-        support.check(graph, self.opset)
         self._parse_graph_initializers(graph)
         inputs = [entry for entry in graph.input if entry.name not in self._nodes]
         declared = [(entry.name, _declared_shape(entry)) for entry in inputs]
         for entry, shape in zip(inputs, input_shapes.resolve(declared, shapes), strict=True):
             with converting("input", entry.name):
-                dtype = helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type).name
+                dtype = repr(Type(entry.type.tensor_type.elem_type))
                 if dtype not in table.ALL:
                     raise ModelError(f"its type is {dtype}, but only {', '.join(table.ALL)} are supported")
                 self._nodes[entry.name] = self._new_var(entry.name, shape, dtype)
 
         def body(builder: Builder) -> list[Expr]:
             self.bb = builder
-            self._construct_nodes(graph)
-            return [self._nodes[output.name] for output in graph.output]
+            return self._results_of(graph)
 
         return build([self._nodes[entry.name] for entry in inputs], body)
 
     def _parse_graph_initializers(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
             with converting("initializer", tensor.name):
-                self._nodes[tensor.name] = as_constant(numpy_helper.to_array(tensor))
-                self._file_types[tensor.name] = tensor.data_type
+                self._nodes[tensor.name] = self._file_types.constant(numpy_helper.to_array(tensor))
 
-    def _construct_nodes(self, graph: onnx.GraphProto) -> None:
-        for proto in support.needed_nodes(graph, self._nodes):
-            self.bb.label, attributes = label_of(proto), attributes_of(proto)
-            with converting(proto.op_type, self.bb.label):
-                operands = [self._nodes[name] if name else None for name in proto.input]
-                file_types = [self._file_types.get(name, 0) for name in proto.input]
-                node = Node(
-                    proto.op_type,
-                    operands,
-                    attributes,
-                    self.opset,
-                    len(proto.output),
-                    self._convert,
-                    self._convert_in_tvm,
-                    proto.domain,
-                    file_types,
-                )
-                self._nodes.update(zip(proto.output, self._convert(node), strict=False))
-                if node.operator in _KEEPING_THE_TYPE:
-                    self._file_types[proto.output[0]] = file_types[0]
-                elif "value" in attributes and node.operator in ("Constant", "ConstantOfShape"):
-                    self._file_types[proto.output[0]] = attributes["value"].data_type
+    def _results_of(self, graph: onnx.GraphProto) -> list[Expr]:
+        """Converts the model's graph, or a branch of an If."""
+        needed = support.needed_nodes(graph, self._nodes)
+        known = {name for name, value in self._nodes.items() if Constant.of(value)}
+        advice = support.advice_on(needed, graph, self.opset, known)
+        for proto, refusal in zip(needed, advice, strict=True):
+            if proto.op_type == "If" and proto.domain in STANDARD_DOMAINS:
+                results = self._results_of(self._branch_taken(proto))
+            else:
+                results = self._results_of_node(proto, refusal)
+            self._nodes.update(zip(proto.output, results, strict=False))
+        return [self._nodes[output.name] for output in graph.output]
+
+    def _branch_taken(self, proto: onnx.NodeProto) -> onnx.GraphProto:
+        with converting(proto.op_type, label_of(proto)):
+            if (condition := Constant.of(self._nodes[proto.input[0]])) is None:
+                raise ModelError(support.UNKNOWN_CONDITION)
+            branch = attributes_of(proto)["then_branch" if condition.values.item() else "else_branch"]
+            if len(branch.output) != len(proto.output):
+                raise ModelError(f"it has {len(proto.output)} results, and its branch {len(branch.output)}")
+        self._parse_graph_initializers(branch)
+        return branch
+
+    def _results_of_node(self, proto: onnx.NodeProto, refusal: str | None) -> list[Expr]:
+        """An operator that the table refuses can still be worked out from constants."""
+        self.bb.label, attributes = label_of(proto), attributes_of(proto)
+        with converting(proto.op_type, self.bb.label):
+            node = Node(
+                proto.op_type,
+                [self._nodes[name] if name else None for name in proto.input],
+                attributes,
+                self.opset,
+                len(proto.output),
+                self._convert,
+                self._convert_in_tvm,
+                proto.domain,
+                self._file_types,
+            )
+            if refusal is None:
+                return self._convert(node)
+            if constants := evaluated(node, keeps_weights=False):
+                return constants
+            raise ModelError(refusal)
 
     def _convert(self, node: Node) -> list[Expr]:
         try:
             if node.operator not in quantized.CONVERTERS and (constants := evaluated(node)):
                 return constants
             _check_operands(node)
-            if (wrapped := elementwise.wrapping(node)) is not None:
-                return checked(wrapped)
+            for in_other_types in (elementwise.wrapping, casts.in_another_type):
+                if (result := in_other_types(node)) is not None:
+                    return checked(result)
             return checked(CONVERTERS.get(node.operator, self._convert_in_tvm)(node))
         except ModelError:
             raise
@@ -145,7 +159,8 @@ def _check_operands(node: Node) -> None:
     for position, operand in enumerate(node.inputs):
         allowed = signature.types if position == signature.typed else table.ALL
         if operand is not None and dtype_of(operand) not in allowed:
-            raise ModelError(f"operand {position} is {dtype_of(operand)}, but it takes {', '.join(allowed)}")
+            given = node.file_types[operand]
+            raise ModelError(f"operand {position} is {given}, but it takes {', '.join(allowed)}")
     for position in signature.constants:
         node.array(position)
 

@@ -1,11 +1,14 @@
 """Operators that move values without changing them."""
 
+from functools import reduce
+
 import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw import indexing
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.operands import Constant
 from tvm_cmsis_ext.relax.rewriting import reshape, transpose
 
@@ -17,7 +20,25 @@ def _pad(node: Node) -> Expr:
     widths = [(0, 0)] * len(node.shape)
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         widths[node.axis(axis)] = before, after
-    return indexing.pad(node.data, widths, node.get("mode", "constant"), *node.setting(2, "value"))
+    mode, value = node.get("mode", "constant"), node.optional(2)
+    if value is None or Constant.of(value):
+        return indexing.pad(node.data, widths, mode, *node.setting(2, "value"))
+    padded = indexing.pad(node.data, widths, mode)
+    places = [
+        np.arange(length) - before for length, (before, _) in zip(shape_of(padded), widths, strict=True)
+    ]
+    inside = ((each >= 0) & (each < length) for each, length in zip(np.ix_(*places), node.shape, strict=True))
+    is_kept = constant(reduce(np.logical_and, inside))
+    return op.where(is_kept, padded, reshape(value, ())) if mode == "constant" else padded
+
+
+def _concat(node: Node) -> Expr:
+    parts = [part for part in node.inputs if 0 not in shape_of(part)]
+    return parts[0] if len(parts) == 1 else op.concat(parts, node.axis(node.get("axis")))
+
+
+def _unsqueeze(node: Node) -> Expr:
+    return reshape(node.data, np.expand_dims(np.broadcast_to(0, node.shape), node.setting(1, "axes")).shape)
 
 
 def _slice(node: Node) -> Expr:
@@ -54,6 +75,8 @@ def _space_to_depth(node: Node) -> Expr:
 
 CONVERTERS: dict[str, Converter] = {
     "Pad": _pad,
+    "Concat": _concat,
+    "Unsqueeze": _unsqueeze,
     "Slice": _slice,
     "Split": _split,
     "Gather": _gather,

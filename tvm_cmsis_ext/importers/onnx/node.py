@@ -8,8 +8,26 @@ import numpy as np
 from tvm.relax import Expr
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.onnx.types import held_as
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
 from tvm_cmsis_ext.relax.operands import Constant
+
+_CALLED_OPSET = 18
+
+
+class FileTypes(dict[Expr, np.dtype]):
+    """The type that the file gives a value, which may be narrower than the one that holds it."""
+
+    def __missing__(self, value: Expr) -> np.dtype:
+        return np.dtype(dtype_of(value))
+
+    def noted(self, value: Expr, dtype: np.dtype) -> Expr:
+        if dtype.name != dtype_of(value):
+            self[value] = dtype
+        return value
+
+    def constant(self, values: np.ndarray) -> Expr:
+        return self.noted(constant(values.astype(held_as(values.dtype))), values.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +40,7 @@ class Node:
     convert: Callable[["Node"], list[Expr]]
     convert_in_tvm: Callable[["Node"], Any]
     domain: str
-    file_types: Sequence[int]  # the TensorProto.DataType of each constant operand, and 0 for any other
+    file_types: FileTypes
 
     def optional(self, position: int) -> Expr | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -70,6 +88,10 @@ class Node:
     def as_operator(self, operator: str, *inputs: Expr | None) -> Expr:
         """Converts another operator with the same attributes."""
         return self.convert(replace(self, operator=operator, inputs=inputs, domain="", output_count=1))[0]
+
+    def call(self, operator: str, *inputs: Expr | None, **attributes: Any) -> Expr:
+        """Converts another operator, in its form at opset 18. Of constants it makes a constant."""
+        return replace(self, attributes=attributes, opset=_CALLED_OPSET).as_operator(operator, *inputs)
 
 
 Converter = Callable[[Node], Expr | list[Expr]]

@@ -1,13 +1,13 @@
 """Normalizations whose converters in TVM lack outputs, misread the scale, or divide by zero."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.importers.nchw import operators
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
 from tvm_cmsis_ext.relax.rewriting import emit, reshape
 
@@ -19,8 +19,9 @@ def _moments(data: Expr, axes: Sequence[int]) -> tuple[Expr, Expr]:
 
 
 def _per_channel(node: Node, position: int, rank: int) -> Expr:
-    values = node.operand(position)
-    return reshape(values, (*shape_of(values), *[1] * (rank - 2)))
+    """With `spatial` 0, the operand has the data's other axes too."""
+    shape = shape_of(values := node.operand(position))
+    return reshape(values, (*shape, *[1] * (rank - 1 - len(shape))))
 
 
 def _batch(node: Node) -> Expr:
@@ -31,7 +32,7 @@ def _batch(node: Node) -> Expr:
 
 
 def _standardized(node: Node, data: Expr, axes: Sequence[int]) -> list[Expr]:
-    """With the mean, and the inverse of the standard deviation."""
+    """The standard scores, the mean, and the inverse of the standard deviation."""
     mean, variance = _moments(data, axes)
     factor = emit(
         op.divide(node.number(1), op.sqrt(op.add(variance, node.number(node.get("epsilon", 1e-5)))))
@@ -48,7 +49,8 @@ def _layer(node: Node) -> list[Expr]:
         result = op.nn.layer_norm(node.data, node.operand(1), offset, axes, node.get("epsilon", 1e-5))
     else:
         result = op.add(op.multiply(standard, node.operand(1)), offset)
-    return [result, *(op.astype(each, "float32") for each in statistics)][: node.output_count]
+    stash = Type.DOUBLE if node.get("stash_type") == Type.DOUBLE else Type.FLOAT
+    return [result, *(node.call("Cast", each, to=stash) for each in statistics[: node.output_count - 1])]
 
 
 def _group(node: Node) -> Expr:
@@ -61,7 +63,7 @@ def _group(node: Node) -> Expr:
 
 
 def _mean_variance(node: Node) -> Expr:
-    """It divides by next to nothing at zero variance. Less its first value, such a tensor is exactly zero."""
+    """At zero variance the divisor is next to nothing, but the data less its first value is all zeros."""
     axes = [node.axis(axis) for axis in node.get("axes", (0, 2, 3))]
     data = emit(op.subtract(node.data, op.strided_slice(node.data, axes, [0] * len(axes), [1] * len(axes))))
     mean, variance = _moments(data, axes)
@@ -74,10 +76,16 @@ def _embedding(node: Node) -> Expr:
     places = node.optional(8)
     places = constant(np.arange(node.shape[1], dtype=np.int64)) if places is None else places
     lookups = [(node.operand(2), node.data), (node.operand(3), places), (node.optional(4), node.optional(1))]
-    plain = replace(node, attributes={})
-    terms = [plain.as_operator("Gather", table, ids) for table, ids in lookups if ids is not None]
-    normalizing = replace(node, attributes={"epsilon": node.get("epsilon", 1e-12)})
-    return normalizing.as_operator("LayerNormalization", plain.as_operator("Sum", *terms), *node.inputs[5:7])
+    total = node.call("Sum", *(node.call("Gather", table, ids) for table, ids in lookups if ids is not None))
+    return node.call("LayerNormalization", total, *node.inputs[5:7], epsilon=node.get("epsilon", 1e-12))
+
+
+def _by_length(node: Node) -> Expr:
+    """A vector of zeros stays one."""
+    reduction = "ReduceL1" if node.get("p", 2) == 1 else "ReduceL2"
+    length = node.call(reduction, node.data, constant(np.array([node.axis(node.get("axis", -1))])))
+    zero = node.number(0)
+    return op.multiply(node.data, op.where(op.greater(length, zero), op.divide(node.number(1), length), zero))
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -85,5 +93,6 @@ CONVERTERS: dict[str, Converter] = {
     "LayerNormalization": _layer,
     "EmbedLayerNormalization": _embedding,
     "GroupNormalization": _group,
+    "LpNormalization": _by_length,
     "MeanVarianceNormalization": _mean_variance,
 }

@@ -4,19 +4,18 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto, helper
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw.module import check_scales
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.types import NARROW_LIMITS, Type, dtype_for, held_as
 from tvm_cmsis_ext.relax import constants
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, shape_of, values_of
 from tvm_cmsis_ext.relax.operands import Constant
 from tvm_cmsis_ext.relax.rewriting import emit, floats, inverse, transpose
 
 _CODE_TYPES = ("uint8", "int8", "uint16", "int16")
-_FOUR_BITS = {TensorProto.INT4: ("int8", -8, 7), TensorProto.UINT4: ("uint8", 0, 15)}  # held in a byte
 
 
 def _parameters(node: Node, data: Expr, position: int, axis: int) -> tuple[Expr, Expr, int]:
@@ -39,7 +38,7 @@ def _real(node: Node, position: int, axis: int = 1) -> Expr:
     """The operand at `position`, dequantized by the two after it."""
     codes = node.operand(position)
     if "int" not in dtype_of(codes):
-        raise ModelError(f"{dtype_of(codes)} codes are not supported: quantize to int8 or uint8")
+        raise ModelError(f"{node.file_types[codes]} codes are not supported: quantize to int8 or uint8")
     scales, points, axis = _parameters(node, codes, position + 1, axis)
     is_zero = np.array(node.setting(position + 1, "scale")) == 0
     if is_zero.any():
@@ -54,18 +53,20 @@ def _codes(node: Node, real: Expr, position: int, default_type: str, axis: int =
     point = node.optional(position + 1)
     dtype = default_type if point is None else dtype_of(point)
     if dtype not in _CODE_TYPES:
-        raise ModelError(f"{dtype} codes are not supported: quantize to int8 or uint8")
+        raise ModelError(
+            f"{node.file_types.get(point, dtype)} codes are not supported: quantize to int8 or uint8"
+        )
     codes = op.quantize(real, *_parameters(node, real, position, axis), out_dtype=dtype)
     return emit(codes) if (values := constants.evaluate(codes)) is None else constant(values)
 
 
 def _quantize(node: Node) -> Expr:
-    code = node.get("output_dtype") or (*node.file_types, 0)[2] or TensorProto.UINT8
-    dtype, *bounds = _FOUR_BITS.get(code) or [helper.tensor_dtype_to_np_dtype(code).name]
-    codes = _codes(node, node.data, 1, dtype, node.get("axis", 1))
-    if not bounds:
-        return codes
-    return constant(values_of(codes).clip(*bounds)) if is_constant(codes) else op.clip(codes, *bounds)
+    point, code = node.optional(2), node.get("output_dtype") or Type.UINT8
+    dtype = dtype_for(code) if point is None else node.file_types[point]
+    codes = _codes(node, node.data, 1, held_as(dtype), node.get("axis", 1))
+    if bounds := NARROW_LIMITS.get(dtype.name):
+        codes = constant(values_of(codes).clip(*bounds)) if is_constant(codes) else op.clip(codes, *bounds)
+    return node.file_types.noted(emit(codes), dtype)
 
 
 def _bias(node: Node, position: int, weight_scale: int, factor: float = 1.0) -> Expr | None:

@@ -1,17 +1,21 @@
 """Which of a graph's operators are needed, and why one that the table does not allow is refused."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 import onnx
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.onnx import table
+from tvm_cmsis_ext.importers.onnx.constants import OF_SHAPES, can_evaluate
 from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS, attributes_of
+from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.importers.refusal import refuse
 
+UNKNOWN_CONDITION = "its condition is not known at compile time; --fix the input that decides it, or trace it"
 _ADVICE = {
-    "If Loop Scan SequenceMap": "control flow is not supported; export the model by tracing it",
+    "If": UNKNOWN_CONDITION,
+    "Loop Scan SequenceMap": "loops are not supported; export the model by tracing it",
     "DynamicQuantizeLinear DynamicQuantizeMatMul DynamicQuantizeLSTM ConvInteger MatMulInteger MatMulNBits": (
         "dynamic and weight-only quantization are not supported; use onnxruntime's quantize_static"
     ),
@@ -28,9 +32,20 @@ _ATTRIBUTE_ADVICE = {
 }
 
 
-def check(graph: onnx.GraphProto, opset: int) -> None:
-    read = {output.name for output in graph.output}.union(*(node.input for node in graph.node)) - {""}
-    refuse((ascii(node.op_type).strip("'"), _advice(node, opset, read)) for node in graph.node)
+def advice_on(
+    nodes: Sequence[onnx.NodeProto], graph: onnx.GraphProto, opset: int, constants: Collection[str]
+) -> list[str | None]:
+    """Why the table does not allow each node. One message refuses all that constants will not decide."""
+    read = {output.name for output in graph.output}.union(*map(_sources, nodes))
+    advice, known, verdicts = [_advice(node, opset, read) for node in nodes], set(constants), []
+    for node, refusal in zip(nodes, advice, strict=True):
+        is_foreseen = node.op_type == "If" or can_evaluate(node.op_type, node.domain)
+        if is_foreseen and (node.op_type in OF_SHAPES or known.issuperset(filter(None, node.input))):
+            known.update(node.output)
+        else:
+            verdicts.append((ascii(node.op_type).strip("'"), refusal))
+    refuse(verdicts)
+    return advice
 
 
 def _advice(node: onnx.NodeProto, opset: int, read: Collection[str]) -> str | None:
@@ -40,9 +55,13 @@ def _advice(node: onnx.NodeProto, opset: int, read: Collection[str]) -> str | No
     if node.domain in STANDARD_DOMAINS and _is_newer_than_table(node.op_type, opset):
         return f"its version is not supported; export the model with opset {table.NEWEST_OPSET} or earlier"
     for name, value in attributes_of(node).items():
-        if fault := signature.attribute_fault(
-            {name: value.decode("latin-1") if isinstance(value, bytes) else value}
+        if isinstance(value, bytes):
+            value = value.decode("latin-1")
+        elif value in list(Type) and any(
+            isinstance(each, Type) for each in signature.attributes.get(name, ())
         ):
+            value = Type(value)
+        if fault := signature.attribute_fault({name: value}):
             return f"{fault}; {_ATTRIBUTE_ADVICE[name]}" if name in _ATTRIBUTE_ADVICE else fault
     for position, name in enumerate(node.output):
         if name in read and position >= (signature.outputs or len(node.output)):
@@ -63,6 +82,11 @@ def _advice_for_unlisted(node: onnx.NodeProto) -> str:
     for operators, advice in _ADVICE.items():
         if node.op_type in operators.split():
             return advice
+    if node.domain == "ai.onnx.ml":
+        return (
+            "classical models, such as scikit-learn's, are out of scope: only neural networks compile. "
+            "Train a small network in its place, or use a generator of C for such models, such as emlearn"
+        )
     if node.domain not in table.DOMAINS:
         return (
             "custom operators are not supported; export the model without them, and run them in your own code"
@@ -74,8 +98,19 @@ def _advice_for_unlisted(node: onnx.NodeProto) -> str:
     )
 
 
+def _sources(node: onnx.NodeProto) -> list[str]:
+    """Its operands, and what its subgraphs read from outside themselves."""
+    sources = list(filter(None, node.input))
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = (*(name for inner in graph.node for name in _sources(inner)), *(x.name for x in graph.output))
+        sources += [name for name in read if name not in own]
+    return sources
+
+
 def needed_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.NodeProto]:
-    """Those that the outputs depend on, in an order that can run: the file's own, if that can."""
+    """The nodes that the outputs depend on, in an order that can run: the file's own, if that can."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
     pending = [output.name for output in graph.output]
     needs: dict[int, list[int]] = {}
@@ -83,7 +118,7 @@ def needed_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.No
         if name not in makers and name not in given:
             raise ModelError(f"the model reads tensor {name!r}, but nothing computes it")
         if name in makers and (index := makers[name]) not in needs:
-            sources = [source for source in graph.node[index].input if source]
+            sources = _sources(graph.node[index])
             needs[index] = [makers[source] for source in sources if source in makers]
             pending += sources
     is_sorted = all(source < index for index, sources in needs.items() for source in sources)

@@ -4,8 +4,7 @@ To add one, list it here, give it a converter unless TVM's is right, and give it
 tests/support/onnx_cases.py unless it takes one image. The examples fit a tensor of shape (2, 4, 3, 6).
 """
 
-from onnx import TensorProto as Types
-
+from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.importers.signatures import Like, OneOf, Signature, each
 
 NEWEST_OPSET = 29  # a later version of an operator has not been compared
@@ -24,7 +23,8 @@ _FLAG = OneOf(0, 1)
 _AXIS = {"axis": Like(1, -1)}
 _ALPHA = {"alpha": Like(0.3, -1.5)}
 _EPSILON = {"epsilon": Like(0.25)}
-_NORMALIZING = {**_EPSILON, "stash_type": OneOf(Types.FLOAT)}
+_STASH = {"stash_type": Like(Type.FLOAT, Type.DOUBLE)}  # sums have the operand's type, whatever this is
+_NORMALIZING = {**_EPSILON, **_STASH}
 _FLOAT8_ONLY = {"saturate": _FLAG, "round_mode": OneOf("up", "down", "nearest")}
 _REDUCING = {"axes": Like([1], [-1, 0]), "keepdims": _FLAG, "noop_with_empty_axes": _FLAG}
 _SCATTERING = {"reduction": OneOf("none", "add", "mul", "max", "min")}
@@ -47,26 +47,26 @@ _RECURRENT = {
     **dict.fromkeys(("activations", "activation_alpha", "activation_beta"), Like()),
 }
 _CAST_TYPES = (
-    *(Types.FLOAT, Types.DOUBLE, Types.BOOL, Types.INT8, Types.INT16, Types.INT32, Types.INT64),
-    *(Types.UINT8, Types.UINT16, Types.UINT32, Types.UINT64),
+    *(Type.FLOAT, Type.DOUBLE, Type.BOOL, Type.INT8, Type.INT16, Type.INT32, Type.INT64),
+    *(Type.UINT8, Type.UINT16, Type.UINT32, Type.UINT64),
 )
-_CODE_TYPES = (
-    *(Types.UNDEFINED, Types.INT8, Types.UINT8, Types.INT16, Types.UINT16, Types.INT4, Types.UINT4),
-)
+_CODE_TYPES = (*(Type.UNDEFINED, Type.INT8, Type.UINT8, Type.INT16, Type.UINT16, Type.INT4, Type.UINT4),)
 
 _ELEMENTWISE = {
     **each("Acos Acosh Asin Asinh Atan Atanh Cos Cosh Sin Sinh Tan Tanh", Signature(FLOATS)),
     **each("Ceil Floor Round Erf Exp Log Sqrt Reciprocal IsNaN", Signature(FLOATS)),
     **each("Sigmoid HardSwish Mish Softplus Softsign Mean Sum", Signature(FLOATS)),
     **each("LeakyRelu ThresholdedRelu", Signature(FLOATS, _ALPHA)),
-    "Elu": Signature(FLOAT32, _ALPHA),
+    **each("Elu Swish", Signature(FLOAT32, _ALPHA)),
+    "Celu": Signature(FLOAT32, {"alpha": Like(0.3, 2.0)}),
+    **each("Expm1 Log1p", Signature(FLOAT32)),
     **each("Abs Add Sub Mul Div Max Min", Signature(NUMBERS)),
     **each("Greater GreaterOrEqual Less LessOrEqual", Signature(NUMBERS)),
     **each("Neg Relu", Signature((*FLOATS, *SIGNED))),
     **each("And Or Xor Not", Signature(BOOL)),
     **each("BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", Signature(INTEGERS)),
     "BitShift": Signature(INTEGERS, {"direction": OneOf("LEFT", "RIGHT")}),
-    "Cast": Signature(ALL, {"to": OneOf(*_CAST_TYPES), **_FLOAT8_ONLY}),
+    "Cast": Signature(ALL, {"to": OneOf(*_CAST_TYPES, Type.FLOAT16), **_FLOAT8_ONLY}),
     "CastLike": Signature(ALL, _FLOAT8_ONLY),
     "Clip": Signature(NUMBERS, {"min": Like(2.0), "max": Like(1.0)}),
     "Dropout": Signature(FLOATS, {"ratio": Like(0.25), "seed": Like(1)}, outputs=2),
@@ -75,10 +75,10 @@ _ELEMENTWISE = {
     "HardSigmoid": Signature(FLOATS, {**_ALPHA, "beta": Like(0.25)}),
     "IsInf": Signature(FLOATS, {"detect_negative": _FLAG, "detect_positive": _FLAG}),
     "Mod": Signature(NUMBERS, {"fmod": _FLAG}),
-    "Pow": Signature(FLOATS),
+    "Pow": Signature((*FLOATS, "int32", "int64")),
     "PRelu": Signature(SUMMABLE),
     "Selu": Signature(FLOAT32, {**_ALPHA, "gamma": Like(0.5)}),
-    "Shrink": Signature(FLOATS, {"bias": Like(0.25), "lambd": Like(1.5)}),
+    "Shrink": Signature(NUMBERS, {"bias": Like(0.25), "lambd": Like(1.5)}),
     "Sign": Signature((*FLOATS, *SIGNED, "uint8")),
     "Where": Signature(ALL, typed=1),
 }
@@ -122,21 +122,37 @@ _GENERATING = {
     ),
     "ConstantOfShape": Signature(("int64",), {"value": Like()}, constants=(0,)),
     "EyeLike": Signature(ALL, {"dtype": OneOf(*_CAST_TYPES), "k": Like(1, -2)}),
-    "Range": Signature((*FLOATS, *SIGNED[1:]), {"stash_type": OneOf(Types.FLOAT)}, constants=(0, 1, 2)),
+    "Range": Signature((*FLOATS, *SIGNED[1:]), _STASH, constants=(0, 1, 2)),
 }
 
 _REDUCTIONS = {
     **each("ArgMax ArgMin", Signature(NUMBERS, {**_AXIS, "keepdims": _FLAG, "select_last_index": _FLAG})),
-    **each("ReduceMax ReduceMin", Signature((*SUMMABLE, *BYTES), _REDUCING, constants=(1,))),
+    **each("ReduceMax ReduceMin", Signature((*SUMMABLE, *BYTES, *BOOL), _REDUCING, constants=(1,))),
     **each(
-        "ReduceSum ReduceMean ReduceProd ReduceL1 ReduceSumSquare",
+        "ReduceSum ReduceMean ReduceProd ReduceL1 ReduceL2 ReduceSumSquare",
         Signature(SUMMABLE, _REDUCING, constants=(1,)),
     ),
-    **each("ReduceL2 ReduceLogSum ReduceLogSumExp", Signature(FLOATS, _REDUCING, constants=(1,))),
+    **each("ReduceLogSum ReduceLogSumExp", Signature(FLOATS, _REDUCING, constants=(1,))),
     **each("Softmax LogSoftmax Hardmax", Signature(FLOATS, _AXIS)),
     "Einsum": Signature(NUMBERS, {"equation": Like("abcd,abed->abce", "...cd,...cd")}),
     "Gemm": Signature(SUMMABLE, {**_PRODUCT, "beta": Like(2.0)}),
     "MatMul": Signature(SUMMABLE),
+    "Attention": Signature(
+        FLOAT32,
+        {
+            **dict.fromkeys(("q_num_heads", "kv_num_heads"), Like()),
+            **dict.fromkeys(("left_window_size", "right_window_size"), Like(1)),
+            "is_causal": _FLAG,
+            "qk_matmul_output_mode": OneOf(0, 1, 2, 3),
+            "scale": Like(0.3),
+            "softcap": Like(1.5),
+            "softmax_precision": Like(Type.FLOAT),
+        },
+        outputs=4,
+    ),
+    "RotaryEmbedding": Signature(
+        FLOAT32, {"interleaved": _FLAG, "num_heads": Like(), "rotary_embedding_dim": Like(4)}
+    ),
     "LSTM": Signature(
         FLOAT32, {**_RECURRENT, "input_forget": OneOf(0)}, outputs=3, constants=(1, 2, 3, 4, 7)
     ),
@@ -148,12 +164,13 @@ _REDUCTIONS = {
 
 _NORMALIZATIONS = {
     "BatchNormalization": Signature(
-        FLOATS, {**_EPSILON, "momentum": Like(0.5), "spatial": OneOf(1), "training_mode": OneOf(0)}
+        FLOATS, {**_EPSILON, "momentum": Like(0.5), "spatial": _FLAG, "training_mode": OneOf(0)}
     ),
     "GroupNormalization": Signature(FLOATS, {**_NORMALIZING, "num_groups": Like(2, 1, 4)}),
     "InstanceNormalization": Signature(FLOATS, _EPSILON),
     "LayerNormalization": Signature(FLOATS, {**_NORMALIZING, **_AXIS}, outputs=3),
     "LRN": Signature(FLOAT32, {"size": Like(3), "alpha": Like(0.3), "beta": Like(0.5), "bias": Like(2.0)}),
+    "LpNormalization": Signature(FLOATS, {**_AXIS, "p": OneOf(1, 2)}),
     "MeanVarianceNormalization": Signature(FLOATS, {"axes": Like([2, 3]), **_EPSILON}),
     "RMSNormalization": Signature(FLOATS, {**_NORMALIZING, **_AXIS}),
 }
@@ -207,7 +224,7 @@ _WINDOWS = {
             "keep_aspect_ratio_policy": OneOf("stretch"),
             "nearest_mode": OneOf("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
             "cubic_coeff_a": Like(-0.5),  # these three matter only to modes that are not listed
-            "exclude_outside": OneOf(0),
+            "exclude_outside": _FLAG,
             "extrapolation_value": Like(1.0),
         },
     ),
@@ -220,12 +237,13 @@ _QUANTIZED = {
         {
             **_BLOCKS,
             "output_dtype": OneOf(*_CODE_TYPES),
-            "precision": OneOf(Types.UNDEFINED, Types.FLOAT),
+            "precision": OneOf(Type.UNDEFINED, Type.FLOAT, Type.FLOAT16),
             "saturate": _FLAG,
         },
     ),
     "DequantizeLinear": Signature(
-        (*BYTES, "int16", "uint16", "int32"), {**_BLOCKS, "output_dtype": OneOf(Types.UNDEFINED, Types.FLOAT)}
+        (*BYTES, "int16", "uint16", "int32"),
+        {**_BLOCKS, "output_dtype": OneOf(Type.UNDEFINED, Type.FLOAT, Type.FLOAT16)},
     ),
     "QLinearConv": Signature(BYTES, _CONVOLVING),
     "QLinearMatMul": Signature(BYTES),
@@ -250,7 +268,19 @@ MICROSOFT = {
     "QLinearReduceMean": Signature(BYTES, {"axes": _REDUCING["axes"], "keepdims": _FLAG}),
     "QLinearSoftmax": Signature(BYTES, {**_AXIS, "opset": Like(13, 11)}),
     "QLinearWhere": Signature(BYTES, typed=1),
-    "Attention": Signature(FLOAT32, {"num_heads": Like(2)}),
+    "GridSample": STANDARD["GridSample"],
+    "Attention": Signature(
+        FLOAT32,
+        {
+            **dict.fromkeys(("do_rotary", "past_present_share_buffer"), OneOf(0)),
+            "mask_filter_value": Like(-2.0),
+            "num_heads": Like(2),
+            "qkv_hidden_sizes": Like([2, 2, 8]),
+            "rotary_embedding_dim": Like(),
+            "scale": Like(0.3),
+            "unidirectional": _FLAG,
+        },
+    ),
     "MatMulInteger16": Signature(("int16",)),
     "SkipLayerNormalization": Signature(FLOAT32, _EPSILON),
     "EmbedLayerNormalization": Signature(("int32",), {**_EPSILON, "mask_index_type": Like(0)}),

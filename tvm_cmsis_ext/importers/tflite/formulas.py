@@ -7,6 +7,7 @@ import numpy as np
 
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.remainder import floored_remainder
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES
 from tvm_cmsis_ext.importers.tflite.reading import Reading, reduction_of
 from tvm_cmsis_ext.matching import RESIZE_MODES
@@ -30,20 +31,16 @@ def floor_div(node: Reading) -> Expr:
 
 
 def floor_mod(node: Reading) -> Expr:
-    """Of floats, fmod is exact, where TVM's x - floor(x / y) * y rounds."""
     if constants := _constant_operands(node):
         with np.errstate(all="ignore"):
             return node.constant(np.mod(*constants))
-    op, divisor, zero = node.op, node.input(1), node.scalar(0)
     if node.output.dtype != "float32":
-        return op.floor_mod(node.input(), divisor)
-    rest = op.mod(node.input(), divisor)
-    has_wrong_sign = op.less(op.multiply(rest, op.sign(divisor)), zero)
-    return op.where(has_wrong_sign, op.add(rest, divisor), rest)
+        return node.op.floor_mod(node.input(), node.input(1))
+    return floored_remainder(node.op, node.input(), node.input(1), node.scalar(0))
 
 
 def _constant_operands(node: Reading) -> list[np.ndarray]:
-    """Both, or none. Relay cannot fold an integer division, and Relax rounds a float one otherwise."""
+    """Both operands if both are constants: Relay cannot fold a division, and Relax rounds it otherwise."""
     arrays = [values for position in (0, 1) if (values := node.array_of(node.tensor(position))) is not None]
     return arrays if len(arrays) == 2 else []
 

@@ -1,0 +1,35 @@
+"""ONNX's element types: their names, and the wider types that hold those which C lacks."""
+
+from enum import IntEnum
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from tvm_cmsis_ext.layers import Interval
+
+# Integers of less than a byte. Each is held in a whole one.
+NARROW_LIMITS = {
+    "int4": Interval(-8, 7),
+    "uint4": Interval(0, 15),
+    "int2": Interval(-2, 1),
+    "uint2": Interval(0, 3),
+}
+
+
+class _Named(IntEnum):
+    def __repr__(self) -> str:
+        return {"FLOAT": "float32", "DOUBLE": "float64"}.get(self.name, self.name.lower())
+
+
+Type = _Named("Type", TensorProto.DataType.items())  # type: ignore[call-arg]
+
+
+def dtype_for(code: int) -> np.dtype:
+    return helper.tensor_dtype_to_np_dtype(code)
+
+
+def held_as(dtype: np.dtype) -> str:
+    """The type in which a program holds values of `dtype`."""
+    if dtype.name in NARROW_LIMITS:
+        return f"{dtype.name[:-1]}8"
+    return "float32" if "float" in dtype.name and dtype.itemsize < 4 else dtype.name
