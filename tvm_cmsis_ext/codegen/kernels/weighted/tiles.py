@@ -110,12 +110,15 @@ class Tiles(ABC):
         """Code for runs of these lengths."""
 
     def routine(self, run_lengths: frozenset[int]) -> Routine:
-        """Runs that differ only in their number of full tiles share their code."""
-        width = self.pixel_multiple
-        alike = frozenset(min(length, 2 * width + length % width) for length in run_lengths)
+        alike = self._alike(run_lengths)
         if alike not in self._routines:
             self._routines[alike] = self._routine(alike)
         return self._routines[alike]
+
+    def _alike(self, run_lengths: frozenset[int]) -> frozenset[int]:
+        """Lengths that have the same code: by default, those that differ only in their full tiles."""
+        width = self.pixel_multiple
+        return frozenset([min(length, 2 * width + length % width) for length in run_lengths])
 
     @cached_property
     def _routines(self) -> dict[frozenset[int], Routine]:

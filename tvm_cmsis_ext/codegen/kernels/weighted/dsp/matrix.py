@@ -130,6 +130,10 @@ class DspMatrix(Tiles):
         ]
         return side_by_side([words(bias.reshape(len(bias), -1)[:, :size]), steps, *constants])
 
+    def _alike(self, run_lengths: frozenset[int]) -> frozenset[int]:
+        has_odd = any(length % self.pixel_multiple for length in run_lengths)
+        return frozenset([min(max(run_lengths), 2) + (has_odd and max(run_lengths) > 1)])
+
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         code = self._begin(
             f"{self.filters} channels of each pixel, from patches of {4 * self._shape.steps} bytes."

@@ -69,6 +69,9 @@ class ThumbMatrix(Tiles):
     def _pixel(self, code: Routine) -> "Pixel":
         return Pixel(code, self)
 
+    def _alike(self, run_lengths: frozenset[int]) -> frozenset[int]:
+        return frozenset([1])  # one loop takes any number of pixels
+
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         code = self._begin(f"{self.filters} channels of each pixel, from patches of {self.taps} values.")
         self.finish.begin_routine(code)

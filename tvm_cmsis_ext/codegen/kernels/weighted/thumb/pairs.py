@@ -117,6 +117,9 @@ class ThumbPairs(Tiles):
         weights = pairs.reshape(len(channels), -1, 2, 2).swapaxes(2, 3) + 128
         return side_by_side([words(bias[:, None]), weights, self.finish.pack(channels)])
 
+    def _alike(self, run_lengths: frozenset[int]) -> frozenset[int]:
+        return frozenset([self.width + any(length % self.width for length in run_lengths)])
+
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         taps = self.span * self.column_values
         code = self._begin(f"{self.filters} channels of each pixel, from {taps} values taken in pairs.")
