@@ -1,6 +1,7 @@
 """The model as plain Python: one frozen dataclass a layer, with its support rules. No TVM here."""
 
 from tvm_cmsis_ext.layers.attention import RescaledSoftmax
+from tvm_cmsis_ext.layers.curves import Curve
 from tvm_cmsis_ext.layers.detection import Detect
 from tvm_cmsis_ext.layers.division import Divide, InverseRoot
 from tvm_cmsis_ext.layers.elementwise import (
@@ -86,6 +87,7 @@ __all__ = [
     "Conv2D",
     "Conv2DToFloat",
     "CumulativeSum",
+    "Curve",
     "Dequantize",
     "Detect",
     "Divide",

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
+from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, MixingLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
 from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
@@ -87,12 +87,12 @@ class AligningLayer(BinaryLayer, ScaledLayer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SumLayer(AligningLayer):
+class SumLayer(AligningLayer, MixingLayer):
     sign: ClassVar[int]  # of the second operand
 
     @property
     def headroom(self) -> int:
-        return 20 if self.output.dtype == "int8" else 15
+        return 20 if self.is_all_int8 else 15
 
     def _combined(self, first: Formula, second: Formula) -> Formula:
         return first + second if self.sign > 0 else first - second
@@ -146,18 +146,21 @@ class ProductLayer(BinaryLayer, ScaledLayer):
 
     @rule
     def product_ratio_is_in_range(self) -> str | None:
-        """The product of the input scales is below 2^30 times the output's (2^-2 for int16 in ONNX)."""
-        return beyond(self.product_ratio, 30 if self.is_tflm or self.input.dtype == "int8" else -2)
+        """The product of the input scales is below 2^30 times the output's. In ONNX the limit is 2^14 for two
+        int8 inputs, 2^6 if one is int16, and 2^-2 if both are."""
+        input_bits = sum(8 * tensor.itemsize for tensor in self.inputs)
+        return beyond(self.product_ratio, 30 if self.is_tflm else 30 - input_bits)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Multiply(ProductLayer):
+class Multiply(ProductLayer, MixingLayer):
     """Multiplication."""
 
     def formula(self, first: Formula, second: Formula) -> Formula:
         first, second = first - self.inputs[0].zero_point, second - self.inputs[1].zero_point
         product, ratio = first * second, self.product_ratio
-        if self.output.dtype == "int16" and any(tensor.zero_point for tensor in self.inputs):
+        is_wide = self.inputs[0].dtype == self.inputs[1].dtype == "int16"
+        if is_wide and any(tensor.zero_point for tensor in self.inputs):
             # Two 17-bit numbers: only half of their product fits.
             product, ratio = first * (second >> 1) + ((first * (second & 1)) >> 1), 2 * ratio
         return product.requantize(Rescale.of(ratio), self.output.zero_point, self.activation)

@@ -129,6 +129,26 @@ class IntegerLayer(Layer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class MixingLayer(IntegerLayer):
+    """Arithmetic whose operands and result each have a type of their own, where the format allows it."""
+
+    @property
+    def is_all_int8(self) -> bool:
+        return all(tensor.dtype == "int8" for tensor in (*self.inputs, self.output))
+
+    @property
+    def types_to_check(self) -> list[str]:
+        return [tensor.dtype for tensor in (*self.inputs, self.output)]
+
+    @rule
+    def types_are_int8_or_int16(self) -> str | None:
+        """Inputs and output are all int8 or all int16; in ONNX, each is either."""
+        types = self.types_to_check
+        fits = set(types) <= {"int8", "int16"} and not (self.is_tflm and len(set(types)) > 1)
+        return None if fits else ", ".join(types)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class VectorLayer(Layer):
     """Maps each vector along the last axis on its own."""
 

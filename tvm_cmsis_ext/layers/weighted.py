@@ -5,11 +5,14 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, WindowLayer, rule
+from tvm_cmsis_ext.layers.layer import Layer, MixingLayer, WindowLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
 from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
+
+# Where int16 is too coarse for a curve's input, a layer stores these in int32.
+FINE_CODES = Interval(-(2**22), 2**22 - 1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,7 +93,7 @@ class Dense(FilterLayer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class WeightedLayer(FilterLayer, IntegerLayer):
+class WeightedLayer(FilterLayer, MixingLayer):
     """output = clamp(rescale(bias + sum of weight * (input - its zero point)) + output zero point).
 
     For int16, an int64 bias selects TFLM's 64-bit sums and int32 its 32-bit ones.
@@ -141,6 +144,11 @@ class WeightedLayer(FilterLayer, IntegerLayer):
         return np.where(ends_decide, self.requantize(least), low), np.where(
             ends_decide, self.requantize(greatest), high
         )
+
+    @property
+    def types_to_check(self) -> list[str]:
+        feeds_curve = self.output.dtype == "int32" and self.activation == FINE_CODES and not self.is_tflm
+        return [self.input.dtype] if feeds_curve else super().types_to_check
 
     @rule
     def weights_are_int8(self) -> str | None:

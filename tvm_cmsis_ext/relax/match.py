@@ -73,7 +73,8 @@ class Match:
     def output(self) -> Tensor:
         output, quantize = self.tensor(self.root), self.find("quantize")
         if quantize is None:
-            return output
+            rounds_to_codes = output.dtype == "int32" and self.find("round") is not None
+            return replace(output, quantization=Quantization(1, 0)) if rounds_to_codes else output
         output = replace(output, quantization=_quantization(quantize))
         return Layer(inputs=(), output=output).checked().output  # `activation` divides by the scale
 

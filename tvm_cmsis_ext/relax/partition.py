@@ -15,7 +15,7 @@ from tvm_cmsis_ext.matching.entry import on_main
 from tvm_cmsis_ext.matching.ports import Interface, rounding_of
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, operator_of
 from tvm_cmsis_ext.relax.match import Match
-from tvm_cmsis_ext.relax.normal_form import normalize
+from tvm_cmsis_ext.relax.normal_form import curves, normalize
 from tvm_cmsis_ext.relax.normal_form.floats import with_real_constants
 from tvm_cmsis_ext.relax.patterns import FLOAT_PATTERNS, PATTERNS, QUANTIZED_PATTERNS, Pattern
 from tvm_cmsis_ext.relax.patterns.vocabulary import COMPILER
@@ -68,6 +68,7 @@ def fuse_layers(
         )
     rounding = rounding_of(mod["main"].attrs)
     mod = _fused(normalize(mod, rounding, convert_layout), QUANTIZED_PATTERNS, rounding)
+    mod = rewrite(mod, curves.after_codes) if rounding.only_at_quantizers else mod
     spared = dequantized_in(mod["main"], rounding)
     if rounding.only_at_quantizers:
         values = bindings_of(mod["main"])

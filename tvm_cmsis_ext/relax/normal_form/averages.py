@@ -20,9 +20,13 @@ _PROBABILITIES = {"int8": Quantization(1 / 256, -128), "int16": Quantization(1 /
 def lower(call: Call, target: Coding) -> Quantized | None:
     """The result in `target`, or in an int8 quantization from which a table gets there."""
     name, source = operator_of(call), Quantized.of(call.args[0]) if call.args else None
-    if source is None or source.coding.dtype != target.dtype:
+    if source is None:
         return None
-    if target.dtype == "int16" and name != "sum" and not _suits_int16(call, source, target):
+    if (
+        "int16" in (source.coding.dtype, target.dtype)
+        and name != "sum"
+        and not _suits_int16(call, source, target)
+    ):
         return None
     if name == "nn.softmax":
         return _softmax(source, axes_of(call)[0], target)

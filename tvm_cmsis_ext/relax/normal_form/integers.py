@@ -18,7 +18,7 @@ from tvm_cmsis_ext.layers.functions import round_half_away
 from tvm_cmsis_ext.relax import constants
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, operator_of, shape_of
 from tvm_cmsis_ext.relax.match import COMPARISONS
-from tvm_cmsis_ext.relax.normal_form import averages, images, prelu, tables, weighted
+from tvm_cmsis_ext.relax.normal_form import averages, curves, images, prelu, tables, weighted
 from tvm_cmsis_ext.relax.normal_form.mover import Mover
 from tvm_cmsis_ext.relax.normal_form.tables import Table, recoded
 from tvm_cmsis_ext.relax.operands import Coding, Constant, Quantized, quantization_of
@@ -121,8 +121,9 @@ class Integers(Mover):
         call = producer(real)
         if call is None:
             return None
-        if (rectified := prelu.lower(call, target)) is not None:
-            return rectified
+        for lower in (partial(prelu.lower, call), partial(curves.after_product, real)):
+            if (codes := lower(target)) is not None:
+                return codes
         if operator_of(call) == "where" and producer(call.args[0], *COMPARISONS) is not None:
             return None  # one float layer compares and chooses
         if self.candidates(call):

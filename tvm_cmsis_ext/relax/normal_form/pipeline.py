@@ -4,7 +4,15 @@ import tvm
 from tvm import relax
 
 from tvm_cmsis_ext.layers.rounding import Rounding
-from tvm_cmsis_ext.relax.normal_form import edges, extremes, floats, normalizations, softmaxes, transposes
+from tvm_cmsis_ext.relax.normal_form import (
+    curves,
+    edges,
+    extremes,
+    floats,
+    normalizations,
+    softmaxes,
+    transposes,
+)
 from tvm_cmsis_ext.relax.normal_form.exact import Exact
 from tvm_cmsis_ext.relax.normal_form.integers import Integers
 from tvm_cmsis_ext.relax.normal_form.layouts import with_channels_last
@@ -25,5 +33,5 @@ def _rules(rounding: Rounding) -> list[Rule]:
     if rounding.only_at_quantizers:
         rules += [softmaxes.as_layer, Integers(rounding).rewritten, normalizations.as_layer]
         rules += [normalizations.in_steps, floats.on_images, transposes.sunk, transposes.as_reshape]
-        rules += [extremes.searched_from_the_limit]
+        rules += [extremes.searched_from_the_limit, curves.after_table]
     return [*rules, Exact(rounding).rewritten, edges.with_own_dequantizes]

@@ -1,6 +1,7 @@
 """Convolutions and matrix products, with every constant factor and term after them fused in."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,10 +10,11 @@ from tvm.relax import Call, Expr, op
 from tvm_cmsis_ext.layers import Sides, Window
 from tvm_cmsis_ext.passes.asymmetric import int8_shares
 from tvm_cmsis_ext.relax import qdq
+from tvm_cmsis_ext.relax.constants import RESHAPES
 from tvm_cmsis_ext.relax.expressions import operator_of, shape_of
 from tvm_cmsis_ext.relax.normal_form.images import window_of
 from tvm_cmsis_ext.relax.operands import Coding, Constant, Quantized, fitting_zero_point
-from tvm_cmsis_ext.relax.rewriting import channels_last, emit, integers, producer, reshape
+from tvm_cmsis_ext.relax.rewriting import behind, channels_last, emit, integers, producer, reshape
 
 LARGEST_BIAS = {"int8": 2**30, "int16": 2**38}  # leaves half of a sum's 32 or 40 bits for the products
 LEAST_RESCALE = 2**-30
@@ -45,10 +47,10 @@ class Filters:
         scales = self.scales * np.where(gains, np.abs(gains), np.abs(gains).max() or 1)
         return Filters((self.steps.T * np.sign(gains).astype(int)).T, scales, self.offsets * gains + offsets)
 
-    def within_range(self, input_scale: float, target: Coding) -> "Filters":
+    def within_range(self, source: Coding, target: Coding) -> "Filters":
         """Coarsens a channel whose weights count for nothing beside its bias, or beside one output step."""
-        units = np.maximum(np.abs(self.offsets) / LARGEST_BIAS[target.dtype], target.scale * LEAST_RESCALE)
-        scales = np.maximum(self.scales, units / input_scale)
+        units = np.maximum(np.abs(self.offsets) / LARGEST_BIAS[source.dtype], target.scale * LEAST_RESCALE)
+        scales = np.maximum(self.scales, units / source.scale)
         return Filters(np.rint(self.steps.T * (self.scales / scales)).T.astype(int), scales, self.offsets)
 
     @property
@@ -61,33 +63,96 @@ class Filters:
         return replace(self, steps=np.concatenate(int8_shares(self.steps), axis=-1))
 
 
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A convolution or matrix product of codes, with the constant factors and terms after it."""
+
+    source: Quantized
+    filters: Filters
+    call: Call
+    shape: tuple[int, ...]  # of the result, after any reshape that keeps its channels on one axis
+    channel_axis: int
+
+    @classmethod
+    def of(cls, real: Expr) -> "Product | None":
+        core, gains, offsets = affine(real)
+        inner = behind(core, *RESHAPES)
+        product = cls._alone(core) if inner is None else cls.of(inner)
+        product = product and product._reshaped(shape_of(core))
+        if product is None or not np.isfinite(gains + offsets).all():
+            return None
+        is_by_channel = varying_axes([gains, offsets], len(product.shape)) <= {product.channel_axis}
+        return product.then(gains.ravel(), offsets.ravel()) if is_by_channel else None
+
+    @classmethod
+    def _alone(cls, real: Expr) -> "Product | None":
+        call = producer(real, "nn.conv2d", "nn.conv2d_transpose", "matmul")
+        if call is None or not (source := Quantized.of(call.args[0])) or not (filters := filters_of(call)):
+            return None
+        shape = shape_of(real)
+        return cls(source, filters, call, shape, len(shape) - 1 if operator_of(call) == "matmul" else 1)
+
+    def _reshaped(self, shape: tuple[int, ...]) -> "Product | None":
+        place = math.prod(self.shape[: self.channel_axis]), self.shape[self.channel_axis]
+        places = [(math.prod(shape[:axis]), length) for axis, length in enumerate(shape)]
+        return replace(self, shape=shape, channel_axis=places.index(place)) if place in places else None
+
+    def then(self, gains: np.ndarray, offsets: np.ndarray) -> "Product":
+        return replace(self, filters=self.filters.then(gains, offsets))
+
+    @property
+    def units(self) -> np.ndarray:
+        """What one step of each channel's sum stands for."""
+        return self.source.quantization.scale * self.filters.scales
+
+    @property
+    def bias_error(self) -> float:
+        """The most that a channel's offset loses by becoming a whole number of sums."""
+        sums = self.filters.offsets / self.units
+        return float((np.abs(sums - np.rint(sums)) * self.units).max())
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The least result that any input can give in each channel, and the greatest."""
+        coding, steps = self.source.coding, self.filters.steps.reshape(len(self.units), -1)
+        low, high = (limit - coding.zero_point for limit in coding.limits)
+        positive, negative = np.maximum(steps, 0).sum(axis=1), np.minimum(steps, 0).sum(axis=1)
+        sums = np.array([positive * low + negative * high, positive * high + negative * low])
+        return sums * self.units + self.filters.offsets
+
+    def codes(self, target: Coding, after: Callable[[Expr], Expr] = lambda codes: codes) -> Expr:
+        """The layer, and what is to come `after` it while its channels are last."""
+        source, filters, call = self.source, self.filters, self.call
+
+        def on_images(codes: Expr) -> Expr:
+            if operator_of(call) == "nn.conv2d":
+                return after(convolve(source.with_codes(codes), filters, window_of(call), target))
+            return after(_convolve_transposed(source.with_codes(codes), filters, call, target))
+
+        is_dense = operator_of(call) == "matmul"
+        codes = after(_dense(source, filters, target)) if is_dense else channels_last(source.codes, on_images)
+        return reshape(codes, self.shape)
+
+
 def lower(real: Expr, target: Coding) -> Expr | None:
     """The codes of `real`, if it is a per-channel affine function of a quantized tensor or product."""
+    if product := Product.of(real):
+        return product.codes(target)
     core, gains, offsets = affine(real)
-    shape, call = shape_of(core), producer(core, "nn.conv2d", "nn.conv2d_transpose", "matmul")
-    gains, offsets = np.broadcast_arrays(gains, offsets, np.ones([1] * len(shape)))[:2]
-    varying = [axis for axis, length in enumerate(gains.shape) if length > 1]
-    source = Quantized.of(core if call is None else call.args[0])
-    if source is None or len(varying) > 1 or not np.isfinite([gains, offsets]).all():
+    source, axes = Quantized.of(core), varying_axes([gains, offsets], len(shape_of(core)))
+    if not source or source.coding.dtype != target.dtype or len(axes) != 1:
         return None
-    if source.coding.dtype != target.dtype:
-        return None
-    gains, offsets = gains.ravel(), offsets.ravel()
-    if call is None:
-        return _scale_channels(source, varying[0], gains, offsets, target) if varying else None
-    filters, is_dense = filters_of(call), operator_of(call) == "matmul"
-    if filters is None or varying not in ([], [len(shape) - 1 if is_dense else 1]):
-        return None
-    filters = filters.then(gains, offsets)
-    if is_dense:
-        return _dense(source, filters, target)
-    if operator_of(call) == "nn.conv2d":
-        return channels_last(
-            source.codes, lambda x: convolve(source.with_codes(x), filters, window_of(call), target)
-        )
-    return channels_last(
-        source.codes, lambda x: _convolve_transposed(source.with_codes(x), filters, call, target)
+    gains, offsets = (each.ravel() for each in np.broadcast_arrays(gains, offsets))
+    return (
+        _scale_channels(source, *axes, gains, offsets, target) if np.isfinite(gains + offsets).all() else None
     )
+
+
+def varying_axes(constants: Iterable[np.ndarray], rank: int) -> set[int]:
+    """The axes of a tensor along which any of these, broadcast against it, has several values."""
+    return {
+        axis for each in constants for axis, length in enumerate(each.shape, rank - each.ndim) if length > 1
+    }
 
 
 def affine(real: Expr) -> tuple[Expr, np.ndarray, np.ndarray]:
@@ -201,13 +266,13 @@ def _layer(
     channel_axis: int = 0,
 ) -> Expr:
     input_scale = source.quantization.scale
-    filters = filters.within_range(input_scale, target)
+    filters = filters.within_range(source.coding, target)
     zero_point = fitting_zero_point(filters.steps) or 0
     codes = np.moveaxis(filters.steps + zero_point, 0, channel_axis).astype(np.int8)
     scales = filters.scales.astype(np.float32)
     scales = scales if np.ptp(scales) else scales[:1]
     # Files hold this product in float32, so a bias in these units comes back whole.
     bias = np.rint(filters.offsets / (np.float32(input_scale) * scales))
-    bias = bias.astype(np.int32 if target.dtype == "int8" else np.int64)
+    bias = bias.astype(np.int32 if source.coding.dtype == "int8" else np.int64)
     sums = product(source.real, qdq.weights(codes, scales, zero_point, channel_axis))
     return emit(target.quantize(op.add(sums, qdq.bias(bias, input_scale, scales))))

@@ -7,7 +7,7 @@ from tvm import relax
 from tvm.relax.dpl import DFPattern, is_const, wildcard
 
 from tvm_cmsis_ext import matching
-from tvm_cmsis_ext.layers import BatchMatMul, Layer
+from tvm_cmsis_ext.layers import BatchMatMul, Layer, Tensor
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.constants import along
 from tvm_cmsis_ext.relax.expressions import (
@@ -26,7 +26,8 @@ SCALE_TOLERANCE = 1e-6  # a few float32 roundings
 
 def _weighted(operator: str) -> DFPattern:
     bias = real() | call("multiply", call("astype", is_const()), is_const()) | wildcard()
-    return activated_codes(optional("add", call(operator, real(), real()), bias))
+    sums = optional("add", call(operator, real(), real()), bias)
+    return activated_codes(sums) | call("astype", call("round", call("clip", sums)))
 
 
 @pattern("nn.conv2d", _weighted("nn.conv2d"))
@@ -114,12 +115,14 @@ def _constants(
         return weights, matching.NO_BIAS
     Requirement.BIAS_SHAPE.check(shape_of(addition) == shape_of(product), "a bias that widens the output")
     bias = next(term for term in map(match.value_of, addition.args) if not term.same_as(product))
-    source = match.operand(product.args[0])
-    return weights, _bias_codes(match, bias, np.float32(source.scale) * scales)
+    return weights, _bias_codes(match, bias, match.operand(product.args[0]), scales)
 
 
-def _bias_codes(match: Match, bias: relax.Expr, units: np.ndarray) -> np.ndarray | None:
-    """The bias as whole `units` of the layer's sums; None if it is not a constant."""
+def _bias_codes(
+    match: Match, bias: relax.Expr, source: Tensor, weight_scales: np.ndarray
+) -> np.ndarray | None:
+    """The bias in whole units of the layer's sums; None if it is not a constant."""
+    units = np.float32(source.scale) * weight_scales
     if is_constant(bias):
         values, scales = values_of(bias), np.ones(1)
     elif operator_of(bias) == "multiply":
@@ -139,4 +142,4 @@ def _bias_codes(match: Match, bias: relax.Expr, units: np.ndarray) -> np.ndarray
         steps = values.astype(np.float64) * scales / units
     is_whole = np.allclose(steps, np.rint(steps), SCALE_TOLERANCE, 0) and np.abs(steps).max() < 2**31
     Requirement.BIAS_SCALE.check(is_whole, "a bias between two steps")
-    return np.rint(steps).astype(np.int64 if match.output.dtype == "int16" else np.int32)
+    return np.rint(steps).astype(np.int64 if source.dtype == "int16" else np.int32)

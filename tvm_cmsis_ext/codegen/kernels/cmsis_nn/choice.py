@@ -44,6 +44,7 @@ def refusal(layer: layers.Layer, cpu: Cpu) -> str:
 def _call(layer: layers.Layer, cpu: Cpu) -> LibraryCall:
     if type(layer) not in _CALLS:
         raise Declined(f"No CMSIS-NN function is called for {type(layer).__name__}.")
-    if isinstance(layer, IntegerLayer) and layer.input.dtype == "int16" and not layer.is_tflm:
+    has_int16 = any(tensor.dtype != "int8" for tensor in (*layer.inputs, layer.output))
+    if isinstance(layer, IntegerLayer) and has_int16 and not layer.is_tflm:
         raise Declined("CMSIS-NN's int16 functions follow TFLM, with no zero points and shorter multipliers.")
     return _CALLS[type(layer)](layer, cpu)

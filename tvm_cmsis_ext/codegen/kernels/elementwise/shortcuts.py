@@ -19,7 +19,7 @@ _FACTOR_NUDGES = np.array([0, *(sign * 3**power for power in range(8) for sign i
 def binary_formula(layer: BinaryLayer) -> Formula:
     operands = [Formula.operand(index, tensor.limits) for index, tensor in enumerate(layer.inputs)]
     general = layer.formula(*operands)
-    if isinstance(layer, SumLayer) and layer.output.dtype == "int8":
+    if isinstance(layer, SumLayer) and layer.is_all_int8:
         return _linear(layer, operands, general.evaluate(_PAIRS)) or general
     if isinstance(layer, PRelu) and layer.output.dtype == "int8":
         return _rounded_once(layer) or general

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT16
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, side_by_side, words
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Register, at
@@ -65,8 +64,8 @@ class ChannelwiseTiles(Tiles):
         saved = {register: code.slot() for register in (patch, output, stream, count)}
         pixel_size, pixel_end = code.slot(), code.slot()  # of this block's channels in the output
         code.ldr(spare, code.stack_argument(4))
-        if self.band.element is INT16:
-            code.lsls(spare, spare, 1)
+        if shift := self.band.geometry.output.bytes.bit_length() - 1:
+            code.lsls(spare, spare, shift)
         code.emit("str", spare, pixel_size)
 
         full = self.width if max(run_lengths) >= self.width else 0

@@ -86,8 +86,7 @@ def every_banded_kernel(layer: Conv2D | FullyConnected, cpu: Cpu) -> list[Kernel
         return []
     geometry, tilings = Geometry.of(layer), _TILINGS[cpu.isa]
     is_small = plan.filters.shape[1] <= _MOST_DEPTHWISE_TAPS and geometry.group_filters <= _MOST_MULTIPLIER
-    is_plain = not (plan.needs_saturation or geometry.result)
-    is_depthwise = geometry.group_channels == 1 and is_small and is_plain
+    is_depthwise = geometry.group_channels == 1 and is_small and not plan.needs_saturation
     # Scalar depthwise tiles unpack each filter as they load it.
     unpacks = is_depthwise and _has_nibbles(plan) and cpu.isa is not Isa.HELIUM
     if unpacks:

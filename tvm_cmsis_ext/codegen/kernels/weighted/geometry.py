@@ -23,7 +23,7 @@ class Geometry:
     zero_point: int = 0  # of the input, and so of the padding
     zeros: float = 0  # the share of the input that is expected at its zero point
     row_pixels: int = 0  # how many, if it is some pixels of a single long row
-    result: Format | None = None  # of the output, if it is wider than the input
+    result: Format | None = None  # of the output, if that is not the input's
 
     @classmethod
     def of(cls, layer: Convolution | Dense) -> "Geometry":
@@ -102,9 +102,13 @@ class Geometry:
         return self.phases * self.window.stride[1] // self.column_step
 
     @property
+    def output(self) -> Format:
+        return self.result or self.activation
+
+    @property
     def output_step(self) -> int:
         """The bytes between the outputs of two pixels of a run."""
-        return self.phases * self.filters * (self.result or self.activation).bytes
+        return self.phases * self.filters * self.output.bytes
 
     @property
     def source_column_bytes(self) -> int:

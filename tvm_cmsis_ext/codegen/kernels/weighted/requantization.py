@@ -75,7 +75,7 @@ class Requantization:
 
     @property
     def is_raw(self) -> bool:
-        return self.output is INT32
+        return not self.multipliers.any()
 
     @cached_property
     def magnitudes(self) -> np.ndarray:

@@ -129,7 +129,7 @@ class _Loops:
                 code.add(source, source, step)
             else:
                 code.adds(source, 4)
-            code.adds(output, geometry.activation.bytes)
+            code.adds(output, geometry.output.bytes)
 
     def _load_constants(self, weights: Register) -> None:
         code, framed, held = self.code, self.strategy.framed, self.strategy.held
@@ -184,7 +184,7 @@ class _Loops:
         code, geometry = self.code, self.loops.geometry
         steps = (
             geometry.window.stride[0] * self.band.row_bytes,
-            geometry.output_width * geometry.filters * geometry.activation.bytes,
+            geometry.output_width * geometry.filters * geometry.output.bytes,
         )
         if geometry.output_height == 1:
             self._tile(self.loops.tile, 0, 0) if self.loops.is_whole else self._line()

@@ -133,7 +133,7 @@ class DspWinograd(Tiles):
             steps=geometry.window.kernel[0] * band.line_bytes // CELL_BYTES,
             most_steps=self.most_steps,
             patch_step=band.line_bytes if is_stacked else band.quad_bytes,
-            output_step=geometry.output_width * geometry.filters
+            output_step=geometry.output_width * geometry.filters * geometry.output.bytes
             if is_stacked
             else QUAD * geometry.output_step,
             pixel_step=geometry.output_step,

@@ -283,7 +283,9 @@ class _Tile:
                 self._store(outputs, Cursor(code, output), pixels)
                 code.add(sums, sums, 4)
             code.sub(constants, constants, 4 * shape.constants)
-            code.add_constant(output, output, shape.output_step - shape.filters)
+            code.add_constant(
+                output, output, shape.output_step - shape.filters * shape.finish.plan.output.bytes
+            )
             if not shape.is_stacked:
                 code.sub(pixels, pixels, QUAD)
 
@@ -315,12 +317,13 @@ class _Tile:
         return [y0, y1, y2, y3], [each.machine for each in (bias, m0, m5)]
 
     def _store(self, outputs: Sequence[Register], results: Cursor, pixels: Register) -> None:
+        output = self.shape.finish.plan.output
         for pixel, value in enumerate(outputs):
             address = results.at(pixel * self.shape.pixel_step, _REACH)
             if pixel and self.shape.has_short_quads:
                 self.code.cmp(pixels, pixel)
                 self.code.it("gt")
-                self.code.strbgt(value, address)
+                self.code.emit(f"str{output.suffix}gt", value, address)
             else:
-                self.code.strb(value, address)
-        results.move_to(1)
+                self.code.emit(f"str{output.suffix}", value, address)
+        results.move_to(output.bytes)

@@ -150,7 +150,7 @@ class Groups(ABC):
     def _each_group(self, along_run: Callable[[], None], times: str) -> None:
         code, tiles, geometry = self.code, self.tiles, self.geometry
         code.ldr(channels_left := code.register("channels_left", "r7"), code.stack_argument(4))
-        below = geometry.output_width * geometry.filters * geometry.activation.bytes
+        below = geometry.output_width * geometry.filters * geometry.output.bytes
         period, anchors = len(self._period), [self._anchor(channels) for channels in self._period]
         anchors.append(anchors[0] + self.channel_bytes * (self._period[-1][-1] + 1))
         top, end = code.new_label("group"), code.new_label("end")
@@ -164,7 +164,7 @@ class Groups(ABC):
                 code.add_constant(
                     self.outputs[1], self.output, below if tiles.band.lines == 2 else geometry.output_step
                 )
-                code.add(self.output, self.output, LANES * geometry.activation.bytes)
+                code.add(self.output, self.output, LANES * geometry.output.bytes)
                 along_run()
                 code.add_constant(self.spare, self.rewind, anchors[group + 1] - anchors[group])
                 self._move_by(self.spare)

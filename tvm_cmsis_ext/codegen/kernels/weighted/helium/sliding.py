@@ -190,7 +190,7 @@ class _Channels:
                     self._load_filter(lane, 0)
             code.lines += start
             overlapped_turns(code, "tiles", None, Turn(start, [], end), lambda top: code.le(LR, top))
-            code.add(self.output, self.output, 1)
+            code.add(self.output, self.output, shape.finish.output.bytes)
             code.add_constant(self.weights, self.weights, shape.filter_bytes)
             self._finish(is_last=True)
 

@@ -90,4 +90,4 @@ class ThumbDepthwise(ChannelwiseTiles):
             self._finish.store(code, total, results, pixel * geometry.output_step)
         for register, slot in saved.items():
             code.ldr(register, slot)
-        code.adds(output, band.element.bytes)
+        code.adds(output, geometry.output.bytes)

@@ -1,0 +1,27 @@
+"""The layer that computes a curve."""
+
+from dataclasses import dataclass
+
+from tvm_cmsis_ext.layers.curves.shapes import CurveShape
+from tvm_cmsis_ext.layers.elementwise import PointwiseLayer
+from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.layers.tensor import Interval
+from tvm_cmsis_ext.layers.weighted import FINE_CODES
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Curve(PointwiseLayer):
+    """Any elementwise function, with a gain and an offset for each channel before it and after it."""
+
+    shape: CurveShape
+    varying: tuple[str, ...]  # the shape's constants that differ between channels: the inputs after the first
+    uniform: tuple[tuple[str, int], ...]  # its other constants
+    activation: Interval
+
+    def formula(self, code: Formula, *operands: Formula) -> Formula:
+        constants = {name: Formula.of(value) for name, value in self.uniform}
+        for name, operand, tensor in zip(self.varying, operands, self.inputs[1:], strict=True):
+            assert tensor.data is not None
+            constants[name] = operand.known_within(Interval(int(tensor.data.min()), int(tensor.data.max())))
+        code = code.known_within(code.bounds.then(FINE_CODES))
+        return self.shape.formula(code, **constants).clamp(self.activation)
