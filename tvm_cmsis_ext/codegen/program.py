@@ -9,7 +9,7 @@ from typing import Literal
 from tvm_cmsis_ext.codegen.budget import Drafter
 from tvm_cmsis_ext.codegen.kernels import kernels_for
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
-from tvm_cmsis_ext.codegen.writers.folder import write_folder
+from tvm_cmsis_ext.codegen.writers.folder import Files, write_folder
 from tvm_cmsis_ext.codegen.writers.names import check_name
 from tvm_cmsis_ext.codegen.writers.seal import with_seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id
@@ -73,6 +73,8 @@ class Program:
     _planner: Planner = field(repr=False)
     state_bytes: int = 0  # at the start of the arena
     build_id: str = ""  # as its self-test prints it
+    needs_fpu: bool = False  # its assembly does, under any float ABI
+    package: Files | None = None  # what `write` writes in place of `files`, in a format other than the folder
 
     @property
     def ram_bytes(self) -> int:
@@ -87,9 +89,14 @@ class Program:
     def constant_bytes(self) -> int:
         return sum(entry.constant_bytes for entry in self.schedule)
 
+    @property
+    def sources(self) -> list[str]:
+        """The files that a build compiles."""
+        return [name for name in self.files if name.endswith((".c", ".S"))]
+
     def write(self, folder: str | Path) -> None:
         """Replaces an earlier output in `folder` with this one: wholly, or not at all."""
-        write_folder(Path(folder), self.files)
+        write_folder(Path(folder), self.package or self.files)
 
 
 def generate(
@@ -128,6 +135,7 @@ def generate(
         _planner=planner,
         state_bytes=plan.flow.state_bytes,
         build_id=build_id(plan),
+        needs_fpu=sources.unit.uses_floats,
     )
 
 

@@ -7,9 +7,9 @@ import jinja2
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment(package: str) -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.PackageLoader("tvm_cmsis_ext", "codegen"),
+        loader=jinja2.PackageLoader("tvm_cmsis_ext", package),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -17,6 +17,6 @@ def _environment() -> jinja2.Environment:
     )
 
 
-def render(path: str, /, **values: Any) -> str:
-    """Fills in the template at `path`, relative to the `codegen` package."""
-    return _environment().get_template(path).render(values)
+def render(path: str, package: str = "codegen", /, **values: Any) -> str:
+    """Fills in the template at `path`, relative to one of our packages."""
+    return _environment(package).get_template(path).render(values)

@@ -40,6 +40,27 @@ def defines(macros: Mapping[str, object]) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in macros.items())
 
 
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="tvm-cmsis-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def compile_model(program: Program, toolchain: Toolchain, folder: Path, preamble: str = "") -> list[str]:
+    """Compiles a model in `folder`/model, with `preamble` ahead of its C. Returns the objects' paths."""
+    for name, text in program.files.items():
+        (folder / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "model" / name).write_text(text, encoding="utf-8")
+    (folder / "preamble.h").write_text(preamble)
+    objects = [f"model/{Path(source).stem}.o" for source in program.sources]
+    for source, target in zip(program.sources, objects, strict=True):
+        ahead = ["-include", "preamble.h"] if source.endswith(".c") else []
+        call(
+            *toolchain.compile_command(program.cpu), *ahead, "-c", f"model/{source}", "-o", target, cwd=folder
+        )
+    return objects
+
+
 @dataclass(frozen=True)
 class Probes:
     """What an instrument adds to a build."""
@@ -50,7 +71,7 @@ class Probes:
 
 @dataclass(frozen=True)
 class Executable:
-    """Every tool runs in `folder` on plain relative names, so no user's path needs quoting."""
+    """A model linked with the harness. Tools run in `folder` on relative names, which need no quoting."""
 
     program: Program
     toolchain: Toolchain
@@ -79,19 +100,10 @@ class Executable:
         return elf.Footprint(whole.flash_bytes - empty.flash_bytes, whole.static_bytes - empty.static_bytes)
 
     def build(self, probes: Probes) -> None:
-        for name, text in self.program.files.items():
-            (self.folder / "model" / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.folder / "model" / name).write_text(text, encoding="utf-8")
+        objects = compile_model(self.program, self.toolchain, self.folder, probes.hooks)
         (self.folder / "job.h").write_text(self._job())
-        (self.folder / "hooks.h").write_text(probes.hooks)
         if self.board:
             (self.folder / "link.ld").write_text(self._linker_script(self.board, probes))
-        sources = [name for name in self.program.files if name.endswith((".c", ".S"))]
-        objects = [f"{index}.o" for index in range(len(sources))]
-        compiler = self.toolchain.compile_command(self.program.cpu)
-        for source, target in zip(sources, objects, strict=True):
-            hooks = ["-include", "hooks.h"] if source.endswith(".c") else []
-            call(*compiler, *hooks, "-c", f"model/{source}", "-o", target, cwd=self.folder)
         self._link(objects, self.path.name)
 
     def _job(self) -> str:
@@ -155,7 +167,7 @@ def built(
                 f"running the model needs the code of {layer.function}: give its registration a source, or "
                 "for `run` give a library of it with --link"
             )
-    with tempfile.TemporaryDirectory(prefix="tvm-cmsis-", ignore_cleanup_errors=True) as folder:
-        executable = Executable(program, toolchain or Toolchain(), Path(folder))
+    with scratch_folder() as folder:
+        executable = Executable(program, toolchain or Toolchain(), folder)
         executable.build(probes or Probes())
         yield executable

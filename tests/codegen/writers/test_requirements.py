@@ -56,6 +56,13 @@ def test_float_assembly_builds_or_gives_one_error(cpu, compiler, request, tmp_pa
                 assert len(errors) == 1 and f"generated for {cpu} and needs {missing}" in errors[0], flags
 
 
+@pytest.mark.relax
+@pytest.mark.parametrize("cpu", BUILDS)
+def test_the_assembly_builds_with_no_flags(cpu, tmp_path):
+    pool(cpu).write(tmp_path)
+    subprocess.run(["arm-none-eabi-gcc", "-c", "model_kernels.S"], cwd=tmp_path, check=True)
+
+
 def start(program, toolchain=None):
     execute(program, samples.seeded(program.graph, 1, 0)[0], toolchain)
 

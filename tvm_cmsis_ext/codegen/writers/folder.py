@@ -4,12 +4,13 @@ import errno
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
+from tvm_cmsis_ext.codegen.writers import manifest
 from tvm_cmsis_ext.codegen.writers.signature import claims_to_be_generated, is_as_generated, signed
 from tvm_cmsis_ext.errors import Error
 
@@ -17,26 +18,56 @@ _LOCK = ".tvm-cmsis-lock"
 _STAGING = ".tvm-cmsis-staging"
 _UNFINISHED = '#error "tvm-cmsis has not finished writing this folder. Compile the model again."\n'
 
-Change = tuple[Path, str | None]  # a file's new text, or None to delete it
+_BUILD_FILES = ("CMakeLists.txt", "zephyr/module.yml")
+
+Files = Mapping[str, str | bytes]  # by path within the folder
+Change = tuple[Path, str | bytes | None]  # a file's new content, or None to delete it
 
 
-def write_folder(folder: Path, files: Mapping[str, str]) -> None:
+def write_folder(folder: Path, files: Files) -> None:
     try:
         with _locked(folder), _staging(folder) as staging:
-            texts = {folder / name: text for name, text in files.items()}
-            for path in texts:
-                _refuse_to_overwrite(path)
-            stale = [path for path in folder.glob("*.[chS]") if path not in texts and is_as_generated(path)]
-            _apply(_in_safe_order({**texts, **dict.fromkeys(stale)}), staging)
+            _apply(_changes(folder, files), staging)
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror}") from error
 
 
-def _refuse_to_overwrite(path: Path) -> None:
-    if path.exists() and not is_as_generated(path):
-        was_ours = path.is_file() and claims_to_be_generated(path)
-        why = "has been edited since it was generated" if was_ours else "was not written by tvm-cmsis"
-        raise Error(f"{path} {why}, and would be overwritten: move it, or choose another output folder")
+def _changes(folder: Path, files: Files) -> list[Change]:
+    old = manifest.entries_in(folder)
+    new = {manifest.entry(name, _encoded(files[name])) for name in files if not _is_found_unlisted(name)}
+    listed = {name for name, _ in old}
+
+    def is_ours(name: str) -> bool:
+        path = folder / name
+        is_as_listed = name in listed and path.is_file() and manifest.entry(name, path.read_bytes()) in old
+        return is_as_listed or is_as_generated(path)
+
+    for name in (*files, *[manifest.MANIFEST] * bool(new)):
+        if (folder / name).exists() and not is_ours(name):
+            raise _refusal(folder / name, name in listed)
+    earlier = {*(path.name for path in folder.glob("*.[chS]")), *_BUILD_FILES, *listed}
+    stale = sorted(filter(is_ours, earlier - set(files)))
+    changes = _in_safe_order({folder / name: files.get(name) for name in (*files, *stale)})
+    if not old | new:
+        return changes
+    # While the files change, the manifest vouches for both outputs.
+    path = folder / manifest.MANIFEST
+    return [(path, manifest.text_of(old | new)), *changes, (path, manifest.text_of(new) if new else None)]
+
+
+def _is_found_unlisted(name: str) -> bool:
+    """Whether a later compile looks at a file of this name even if no manifest lists it."""
+    return name in _BUILD_FILES or ("/" not in name and name.endswith((".c", ".h", ".S")))
+
+
+def _encoded(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
+
+
+def _refusal(path: Path, is_listed: bool) -> Error:
+    was_ours = path.is_file() and (is_listed or claims_to_be_generated(path))
+    why = "has been edited since it was generated" if was_ours else "was not written by tvm-cmsis"
+    return Error(f"{path} {why}, and would be overwritten: move it, or choose another output folder")
 
 
 @contextmanager
@@ -66,13 +97,13 @@ def _staging(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging)
 
 
-def _in_safe_order(changes: Mapping[Path, str | None]) -> list[Change]:
+def _in_safe_order(changes: Mapping[Path, str | bytes | None]) -> list[Change]:
     """Makes the headers an #error while the other files change. No system replaces several files at once,
     and a kill must not leave a mix of two models that builds."""
     headers = [path for path in changes if path.suffix == ".h"]
     return [
         *((header, signed(header.name, _UNFINISHED)) for header in headers),
-        *((path, text) for path, text in changes.items() if path not in headers),
+        *((path, content) for path, content in changes.items() if path not in headers),
         *((header, changes[header]) for header in headers),
     ]
 
@@ -81,14 +112,14 @@ def _apply(changes: Sequence[Change], staging: Path) -> None:
     """Renames each file over the old one, so that none is ever missing. A failure restores them all."""
     backups: dict[Path, Path | None] = {}
     drafts: list[tuple[Path, Path | None]] = []
-    for number, (path, text) in enumerate(changes):
+    for number, (path, content) in enumerate(changes):
         if path not in backups:
             backup = staging / f"{number}.old"
             backups[path] = Path(shutil.copy2(path, backup, follow_symlinks=False)) if path.exists() else None
         draft = staging / f"{number}.new"
-        if text is not None:
-            draft.write_bytes(text.encode())
-        drafts.append((path, None if text is None else draft))
+        if content is not None:
+            draft.write_bytes(_encoded(content))
+        drafts.append((path, None if content is None else draft))
     changed: dict[Path, Path | None] = {}
     with _interrupts_deferred():
         try:
@@ -99,13 +130,23 @@ def _apply(changes: Sequence[Change], staging: Path) -> None:
             for path, source in reversed(changed.items()):
                 _put(path, source)
             raise
+        finally:
+            _remove_emptied(backups, staging.parent)
+
+
+def _remove_emptied(paths: Iterable[Path], folder: Path) -> None:
+    """Removes the subfolders of `paths` that are left with nothing in them."""
+    for path in paths:
+        for subfolder in path.relative_to(folder).parents[:-1]:
+            with suppress(OSError):
+                (folder / subfolder).rmdir()
 
 
 def _put(path: Path, source: Path | None) -> None:
     if source is None:
         path.unlink(missing_ok=True)
     else:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         source.replace(path)
 
 

@@ -26,4 +26,6 @@ def is_as_generated(file: Path) -> bool:
 def _first_line(name: str, text: bytes) -> str:
     checksum = zlib.crc32(text.translate(None, b" \t\r\n"))  # version control may change line endings
     line = f"{name}, {_MARK} Checksum {checksum:08x}."
-    return f"/* {line} */" if name.endswith((".c", ".h", ".S")) else f"# {line}"
+    if name.endswith(".pdsc"):  # nothing may come before XML's declaration
+        return f'<?xml version="1.0" encoding="UTF-8"?><!-- {line} -->'
+    return f"/* {line} */" if name.endswith((".c", ".h", ".S", ".ino")) else f"# {line}"
