@@ -33,6 +33,7 @@ setup(
         "filelock>=3.32",
         "jinja2>=3.1",
         "numpy>=2",
+        "soundfile>=0.12",
         "tflite>=2.18",
         "tomli; python_version<'3.11'",
         "typing-extensions",

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.data.samples import read_numpy
+from tvm_cmsis_ext.data.samples import Inputs, clips, read_numpy
+from tvm_cmsis_ext.data.sound import is_sequential
 from tvm_cmsis_ext.errors import Error
-from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.layers import Graph, Tensor
 
 Labels = np.ndarray | Sequence[int] | str | Path
 _NAMES = ("labels", "label", "y", "targets", "target", "classes", "class")  # of an array or a column
+UNJUDGED = -1  # the class of a sample that counts neither way
 
 
 class Score(NamedTuple):
@@ -22,7 +24,7 @@ class Score(NamedTuple):
 
     @classmethod
     def of(cls, found: np.ndarray, wanted: np.ndarray) -> "Score":
-        return cls(int((found == wanted).sum()), wanted.size)
+        return cls(int((found == wanted).sum()), int((wanted != UNJUDGED).sum()))
 
     @property
     def share(self) -> float:
@@ -67,6 +69,29 @@ def fitted(labels: Labels, samples: int, output: Tensor) -> np.ndarray:
         place = int(wrong.argmax())
         raise Error(f"{source}: label number {place + 1} is {values[place]:g}, not a class index {span}")
     return values.astype(np.int64)
+
+
+def of_folders(graph: Graph, inputs: Inputs) -> np.ndarray | None:
+    """As `fitted`, from the subfolders that WAV files lie in, if those are the first output's classes.
+
+    They are numbered in the order of their names, unless those are numbers. A model with state is judged at
+    the end of each file.
+    """
+    found, output = clips(graph, inputs), graph.outputs[0]
+    names, axis = sorted({clip.folder for clip in found}), _class_axis(output)
+    classes = 2 if axis is None else output.shape[axis]
+    if not found or "" in names or output.size > classes:
+        return None
+    if all(name.isdecimal() and (int(name) < classes or _holds_indices(output)) for name in names):
+        indices = {name: int(name) for name in names}
+    elif len(names) == classes or _holds_indices(output):
+        indices = {name: index for index, name in enumerate(names)}
+    else:
+        return None
+    labels = [np.full(len(clip.samples), indices[clip.folder]) for clip in found]
+    for each in labels if is_sequential(graph) else ():
+        each[:-1] = UNJUDGED
+    return np.concatenate(labels)
 
 
 def _holds_indices(output: Tensor) -> bool:

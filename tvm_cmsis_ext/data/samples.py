@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tvm_cmsis_ext.data import sound
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.layers import Graph, Quantize, Reshape, Tensor
 from tvm_cmsis_ext.layers.movement import Movement
@@ -158,11 +159,23 @@ def read_numpy(data: bytes, source: str | Path, advice: str = "") -> np.ndarray 
         raise Error(f"{source} is not a whole NumPy file of numbers{advice}") from None
 
 
+def clips(graph: Graph, inputs: Inputs) -> list[sound.Clip]:
+    """Each file, if the inputs are WAV files or folders of them for a model of one input; or else none."""
+    sources = _sources(inputs)
+    return sound.clips(sources, graph) if len(graph.inputs) == 1 and all(map(sound.is_sound, sources)) else []
+
+
+def _sources(inputs: Inputs) -> list[Any]:
+    is_one = isinstance(inputs, str | Path | Mapping) or hasattr(inputs, "__array__")  # PyTorch's tensors too
+    return [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
+
+
 def _arrays(graph: Graph, inputs: Inputs) -> list[np.ndarray]:
     if isinstance(inputs, Mapping):
         return _pick(inputs, graph, range(len(graph.inputs)))
-    is_one = isinstance(inputs, str | Path) or hasattr(inputs, "__array__")  # PyTorch's tensors too
-    sources: list[Any] = [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
+    if found := clips(graph, inputs):
+        return [np.concatenate([clip.samples for clip in found])]
+    sources = _sources(inputs)
     if len(sources) == 1:
         arrays = _read(sources[0], graph, range(len(graph.inputs)))
     elif len(sources) == len(graph.inputs):
@@ -181,6 +194,8 @@ def _read(source: Source, graph: Graph, wanted: Sequence[int]) -> list[np.ndarra
     """The arrays that `source` has for the `wanted` inputs."""
     if not isinstance(source, str | Path):
         return [np.asarray(source)]
+    if sound.is_sound(source):
+        return [np.concatenate([clip.samples for clip in sound.clips([source], graph, wanted[0])])]
     is_raw = format_of(source) == ".bin"
     data = _contents(source)
     if is_raw and not data.startswith(b"\x93NUMPY"):
