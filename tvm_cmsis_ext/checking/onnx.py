@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from tvm_cmsis_ext.checking import layerwise
 from tvm_cmsis_ext.checking.difference import Difference
 from tvm_cmsis_ext.checking.layerwise import Tensors
+from tvm_cmsis_ext.checking.scans import open_scans
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.custom import CustomOperator
 from tvm_cmsis_ext.importers.onnx import custom
@@ -54,8 +55,9 @@ def _evaluate(
         node.input[:] = [_stand_in(name) if name in replaced else name for name in node.input]
     inner = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=label) for label in wanted if label in inner)
+    labels = open_scans(graph, wanted, {label: (_stand_in(label), x) for label, x in replaced.items()})
     outputs = _in_pieces(model, feeds) if any(map(_by_reference, graph.node)) else _execute(model, feeds)
-    return dict(zip((output.name for output in graph.output), outputs, strict=True))
+    return dict(zip((labels.get(output.name, output.name) for output in graph.output), outputs, strict=True))
 
 
 def _by_reference(node: onnx.NodeProto) -> CustomOperator | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tvm_cmsis_ext.layers import Graph, Layer, Loop, Reshape, Tensor
+from tvm_cmsis_ext.layers import Duplicate, Graph, Layer, Loop, Reshape, Tensor
 from tvm_cmsis_ext.layers.weighted import Dense
 from tvm_cmsis_ext.passes.state import takes_the_end
 
@@ -20,6 +20,25 @@ def with_bodies_rewritten(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Gr
         return replace(layer, body=replace(body, outputs=body.outputs[: len(outputs)]))
 
     return replace(graph, layers=tuple(map(rewritten, graph.layers)))
+
+
+def with_steps_shown(graph: Graph) -> Graph:
+    """For a check: each named tensor of a loop's body becomes a sequence, and an output under that name."""
+    layers, outputs = list[Layer](), list(graph.outputs)
+    for layer in graph.layers:
+        if not isinstance(layer, Loop) or not layer.rounding.only_at_quantizers:
+            layers.append(layer)
+            continue
+        named = [each for each in layer.body.layers if each.label not in ("", layer.label)]
+        sequences = [each.output.another("at each step", (layer.steps, *each.output.shape)) for each in named]
+        first, *more = (*layer.written_sequences, *sequences, *layer.last_values)
+        body = replace(layer.body, outputs=(*layer.body.outputs, *(each.output for each in named)))
+        label = layer.label if first is layer.output else ""
+        layers.append(replace(layer, output=first, more_outputs=tuple(more), body=body, label=label))
+        for each, sequence in zip(named, sequences, strict=True):
+            outputs.append(sequence.another("shown"))
+            layers.append(Duplicate(inputs=(sequence,), output=outputs[-1], label=each.label))
+    return replace(graph, layers=tuple(layers), outputs=tuple(outputs), output_labels=())
 
 
 def hoist_projections(graph: Graph) -> Graph:

@@ -43,7 +43,9 @@ def emit_loop(
     interface = Interface(*ports, rounding, [StatePort("", [0])] * len(states))
     body["main"] = body["main"].with_attr(interface.as_attributes())
     kinds = [*results, *(each.ty for each in carried)]
-    outputs = emit_layer(Loop, [*sequences, *carried], kinds, label=label, body=body, steps=steps)
+    outputs = emit_layer(
+        Loop, [*sequences, *carried], kinds, label=label, rounding=rounding, body=body, steps=steps
+    )
     return outputs[: len(results)], outputs[len(results) :]
 
 

@@ -10,6 +10,7 @@ from tvm_cmsis_ext.checking.stepwise import in_litert
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.layers import Loop
+from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, assert_outputs
 from tvm_cmsis_ext.testing.recurrent import counted_loop, lstm, svdf
 
@@ -141,6 +142,34 @@ def test_a_quantized_while_matches_tflm():
         return net.requantize(mixed, "int8", value.quantization), gain
 
     assert_matches_tflm(net.build(counted_loop(net, 4, [x, gain], step)[0]), "cortex-m4")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_a_gated_cell_on_codes_is_an_integer_loop(dtype):
+    net = Network(6, dtype)
+    x, state = net.input((100, 1, 3)), net.input((1, 4))
+    rows = net.input((100, 1, 4), quantization=state.quantization)
+
+    def step(counter, x, state, rows):
+        element = net.operator("GATHER", [x, counter], net.like(x, x.sample[0]))
+        gate = net.unary("LOGISTIC", net.binary("ADD", net.dense(element, 4), net.dense(state, 4)))
+        mixed = net.binary("ADD", net.binary("MUL", gate, state), net.unary("TANH", net.dense(state, 4)))
+        state = net.requantize(mixed, dtype, state.quantization)
+        corner = net.operator(
+            "PACK", [counter, *[net.integers(0)] * 2], net.tensor(np.zeros(3), "int32"), valuesCount=3
+        )
+        operands = [rows, net.reshape(state, (1, 1, 4)), corner]
+        return x, state, net.operator("DYNAMIC_UPDATE_SLICE", operands, net.like(rows, rows.sample))
+
+    file = net.build(counted_loop(net, 100, [x, state, rows], step)[2])
+    if dtype == "int8":
+        run = assert_matches_tflm(file, "host")
+    else:  # TFLM cannot gather int16, and LiteRT rounds a few steps of 65,536 differently
+        run = api.run(net.module(), "host")
+        np.testing.assert_allclose(run.outputs[0], in_litert(file, [run.inputs], "WHILE")[0][0], atol=16)
+    layers = list(innermost(run.program.graph.layers))
+    assert {tensor.dtype for layer in layers for tensor in (*layer.inputs, layer.output)} == {dtype}
+    assert len(layers) < 12
 
 
 @pytest.mark.parametrize(("stride", "message"), [(1, "depends on the data"), (0, "does not end")])

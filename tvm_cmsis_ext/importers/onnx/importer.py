@@ -1,5 +1,7 @@
 """TVM's ONNX importer with fixed shapes, labelled tensors, and our converters in front of its own."""
 
+from collections.abc import Mapping, Sequence
+
 import onnx
 import tvm
 from onnx import numpy_helper
@@ -15,6 +17,7 @@ from tvm_cmsis_ext.importers.onnx import (
     casts,
     elementwise,
     indexed,
+    loops,
     movement,
     normalizations,
     products,
@@ -81,13 +84,15 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 self._nodes[tensor.name] = self._file_types.constant(numpy_helper.to_array(tensor))
 
     def _results_of(self, graph: onnx.GraphProto) -> list[Expr]:
-        """Converts the model's graph, or a branch of an If."""
+        """Converts the model's graph, a branch of an If, or the body of a loop."""
         needed = support.needed_nodes(graph, self._nodes)
         known = {name for name, value in self._nodes.items() if Constant.of(value)}
         advice = support.advice_on(needed, graph, self.opset, known)
         for proto, refusal in zip(needed, advice, strict=True):
             if proto.op_type == "If" and proto.domain in STANDARD_DOMAINS:
                 results = self._results_of(self._branch_taken(proto))
+            elif support.is_loop(proto, self.opset):
+                results = self._results_of_loop(proto)
             else:
                 results = self._results_of_node(proto, refusal)
             self._nodes.update(zip(proto.output, results, strict=False))
@@ -102,6 +107,25 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 raise ModelError(f"it has {len(proto.output)} results, and its branch {len(branch.output)}")
         self._parse_graph_initializers(branch)
         return branch
+
+    def _results_of_loop(self, proto: onnx.NodeProto) -> list[Expr]:
+        self.bb.label, attributes, outer = label_of(proto), attributes_of(proto), (self.bb, self._nodes)
+
+        def body(inputs: Sequence[Expr], seen: Mapping[str, Expr]) -> list[Expr]:
+            graph = attributes["body"]
+            self.bb, self._nodes = Builder.current(), dict(seen)
+            self._nodes.update(zip((entry.name for entry in graph.input), inputs, strict=True))
+            self._parse_graph_initializers(graph)
+            results = self._results_of(graph)
+            self.bb, self._nodes = outer
+            return results
+
+        with converting(proto.op_type, self.bb.label):
+            operands = [self._nodes[name] if name else None for name in proto.input]
+            outside = {name: self._nodes[name] for name in support.read_outside(proto)}
+            if proto.op_type == "Scan":
+                return checked(list(loops.scan(operands, attributes, body, outside)))
+            return checked(list(loops.counted(operands, body, outside)))
 
     def _results_of_node(self, proto: onnx.NodeProto, refusal: str | None) -> list[Expr]:
         """An operator that the table refuses can still be worked out from constants."""

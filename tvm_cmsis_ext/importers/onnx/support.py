@@ -12,10 +12,12 @@ from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS, attributes_of
 from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.importers.refusal import refuse
 
+_OLDEST_SCAN = 9  # before it, a Scan had a batch axis and sequence lengths
 UNKNOWN_CONDITION = "its condition is not known at compile time; --fix the input that decides it, or trace it"
 _ADVICE = {
     "If": UNKNOWN_CONDITION,
-    "Loop Scan SequenceMap": "loops are not supported; export the model by tracing it",
+    "Scan": f"its version is not supported; export the model with opset {_OLDEST_SCAN} or later",
+    "SequenceMap": "sequences are not supported; export the model by tracing it",
     "DynamicQuantizeLinear DynamicQuantizeMatMul DynamicQuantizeLSTM ConvInteger MatMulInteger MatMulNBits": (
         "dynamic and weight-only quantization are not supported; use onnxruntime's quantize_static"
     ),
@@ -48,7 +50,13 @@ def advice_on(
     return advice
 
 
+def is_loop(node: onnx.NodeProto, opset: int) -> bool:
+    return node.domain in STANDARD_DOMAINS and node.op_type in ("Loop", *["Scan"] * (opset >= _OLDEST_SCAN))
+
+
 def _advice(node: onnx.NodeProto, opset: int, read: Collection[str]) -> str | None:
+    if is_loop(node, opset):
+        return None
     signature = table.DOMAINS.get(node.domain, {}).get(node.op_type)
     if signature is None:
         return _advice_for_unlisted(node)
@@ -99,8 +107,12 @@ def _advice_for_unlisted(node: onnx.NodeProto) -> str:
 
 
 def _sources(node: onnx.NodeProto) -> list[str]:
-    """Its operands, and what its subgraphs read from outside themselves."""
-    sources = list(filter(None, node.input))
+    return [*filter(None, node.input), *read_outside(node)]
+
+
+def read_outside(node: onnx.NodeProto) -> list[str]:
+    """The tensors that a node's subgraphs read from outside themselves."""
+    sources = []
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
