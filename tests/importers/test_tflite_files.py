@@ -133,7 +133,7 @@ def test_one_message_lists_every_operator_that_cannot_compile():
         ("TANH", "int32", {}, "TANH: not supported on int32; docs/operators.md lists"),
         ("ADD", "int32", {"fusedActivationFunction": 1}, "ADD: TFLM ignores a fused activation on int32"),
         ("GATHER", "int8", {"batchDims": 1}, "GATHER: the option batchDims = 1 is not supported"),
-        ("FULLY_CONNECTED", "int8", {"weightsFormat": 1}, "the option weightsFormat = 1"),
+        ("FULLY_CONNECTED", "int8", {"weightsFormat": 1}, "the option weightsFormat = SHUFFLED4x16INT8"),
         ("FULLY_CONNECTED", "int8", {"quantSpec": [1]}, "the option number 5 = set"),
         ("TOPK_V2", "int8", {}, "TOPK_V2: not supported; export the model without it"),
         ("TRANSPOSE", "int8", {}, r"its operands, int8 \(1, 4\), int32 \(1,\), do not fit each other$"),
@@ -291,7 +291,7 @@ def options(net):
         (options, "strideW", -2, "stride must be positive"),
         (options, "dilationHFactor", 2**30, "cells in a window or stride, and the limit"),
         (options, "dilationWFactor", 0, "dilation must be positive"),
-        (options, "fusedActivationFunction", 4, "the option fusedActivationFunction = 4 is not supported"),
+        (options, "fusedActivationFunction", 4, "the option fusedActivationFunction = TANH is not supported"),
         (lambda net: operand(net, 0, 0), "shape", [1, 8, 8, 5], "do not fit its input"),
         (lambda net: operand(net, 0, 0), "shape", [8, 8, 3], "must have 4 axes"),
         (

@@ -1,5 +1,6 @@
 """Padding, splitting and picking by constant indices: as slices, wherever a few will do."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,8 @@ def pad(data: Expr, widths: Sequence[tuple[int, int]], mode: str = "constant", v
         data = gather(data, kept if mode == "constant" else np.pad(kept, added[axis], mode), axis)  # type: ignore[call-overload]
     if mode != "constant" or not added.any():
         return data
+    if not math.prod(shape_of(data)):
+        return constant(np.full(added.sum(axis=1) + shape_of(data), value, dtype_of(data)))
     return emit(op.nn.pad(data, added.ravel().tolist(), pad_value=float(value)))
 
 

@@ -10,11 +10,16 @@ from tvm_cmsis_ext.relax.rewriting import emit, transpose
 
 
 def _gemm(node: Node) -> Expr:
-    first = transpose(node.data, [1, 0]) if node.get("transA") else node.data
-    second = transpose(node.operand(1), [1, 0]) if node.get("transB") else node.operand(1)
+    first = _swapped(node.data) if node.get("transA") else node.data
+    second = _swapped(node.operand(1)) if node.get("transB") else node.operand(1)
     product = _scaled(_matmul(first, second), node.get("alpha", 1.0))
     term = node.optional(2)
     return product if term is None else op.add(product, _scaled(term, node.get("beta", 1.0)))
+
+
+def _swapped(matrices: Expr) -> Expr:
+    *batch, rows, columns = range(len(shape_of(matrices)))
+    return transpose(matrices, [*batch, columns, rows])
 
 
 def _matmul(first: Expr, second: Expr) -> Expr:

@@ -1,5 +1,6 @@
 """Runs a WHILE's counters at compile time: all that depends on nothing but them and constants."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, TensorInfo
 
 MOST_STEPS = 1 << 16
+MOST_COUNTED = 1 << 19  # operators, over all the steps
+LARGEST_COUNTER = 16  # values: an index or a shape. Larger tensors are computed at run time
 Known = dict[TensorInfo, np.ndarray]
 
 
@@ -35,7 +38,7 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "CONCATENATION": lambda operator, *parts: np.concatenate(
         parts, operator.options("ConcatenationOptions").Axis()
     ),
-    "FILL": _without_options(np.full),
+    "FILL": lambda operator, shape, value: np.broadcast_to(value, shape),
 }
 
 
@@ -53,7 +56,8 @@ def count(condition: Model, body: Model, first: Sequence[np.ndarray | None]) -> 
         counters = lasting
     in_condition, in_body = _counting(condition, counters), _counting(body, counters)
     steps: list[Known] = []
-    while len(steps) <= MOST_STEPS:
+    most_steps = min(MOST_STEPS, MOST_COUNTED // max(len(in_condition) + len(in_body) + len(counters), 1))
+    while len(steps) <= most_steps:
         goes_on = _evaluated(condition, in_condition, counters).get(condition.outputs[0])
         if goes_on is None:
             raise ModelError(
@@ -63,15 +67,18 @@ def count(condition: Model, body: Model, first: Sequence[np.ndarray | None]) -> 
             return [*steps, {body.inputs[index]: value for index, value in counters.items()}]
         steps.append(_evaluated(body, in_body, counters))
         counters = {index: steps[-1][body.outputs[index]] for index in counters}
-    raise ModelError(f"it does not end within {MOST_STEPS:,} steps")
+    raise ModelError(f"it does not end within {most_steps:,} steps")
 
 
 def _counting(graph: Model, counters: Mapping[int, np.ndarray]) -> list[OperatorInfo]:
-    """The operators on plain integers that read only what is known."""
+    """The operators on a few plain integers that read only what is known."""
     known, found = {graph.inputs[index] for index in counters}, []
     for operator in graph.operators:
         operands = [each for each in operator.inputs if each]
-        is_plain = all(each.dtype in ("int32", "int64", "bool") for each in (*operands, *operator.outputs))
+        is_plain = all(
+            each.dtype in ("int32", "int64", "bool") and math.prod(each.shape) <= LARGEST_COUNTER
+            for each in (*operands, *operator.outputs)
+        )
         is_known = all(each in known or _is_stored(each, graph) for each in operands)
         is_fused = "fusedActivationFunction" in operator.chosen_options
         if operator.name in _OPERATORS and is_plain and is_known and not is_fused:
@@ -88,7 +95,10 @@ def _evaluated(graph: Model, operators: Sequence[OperatorInfo], counters: Mappin
             (known.get(each, each.data) for each in operator.inputs if each),
         )
         with np.errstate(all="ignore"):
-            known[output] = np.asarray(_OPERATORS[operator.name](operator, *operands)).astype(output.dtype)
+            values = np.asarray(_OPERATORS[operator.name](operator, *operands))
+        if values.size > LARGEST_COUNTER:
+            raise ModelError(f"its counter {output.label!r} outgrows its shape {output.shape}")
+        known[output] = values.astype(output.dtype)
     return known
 
 

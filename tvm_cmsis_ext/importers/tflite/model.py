@@ -25,6 +25,7 @@ CODE_TYPES = ("int8", "uint8", "int16")
 NUMERIC_TYPES = (*CODE_TYPES, "int32", "int64", "uint32", "uint64", "float16", "float32", "bool")
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
+_TYPE_NAMES |= {19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2"}  # newer than `tflite`
 _OPTIONS_TYPES = {
     code: getattr(tflite, name)
     for name, code in vars(tflite.BuiltinOptions).items()
@@ -33,8 +34,8 @@ _OPTIONS_TYPES = {
 _EMPTY_TABLE = (struct.pack("<HHi", 4, 4, 4), 4)  # a vtable without fields, and its table
 _BUILTIN_CODE = 10  # its place in the vtable of an OperatorCode
 _MAX_FIELDS = 16  # of an options table
-# Stands for a scale of 0. Every multiplier that is formed from it is 0 too.
-_VANISHING_SCALE = 2.0**-80
+# Stands for a scale of 0. It is the least float32, so it vanishes even beside a converter's tiniest scales.
+_VANISHING_SCALE = 2.0**-149
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +164,7 @@ def _read_tensor(
     limits.check_shape(label, shape)
     signature = _vector(table.ShapeSignatureAsNumpy()).tolist()
     dynamic = [length < 0 for length in signature] if len(signature) == len(shape) else [False] * len(shape)
-    dtype = _TYPE_NAMES.get(table.Type(), f"type {table.Type()}")
+    dtype = _TYPE_NAMES.get(table.Type(), f"unknown (type {table.Type()})")
     is_sparse = table.Sparsity() is not None
     scales, zero_points, axis = _read_quantization(table.Quantization(), label, dtype)
     is_packed = dtype == "int4" and len(stored) > 0 and not (is_sparse or palette or table.IsVariable())

@@ -1,5 +1,7 @@
 """Holds a model against the table of operators, and lists in one message all that cannot be compiled."""
 
+import tflite
+
 from tvm_cmsis_ext.importers import custom
 from tvm_cmsis_ext.importers.refusal import refuse
 from tvm_cmsis_ext.importers.tflite.custom import registration
@@ -9,6 +11,12 @@ from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Entry, Quantized
 _ON_VARIABLES = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _FULL_INTEGER = "convert it again with a representative dataset, for full integer quantization"
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "BATCH_MATMUL")
+_ENUMERATIONS = {
+    "fusedActivationFunction": tflite.ActivationFunctionType,
+    "padding": tflite.Padding,
+    "quantizedBiasType": tflite.TensorType,
+    "weightsFormat": tflite.FullyConnectedOptionsWeightsFormat,
+}
 _RECURRENT = ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")
 
 
@@ -93,5 +101,7 @@ def _unlisted_option(operator: OperatorInfo, entry: Entry) -> str | None:
     for option, value in operator.chosen_options.items():
         allowed = entry.options.get(option, ())
         if allowed is not None and value not in allowed:
-            return f"the option {option} = {value} is not supported; export the model without it"
+            names = vars(_ENUMERATIONS[option]).items() if option in _ENUMERATIONS else ()
+            named = next((name for name, code in names if code == value), value)
+            return f"the option {option} = {named} is not supported; export the model without it"
     return None

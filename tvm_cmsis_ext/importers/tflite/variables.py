@@ -17,12 +17,12 @@ Key = tuple[bytes, bytes]  # a container, and a name
 
 
 class Variables:
-    """Those that the main graph assigns are state. Any other is the constant that CALL_ONCE gave it."""
+    """A variable that the main graph assigns is state. Any other is the constant that CALL_ONCE gave it."""
 
     def __init__(self, model: Model, memory: Memory) -> None:
         self.memory, self.keys = memory, _handles(model)
-        assignments = (each for each in model.operators if each.name == "ASSIGN_VARIABLE")
-        self.changing = {self.keys.get(each.inputs[0]) for each in assignments}
+        assignments = (each.inputs for each in reversed(model.operators) if each.name == "ASSIGN_VARIABLE")
+        self.first_assigned = {self.keys.get(inputs[0]): inputs[-1] for inputs in assignments}
         self.initial: dict[Key, np.ndarray] = {}
         self.cells: dict[Key, Cell] = {}
         self.is_starting = False  # the operators are those of a CALL_ONCE
@@ -59,10 +59,11 @@ class Variables:
         key = self._key(node)
         if key in self.cells:
             return self.cells[key]
-        # TFLM fills a new variable's bytes with its zero point.
-        blank = np.full(math.prod(shape) * np.dtype(like.dtype).itemsize, like.zero_points[:1].sum())
+        # TFLM fills a new variable's bytes with the zero point of the first tensor that is assigned to it.
+        fill = (self.first_assigned.get(key) or like).zero_points[:1].sum()
+        blank = np.full(math.prod(shape) * np.dtype(like.dtype).itemsize, fill)
         initial = self.initial.get(key, blank.astype(np.uint8).view(like.dtype).reshape(shape))
-        if self.is_starting or key not in self.changing:
+        if self.is_starting or key not in self.first_assigned:
             return Cell(constant(initial))
         self.cells[key] = self.memory.cell(key[1].decode(errors="replace"), initial)
         return self.cells[key]
