@@ -169,18 +169,27 @@ def front(model: Model | Graph, cpu: str | None = None, **options: Unpack[Option
 def fit(
     model: Model, ms: float | None = None, parts: Sequence[Part | str | Path] = (), **options: Unpack[Options]
 ) -> list[Fit]:
-    """How the model fits each of `parts`, or each preset, and whether a run there takes at most `ms`."""
+    """How the model fits each of `parts`, or each preset, and whether a run there takes at most `ms`.
+
+    A part with two cores has a fit for one and for both, unless `cores` says which.
+    """
     chosen = [find_part(part) for part in parts or presets().values()]
     real = [part for part in chosen if part and part.clock_mhz]
     if len(real) < len(chosen):
         raise Error("fit needs parts with a clock: name presets, or give clock_mhz in a .toml file")
+    cpus = [
+        Cpu.parse(None, part).with_cores(cores)
+        for part in real
+        for cores in ([options["cores"]] if "cores" in options else range(1, part.cores + 1))
+        if parts or cores != 2 or part.cores == 2
+    ]
     graph = stages.optimized(inspect(model, **options), options)
 
-    def program(part: Part, ram: int | None, flash: int | None) -> Program:
-        announce(f"Compiling for the {part.name}", options)
-        return stages.planned(graph, Cpu.parse(None, part), {**options, "ram": ram, "flash": flash})
+    def program(cpu: Cpu, ram: int | None, flash: int | None) -> Program:
+        announce(f"Compiling for the {cpu.part.name}{' on two cores' * (cpu.cores > 1)}", options)
+        return stages.planned(graph, cpu, {**options, "ram": ram, "flash": flash})
 
-    return [fit_part(part, partial(program, part), ms) for part in real]
+    return [fit_part(cpu.part, partial(program, cpu), ms) for cpu in cpus]
 
 
 def saving_of(program: Program, **options: Unpack[Options]) -> Saving | None:

@@ -18,6 +18,7 @@ class Options(TypedDict, total=False):
     """What `compile`, `run` and `inspect` take by keyword."""
 
     part: Part | str | Path | None  # a preset's name or a .toml file; it implies the CPU
+    cores: int  # 1, or 2 to share each layer with the part's second core
     name: str  # the prefix of the C names
     kernels: str  # "generated" or "cmsis-nn"
     ram: int | str | None  # bytes, such as 65536, "64k" or "1M", or "min"
@@ -38,7 +39,7 @@ class Options(TypedDict, total=False):
 
 
 def target_of(cpu: str | None, options: Options) -> Cpu:
-    return Cpu.parse(cpu, find_part(options.get("part")))
+    return Cpu.parse(cpu, find_part(options.get("part"))).with_cores(options.get("cores", 1))
 
 
 def parse_ram(ram: int | str | None) -> int | str | None:

@@ -62,6 +62,8 @@ def planned(graph: Graph, cpu: Cpu, options: Options, example: Example | None = 
         raise Error(
             "a flash budget needs the generated kernels: the size of CMSIS-NN is up to your build of it"
         )
+    if cpu.cores > 1 and kernels == "cmsis-nn":
+        raise Error("two cores need the generated kernels: leave out --kernels cmsis-nn")
     return generate(graph, cpu, name, kernels, ram, example, flash, options.get("input_rows", False))
 
 

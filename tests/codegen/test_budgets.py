@@ -104,6 +104,6 @@ def test_fit_uses_a_parts_budgets_and_names_what_it_lacks(model):
 
 def test_fit_lists_every_preset_and_fails_if_none_will_do(command):
     status, facts = command("fit", "--json")
-    assert status == 0 and [row["part"] for row in facts["parts"]] == list(presets())
+    assert status == 0 and [row["part"] for row in facts["parts"] if row["cores"] == 1] == list(presets())
     status, text = command("fit", "--ms", "0.001", "--part", "stm32h7")
     assert status == 1 and "too slow" in text

@@ -92,9 +92,9 @@ def test_a_cpu_has_the_extensions_that_gcc_gives_it(core):
 
 
 def test_a_stand_in_board_is_named():
-    assert "cortex-m3 stands in for the cortex-m0" in describe_target("cortex-m0")
-    assert "cortex-m55 stands in for the cortex-m85" in describe_target("cortex-m85")
-    assert describe_target("cortex-m55") == "Corstone-300 (QEMU mps3-an547)"
+    assert "cortex-m3 stands in for the cortex-m0" in describe_target(Cpu.parse("cortex-m0"))
+    assert "cortex-m55 stands in for the cortex-m85" in describe_target(Cpu.parse("cortex-m85"))
+    assert describe_target(Cpu.parse("cortex-m55")) == "Corstone-300 (QEMU mps3-an547)"
 
 
 def test_the_arena_starts_full_of_garbage():

@@ -64,6 +64,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="NAME|FILE.toml",
         help="only this part; repeat it for several",
     )
+    add("--cores", type=int, choices=(1, 2), help="only on this many cores (on each number that a part has)")
     add("--input-rows", action="store_true", help=_INPUT_ROWS)
     _add_quantize_options(command("quantize", "quantize a float model, and show what that cost"))
     return top
@@ -123,6 +124,7 @@ def _add_target_options(add: Callable[..., object]) -> None:
     add("--cpu", help=f"{cpus} (the part's, or {DEFAULT_CPU})")
     parts = f"{', '.join(presets())}, or tcm for no wait states"
     add("--part", metavar="NAME|FILE.toml", help=f"what to tune for: {parts} (a typical part of the CPU)")
+    add("--cores", type=int, choices=(1, 2), default=1, help="2 shares each layer with a second core (1)")
     add("--input-rows", action="store_true", help=_INPUT_ROWS)
 
 

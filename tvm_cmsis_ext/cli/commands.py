@@ -29,13 +29,15 @@ def inspect(arguments: Namespace, progress: Progress) -> Outcome:
     options = _target_options(arguments, progress)
     cpu = target_of(arguments.cpu, options)
     graph = api.inspect(arguments.model, **options)
-    facts = summary.of_graph(graph) | {"cpu": cpu.name, "part": cpu.part.name}
+    facts = summary.of_graph(graph) | {"cpu": cpu.name, "part": cpu.part.name, "cores": cpu.cores}
     facts |= summary.of_front(api.front(graph, arguments.cpu, **options))
     return Outcome(facts, text.inspection(facts))
 
 
 def fit(arguments: Namespace, progress: Progress) -> Outcome:
     options: Options = {**_model_options(arguments, progress), "input_rows": arguments.input_rows}
+    if arguments.cores:
+        options["cores"] = arguments.cores
     fits = api.fit(arguments.model, arguments.ms, arguments.part, **options)
     facts = summary.of_fits(fits)
     return Outcome(facts, text.fits(facts), not all(each.lacks for each in fits))
@@ -127,7 +129,12 @@ def _model_options(arguments: Namespace, progress: Progress) -> Options:
 
 
 def _target_options(arguments: Namespace, progress: Progress) -> Options:
-    return {**_model_options(arguments, progress), "part": arguments.part, "input_rows": arguments.input_rows}
+    return {
+        **_model_options(arguments, progress),
+        "part": arguments.part,
+        "cores": arguments.cores,
+        "input_rows": arguments.input_rows,
+    }
 
 
 def _options(arguments: Namespace, progress: Progress) -> Options:

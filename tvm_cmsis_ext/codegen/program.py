@@ -10,6 +10,7 @@ from tvm_cmsis_ext.codegen.budget import Drafter
 from tvm_cmsis_ext.codegen.kernels import kernels_for
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
 from tvm_cmsis_ext.codegen.writers.folder import Files, write_folder
+from tvm_cmsis_ext.codegen.writers.mailbox import with_mailbox
 from tvm_cmsis_ext.codegen.writers.names import check_name
 from tvm_cmsis_ext.codegen.writers.seal import with_seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id
@@ -67,7 +68,7 @@ class Program:
     schedule: tuple[ScheduledLayer, ...]
     regions: tuple[Region, ...]
     arena_bytes: int
-    stack_bytes: int  # an upper bound
+    stack_bytes: int  # an upper bound, for each core
     estimated_cycles: int  # the layers', and the copying between them
     flash_bytes: int  # constants and code; the size of the C is an estimate
     _planner: Planner = field(repr=False)
@@ -78,7 +79,7 @@ class Program:
 
     @property
     def ram_bytes(self) -> int:
-        return self.arena_bytes + self.stack_bytes
+        return self.arena_bytes + self.stack_bytes * self.cpu.cores
 
     @cached_property
     def front(self) -> tuple[Tradeoff, ...]:
@@ -151,7 +152,7 @@ def _completed(graph: Graph) -> Graph:
 
 
 def _planner_for(graph: Graph, kernels: str, input_rows: bool, cpu: Cpu) -> Planner:
-    graph = with_seal(read_inputs_by_rows(graph) if input_rows else graph)
+    graph = with_mailbox(with_seal(read_inputs_by_rows(graph) if input_rows else graph), cpu.cores)
     candidates = {layer: kernels_for(layer, cpu, kernels) for layer in graph.layers}
     return Planner(graph, candidates, partial(copy_cycles, cpu))
 

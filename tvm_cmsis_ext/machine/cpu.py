@@ -1,6 +1,6 @@
 """The CPUs that code is generated for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -65,6 +65,7 @@ class Cpu:
     has_float_helium: bool
     part: Part  # what the code is tuned for
     flash_price: float = CYCLES_PER_FLASH_BYTE  # a budget raises it
+    cores: int = 1  # that share the work
 
     def __hash__(self) -> int:
         return hash(self.name)  # hashing the part too would be slow
@@ -77,6 +78,20 @@ class Cpu:
     def has_fpv5(self) -> bool:
         """The FPU of every core but the M4, which adds `vmaxnm` among others."""
         return self.has_fpu and self.core != "cortex-m4"
+
+    def with_cores(self, cores: int) -> "Cpu":
+        if cores not in (1, 2):
+            raise Error(f"a model runs on 1 core or on 2, not on {cores!r}")
+        if cores > 1 and self.core in ("host", "cortex-m7", *_HELIUM_CORES):
+            why = (
+                "is not a Cortex-M"
+                if self.core == "host"
+                else "has a data cache that another core does not see"
+            )
+            raise Error(f"the {self.core} {why}: two cores are for parts like the rp2040 and rp2350")
+        if cores > self.part.cores and self.part.cpu:
+            raise Error(f"the part {self.part.name} has one core: a part file of your own can say cores = 2")
+        return replace(self, cores=cores)
 
     def compiled(self, work: Guess | float) -> float:
         """The cycles of some C, from a guess or a count of its instructions."""

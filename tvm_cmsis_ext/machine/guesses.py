@@ -16,6 +16,7 @@ class Guess(NamedTuple):
 LAYER_FRAME = Guess(10, 10)  # to call a layer's function, enter it and leave it
 STEP_TURN = Guess(11, 11)  # to see whether a layer has rows in a step, and to call it
 STEP_POINTER = Guess(5, 5)  # to find one of its tensors in that step
+SHARING = Guess(75, 95)  # to offer half of a call to the second core, and to see that it is done
 COPY_CALL = Guess(12, 12)
 MEMMOVE_BYTE = Guess(5, 5)
 READ_ROWS = Guess(6, 6)  # what the user's function takes is not the model's

@@ -46,6 +46,13 @@ class Kernel(ABC, Generic[AnyLayer]):
     # from the first call to the last, and the last writes the whole output.
     accumulates_rows = False
 
+    # The function of a shared kernel is `layer(job, core)`, and runs on two cores at once. Its statements see
+    # the same names, with the whole call's values, and do the share of `core`, 0 or 1.
+    is_shared = False
+    takes_mailbox = (
+        False  # it or a kernel inside it is shared; the second kind has `mailbox` as a last argument
+    )
+
     note = ""  # for the report: why this is not the kernel that the user asked for
 
     def __init__(self, layer: AnyLayer, cpu: Cpu) -> None:

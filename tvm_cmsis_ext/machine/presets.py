@@ -18,7 +18,7 @@ else:
     import tomli as tomllib
 
 Table = Mapping[str, Any]
-_PART_KEYS = ("like", "cpu", "clock_mhz", "ram", "flash", "cache", "code", "constants")
+_PART_KEYS = ("like", "cpu", "cores", "clock_mhz", "ram", "flash", "cache", "code", "constants")
 _CACHE_KEYS = ("bytes", "ways", "line_bytes", "fill_bytes", "fill_cycles")
 _MOST_FILLS = 32  # in a line: the profiler has a bit for each
 _LARGEST_CACHE = 16 << 20
@@ -74,6 +74,10 @@ def _part(name: str, table: Table) -> Part:
     changes: dict[str, Any] = {f"{key}_bytes": _size(table, key) for key in ("ram", "flash") if key in table}
     if "clock_mhz" in table:
         changes["clock_mhz"] = _number(table, "clock_mhz", 0.001, 10_000)
+    if "cores" in table:
+        if type(table["cores"]) is not int or table["cores"] not in (1, 2):
+            raise Error(f"cores = {table['cores']!r} is not 1 or 2, without quotes")
+        changes["cores"] = table["cores"]
     apart = {key: _cache(key, table[key]) for key in ("code", "constants") if key in table}
     if "cache" in table:
         if apart:

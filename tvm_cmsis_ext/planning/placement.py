@@ -24,13 +24,14 @@ class Plan:
     stages: dict[Stage, int]  # in the order that they run, each with the offset of its workspace
     buffers: dict[Buffer, Placed]  # those that are ever whole
     arena_bytes: int
-    stack_bytes: int
+    stack_bytes: int  # of each core
     cycles: float  # a rough estimate
     peak_layers: range
+    cores: int
 
     @property
     def ram_bytes(self) -> int:
-        return self.arena_bytes + self.stack_bytes
+        return self.arena_bytes + self.stack_bytes * self.cores
 
     def offset(self, tensor: Tensor) -> int:
         return self.buffers[self.flow.buffer(tensor)].offset + self.flow.nesting.home(tensor.name).offset
@@ -64,7 +65,8 @@ def place(route: Route) -> Plan:
     arena_bytes = aligned(max(extent(offsets), _furthest_read(flow, stages, buffers), ALIGNMENT))
     peak = max(route.stages, key=lambda option: option.peak, default=None)
     peak_layers = range(peak.start, peak.stop) if peak else range(0)
-    return Plan(flow, stages, buffers, arena_bytes, stack_bound(stages), route.cycles, peak_layers)
+    cores = max((ways[0].cpu.cores for ways in flow.kernels), default=1)
+    return Plan(flow, stages, buffers, arena_bytes, stack_bound(stages), route.cycles, peak_layers, cores)
 
 
 def _directions(stages: list[Stage], spare_bytes: int) -> list[Stage]:

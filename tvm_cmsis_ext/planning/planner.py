@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
 
 from tvm_cmsis_ext.errors import Error, TooLarge
@@ -18,6 +18,7 @@ from tvm_cmsis_ext.planning.routes import best_routes
 from tvm_cmsis_ext.planning.stack import kernel_stack, run_frame
 
 RAM_PER_CYCLES = 5  # the default plan takes 5% more RAM if that saves 1% of the cycles
+SECOND_CORE_RAM = 0.25  # the most that the default plan for two cores adds to that for one
 FRONT_SPACING = 0.9  # each plan that the front lists has at most this share of the RAM of the one above
 
 # Ranks a plan by its RAM and cycles, the lowest first. More of either never ranks lower.
@@ -38,6 +39,7 @@ class Planner:
     """Every route worth a look. Laying one out is slow, so that is done only for those that could win."""
 
     def __init__(self, graph: Graph, kernels: Mapping[Layer, list[Kernel]], copy_cycles: CopyCycles) -> None:
+        self._graph, self._kernels, self._copy_cycles = graph, kernels, copy_cycles
         # Reordering and nesting save RAM but can stand in the way of streaming, so each is tried both ways.
         orders, nestings = [graph.layers], [Nesting()]
         if order := leaner_order(graph):
@@ -52,14 +54,14 @@ class Planner:
 
     def plan(self, ram: Ram = None) -> Plan:
         """The default plan, the smallest for "min", or the fastest within `ram` bytes with its stack."""
-        plan = self._best(rule(ram))
+        plan = self._best(self._rule(ram))
         if isinstance(ram, int) and plan.ram_bytes > ram:
             raise TooLarge(_refusal(plan, ram))
         return plan
 
     def alternatives(self, ram: Ram) -> list[Plan]:
         """Plans to try when flash is short: the usual one, the front and that of least flash, best first."""
-        limit, score = ram if isinstance(ram, int) else sys.maxsize, rule(ram)
+        limit, score = ram if isinstance(ram, int) else sys.maxsize, self._rule(ram)
         by_flash = sorted(range(len(self.routes)), key=lambda number: self.routes[number].flash_bytes)
         placed = (self.placed(number) for number in by_flash if self.routes[number].peak <= limit)
         compact = islice((plan for plan in placed if plan.ram_bytes <= limit), 1)
@@ -73,6 +75,22 @@ class Planner:
         while plans[-1].ram_bytes > smallest.ram_bytes:
             plans.append(self._best(rule(int(plans[-1].ram_bytes * FRONT_SPACING))))
         return sorted({*plans, self.plan()}, key=lambda plan: plan.ram_bytes)
+
+    def _rule(self, ram: Ram) -> Score:
+        score = rule(ram)
+        if ram is not None or (limit := self._two_core_limit) is None:
+            return score
+        return lambda needed, cycles: (max(needed - limit, 0), *score(needed, cycles))
+
+    @cached_property
+    def _two_core_limit(self) -> int | None:
+        """Two cores want more scratch and taller steps, and the usual rule would grant them freely."""
+        alone = {layer: [way for way in ways if not way.is_shared] for layer, ways in self._kernels.items()}
+        if alone == self._kernels:
+            return None
+        plan = Planner(self._graph, alone, self._copy_cycles).plan()
+        grown = (plan.arena_bytes + plan.stack_bytes) * (1 + SECOND_CORE_RAM)
+        return max(int(grown), plan.ram_bytes + plan.stack_bytes // 2)  # a small model is mostly stack
 
     def _best(self, score: Score) -> Plan:
         """Lays routes out, the most promising first, until none of the rest could win."""
@@ -94,6 +112,6 @@ def _refusal(least: Plan, ram: int) -> str:
     ]
     return (
         f"the model does not fit in {ram} bytes of RAM. The least that it fits in is {least.ram_bytes} "
-        f"bytes: an arena of {least.arena_bytes} and a stack of up to {least.stack_bytes}."
+        f"bytes: an arena of {least.arena_bytes} and a stack of up to {least.ram_bytes - least.arena_bytes}."
         + (" The peak is at:" + "".join(lines) if lines else "")
     )

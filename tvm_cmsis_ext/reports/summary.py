@@ -50,6 +50,7 @@ def of_program(program: Program) -> Summary:
         "name": program.name,
         "cpu": program.cpu.name,
         "part": program.cpu.part.name,
+        "cores": program.cpu.cores,
         "files": list(program.files),
         "arena_bytes": program.arena_bytes,
         "state_bytes": program.state_bytes,
@@ -64,7 +65,7 @@ def of_program(program: Program) -> Summary:
 def of_run(run: Run, clock_mhz: float | None = None) -> Summary:
     summary, graph = of_program(run.program), run.program.graph
     del summary["files"]
-    summary["target"] = describe_target(run.program.cpu.core)
+    summary["target"] = describe_target(run.program.cpu)
     summary["samples"] = run.outputs[0].size // graph.outputs[0].size
     for facts, values in zip(summary["outputs"], run.outputs, strict=True):
         facts["values"] = _finite_or_none(values)
@@ -79,6 +80,11 @@ def of_run(run: Run, clock_mhz: float | None = None) -> Summary:
             "stack_bytes": profile.stack_bytes,
         }
         del summary["share"]
+        if profile.cores > 1:
+            for key in ("second_core_cycles", "waiting_cycles"):
+                for facts, cost in zip(summary["layers"], profile.layers, strict=True):
+                    facts[key] = getattr(cost, key)
+                summary[key] = getattr(profile, key)
         if clock_mhz := run.program.cpu.part.clock(clock_mhz):
             summary |= {"clock_mhz": clock_mhz, "estimated_ms": profile.cycles / clock_mhz / 1000}
     if board := run.measured:
@@ -109,10 +115,11 @@ def of_fits(fits: Sequence[Fit]) -> Summary:
 
 
 def _fit_facts(fit: Fit) -> Summary:
-    budgets = {"--ram": fit.ram, "--flash": fit.flash}
+    budgets = {"--cores": 2 * (fit.program.cpu.cores > 1), "--ram": fit.ram, "--flash": fit.flash}
     return {
         "part": fit.part.name,
         "cpu": fit.program.cpu.name,
+        "cores": fit.program.cpu.cores,
         "clock_mhz": fit.part.clock_mhz,
         "estimated_cycles": fit.program.estimated_cycles,
         "estimated_ms": fit.estimated_ms,

@@ -65,7 +65,9 @@ def fits(summary: Summary) -> str:
         time = f"{row['clock_mhz']:g}", f"{row['estimated_ms']:,.2f}"
         ram = row["ram_bytes"], row["part_ram_bytes"] or "?"
         flash = row["estimated_flash_bytes"], row["part_flash_bytes"] or "?"
-        rows.append([printable(row["part"]), row["cpu"], *time, *ram, *flash, verdict])
+        rows.append(
+            [printable(row["part"]), row["cpu"] + " x2" * (row["cores"] > 1), *time, *ram, *flash, verdict]
+        )
     question = f"Fits in {summary['deadline_ms']:g} ms" if summary["deadline_ms"] else "Fits"
     return _paragraphs(
         _table(["Part", "CPU", "MHz", "Est. ms", "RAM", "of", "Flash", "of", question], "<<>>>>>><", rows),
@@ -189,7 +191,8 @@ def layer_list(indices: Sequence[int]) -> str:
 
 def processor(summary: Summary) -> str:
     is_plain = summary["part"] == "typical" or summary["cpu"] == "host"
-    return summary["cpu"] if is_plain else f"{summary['cpu']} ({printable(summary['part'])})"
+    cpu = summary["cpu"] + " x2" * (summary.get("cores", 1) > 1)
+    return cpu if is_plain else f"{cpu} ({printable(summary['part'])})"
 
 
 def _plural(noun: str, count: int) -> str:
@@ -300,6 +303,11 @@ def _totals(summary: Summary) -> list[str]:
         lines.insert(0, "Time   not estimated: {why_no_profile}")
     elif "target" in summary:
         lines.insert(0, "Time   not estimated on the host: choose a Cortex-M with --cpu")
+    if "waiting_cycles" in summary:
+        second, first = "{second_core_cycles:,} cycles", "{waiting_cycles:,}"
+        lines.insert(2, f"Cores  the second works for {second}, and the first waits {first} for it")
+    if summary["cores"] > 1:
+        lines = [line + " on each core" * line.startswith("RAM") for line in lines]
     if summary["state_bytes"]:
         lines.append("State  the arena's first {state_bytes:,} bytes last from run to run")
     return [line.format(**summary, what=part(summary["part"])) for line in lines]

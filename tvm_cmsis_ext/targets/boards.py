@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tvm_cmsis_ext.machine.cpu import Cpu
+
 MEGABYTE = 1 << 20
 
 
@@ -19,6 +21,7 @@ class Board:
     vectors: int  # the address that it boots from
     flash: AddressRange  # where code and constants go: the board's largest RAM
     ram: AddressRange
+    options: tuple[str, ...] = ()  # for QEMU
 
 
 _AN385 = Board(
@@ -45,6 +48,12 @@ _AN505 = Board(
     flash=AddressRange(0x80000000, 16 * MEGABYTE),
     ram=AddressRange(0x38000000, 4 * MEGABYTE),
 )
+_AN521 = replace(
+    _AN505,
+    machine="mps2-an521",
+    title="MPS2 AN521",
+    options=("-global", "sse-200.CPU0_FPU=on", "-global", "sse-200.CPU0_DSP=on"),  # as its second core has
+)
 _AN547 = Board(
     "mps3-an547",
     "Corstone-300",
@@ -69,10 +78,14 @@ BOARDS = {
 }
 
 
-def describe_target(core: str) -> str:
-    """Where a core's code runs, in words."""
-    if core not in BOARDS:
+def board_for(cpu: Cpu) -> Board | None:
+    """None for the host."""
+    return _AN521 if cpu.cores > 1 else BOARDS.get(cpu.core)
+
+
+def describe_target(cpu: Cpu) -> str:
+    """Where a CPU's code runs, in words."""
+    if not (board := board_for(cpu)):
         return "this machine"
-    board = BOARDS[core]
-    stand_in = "" if board.core == core else f", whose {board.core} stands in for the {core}"
+    stand_in = "" if board.core == cpu.core else f", whose {board.core} stands in for the {cpu.core}"
     return f"{board.title} (QEMU {board.machine}){stand_in}"

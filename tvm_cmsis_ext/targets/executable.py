@@ -15,7 +15,7 @@ from tvm_cmsis_ext.layers import InputRows, UserFunction
 from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.targets import elf
-from tvm_cmsis_ext.targets.boards import BOARDS, Board
+from tvm_cmsis_ext.targets.boards import Board, board_for
 from tvm_cmsis_ext.targets.process import call, failure, start
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
@@ -26,6 +26,7 @@ _SPARE_STACK_BYTES = 16384  # beyond the model's own bound, so that an excess is
 _EMPTY_MODEL = """#include "job.h"
 int MODEL(init)(void *arena) { return 0; }
 int MODEL(run)(void *arena) { return 0; }
+void MODEL(second_core)(void *arena) {}
 void *MODEL(input)(void *arena, int index) { return arena; }
 void *MODEL(output)(void *arena, int index) { return arena; }
 """
@@ -79,7 +80,7 @@ class Executable:
 
     @property
     def board(self) -> Board | None:
-        return BOARDS.get(self.program.cpu.core)
+        return board_for(self.program.cpu)
 
     @property
     def path(self) -> Path:
@@ -112,6 +113,8 @@ class Executable:
             "MODEL(function)": f"{program.name}_##function",
             "ARENA_BYTES": f"{program.name.upper()}_ARENA_BYTES",
             "STATE_BYTES": program.state_bytes,
+            "STACK_BYTES": program.stack_bytes,
+            "CORES": program.cpu.cores,
             "HAS_FPU": int(program.cpu.has_fpu),
             "GUARD_BYTES": GUARD_BYTES,
             "INPUTS": len(program.graph.inputs),

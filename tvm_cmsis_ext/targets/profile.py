@@ -10,18 +10,17 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.machine.core import Core
-from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.effects import effects_of
 from tvm_cmsis_ext.machine.instruction import Instruction
 from tvm_cmsis_ext.machine.pipeline import Pipeline
 from tvm_cmsis_ext.targets import elf
-from tvm_cmsis_ext.targets.boards import BOARDS
 from tvm_cmsis_ext.targets.executable import Executable, Probes, braced, built, defines
 from tvm_cmsis_ext.targets.plugins import build_plugin
 from tvm_cmsis_ext.targets.runner import Execution, run_samples
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
-_MARK = "layer_mark_"
+_MARK, _SHARE_MARK = "layer_mark_", "share_mark_"
+_BETWEEN_SHARES = 2
 _LEAD_IN = 8  # instructions before a block, whose results may still be on their way
 
 
@@ -39,6 +38,8 @@ class ProfiledCost:
     cycles: int = 0  # estimated, with the stalls
     flash_bytes: int = 0  # code or a constant that layers share counts for the first of them
     stalls: Stalls = field(default_factory=Stalls)
+    second_core_cycles: int = 0  # of work that ran beside the first core's, without stalls
+    waiting_cycles: int = 0  # in which the first core had done its share, and the second had not
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,15 @@ class Profile:
     arena_bytes: int
     static_bytes: int
     stack_bytes: int  # measured, over all samples
+    cores: int = 1  # each needs that stack
+
+    @property
+    def second_core_cycles(self) -> int:
+        return sum(cost.second_core_cycles for cost in self.layers)
+
+    @property
+    def waiting_cycles(self) -> int:
+        return sum(cost.waiting_cycles for cost in self.layers)
 
     @property
     def instructions(self) -> int:
@@ -66,7 +76,7 @@ class Profile:
 
     @property
     def ram_bytes(self) -> int:
-        return self.arena_bytes + self.static_bytes + self.stack_bytes
+        return self.arena_bytes + self.static_bytes + self.stack_bytes * self.cores
 
 
 class _Edge(NamedTuple):
@@ -87,22 +97,27 @@ def profile(
     with built(program, toolchain, Probes(hooks=_marking_hooks(program))) as executable:
         marks = _marks(executable)
         settings = {"MARKS": braced(marks), "BETWEEN_LAYERS": len(program.schedule)}
-        plugin = build_plugin(executable, "trace", settings | _memory_settings(program.cpu))
+        settings["SHARE_MARKS"] = braced([(0, 0), *_labelled(executable, _SHARE_MARK)])
+        plugin = build_plugin(executable, "trace", settings | _memory_settings(executable))
         execution = run_samples(executable, [values[:1] for values in inputs], plugin)
         lines = (executable.folder / "edges.txt").read_text().splitlines()
         edges = sorted(_Edge(*map(int, line.split())) for line in lines)
-        if inputs and len(inputs[0]) > 1:  # these run faster unwatched
+        if (inputs and len(inputs[0]) > 1) or program.cpu.cores > 1:  # unwatched, they run faster and at once
             execution = run_samples(executable, inputs)
         *layers, rest = _price(executable, edges)
+        _overlap_shares(executable, [*layers, rest])
         _attribute_flash(executable, edges, layers)
         flash_bytes, static_bytes = executable.footprint()
     rest.flash_bytes = max(flash_bytes - sum(cost.flash_bytes for cost in layers), 0)
     stack_bytes = execution.stack_bytes or 0
-    return execution, Profile(layers, rest, flash_bytes, program.arena_bytes, static_bytes, stack_bytes)
+    return execution, Profile(
+        layers, rest, flash_bytes, program.arena_bytes, static_bytes, stack_bytes, program.cpu.cores
+    )
 
 
-def _memory_settings(cpu: Cpu) -> dict[str, object]:
-    flash = BOARDS[cpu.core].flash
+def _memory_settings(executable: Executable) -> dict[str, object]:
+    assert executable.board
+    cpu, flash = executable.program.cpu, executable.board.flash
     return {
         "FLASH_ORIGIN": flash.origin,
         "FLASH_BYTES": flash.size,
@@ -115,23 +130,31 @@ def _memory_settings(cpu: Cpu) -> dict[str, object]:
 def _marking_hooks(program: Program) -> str:
     """Each hook leaves a label and no instruction. Symbols alone would not tell layers apart: they
     share routines, and the compiler merges functions that are alike."""
-    mark = f'__asm volatile("{_MARK}%c0_%=:" :: "i"({{}}))'
-    prefix = f"{program.name.upper()}_LAYER"
-    between_layers = len(program.schedule)
+    layer, share = (f'__asm volatile("{label}%c0_%=:" :: "i"({{}}))'.format for label in (_MARK, _SHARE_MARK))
+    prefix = program.name.upper()
     return defines(
-        {f"{prefix}_BEGIN(layer)": mark.format("layer"), f"{prefix}_END(layer)": mark.format(between_layers)}
+        {
+            f"{prefix}_LAYER_BEGIN(layer)": layer("layer"),
+            f"{prefix}_LAYER_END(layer)": layer(len(program.schedule)),
+            f"{prefix}_SHARE_BEGIN(share)": share("share"),
+            f"{prefix}_SHARE_END(share)": share(_BETWEEN_SHARES),
+        }
     )
+
+
+def _labelled(executable: Executable, label: str) -> list[tuple[int, int]]:
+    """The address and the number of each hook of one kind."""
+    return [
+        (symbol.address, int(symbol.name.removeprefix(label).split("_")[0]))
+        for symbol in executable.symbols
+        if symbol.name.startswith(label)
+    ]
 
 
 def _marks(executable: Executable) -> list[tuple[int, int]]:
     """Each hook's address and layer, in order. At one address, a beginning follows an end."""
     between_layers = len(executable.program.schedule)
-    marks = [
-        (symbol.address, int(symbol.name.removeprefix(_MARK).split("_")[0]))
-        for symbol in executable.symbols
-        if symbol.name.startswith(_MARK)
-    ]
-    marks.append((executable.address("watch_start"), between_layers))
+    marks = [*_labelled(executable, _MARK), (executable.address("watch_start"), between_layers)]
     return sorted(marks, key=lambda mark: (mark[0], mark[1] != between_layers, mark[1]))
 
 
@@ -154,6 +177,18 @@ def _price(executable: Executable, edges: list[_Edge]) -> list[ProfiledCost]:
         costs[edge.layer].instructions += edge.times * edge.length
         costs[edge.layer].cycles += edge.times * _cycles_after(previous, this, core)
     return costs
+
+
+def _overlap_shares(executable: Executable, costs: list[ProfiledCost]) -> None:
+    """Takes the second core's work off each layer's cycles, and adds the first core's waiting for it.
+
+    The plugin counts both in instructions, which are priced at the layer's average.
+    """
+    lines = (executable.folder / "shares.txt").read_text().splitlines()
+    for cost, line in zip(costs, lines, strict=True):
+        each = (cost.cycles - sum(cost.stalls)) / max(cost.instructions, 1)
+        cost.second_core_cycles, cost.waiting_cycles = (round(int(count) * each) for count in line.split())
+        cost.cycles += cost.waiting_cycles - cost.second_core_cycles
 
 
 def _cycles_after(previous: list[elf.Disassembled], block: list[elf.Disassembled], core: Core) -> int:

@@ -63,6 +63,8 @@ def run_samples(
     program, samples = executable.program, len(inputs[0]) if inputs else 1
     data = to_raw(inputs, program.graph.inputs)
     (executable.folder / "in.bin").write_bytes(samples.to_bytes(4, "little") + data)
+    # A plugin follows one core, so the second is not started and the first does both shares of each call.
+    (executable.folder / "cores.bin").write_bytes(bytes([1 if plugin else program.cpu.cores]))
     _launch(executable, plugin, timeout or _patience(program, samples))
     written = (executable.folder / "out.bin").read_bytes()
     stack_bytes = int.from_bytes(written[-4:], "little") if executable.board else None
@@ -96,7 +98,12 @@ def _launch(executable: Executable, plugin: str | None, timeout: float) -> None:
     command: list[object] = [executable.path]
     if executable.board:
         command = [QEMU, "-M", executable.board.machine, "-display", "none", "-nic", "none", "-semihosting"]
-        command += ["-kernel", executable.path.name, *(["-plugin", plugin] if plugin else [])]
+        command += [
+            *executable.board.options,
+            "-kernel",
+            executable.path.name,
+            *(["-plugin", plugin] if plugin else []),
+        ]
     try:
         done = start(*command, cwd=executable.folder, timeout=timeout)
     except subprocess.TimeoutExpired:

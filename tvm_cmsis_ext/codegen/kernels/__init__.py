@@ -14,6 +14,7 @@ from tvm_cmsis_ext.codegen.kernels import (
     pooling,
     recurrent,
     scan,
+    sharing,
     signal,
     softmax,
     user,
@@ -59,4 +60,4 @@ def kernels_for(layer: Layer, cpu: Cpu, library: str = "generated") -> list[Kern
     if library == "cmsis-nn" and not isinstance(layer, Fallback | InputRows | UserFunction):
         for kernel in kernels:
             kernel.note = cmsis_nn.refusal(layer, cpu)
-    return kernels
+    return sharing.with_shared(kernels) if cpu.cores > 1 else kernels

@@ -44,6 +44,7 @@ class LoopKernel(Kernel[Loop]):
         self.plan = Planner(self.body, ways, partial(copy_cycles, cpu)).plan()
         self.kernels = [kernel for stage in self.plan.stages for kernel in stage.kernels]
         self.working = [kernel for kernel in self.kernels if not isinstance(kernel, NoCopy)]
+        self.takes_mailbox = any(kernel.takes_mailbox for kernel in self.kernels)
         self.scratch_bytes = self.plan.arena_bytes
         self.stack_bytes = max(map(kernel_stack, self.kernels), default=0) + 8 * len(self.kernels)
         self.accumulates_rows = (

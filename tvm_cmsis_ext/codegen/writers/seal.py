@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.writers.mailbox import MAILBOX
 from tvm_cmsis_ext.codegen.writers.self_test import build_id
 from tvm_cmsis_ext.layers import Graph, State, Tensor
 from tvm_cmsis_ext.machine.unit import Unit
@@ -22,6 +23,7 @@ _RUN_CYCLES_PER_WORD = 4000  # a word takes about 12 cycles, before and after th
 
 class Seal(NamedTuple):
     identity: int
+    last_word: int
     stride: int  # in words
 
     @classmethod
@@ -30,8 +32,9 @@ class Seal(NamedTuple):
         for values in unit.constants.values():
             identity = zlib.crc32(values.tobytes(), identity)
         hashed = max(_FEWEST_WORDS, int(plan.cycles // _RUN_CYCLES_PER_WORD))
-        words = plan.flow.state_bytes // 4 - 1
-        return cls(identity | 1, -(-words // hashed))  # never 0, which a cleared arena would match
+        has_mailbox = plan.flow.graph.states[-1].tensor is MAILBOX  # which changes between runs
+        words = (plan.offset(MAILBOX) if has_mailbox else plan.flow.state_bytes) // 4 - 1
+        return cls(identity | 1, words, -(-words // hashed))  # never 0, which a cleared arena would match
 
 
 def with_seal(graph: Graph) -> Graph:

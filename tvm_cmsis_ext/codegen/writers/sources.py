@@ -10,6 +10,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
+from tvm_cmsis_ext.codegen.writers.mailbox import MAILBOX
 from tvm_cmsis_ext.codegen.writers.seal import SEAL, Seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id, tolerances
 from tvm_cmsis_ext.codegen.writers.signature import signed
@@ -56,7 +57,9 @@ class Sources:
             LayerFunction.written(index, kernel, self.unit) for index, kernel in enumerate(kernels)
         ]
         self.stages = [Steps(plan, stage, self.functions, self.unit) for stage in plan.stages]
-        self.resets = [self._reset(state) for state in plan.flow.graph.states if state.tensor is not SEAL]
+        self.resets = [
+            self._reset(state) for state in plan.flow.graph.states if state.tensor not in (SEAL, MAILBOX)
+        ]
         if not all(np.isfinite(values).all() for values in self.unit.constants.values()):
             self.unit.include("<math.h>")
 
@@ -81,7 +84,10 @@ class Sources:
             "functions": self.functions,
             "stages": self.stages,
             "resets": self.resets,
-            "seal": Seal.of(self.plan, self.unit) if graph.states else None,
+            "seal": Seal.of(self.plan, self.unit) if self.resets else None,
+            "mailbox": {"offset": self.plan.offset(MAILBOX), "size": MAILBOX.nbytes}
+            if self.cpu.cores > 1
+            else None,
             "reads_rows": bool(as_read),
             "has_floats": any(map(_computes_in_float, innermost(graph.layers))),
             "NAME": name.upper(),

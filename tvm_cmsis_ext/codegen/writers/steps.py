@@ -9,6 +9,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.row_copy import copy_function
 from tvm_cmsis_ext.codegen.writers.literals import LINE_WIDTH, c_type, wrapped
+from tvm_cmsis_ext.codegen.writers.mailbox import JOB_INPUTS
 from tvm_cmsis_ext.layers import Reach, Tensor
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
@@ -25,6 +26,7 @@ class LayerFunction:
     body: str
     constants: dict[int, str]  # the symbol of each constant input, by position
     constant_bytes: int
+    prefix: str  # of the model's C names
 
     @classmethod
     def written(cls, index: int, kernel: Kernel, unit: Unit) -> "LayerFunction":
@@ -38,7 +40,7 @@ class LayerFunction:
         }
         added = islice(reversed(unit.constants.values()), len(unit.constants) - known)
         size = sum(values.nbytes for values in added)
-        return cls(index, f"{unit.prefix}_layer_{index}", kernel, body, constants, size)
+        return cls(index, f"{unit.prefix}_layer_{index}", kernel, body, constants, size, unit.prefix)
 
 
 def _padded(values: np.ndarray, extra_bytes: int) -> np.ndarray:
@@ -47,6 +49,7 @@ def _padded(values: np.ndarray, extra_bytes: int) -> np.ndarray:
 
 class Call(NamedTuple):
     function: LayerFunction
+    callee: str
     arguments: list[str]
     written: list[str]  # for the output hook: data, offset and bytes
     completes: str  # the condition on which anything was written, if there is one
@@ -72,6 +75,7 @@ class Steps:
         self.plan, self.stage, self.prefix = plan, stage, unit.prefix
         self.is_loop = stage.steps > 1
         self.returns_status = any(kernel.returns_status for kernel in stage.kernels)
+        self.takes_mailbox = any(kernel.takes_mailbox for kernel in stage.kernels)
         base, workspace = plan.stages[stage], stage.workspace
         self.keeping = [line for line in stage.lines if line.kept_size]
         self.lines = {
@@ -124,7 +128,15 @@ class Steps:
         rows = ["first", "rows"] if self.is_loop else ["0", str(total)]
         completes = f"first + rows == {total}" if self.is_loop and kernel.accumulates_rows else ""
         more = [self._pointer(tensor, 0) for tensor in kernel.layer.more_outputs]
-        return Call(function, [*inputs, target, *more, scratch, *rows], written, completes)
+        arguments = [*inputs, target, *more, scratch, *rows]
+        if kernel.is_shared:
+            arguments[len(inputs) : len(inputs)] = ["NULL"] * (JOB_INPUTS - len(inputs))
+            return Call(
+                function, f"{self.prefix}_share", ["mailbox", function.name, *arguments], written, completes
+            )
+        return Call(
+            function, function.name, arguments + ["mailbox"] * kernel.takes_mailbox, written, completes
+        )
 
     def _first_row(self, kernel: Kernel, position: int) -> int | str:
         """The first row of an input that a call reads."""

@@ -61,7 +61,7 @@ void report_fault(const uint32_t *frame) {
 
 __attribute__((naked)) void fault(void) { __asm volatile("mov r0, sp; bl report_fault"); }
 
-void reset(void) {
+static void prepare_core(void) {
 #if HAS_FPU || defined(__ARM_FEATURE_MVE)
     CPACR |= 0xF << 20; /* switches the FPU and Helium on */
     __asm volatile("dsb; isb");
@@ -69,11 +69,40 @@ void reset(void) {
 #if defined(__ARM_ARCH_6M__) || defined(__ARM_ARCH_8M_BASE__)
     CCR |= 1 << 3; /* the board has a larger core: trap unaligned accesses, as an M0 or M23 does */
 #endif
+}
+
+#if CORES > 1
+/* The AN521 holds its second core in reset until the first gives it a vector table. */
+#define INITSVTOR1 (*(volatile uint32_t *)0x50021114)
+#define CPUWAIT (*(volatile uint32_t *)0x50021118)
+
+extern uint8_t guarded_arena[];
+static uint64_t second_stack[(STACK_BYTES + 1024) / 8];
+
+static void second_core(void) {
+    prepare_core();
+    for (;;) MODEL(second_core)(guarded_arena + GUARD_BYTES);
+}
+
+static void start_second_core(void) {
+    static const void *const table[] __attribute__((aligned(128))) = {
+        second_stack + sizeof second_stack / 8, second_core, fault, fault, fault, fault, fault, fault};
+    uint8_t cores;
+    semihost(SYS_READ, OPEN("cores.bin", READ_BINARY), &cores, 1);
+    if (cores > 1) INITSVTOR1 = (uint32_t)table, CPUWAIT = 0;
+}
+#endif
+
+void reset(void) {
+    prepare_core();
     memcpy(data_start, data_load, (data_end - data_start) * sizeof *data_start);
     memset(bss_start, 0, (bss_end - bss_start) * sizeof *bss_start);
     inputs = OPEN("in.bin", READ_BINARY);
     files[OUTPUTS_FILE] = OPEN("out.bin", WRITE_BINARY);
     files[LAYERS_FILE] = OPEN("layers.bin", WRITE_BINARY);
+#if CORES > 1
+    start_second_core();
+#endif
     quit(run_samples());
 }
 

@@ -6,11 +6,13 @@
 #include "memory.h"
 #include "qemu_plugin.h"
 #include "settings.h"
+#include "shares.h"
 
 typedef struct Edge Edge;
 typedef struct {
     uint32_t address, length, last_byte;
     int layer; /* that begins in this block, or -1 */
+    int share; /* that begins in it, or BETWEEN_SHARES if one ends, or -1 */
     Edge *arrivals;
 } Node;
 struct Edge {
@@ -24,7 +26,8 @@ typedef struct Listed {
     struct Listed *next;
 } Listed;
 
-static const struct { uint32_t address; int layer; } marks[] = MARKS;
+static const struct { uint32_t address; int number; } marks[] = MARKS, share_marks[] = SHARE_MARKS;
+enum { BETWEEN_SHARES = 2, HANDOVER = 24 }; /* the instructions in which the second core takes and returns a share */
 static Listed *nodes;
 static int layer = BETWEEN_LAYERS;
 static bool watching;
@@ -33,6 +36,22 @@ static uint64_t blocks_run;
 static const Shape code = CODE_CACHE, constants = CONSTANT_CACHE;
 static Cache caches[2], *const code_cache = caches, *const constant_cache = caches + !SHARES_CACHE;
 static struct { double code, constants, unaligned; } stalls[BETWEEN_LAYERS + 1];
+static struct { uint64_t on_second_core, waiting; } instructions[BETWEEN_LAYERS + 1];
+
+static inline void pay_for(Read read) {
+    if (read.is_code) stalls[layer].code += read_flash(code_cache, code, read.first, read.first + read.more);
+    else stalls[layer].constants += read_flash(constant_cache, constants, read.first, read.first + read.more);
+}
+
+static void change_share(int share) {
+    if (share == 0) call.time[0] = call.count = call.next = 0, call.time[1] = HANDOVER;
+    if (call.share == 1) {
+        catch_up(UINT32_MAX);
+        instructions[layer].on_second_core += call.time[1] - HANDOVER;
+        if (call.time[1] > call.time[0]) instructions[layer].waiting += call.time[1] - call.time[0];
+    }
+    call.share = share == BETWEEN_SHARES ? -1 : share;
+}
 
 /* Moves the edge to the front, so that a routine which many layers share is still quick to count. */
 static Edge *edge(const Node *from, Node *to) {
@@ -56,7 +75,9 @@ static void executed(unsigned cpu, void *data) {
     if (node->layer >= 0) layer = node->layer;
     if (watching) {
         edge(previous, node)->count++;
-        stalls[layer].code += read_flash(code_cache, code, node->address, node->last_byte);
+        if (node->share >= 0) change_share(node->share);
+        reach_flash(node->address, node->last_byte, 1);
+        if (call.share >= 0) call.time[call.share] += node->length;
     }
     if (node->address == WATCH_START) watching = true;
     previous = node;
@@ -76,8 +97,7 @@ static void accessed(unsigned cpu, uint32_t access, uint64_t address, void *inst
         if (run.end - run.start == 8 && run.start % 4) stalls[layer].unaligned++;
     }
     if (size <= 4 && address & (size - 1)) stalls[layer].unaligned += size == 4 && address % 2 ? 2 : 1;
-    if (address - FLASH_ORIGIN < FLASH_BYTES)
-        stalls[layer].constants += read_flash(constant_cache, constants, address, address + size - 1);
+    if (address - FLASH_ORIGIN < FLASH_BYTES) reach_flash(address, address + size - 1, 0);
 }
 
 static void translated(Block *block) {
@@ -86,10 +106,12 @@ static void translated(Block *block) {
     const Instruction *final = qemu_plugin_tb_get_insn(block, length - 1);
     uint32_t last = qemu_plugin_insn_vaddr(final);
     Listed *listed = malloc(sizeof *listed);
-    *listed = (Listed){{first, length, last + qemu_plugin_insn_size(final) - 1, -1, NULL}, nodes};
+    *listed = (Listed){{first, length, last + qemu_plugin_insn_size(final) - 1, -1, -1, NULL}, nodes};
     nodes = listed;
     for (size_t i = 0; i < sizeof marks / sizeof *marks; i++)
-        if (first <= marks[i].address && marks[i].address <= last) listed->node.layer = marks[i].layer;
+        if (first <= marks[i].address && marks[i].address <= last) listed->node.layer = marks[i].number;
+    for (size_t i = 0; i < sizeof share_marks / sizeof *share_marks; i++)
+        if (first <= share_marks[i].address && share_marks[i].address <= last) listed->node.share = share_marks[i].number;
     qemu_plugin_register_vcpu_tb_exec_cb(block, executed, NO_REGISTERS, &listed->node);
     for (size_t i = 0; i < length; i++) {
         Instruction *instruction = qemu_plugin_tb_get_insn(block, i);
@@ -107,5 +129,9 @@ static void finished(void) {
     file = fopen("stalls.txt", "w");
     for (int i = 0; i <= BETWEEN_LAYERS; i++)
         fprintf(file, "%.0f %.0f %.0f\n", stalls[i].code, stalls[i].constants, stalls[i].unaligned);
+    fclose(file);
+    file = fopen("shares.txt", "w");
+    for (int i = 0; i <= BETWEEN_LAYERS; i++)
+        fprintf(file, "%.0f %.0f\n", (double)instructions[i].on_second_core, (double)instructions[i].waiting);
     fclose(file);
 }

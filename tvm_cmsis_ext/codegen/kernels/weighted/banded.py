@@ -27,11 +27,13 @@ class Order(Enum):
 
 
 class BandedConvolution(Kernel[FilterLayer]):
-    def __init__(self, layer: FilterLayer, tiles: Tiles, run: int, order: Order = Order.PIXELS) -> None:
-        """`run` is the most pixels that one band holds."""
+    def __init__(
+        self, layer: FilterLayer, tiles: Tiles, run: int, order: Order = Order.PIXELS, cores: int = 1
+    ) -> None:
+        """`run` is the most pixels that one band holds. Two `cores` take the blocks in turn."""
         super().__init__(layer, tiles.band.cpu)
         self.tiles, self.band, self.geometry = tiles, tiles.band, tiles.band.geometry
-        self.name, self.run, self.order = tiles.name, run, order
+        self.name, self.run, self.order, self.cores = tiles.name, run, order, cores
         self.run_lengths = self.geometry.run_lengths(run)
         # Scratch holds the tiles' workspace, the copy of a block, and the band.
         self.copy_offset = _aligned(tiles.workspace_bytes(run))
@@ -63,15 +65,15 @@ class BandedConvolution(Kernel[FilterLayer]):
             weight_reads += count * tiles.weight_reads(pixels, lines)
             bands += count
 
-        in_use = self.constant_bytes if self.order is Order.PIXELS else tiles.block_bytes
+        in_use = self.constant_bytes / self.cores if self.order is Order.PIXELS else tiles.block_bytes
         if self.unpacks:
             block_cycles += tiles.packed_block.cycles(self.cpu)
         elif self.copies:
             block_cycles += copy_cycles(self.cpu, tiles.block_bytes, 1, 1)
         rereading = 0 if self.copies else (weight_reads - 1) * part.constants.stalls(self.constant_bytes)
         refetching = (blocks * bands - 1) * part.code.repeated_stalls(self.code_bytes - C_BYTES // 2)
-        stalls = refetching + (0 if part.constants.holds(in_use) else rereading)
-        return core.compiled(_PER_CALL) + blocks * block_cycles + stalls
+        stalls = refetching + (0 if part.holds_blocks(in_use, self.cores) else rereading)
+        return core.compiled(_PER_CALL) + -(-blocks // self.cores) * block_cycles + stalls
 
     def write(self, unit: Unit) -> str:
         add_arithmetic(unit)

@@ -1,0 +1,80 @@
+"""A kernel whose calls are each done in two shares, which touch no byte that the other writes."""
+
+from functools import cached_property
+
+from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
+from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.writers.mailbox import JOB_INPUTS
+from tvm_cmsis_ext.layers import Fallback, Layer, UserFunction
+from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.kernel import Kernel
+from tvm_cmsis_ext.machine.unit import Unit
+from tvm_cmsis_ext.planning.packing import aligned
+from tvm_cmsis_ext.planning.rows import reach_of, stepping_kernels
+
+_SHARING_BYTES = 60  # of code, to pass a job and to take a share of it
+_SHARING_FRAMES = 96  # bytes of stack, for the functions of mailbox.c.j2
+
+
+class SharedKernel(Kernel[Layer]):
+    """Each core has scratch of its own. It is never in place: one share could overwrite the other's input."""
+
+    variant: str
+    is_shared = takes_mailbox = True
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel.layer, kernel.cpu)
+        self.kernel, self.name = kernel, f"{kernel.name}_{self.variant}"
+        self.own_scratch = aligned(kernel.scratch_bytes)
+        self.scratch_bytes = self.own_scratch + kernel.scratch_bytes
+        self.call_depth, self.overread_bytes = kernel.call_depth, kernel.overread_bytes
+
+    @cached_property
+    def stack_bytes(self) -> int:
+        return self.kernel.stack_bytes + _SHARING_FRAMES
+
+    @cached_property
+    def code_bytes(self) -> int:
+        return self.kernel.code_bytes + _SHARING_BYTES
+
+    @cached_property
+    def constant_bytes(self) -> int:
+        return self.kernel.constant_bytes
+
+    def cycles(self, rows: int) -> float:
+        return self.kernel.cycles(rows) + self.cpu.compiled(guesses.SHARING)
+
+    def write(self, unit: Unit) -> str:
+        own_scratch = f"scratch = (uint8_t *)scratch + core * {self.own_scratch};\n" * bool(self.own_scratch)
+        return own_scratch + self.kernel.write(unit)
+
+
+class ByChannels(SharedKernel):
+    """Its kernel already takes every other block of channels, by `core`."""
+
+    variant = "by_channels"
+
+
+class ByRows(SharedKernel):
+    """The first core takes the first half of the rows. Both read the same weights at about the same time."""
+
+    variant = "by_rows"
+
+    @staticmethod
+    def suits(kernel: Kernel) -> bool:
+        """Rows must not depend on one another, and C that is not ours may not be reentrant."""
+        layer = kernel.layer
+        carries = kernel.accumulates_rows or layer.more_outputs or layer.overwrites
+        is_plain = not (
+            kernel.returns_status or kernel.takes_mailbox or isinstance(layer, Fallback | UserFunction)
+        )
+        has_room = 0 < len(layer.inputs) <= JOB_INPUTS
+        return is_plain and has_room and not carries and bool(stepping_kernels([kernel]))
+
+    def cycles(self, rows: int) -> float:
+        return super().cycles(-(-rows // 2))
+
+    def write(self, unit: Unit) -> str:
+        add_arithmetic(unit)
+        reaches = [reach_of(self.kernel, position) for position in range(len(self.layer.inputs))]
+        return render("kernels/sharing/rows.c.j2", layer=self.layer, reaches=reaches) + super().write(unit)
