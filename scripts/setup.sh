@@ -49,8 +49,8 @@ if command -v apt-get >/dev/null; then
     install_packages ca-certificates python3-venv gcc libc6-dev \
         gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm
     if [ $purpose = test ]; then
-        install_packages cmake make g++ python3-dev
-        if apt-cache show clang-19 >/dev/null 2>&1; then install_packages clang-19; else install_packages clang; fi
+        install_packages cmake make g++ python3-dev arduino-builder
+        if apt-cache show clang-19 >/dev/null 2>&1; then install_packages clang-19 lld-19; else install_packages clang lld; fi
     fi
 else
     echo "This is not Debian or Ubuntu: install cc, arm-none-eabi-gcc with newlib, and qemu-system-arm yourself." >&2

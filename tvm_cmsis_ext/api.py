@@ -23,6 +23,8 @@ from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.part import Part
 from tvm_cmsis_ext.machine.presets import find_part, presets
 from tvm_cmsis_ext.options import Options, announce, target_of
+from tvm_cmsis_ext.packages import package_for
+from tvm_cmsis_ext.packages.package import FIRST_VERSION
 from tvm_cmsis_ext.passes import hops, interface
 from tvm_cmsis_ext.stages import Model
 from tvm_cmsis_ext.targets import profile as profiler
@@ -66,10 +68,20 @@ def compile(
     output: str | Path | None = None,
     *,
     self_test: bool = False,
+    format: str = "folder",
+    toolchain: Toolchain | None = None,
+    package_version: str = FIRST_VERSION,
     **options: Unpack[Options],
 ) -> Program:
-    """Generates the model's sources, and writes them into the folder `output` if one is given."""
+    """Generates the model's sources, and writes them in `format` into the folder `output` if one is given.
+
+    `toolchain` builds a "library" or a "loadable"; an "arduino" library and a "cmsis-pack" have a version.
+    """
     target = target_of(cpu, options)
+    package = package_for(format)(
+        target, _hard_to_carry(target, options), toolchain or Toolchain(), package_version
+    )
+    self_test |= package.has_self_test and not options.get("input_rows")
     if self_test and target.isa is Isa.HOST:
         raise Error("a self-test is for a board: choose a Cortex-M with --cpu or --part")
     if self_test and options.get("input_rows"):
@@ -78,6 +90,7 @@ def compile(
     program = stages.best_program(
         graph, target, options, stages.self_test_example(graph, options) if self_test else None
     )
+    program = replace(program, package=package.files(program))
     if output is not None:
         program.write(output)
     return program
@@ -208,6 +221,16 @@ def saving_of(program: Program, **options: Unpack[Options]) -> Saving | None:
         return None
     before, after = program.estimated_cycles, other.estimated_cycles
     return Saving(tuple(useful), program.arena_bytes - other.arena_bytes, 1 - after / before)
+
+
+def _hard_to_carry(target: Cpu, options: Options) -> set[str]:
+    """The options in use that ask something of the firmware, as the command line spells them."""
+    is_used = {
+        "--input-rows": options.get("input_rows"),
+        "--kernels cmsis-nn": options.get("kernels") == "cmsis-nn",
+        "--cores 2": target.cores > 1,
+    }
+    return {option for option in is_used if is_used[option]}
 
 
 def _reference_for(model: Model) -> Reference:

@@ -50,6 +50,7 @@ def parser() -> argparse.ArgumentParser:
         help="add a function that checks and times the model on your board",
     )
     _add_code_options(compiler)
+    _add_package_options(compiler)
     runner = command("run", "run a model on QEMU or the host, and show what it costs")
     _add_code_options(runner)
     _add_run_options(runner)
@@ -164,7 +165,23 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     add("--check", action="store_true", help="compare with the format's own runtime, and fail if it differs")
     add("--measured", type=Path, metavar="LOG", help="what a self-test printed, to show beside the estimate")
     add("--clock", type=_megahertz, metavar="MHZ", help="also give the time at this clock (the part's)")
-    add = command.add_argument_group("build").add_argument
+    _add_build_options(command.add_argument_group("build").add_argument)
+
+
+def _add_package_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("package").add_argument
+    formats = "folder", "library", "loadable", "arduino", "cmsis-pack"
+    add("--format", choices=formats, default="folder", help="what to write (%(default)s)")
+    add(
+        "--package-version", default="1.0.0", metavar="X.Y.Z", help="for arduino and cmsis-pack (%(default)s)"
+    )
+    _add_build_options(command.add_argument_group("build, for library and loadable").add_argument)
+
+
+def _add_build_options(add: Callable[..., object]) -> None:
+    add(
+        "--float-abi", choices=("soft", "softfp", "hard"), help="as -mfloat-abi (hard, if the CPU has an FPU)"
+    )
     add("--cc", default="gcc", help="gcc, or a clang such as clang-19 (%(default)s)")
     add(
         "-O",

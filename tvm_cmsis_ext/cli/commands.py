@@ -47,9 +47,17 @@ def compile(arguments: Namespace, progress: Progress) -> Outcome:
     _check_report_name(arguments)
     options = _options(arguments, progress)
     program = api.compile(
-        arguments.model, arguments.cpu, arguments.output, self_test=arguments.self_test, **options
+        arguments.model,
+        arguments.cpu,
+        arguments.output,
+        self_test=arguments.self_test,
+        format=arguments.format,
+        toolchain=_toolchain(arguments),
+        package_version=arguments.package_version,
+        **options,
     )
     facts = summary.with_saving(summary.of_program(program), api.saving_of(program, **options))
+    facts["files"] = list(program.package or ())
     _write_report(arguments, facts, program)
     return Outcome(facts, text.compilation(facts, str(arguments.output)))
 
@@ -59,7 +67,6 @@ def run(arguments: Namespace, progress: Progress) -> Outcome:
     _check_data_options(arguments)
     if part := find_part(arguments.part):
         part.clock(arguments.clock)  # so that a contradiction does not wait for the run
-    includes, libraries = tuple(arguments.include), tuple(arguments.link)
     options = _options(arguments, progress)
     result = api.run(
         arguments.model,
@@ -67,7 +74,7 @@ def run(arguments: Namespace, progress: Progress) -> Outcome:
         arguments.input,
         samples=arguments.samples,
         seed=arguments.seed,
-        toolchain=Toolchain(arguments.cc, arguments.optimization, includes=includes, libraries=libraries),
+        toolchain=_toolchain(arguments),
         check=arguments.check,
         labels=arguments.labels,
         measured=arguments.measured,
@@ -147,6 +154,11 @@ def _options(arguments: Namespace, progress: Progress) -> Options:
     }
 
 
+def _toolchain(arguments: Namespace) -> Toolchain:
+    includes, libraries = tuple(arguments.include), tuple(arguments.link)
+    return Toolchain(arguments.cc, arguments.optimization, arguments.float_abi, (), includes, libraries)
+
+
 def _check_data_options(arguments: Namespace) -> None:
     if arguments.input and arguments.samples is not None:
         raise UsageError("--samples counts seeded samples, so it does not go with --input")
@@ -157,7 +169,7 @@ def _check_data_options(arguments: Namespace) -> None:
 
 
 def _check_report_name(arguments: Namespace) -> None:
-    """Or `--report model.tflite`, with a word left out, would replace a model."""
+    """Refuses `--report model.tflite`, where a word left out would have the report replace a model."""
     if arguments.report and arguments.report.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--report takes the name of an .html file, not {arguments.report}")
 

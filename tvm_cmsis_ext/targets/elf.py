@@ -54,6 +54,12 @@ def disassemble(elf: Path) -> dict[int, Disassembled]:
     }
 
 
+def relocations(elf: Path) -> list[tuple[int, str]]:
+    """The address and type of each relocation that a link with --emit-relocs has kept."""
+    rows = re.findall(r"^([0-9a-f]+) +\w+ (R_\w+)", call("arm-none-eabi-readelf", "-rW", elf), re.MULTILINE)
+    return [(int(address, 16), kind) for address, kind in rows]
+
+
 def footprint(elf: Path) -> Footprint:
     text, data, bss = map(int, call("arm-none-eabi-size", elf).splitlines()[1].split()[:3])
     return Footprint(text + data, data + bss)

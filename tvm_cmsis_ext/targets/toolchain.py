@@ -38,7 +38,7 @@ class Toolchain:
             command = self.link_command(cpu)
         else:
             target = ["--target=arm-none-eabi", f"-isystem{_newlib_headers()}", "-fshort-enums"]
-            command = [self._command(ARM_GCC), *target, *self._machine_flags(cpu)]
+            command = [self._command(ARM_GCC), *target, *self.machine_flags(cpu)]
         sections = ["-ffunction-sections", "-fdata-sections"]
         return [*command, f"-O{self.optimization}", *sections, *self.include_flags, *self.flags]
 
@@ -46,7 +46,7 @@ class Toolchain:
         """Compiles the harness, and links. For Arm that is always gcc, which brings the C library."""
         if cpu.isa is not Isa.HOST:
             _newlib_headers()
-            return [ARM_GCC if self._is_clang else self._command(ARM_GCC), *self._machine_flags(cpu)]
+            return [ARM_GCC if self._is_clang else self._command(ARM_GCC), *self.machine_flags(cpu)]
         return [self._command("cc"), *(SANITIZERS if self.sanitize else ())]
 
     @property
@@ -66,7 +66,7 @@ class Toolchain:
             return usual_gcc
         return os.path.abspath(self.compiler) if os.sep in self.compiler else self.compiler
 
-    def _machine_flags(self, cpu: Cpu) -> list[str]:
+    def machine_flags(self, cpu: Cpu) -> list[str]:
         # The M52 and M85 have the instructions of an M55, and gcc 12 knows neither name.
         name = re.sub("cortex-m(52|85)", "cortex-m55", cpu.name)
         float_abi = self.float_abi or ("hard" if cpu.has_fpu else "soft")
