@@ -7,11 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from tvm_cmsis_ext.layers.elementwise import BroadcastingLayer
+from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.layers.layer import Layer, VectorLayer, rule
 from tvm_cmsis_ext.layers.movement import Resize
 from tvm_cmsis_ext.layers.pooling import AlongAxes, PoolingWindow
 from tvm_cmsis_ext.layers.products import MatrixProduct, TransposedConvolution
-from tvm_cmsis_ext.layers.real import Bounds, Real
 from tvm_cmsis_ext.layers.weighted import Convolution, Dense, FilterLayer
 
 
@@ -120,7 +120,7 @@ class FloatElementwise(BroadcastingLayer, FloatLayer):
 
     MOST_INPUTS: ClassVar[int] = 3  # each takes a pointer and a vector
 
-    formula: Real  # its operands are the inputs
+    formula: Formula  # its operands are the inputs
     operators: tuple[str, ...]  # that the model spells it with, for the report
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:

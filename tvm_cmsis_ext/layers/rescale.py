@@ -41,6 +41,7 @@ class Rescale:
     multipliers: np.ndarray
     shifts: np.ndarray
     rounds_once: bool = False  # as a runtime that scales in float does; TFLM rounds 32-bit sums twice
+    saturates: bool = False  # as that runtime does too; TFLM lets a left shift wrap
 
     @classmethod
     def of(cls, reals: ArrayLike) -> "Rescale":
@@ -58,7 +59,9 @@ class Rescale:
     ) -> "Rescale":
         """All in double precision, as TFLM has it for fully connected layers too."""
         rescale = cls.of(input_scale * np.asarray(weight_scales, np.float64) / output_scale)
-        return replace(rescale, rounds_once=rounding.only_at_quantizers)
+        return replace(
+            rescale, rounds_once=rounding.only_at_quantizers, saturates=rounding.only_at_quantizers
+        )
 
     def __getitem__(self, channels: np.ndarray | slice) -> "Rescale":
         return replace(self, multipliers=self.multipliers[channels], shifts=self.shifts[channels])

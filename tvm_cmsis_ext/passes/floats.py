@@ -7,7 +7,7 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import Dequantize, FloatConv2D, FloatElementwise, Graph, Layer, Tile
 from tvm_cmsis_ext.layers.floats import ClampedLayer, FloatLayer, FloatWeightedLayer
-from tvm_cmsis_ext.layers.real import Bounds, Real
+from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.layers.unquantized import ToFloatLayer
 
 _MOST_OPERATIONS = 12
@@ -40,7 +40,7 @@ def _dequantized_in_float(layer: Layer, graph: Graph) -> Layer:
         return layer
     if not any(isinstance(reader, FloatLayer) for reader in graph.consumers.get(layer.output.name, ())):
         return layer
-    codes, code = replace(layer.input, shape=layer.output.shape), Real.operand(0)
+    codes, code = replace(layer.input, shape=layer.output.shape), Formula.operand(0)
     formula = (code - codes.zero_point if codes.zero_point else code) * codes.scale
     return FloatElementwise(
         inputs=(codes,), output=layer.output, label=layer.label, formula=formula, operators=("dequantize",)
@@ -88,18 +88,18 @@ def _composed(first: FloatElementwise, second: FloatElementwise) -> Layer | None
     operators = first.operators + second.operators
     if between != [first.output] or len(inputs) > second.MOST_INPUTS or len(operators) > _MOST_OPERATIONS:
         return None
-    values = {tensor: Real.operand(index) for index, tensor in enumerate(inputs)}
+    values = {tensor: Formula.operand(index) for index, tensor in enumerate(inputs)}
     values[first.output] = first.formula.of_operands([values[tensor] for tensor in first.inputs])
     formula = second.formula.of_operands([values[tensor] for tensor in second.inputs])
     return replace(second, inputs=tuple(inputs), formula=formula, operators=operators)
 
 
 def _with_epilogue(
-    layer: ClampedLayer, after: FloatElementwise, node: Real, name: str
+    layer: ClampedLayer, after: FloatElementwise, node: Formula, name: str
 ) -> ClampedLayer | None:
     """`layer`, made to compute `node` of the formula `after` it, which reads its result as `name`."""
     if not node.arguments:
-        return layer if not node.is_constant and after.inputs[int(node.value)].name == name else None
+        return layer if not node.is_constant and after.inputs[node.value].name == name else None
     known = [_by_channel(layer, after, argument) for argument in node.arguments]
     unknown = [index for index, values in enumerate(known) if values is None]
     earlier = _with_epilogue(layer, after, node.arguments[unknown[0]], name) if len(unknown) == 1 else None
@@ -126,11 +126,11 @@ def _with_epilogue(
     return None
 
 
-def _by_channel(layer: Layer, after: FloatElementwise, node: Real) -> np.ndarray | None:
+def _by_channel(layer: Layer, after: FloatElementwise, node: Formula) -> np.ndarray | None:
     """The values of a constant that differs only from one of the layer's channels to the next."""
     if node.is_constant:
         return np.array([node.value])
-    tensor = None if node.arguments else after.inputs[int(node.value)]
+    tensor = None if node.arguments else after.inputs[node.value]
     if tensor is None or tensor.data is None or tensor.size != layer.output.channels:
         return None
     shape = (1,) * (len(after.output.shape) - len(tensor.shape)) + tensor.shape

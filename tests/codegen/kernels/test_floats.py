@@ -20,7 +20,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted import choice
 from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.errors import TargetError
 from tvm_cmsis_ext.layers import Fallback, FloatConv2D, FloatElementwise, FloatFullyConnected, Graph, Tensor
-from tvm_cmsis_ext.layers.real import Bounds, Real
+from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.passes import optimize
 from tvm_cmsis_ext.targets.accesses import execute_watched
@@ -194,7 +194,7 @@ def test_float16_weights_stay_that_size_where_the_core_converts_them():
         assert halves / whole == pytest.approx(share, abs=0.01)
 
 
-X = Real.operand(0)
+X = Formula.operand(0)
 TABULATED = X.apply("tanh"), X * X.apply("tanh") * -1
 FUNCTIONS = [  # a formula, its definition in float64, and the relative error allowed
     (X.apply("exp"), np.exp, 4e-7),

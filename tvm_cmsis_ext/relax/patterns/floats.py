@@ -12,7 +12,7 @@ from tvm.relax.dpl import is_const, wildcard
 from tvm_cmsis_ext import layers, matching
 from tvm_cmsis_ext.layers import Layer, Window
 from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
-from tvm_cmsis_ext.layers.real import Bounds, Real
+from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.matching.pooling import pool_window
 from tvm_cmsis_ext.matching.weighted import as_ohwi
@@ -25,18 +25,18 @@ _ARITHMETIC = "add subtract multiply divide"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def _clip(call: relax.Call, x: Real) -> Real:
+def _clip(call: relax.Call, x: Formula) -> Formula:
     low, high = clip_bounds(call)
     return x.clamp(Bounds(low, max(low, high)))  # as in TVM, `low` wins
 
 
-def _gelu_tanh(call: relax.Call, x: Real) -> Real:
+def _gelu_tanh(call: relax.Call, x: Formula) -> Formula:
     """(1 + tanh(y)) / 2 is the sigmoid of 2y."""
     factor = 2 * math.sqrt(2 / math.pi)
     return x * (x * (x * x * (0.044715 * factor) + factor)).apply("sigmoid")
 
 
-def _extreme(call: relax.Call, x: Real, y: Real) -> Real:
+def _extreme(call: relax.Call, x: Formula, y: Formula) -> Formula:
     """With a number it is a clamp, which the layer before can take over."""
     is_maximum = operator_of(call) == "maximum"
     if y.is_constant and not math.isnan(y.value):
@@ -45,7 +45,7 @@ def _extreme(call: relax.Call, x: Real, y: Real) -> Real:
 
 
 # The elementwise operators, as functions of a call and its operands.
-_FORMULAS: dict[str, Callable[..., Real]] = {
+_FORMULAS: dict[str, Callable[..., Formula]] = {
     **dict.fromkeys(
         f"{_ARITHMETIC} negative abs sqrt exp log tanh sigmoid erf".split(),
         lambda call, x, *others: x.apply(operator_of(call), *others),
@@ -54,7 +54,7 @@ _FORMULAS: dict[str, Callable[..., Real]] = {
     "maximum": _extreme,
     "minimum": _extreme,
     "square": lambda call, x: x * x,
-    "rsqrt": lambda call, x: Real.of(1) / x.apply("sqrt"),
+    "rsqrt": lambda call, x: Formula.real(1) / x.apply("sqrt"),
     "nn.leakyrelu": lambda call, x: x.if_greater(0, x, x * float(call.attrs.alpha)),
     "nn.silu": lambda call, x: x * x.apply("sigmoid"),
     "nn.gelu": lambda call, x: x * ((x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5),
@@ -62,9 +62,9 @@ _FORMULAS: dict[str, Callable[..., Real]] = {
 }
 _BINARY = f"{_ARITHMETIC} maximum minimum"
 _UNARY = " ".join(name for name in _FORMULAS if name not in _BINARY.split())
-_COMPARISONS: dict[str, Callable[..., Real]] = {
-    "greater": Real.if_greater,
-    "greater_equal": Real.if_at_least,
+_COMPARISONS: dict[str, Callable[..., Formula]] = {
+    "greater": Formula.if_greater,
+    "greater_equal": Formula.if_at_least,
     "less": lambda x, y, *choices: y.if_greater(x, *choices),
     "less_equal": lambda x, y, *choices: y.if_at_least(x, *choices),
 }
@@ -195,16 +195,18 @@ def float_elementwise(match: Match) -> Layer:
     return _elementwise(match, name, functools.partial(_FORMULAS[name], operation), operands)
 
 
-def _elementwise(match: Match, name: str, formula: Callable[..., Real], operands: list[relax.Expr]) -> Layer:
+def _elementwise(
+    match: Match, name: str, formula: Callable[..., Formula], operands: list[relax.Expr]
+) -> Layer:
     """A constant of one number becomes part of the formula."""
-    tensors: dict[relax.Expr, Real] = {}
+    tensors: dict[relax.Expr, Formula] = {}
     terms = []
     for operand in operands:
         values = array_of(operand)
         if values is not None and values.size == 1 and values.dtype == np.float32:
-            terms.append(Real.of(values.item()))
+            terms.append(Formula.real(values.item()))
         else:
-            terms.append(tensors.setdefault(operand, Real.operand(len(tensors))))
+            terms.append(tensors.setdefault(operand, Formula.operand(len(tensors))))
     Requirement.FORMULA.check(
         0 < len(tensors) <= layers.FloatElementwise.MOST_INPUTS, f"{len(tensors)} tensors"
     )

@@ -7,9 +7,8 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.loops import Count, scaled, total
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.layers.real import Real
 
-AnyFormula = TypeVar("AnyFormula", Formula, Real)
+AnyFormula = TypeVar("AnyFormula", bound=Formula)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing
 from tvm_cmsis_ext.codegen.kernels.floats.functions import in_primitives
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.instruction import LR, Register
@@ -55,7 +55,7 @@ class Arithmetic(ABC):
         return cls(Routine(f"{cls.name}_{operator}_f32", cpu.isa, parameters, summary), cpu)
 
     @staticmethod
-    def spelled(formula: Real) -> Real:
+    def spelled(formula: Formula) -> Formula:
         """In the operations that `compute` takes."""
         return in_primitives(formula)
 
@@ -119,7 +119,9 @@ class Arithmetic(ABC):
         self.across(operation, total)
 
     @contextmanager
-    def holding(self, formula: Real, scalars: Sequence[str] = (), in_place: bool = False) -> Iterator[None]:
+    def holding(
+        self, formula: Formula, scalars: Sequence[str] = (), in_place: bool = False
+    ) -> Iterator[None]:
         """Keeps the constants of `formula` in whichever registers it leaves free.
 
         Its operands already have theirs, and are spent if it works `in_place`. `scalars` are core
@@ -139,7 +141,7 @@ class Arithmetic(ABC):
 
     def compute(
         self,
-        formula: Real,
+        formula: Formula,
         operands: Sequence[Register],
         spent: Sequence[Register] = (),
         into: Register | None = None,
@@ -147,10 +149,10 @@ class Arithmetic(ABC):
         """Emits a `spelled` formula. It may overwrite the `spent` operands, and releases them."""
         nodes = formula.nodes()
         last_reader = {argument: node for node in nodes for argument in node.arguments}
-        values: dict[Real, Value] = {}
+        values: dict[Formula, Value] = {}
         for node in nodes:
             if not node.arguments:
-                values[node] = node.value if node.is_constant else operands[int(node.value)]
+                values[node] = node.value if node.is_constant else operands[node.value]
                 continue
             ending = (each for each in node.arguments if last_reader[each] is node)
             owned = (values[each] for each in ending if each.arguments or values[each] in spent)

@@ -8,11 +8,11 @@ from tvm_cmsis_ext.codegen.kernels.floats.kernel import FloatKernel
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.movement.bilinear import neighbours, write_blends
 from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
 
-_BLEND = (Real.operand(1) - Real.operand(0)) * Real.operand(2) + Real.operand(0)
+_BLEND = (Formula.operand(1) - Formula.operand(0)) * Formula.operand(2) + Formula.operand(0)
 
 
 class FloatBilinear(FloatKernel[FloatResizeBilinear]):

@@ -8,7 +8,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.floats import tilings
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import Filters
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import FloatFullyConnected
-from tvm_cmsis_ext.layers.real import Bounds, Real
+from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import ROWS, Unit
 
@@ -38,7 +38,7 @@ class AccumulatingFloatDense(FloatKernel[FloatFullyConnected]):
             products = tiles.call(unit, "input0", "totals", weights, 1)
         streams = Stream("output", "float32"), (Stream("totals", "float32"),)
         with unit.repeated(ROWS / rows):  # only the last call finishes
-            clamp = Sweep("conv_end", Real.operand(0).clamp(layer.activation), *streams, Count(units))
+            clamp = Sweep("conv_end", Formula.operand(0).clamp(layer.activation), *streams, Count(units))
             finish = write_float_sweep(unit, clamp)
         bias = unit.constant("bias", layer.bias)
         return render("kernels/floats/dense.c.j2", layer=layer, bias=bias, products=products, finish=finish)

@@ -15,7 +15,7 @@ from tvm_cmsis_ext.codegen.kernels.floats.units import units_of
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers import FloatElementwise
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.instruction import at
@@ -35,7 +35,7 @@ class FloatSweep(FloatKernel[FloatElementwise]):
     def write(self, unit: Unit) -> str:
         return self._write(unit, write_float_sweep)
 
-    def _write(self, unit: Unit, write: Callable[[Unit, Sweep[Real]], str]) -> str:
+    def _write(self, unit: Unit, write: Callable[[Unit, Sweep[Formula]], str]) -> str:
         layer = self.layer
         dtypes = [tensor.dtype for tensor in (layer.output, *layer.inputs)]
         return write_sweeps(unit, layer, self.operator, layer.formula, dtypes, write)
@@ -50,7 +50,7 @@ class TabulatedFloatSweep(FloatSweep):
         return self._write(unit, partial(write_float_sweep, tabulates=True))
 
 
-def write_float_sweep(unit: Unit, sweep: Sweep[Real], tabulates: bool = False) -> str:
+def write_float_sweep(unit: Unit, sweep: Sweep[Formula], tabulates: bool = False) -> str:
     count, pointers = sweep.runs if sweep.has_runs else sweep.length, [each.pointer for each in sweep.streams]
     for kind in units_of(unit.cpu):
         with suppress(CannotCompute):
@@ -66,7 +66,7 @@ def write_float_sweep(unit: Unit, sweep: Sweep[Real], tabulates: bool = False) -
     return render("kernels/floats/sweep.c.j2", sweep=sweep, output=output, statements=statements)
 
 
-def _routine(kind: type[Arithmetic], sweep: Sweep[Real], cpu: Cpu, tabulates: bool) -> tuple[Routine, int]:
+def _routine(kind: type[Arithmetic], sweep: Sweep[Formula], cpu: Cpu, tabulates: bool) -> tuple[Routine, int]:
     """Also returns the floats that each turn of its inner loop takes."""
     formula = kind.spelled(tanh_table.tabulated(sweep.formula) if tabulates else sweep.formula)
     operands = sweep.operands

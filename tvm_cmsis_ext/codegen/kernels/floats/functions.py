@@ -1,6 +1,6 @@
 """Spells clamps and transcendental functions in the operations that Helium and the FPU have.
 
-Those are the plain ones of `Real`, and:
+Those are the plain ones of `Formula`, and:
 
     multiply_add(a, b, c)   a * b + c, rounded once or twice
     quotient(a, b)          a / b within an ulp or two, for 1 <= b < 2^126
@@ -16,7 +16,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from tvm_cmsis_ext.layers.real import Bounds, Real, Term
+from tvm_cmsis_ext.layers.formula import Bounds, Formula, Term
 
 _LN2_HIGH = 0.693359375  # short enough that its product with any exponent is exact
 ROUNDER = 1.5 * 2**23  # added to a small number, it leaves the nearest integer in the low bits
@@ -26,19 +26,21 @@ _SATURATED = 18  # from here on, e^x + 2 rounds to within an ulp of e^x
 _ERF_LIMIT = 4  # from here on, erf rounds to 1
 
 
-def in_primitives(formula: Real) -> Real:
+def in_primitives(formula: Formula) -> Formula:
     return formula.rewritten(_hard_swish_by_reciprocal).rewritten(_spelled)
 
 
-def _hard_swish_by_reciprocal(node: Real) -> Real:
+def _hard_swish_by_reciprocal(node: Formula) -> Formula:
     """Its divisor only scales a gate, so it need not round as a division does."""
     match node:
-        case Real("divide", (Real("multiply", (_, Real("clamp"))) as gated, Real("constant", value=6))):
+        case Formula(
+            "divide", (Formula("multiply", (_, Formula("clamp"))) as gated, Formula("constant", value=6))
+        ):
             return gated * (1 / 6)
     return node
 
 
-def _spelled(node: Real) -> Real:
+def _spelled(node: Formula) -> Formula:
     match node.operation, node.arguments:
         case "clamp", (x, low, high):
             return _clamped(x, Bounds(low.value, high.value))
@@ -64,20 +66,20 @@ def _has_exact_reciprocal(value: float) -> bool:
     return abs(fraction) == 0.5 and abs(exponent) < 126
 
 
-def _clamped(x: Real, bounds: Bounds) -> Real:
+def _clamped(x: Formula, bounds: Bounds) -> Formula:
     low, high = bounds
     x = x.apply("rectify") if low == 0 else x if low == -math.inf else x.maximum(low)
     return x if high == math.inf else x.minimum(high)
 
 
-def _polynomial(x: Real, descending: Sequence[float]) -> Real:
-    total = Real.of(descending[0])
+def _polynomial(x: Formula, descending: Sequence[float]) -> Formula:
+    total = Formula.real(descending[0])
     for coefficient in descending[1:]:
         total = total.apply("multiply_add", x, coefficient)
     return total
 
 
-def _reduced(x: Real, lowered_by: int) -> tuple[Real, Real]:
+def _reduced(x: Formula, lowered_by: int) -> tuple[Formula, Formula]:
     """r and 2^(n - `lowered_by`), where e^x = e^r * 2^n and r is within ln(2) / 2."""
     rounder = ROUNDER + 127 - lowered_by
     rounded = x.apply("multiply_add", 1 / math.log(2), rounder)
@@ -86,23 +88,25 @@ def _reduced(x: Real, lowered_by: int) -> tuple[Real, Real]:
     return steps.apply("multiply_add", _LN2_HIGH - math.log(2), rest), rounded.apply("to_exponent")
 
 
-def exp(x: Real, bounds: Bounds) -> Real:
+def exp(x: Formula, bounds: Bounds) -> Formula:
     """Of x clamped to `bounds`, a part of `EXP_RANGE`. The power is halved: the largest has no float."""
     rest, half_power = _reduced(_clamped(x, bounds), lowered_by=1)
     return _polynomial(rest, [2 / math.factorial(n) for n in range(6, -1, -1)]) * half_power
 
 
-def log_of_normal(x: Real, binades: Term = 0) -> Real:
+def log_of_normal(x: Formula, binades: Term = 0) -> Formula:
     """Of x * 2^`binades`, for a positive, normal and finite x."""
     excess, power = x.apply("significand") - 1, x.apply("binade")
     near_one = (_polynomial(excess, _log_series()) * excess).apply("multiply_add", excess, excess)
     return (power + binades if binades else power).apply("multiply_add", math.log(2), near_one)
 
 
-def _log(x: Real) -> Real:
-    if_subnormal = partial(Real.of(2**-126).if_greater, x)
+def _log(x: Formula) -> Formula:
+    if_subnormal = partial(Formula.real(2**-126).if_greater, x)
     usual = log_of_normal(x * if_subnormal(2**24, 1), if_subnormal(-24, 0))
-    return x.if_greater(0, Real.of(math.inf).if_greater(x, usual, x), x.if_at_least(0, -math.inf, math.nan))
+    return x.if_greater(
+        0, Formula.real(math.inf).if_greater(x, usual, x), x.if_at_least(0, -math.inf, math.nan)
+    )
 
 
 @cache
@@ -112,7 +116,7 @@ def _log_series() -> list[float]:
     return np.polyfit(x, (np.log1p(x) - x) / x**2, 7, w=abs(x)).tolist()
 
 
-def _tanh_of_half(x: Real) -> Real:
+def _tanh_of_half(x: Formula) -> Formula:
     """(e^x - 1) / (e^x + 1), with a numerator that keeps its precision near 0."""
     rest, power = _reduced(_clamped(x, Bounds(-_SATURATED, _SATURATED)), lowered_by=0)
     excess = _polynomial(rest, [1 / math.factorial(n) for n in range(7, 0, -1)]) * rest

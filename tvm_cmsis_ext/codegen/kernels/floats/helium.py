@@ -7,7 +7,7 @@ from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.floats.arithmetic import Arithmetic, CannotCompute, Value, bits_of
 from tvm_cmsis_ext.codegen.kernels.floats.functions import LEAST_SIGNIFICAND
 from tvm_cmsis_ext.codegen.kernels.floats.tanh_table import INDEX_BITS
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.assembly import VECTOR_ACCESS_SUFFIXES, Routine
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.instruction import Address, Instruction, Register, at
@@ -20,10 +20,10 @@ _RECIPROCAL_BITS = 0x7EF311C7  # less a float's bits, they are its reciprocal's 
 _NEWTON_STEPS = 3  # each squares the error
 
 
-def without_division(formula: Real) -> Real:
+def without_division(formula: Formula) -> Formula:
     """What can be divided by multiplying. Any other division, and a square root, is left to the FPU."""
 
-    def spelled(node: Real) -> Real:
+    def spelled(node: Formula) -> Formula:
         match node.operation, node.arguments:
             case "quotient", (dividend, divisor):
                 negated, estimate = -divisor, divisor.apply("rough_reciprocal")
@@ -63,7 +63,7 @@ class Helium(Arithmetic):
         self._scalars: dict[int, Register | None] = {}  # constants by their bits; None if not held
 
     @staticmethod
-    def spelled(formula: Real) -> Real:
+    def spelled(formula: Formula) -> Formula:
         return without_division(Arithmetic.spelled(formula))
 
     def _loop(self, length: Register, group: int, turns: Times) -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.floats import tilings
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import Filters
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import FloatMatMul
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
 
@@ -38,7 +38,7 @@ class FloatProducts(FloatKernel[FloatMatMul]):
     def _portable(self, unit: Unit, output: str, first: str, second: str) -> str:
         layer, (height, width) = self.layer, self.layer.output.shape[-2:]
         unit.compiled(height * width * layer.depth * 2 * instructions_per_operation(self.cpu))
-        finish = c_statements(unit, Real.operand(0).clamp(layer.activation), ["sum"])
+        finish = c_statements(unit, Formula.operand(0).clamp(layer.activation), ["sum"])
         return render(
             "kernels/floats/matmul.c.j2", layer=layer, pointers=(output, first, second), finish=finish
         )

@@ -17,12 +17,15 @@ from tvm_cmsis_ext.codegen.kernels.pooling.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.pooling.kernels import write_windows
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import FloatPool, FloatReduce
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.instruction import Register
 from tvm_cmsis_ext.machine.unit import ROWS, Amount, Unit
 
-_TOTAL, _RECIPROCAL = Real.operand(0), Real.operand(1)  # the second is 1 over the cells of a clipped window
+_TOTAL, _RECIPROCAL = (
+    Formula.operand(0),
+    Formula.operand(1),
+)
 _MOST_UNROLLED = 9  # cells
 _PER_CELL = 2  # instructions of C, beside the arithmetic
 
@@ -36,7 +39,7 @@ class FloatPooling(FloatKernel[FloatPool | FloatReduce]):
     def write(self, unit: Unit) -> str:
         return write_windows(unit, self.layer, self.geometry, self._box, write_float_box)
 
-    def _box(self, height: int | None, width: int | None) -> Box[Real]:
+    def _box(self, height: int | None, width: int | None) -> Box[Formula]:
         layer, formula = self.layer, _TOTAL
         if layer.operation == "mean":
             formula *= 1 / (height * width) if height and width else _RECIPROCAL
@@ -80,7 +83,7 @@ class AccumulatingFloatPooling(FloatPooling):
 
 
 def write_float_box(
-    unit: Unit, box: Box[Real], output: str, source: str, pixels: str, **usual: Amount
+    unit: Unit, box: Box[Formula], output: str, source: str, pixels: str, **usual: Amount
 ) -> str:
     """As `write_box`."""
     count, rows, columns = usual.get("count", 1), box.height or usual["height"], box.width or usual["width"]
@@ -99,7 +102,7 @@ def write_float_box(
 class _BoxLoops:
     """For each pixel, and each few channels: combine the cells, finish the total, and store it."""
 
-    def __init__(self, kind: type[Arithmetic], box: Box[Real], cpu: Cpu) -> None:
+    def __init__(self, kind: type[Arithmetic], box: Box[Formula], cpu: Cpu) -> None:
         parameters = ["float *output", "const float *input", "int pixels"]
         parameters += [f"int {name}" for name in box.variables]
         size = f"{box.height or 'height'} x {box.width or 'width'}"

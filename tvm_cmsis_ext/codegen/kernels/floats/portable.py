@@ -7,7 +7,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.kernels.floats.kernel import instructions_per_operation
 from tvm_cmsis_ext.codegen.kernels.maths import with_own_maths
 from tvm_cmsis_ext.codegen.writers import literals
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
 
@@ -26,11 +26,11 @@ _EXPRESSIONS = _FUNCTIONS | {
 _OPERATIONS_OF_A_FUNCTION = 25
 
 
-def c_statements(unit: Unit, formula: Real, operands: Sequence[str]) -> str:
+def c_statements(unit: Unit, formula: Formula, operands: Sequence[str]) -> str:
     """Statements that define `result`, from C expressions for the operands."""
     unit.include("<math.h>")
     formula = formula.rewritten(_without_clamp)
-    names: dict[Real, str] = {}
+    names: dict[Formula, str] = {}
     lines: list[str] = []
     for node in formula.nodes():
         if node.arguments:
@@ -39,20 +39,18 @@ def c_statements(unit: Unit, formula: Real, operands: Sequence[str]) -> str:
             lines.append(f"const float {names[node]} = {expression};")
         else:
             names[node] = (
-                literals.real_operand(np.float32(node.value))
-                if node.is_constant
-                else operands[int(node.value)]
+                literals.real_operand(np.float32(node.value)) if node.is_constant else operands[node.value]
             )
     return with_own_maths("\n".join(lines) or f"const float result = {names[formula]};", unit)
 
 
-def instructions_of(formula: Real, cpu: Cpu) -> int:
+def instructions_of(formula: Formula, cpu: Cpu) -> int:
     nodes = [node for node in formula.nodes() if node.arguments]
     operations = sum(_OPERATIONS_OF_A_FUNCTION if node.operation in _FUNCTIONS else 1 for node in nodes)
     return operations * instructions_per_operation(cpu)
 
 
-def _without_clamp(node: Real) -> Real:
+def _without_clamp(node: Formula) -> Formula:
     if node.operation != "clamp":
         return node
     value, low, high = node.arguments

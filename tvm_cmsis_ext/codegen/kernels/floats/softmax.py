@@ -12,11 +12,11 @@ from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.maths import with_own_maths
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import FloatSoftmax
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.unit import Unit
 
-_TOTAL = Real.operand(0)
+_TOTAL = Formula.operand(0)
 _LOG_OF_TOTAL = _TOTAL.if_at_least(1, log_of_normal(_TOTAL), _TOTAL)  # it is at least 1, or NaN
 
 
@@ -30,14 +30,14 @@ class FloatShares(FloatKernel[FloatSoftmax]):
             return unit.call(self._routine(units[0]), "output", "input0", vectors, vectors=vectors.amount)
         unit.include("<math.h>")
         unit.compiled(
-            vectors.amount * output.channels * instructions_of(Real.operand(0).apply("exp"), self.cpu)
+            vectors.amount * output.channels * instructions_of(Formula.operand(0).apply("exp"), self.cpu)
         )
         return with_own_maths(render("kernels/floats/softmax.c.j2", layer=self.layer, vectors=vectors), unit)
 
     def _routine(self, kind: type[Arithmetic]) -> Routine:
         depth, parameters = self.layer.output.channels, ("float *output", "const float *input", "int vectors")
         unit = kind.begin(self.cpu, self.operator, parameters, f"Softmax of vectors of {depth} values.")
-        code, power = unit.code, exp(Real.operand(0), EXP_RANGE._replace(high=math.inf))
+        code, power = unit.code, exp(Formula.operand(0), EXP_RANGE._replace(high=math.inf))
         output, source = (Cursor(code, each) for each in code.registers(output="r0", input="r1"))
         is_logarithm = self.layer.is_logarithm
         shares = unit.take_several("share", kind.group_for(depth))

@@ -6,7 +6,7 @@ It adds the primitive look_up(a), the entry that the low bits of a's select. Any
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.floats.functions import ROUNDER
-from tvm_cmsis_ext.layers.real import Bounds, Real
+from tvm_cmsis_ext.layers.formula import Bounds, Formula
 
 INDEX_BITS = 9
 _STEPS = 32  # entries to a unit
@@ -15,15 +15,15 @@ _PLACES = np.arange(-_MIDDLE, _MIDDLE) / _STEPS
 TABLE = np.array([-1, *np.tanh(_PLACES[1:-1]), 1], np.float32)
 
 
-def has_tanh(formula: Real) -> bool:
+def has_tanh(formula: Formula) -> bool:
     return any(node.operation == "tanh" for node in formula.nodes())
 
 
-def tabulated(formula: Real) -> Real:
+def tabulated(formula: Formula) -> Formula:
     return formula.rewritten(lambda node: _tanh(*node.arguments) if node.operation == "tanh" else node)
 
 
-def _tanh(x: Real) -> Real:
+def _tanh(x: Formula) -> Formula:
     """With t the nearest entry and r the way from its place, t + (1 - t^2) (r - t r^2 - r^3 / 3)."""
     x = x.clamp(Bounds(_PLACES[0], _PLACES[-1]))
     rounder = (ROUNDER + _MIDDLE) / _STEPS

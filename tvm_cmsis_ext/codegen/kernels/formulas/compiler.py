@@ -166,7 +166,9 @@ class Compiler(ABC):
 
     def _begin(self, formula: Formula, known: dict[Formula, Register]) -> None:
         self._values = known
-        self._uses = Counter(argument for node in formula.nodes(known) for argument in node.arguments)
+        self._uses = Counter(
+            argument for node in formula.nodes(known.__contains__) for argument in node.arguments
+        )
 
     def _evaluate(self, formula: Formula, known: dict[Formula, Register]) -> Register:
         self._begin(formula, known)

@@ -87,7 +87,7 @@ class HeliumCompiler(Compiler):
     def _begin(self, formula: Formula, known: dict[Formula, Register]) -> None:
         """Shifts go to the multiplier if the integer pipe would have far more to do."""
         super()._begin(formula, known)
-        work = Counter(node.operation for node in formula.nodes(known) if node.arguments)
+        work = Counter(node.operation for node in formula.nodes(known.__contains__) if node.arguments)
         elsewhere = work["multiply"] + work["high_multiply"] + work["lookup"]
         self._shifts_multiply = work.total() - 3 * elsewhere > 4
 

@@ -33,7 +33,7 @@ class ScaledProduct(NamedTuple):
         products = [node for node in scaled.nodes() if node.operation == "multiply"]
         if len(products) != 1 or not all(map(_is_short_operand, products[0].arguments)):
             return None
-        if any(node.operation == "operand" for node in scaled.nodes(known=products)):
+        if any(node.operation == "operand" for node in scaled.nodes(products.__contains__)):
             return None
         limits = (
             Interval(*(limit.value for limit in formula.arguments[1:])) if formula is not shifted else _INT16

@@ -10,7 +10,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.to_float import finish_of
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import WeightedLayer
 from tvm_cmsis_ext.layers.floats import FloatWeightedLayer
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.unquantized import Conv2DToFloat, FullyConnectedToFloat
 from tvm_cmsis_ext.layers.weighted import FilterLayer
 from tvm_cmsis_ext.machine import guesses
@@ -60,7 +60,7 @@ class PortableFloatConvolution(FloatKernel[FloatWeightedLayer]):
             element="float",
             weights=unit.constant("weights", layer.weights.astype(np.float32)),
             bias=unit.constant("bias", layer.bias),
-            finish=c_statements(unit, Real.operand(0).clamp(layer.activation), ["sum"]),
+            finish=c_statements(unit, Formula.operand(0).clamp(layer.activation), ["sum"]),
         )
 
 

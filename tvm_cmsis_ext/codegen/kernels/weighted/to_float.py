@@ -9,14 +9,14 @@ from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution, Order
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
 from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.unquantized import ToFloatLayer
 from tvm_cmsis_ext.machine.unit import Unit
 
 
-def finish_of(layer: ToFloatLayer) -> Real:
+def finish_of(layer: ToFloatLayer) -> Formula:
     """From a sum, its channel's gain and its bias."""
-    total, gain, bias = map(Real.operand, range(3))
+    total, gain, bias = map(Formula.operand, range(3))
     return (total * gain + bias).clamp(layer.activation)
 
 

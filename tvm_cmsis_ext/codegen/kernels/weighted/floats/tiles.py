@@ -9,7 +9,7 @@ from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.floats.arithmetic import STACK_BYTES, Arithmetic
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT16, FLOAT32, Format
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine
-from tvm_cmsis_ext.layers.real import Bounds, Real
+from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Register
 
@@ -101,7 +101,7 @@ class FloatTiles(Tiles):
     def _finish(self, unit: Arithmetic, totals: list[list[Register]], output: Cursor, floats: int) -> None:
         """Clamps and stores the first `floats` lanes of each pixel, and moves on to the next tile's."""
         formula, step = (
-            unit.spelled(Real.operand(0).clamp(self.plan.activation)),
+            unit.spelled(Formula.operand(0).clamp(self.plan.activation)),
             self.band.geometry.output_step,
         )
         with unit.holding(formula, in_place=True):
