@@ -75,7 +75,7 @@ class AligningLayer(BinaryLayer, ScaledLayer):
         first, second = (tensor.scale for tensor in self.inputs)
         common = 2 * max(first, second)
         to_output = self._unit(common / 2**self.headroom) / self.output.scale
-        return Rescale.of(first / common), Rescale.of(second / common), Rescale.of(to_output)
+        return Rescale.of(first / common), Rescale.of(second / common), self.rescale_by(to_output)
 
     def formula(self, first: Formula, second: Formula) -> Formula:
         *to_common, to_output = self.rescales
@@ -163,7 +163,7 @@ class Multiply(ProductLayer, MixingLayer):
         if is_wide and any(tensor.zero_point for tensor in self.inputs):
             # Two 17-bit numbers: only half of their product fits.
             product, ratio = first * (second >> 1) + ((first * (second & 1)) >> 1), 2 * ratio
-        return product.requantize(Rescale.of(ratio), self.output.zero_point, self.activation)
+        return product.requantize(self.rescale_by(ratio), self.output.zero_point, self.activation)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -172,8 +172,8 @@ class PRelu(ProductLayer):
 
     def formula(self, first: Formula, second: Formula) -> Formula:
         value, slope = first - self.input.zero_point, second - self.inputs[1].zero_point
-        negative = (value.minimum(0) * slope).rescale(Rescale.of(self.product_ratio))
-        positive = value.maximum(0).rescale(Rescale.of(self.input.scale / self.output.scale))
+        negative = (value.minimum(0) * slope).rescale(self.rescale_by(self.product_ratio))
+        positive = value.maximum(0).rescale(self.rescale_by(self.input.scale / self.output.scale))
         return (negative + positive + self.output.zero_point).clamp(self.activation)
 
     @rule

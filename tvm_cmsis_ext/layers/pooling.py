@@ -149,12 +149,17 @@ class SummingReduction(AxesReduction, ScaledLayer):
         return self.formula(Formula.operand(0, bounds)).evaluate([inputs[0].sum(self.axes, np.int64)])
 
     def _scaling(self, steps: Formula, ratio: float) -> tuple[Formula, Rescale]:
-        return steps, Rescale.of(ratio)
+        return steps, self.rescale_by(ratio)
 
     @rule
     def scale_ratio_is_in_range(self) -> str | None:
         """The input's scale is below 2^30 times the output's."""
         return beyond(self.input.scale / self.output.scale, 30)
+
+    @rule
+    def sums_do_not_wrap(self) -> str | None:
+        """In ONNX and NNEF, a sum has at most 2^23 values (2^15 for int16)."""
+        return None if self.is_tflm or self.count << 8 * self.input.itemsize <= 2**31 else f"{self.count}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -173,7 +178,7 @@ class Mean(SummingReduction):
             return steps, Rescale(np.array([(multiplier << spare) // self.count]), np.array([shift - spare]))
         # With more fractional bits, the first of the two roundings hardly shows.
         spare = Interval(0, 12).clamp(31 - max(map(abs, steps.bounds)).bit_length())
-        return steps * 2**spare, Rescale.of(ratio / self.count / 2**spare)
+        return steps * 2**spare, self.rescale_by(ratio / self.count / 2**spare)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

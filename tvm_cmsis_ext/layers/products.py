@@ -97,3 +97,8 @@ class BatchMatMul(MatrixProduct, IntegerLayer, ScaledLayer):
         """The product of the input scales is below 2^30 times the output's (2^7 for int16)."""
         ratio = self.inputs[0].scale * self.inputs[1].scale / self.output.scale
         return beyond(ratio, 30 if self.input.dtype == "int8" else 7)
+
+    @rule
+    def sums_do_not_wrap(self) -> str | None:
+        """In ONNX and NNEF, an int8 sum has at most 32,768 products."""
+        return None if self.is_tflm or self.input.dtype != "int8" or self.depth <= 2**15 else f"{self.depth}"

@@ -1,8 +1,9 @@
 """Support rules that several families of layers share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm_cmsis_ext.layers.layer import Layer, rule
+from tvm_cmsis_ext.layers.rescale import Rescale
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,6 +25,9 @@ class CodeLayer(Layer):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ScaledLayer(Layer):
     """Works on the real numbers that codes stand for."""
+
+    def rescale_by(self, ratio: float) -> Rescale:
+        return replace(Rescale.of(ratio), saturates=self.rounding.only_at_quantizers)
 
     @rule
     def codes_have_scales(self) -> str | None:

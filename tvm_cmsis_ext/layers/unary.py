@@ -72,7 +72,7 @@ class Clamp(UnaryLayer, IntegerLayer):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RescalingLayer(UnaryLayer, ScaledLayer):
     def _rescale(self, factor: float = 1.0) -> Rescale:
-        return Rescale.of(self.input.scale * float(np.float32(factor)) / self.output.scale)
+        return self.rescale_by(self.input.scale * float(np.float32(factor)) / self.output.scale)
 
     @rule
     def scale_ratio_is_in_range(self) -> str | None:

@@ -179,12 +179,12 @@ class WeightedLayer(FilterLayer, MixingLayer):
         return f"about 2^{largest}" if largest > (7 if self.has_wide_sums else 30) else None
 
     @rule
-    def wide_sums_do_not_wrap(self) -> str | None:
-        """In ONNX, sums of int16 products stay below 2^40, and below 2^31 once they are rescaled."""
-        if self.is_tflm or not self.has_wide_sums:
+    def sums_do_not_wrap(self) -> str | None:
+        """In ONNX and NNEF, sums stay below 2^31 (2^40 for int16), and below 2^31 once they are rescaled."""
+        if self.is_tflm:
             return None
         largest = np.abs(self.sum_bounds()).max(axis=0)
-        fits = largest < 2.0 ** np.minimum(40, 31 - self.rescale.shifts)
+        fits = largest < 2.0 ** np.minimum(40 if self.has_wide_sums else 31, 31 - self.rescale.shifts)
         return None if fits.all() else f"sums of up to {largest.max()}"
 
 
