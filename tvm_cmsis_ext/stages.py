@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tvm_cmsis_ext import frontend, importers, passes
-from tvm_cmsis_ext.checking.verdict import Tracer
+from tvm_cmsis_ext.checking.verdict import Tracer, partial_results
 from tvm_cmsis_ext.codegen.program import Program, generate
 from tvm_cmsis_ext.codegen.writers.self_test import Example, sequence_for
 from tvm_cmsis_ext.data import samples as sample_data
@@ -126,12 +126,13 @@ def tracer(graph: Graph, cpu: Cpu, toolchain: Toolchain | None, options: Options
 
     def trace(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         original = {signature(layer) for layer in graph.layers if layer.label}
+        partial = partial_results(graph)
         needed = inputs if graph.states else [values[-1:] for values in inputs]
         recorded = record_layers(program(), needed, toolchain)
         return {
             entry.layer.label: values[-1]
             for entry, values in zip(program().schedule, recorded, strict=True)
-            if signature(entry.layer) in original
+            if signature(entry.layer) in original and entry.layer.output.name not in partial
         }
 
     return trace

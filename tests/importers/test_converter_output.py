@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tvm_cmsis_ext import api, frontend
-from tvm_cmsis_ext.checking.stepwise import every_tensor
+from tvm_cmsis_ext.checking.stepwise import Stepper
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.codegen.kernels.elementwise import writer
 from tvm_cmsis_ext.errors import Error, ModelError
@@ -161,7 +161,7 @@ def test_operator_by_operator_the_arithmetic_is_still_tflms():
     net = Network()
     x = net.input((256,))
     outputs = [net.unary(name, x) for name in ("LOGISTIC", "TANH", "HARD_SWISH")] + [net.softmax(x)]
-    values = every_tensor(net.build(*outputs), [CODES])
+    values = Stepper(net.build(*outputs)).run([CODES])
     for output, expected in zip(outputs, interpret(net.build(), [CODES[None]]), strict=True):
         np.testing.assert_array_equal(values[output.index], expected[0])
 

@@ -12,7 +12,7 @@ def assert_layers_match(reference, path, inputs):
     recorded = record_layers(run.program, [values[None] for values in inputs])
     layers = [entry.layer for entry in run.program.schedule]
     tensors = {layer.label: values[0] for layer, values in zip(layers, recorded, strict=True)}
-    differences = reference.compare(path, inputs, run.outputs, tensors)
+    differences = next(reference.comparisons(path, [inputs]))(run.outputs, tensors)
     assert not [difference for difference in differences if difference.exceeded]
     expected = reference.run(path, inputs)
     assert [(x.shape, x.dtype) for x in run.outputs] == [(x.shape, x.dtype) for x in expected]

@@ -1,11 +1,13 @@
 """How far one tensor is from a reference's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tvm_cmsis_ext.errors import Error
+
+FLOAT_TOLERANCE = 1e-4  # of a tensor's largest magnitude: float32 sums may be added in another order
 
 
 class CannotRun(Error):
@@ -22,12 +24,18 @@ class Difference(NamedTuple):
         return not self.error <= self.tolerance
 
 
-# Of one run: from our outputs, and the outputs of our layers by label.
-Comparison = Callable[[Sequence[np.ndarray], Mapping[str, np.ndarray]], list[Difference]]
+Samples = Iterable[Sequence[np.ndarray]]  # the inputs of consecutive runs
+Tensors = Mapping[str, np.ndarray]  # by label
+# Judges one run, given our outputs and perhaps the outputs of our layers.
+Comparison = Callable[[Sequence[np.ndarray], Tensors], list[Difference]]
+
+
+def float_tolerance(expected: np.ndarray, share: float = FLOAT_TOLERANCE) -> float:
+    return share * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
 
 
 def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """NaN or infinite if only one of the two is."""
+    """The largest difference, which is NaN or infinite where only one of the two values is."""
     ours, theirs = actual.ravel().astype(np.float64), expected.ravel().astype(np.float64)
     differ = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
     return float(np.abs(ours[differ] - theirs[differ]).max(initial=0))

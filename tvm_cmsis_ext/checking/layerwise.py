@@ -4,25 +4,33 @@ A right integer layer may round one step away from it, and such steps add up thr
 useful bound. So the runtime computes each tensor from our own earlier tensors, and may differ by one step.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import permutations
 
 import numpy as np
 
-from tvm_cmsis_ext.checking.difference import Difference, largest_error
+from tvm_cmsis_ext.checking.difference import (
+    FLOAT_TOLERANCE,
+    Difference,
+    Tensors,
+    float_tolerance,
+    largest_error,
+)
 from tvm_cmsis_ext.relax.normal_form.tables import with_other_sign
 
-Tensors = Mapping[str, np.ndarray]
 # Returns the outputs and the named tensors. Every reader of a tensor in the mapping reads that in its place.
 Runtime = Callable[[Sequence[str], Tensors], Tensors]
 
-FLOAT_TOLERANCE = 1e-4  # of a tensor's largest magnitude: float32 sums in another order
-
 
 def compare(
-    runtime: Runtime, output_labels: Sequence[str], outputs: Sequence[np.ndarray], tensors: Tensors
+    runtime: Runtime,
+    output_labels: Sequence[str],
+    outputs: Sequence[np.ndarray],
+    tensors: Tensors,
+    share: float = FLOAT_TOLERANCE,
 ) -> list[Difference]:
-    """`tensors` are layers' outputs by label, in the layers' own layouts and types."""
+    """`tensors` are layers' outputs by label, in the layers' own layouts and types. A float may be
+    wrong by `share` of its tensor's largest magnitude."""
     expected = runtime(list(tensors), {})
     alike = {label: _as_in_file(tensors[label], expected[label]) for label in tensors if label in expected}
     ours = {label: values for label, values in alike.items() if values is not None}
@@ -30,7 +38,7 @@ def compare(
         expected = runtime(list(ours), ours)
     compared = [*ours.items(), *zip(output_labels, outputs, strict=True)]
     return [
-        Difference(label, largest_error(values, expected[label]), _tolerance(expected[label]))
+        Difference(label, largest_error(values, expected[label]), _tolerance(expected[label], share))
         for label, values in compared
     ]
 
@@ -48,8 +56,8 @@ def _as_in_file(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:
     return min(layouts, key=lambda values: np.abs(values.astype(np.float64) - theirs).sum())
 
 
-def _tolerance(expected: np.ndarray) -> float:
+def _tolerance(expected: np.ndarray, share: float) -> float:
     if expected.dtype.kind == "f":
-        return FLOAT_TOLERANCE * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        return float_tolerance(expected, share)
     is_codes = expected.dtype.kind in "iu" and expected.itemsize <= 2
     return 1 if is_codes else 0

@@ -5,7 +5,7 @@ copy of the model, in which each quantization is spelled out.
 """
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,12 @@ import nnef
 import numpy as np
 
 from tvm_cmsis_ext.checking import layerwise
-from tvm_cmsis_ext.checking.difference import Difference
-from tvm_cmsis_ext.checking.layerwise import Tensors
+from tvm_cmsis_ext.checking.difference import Comparison, Samples, Tensors
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.nnef.model import Model, read, results_of
 from tvm_cmsis_ext.importers.nnef.quantization import Encoding
 
-# Those that we convert whole, but that the interpreter needs replaced by their definitions.
+# Operations that we convert whole, but that the interpreter needs replaced by their definitions.
 _LOWERED = [
     "clamp",
     "prelu",
@@ -38,11 +37,11 @@ def run(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [results[name] for name in model.outputs]
 
 
-def compare(
-    path: Path, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], tensors: Tensors
-) -> list[Difference]:
+def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
     model = read(path)
-    return layerwise.compare(partial(_evaluate, model, inputs), model.outputs, outputs, tensors)
+    return (
+        partial(layerwise.compare, partial(_evaluate, model, inputs), model.outputs) for inputs in samples
+    )
 
 
 class _FloatGraph:

@@ -1,7 +1,8 @@
 """Runs an ONNX file in onnxruntime, operator by operator as the file has them."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvm_cmsis_ext.checking import layerwise
-from tvm_cmsis_ext.checking.difference import Difference
-from tvm_cmsis_ext.checking.layerwise import Tensors
+from tvm_cmsis_ext.checking.difference import FLOAT_TOLERANCE, Comparison, Samples, Tensors
 from tvm_cmsis_ext.checking.scans import open_scans
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.custom import CustomOperator
@@ -22,42 +22,60 @@ from tvm_cmsis_ext.importers.onnx.model import read
 from tvm_cmsis_ext.importers.onnx.support import needed_nodes
 from tvm_cmsis_ext.importers.onnx.table import DOMAINS
 
+_HALF_TOLERANCE = 2e-3  # of a tensor's largest magnitude: we compute in float32 what the file has in float16
+
 
 def run(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    model = read(path)
-    results = _evaluate(model, inputs, [], {})
-    return [results[output.name] for output in model.graph.output]
+    runtime = _Runtime(read(path))
+    results = runtime.evaluate(inputs, [], {})
+    return [results[label] for label in runtime.output_labels]
 
 
-def compare(
-    path: Path, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], tensors: Tensors
-) -> list[Difference]:
-    model = read(path)
-    labels = [output.name for output in model.graph.output]
-    return layerwise.compare(partial(_evaluate, model, inputs), labels, outputs, tensors)
+def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
+    runtime = _Runtime(read(path))
+    has_halves = any(each.data_type == onnx.TensorProto.FLOAT16 for each in runtime.model.graph.initializer)
+    share = _HALF_TOLERANCE if has_halves else FLOAT_TOLERANCE
+    for inputs in samples:
+        yield partial(
+            layerwise.compare, partial(runtime.evaluate, inputs), runtime.output_labels, share=share
+        )
 
 
-def _evaluate(
-    original: onnx.ModelProto, inputs: Sequence[np.ndarray], wanted: Sequence[str], replaced: Tensors
-) -> Tensors:
-    model = onnx.ModelProto()
-    model.CopyFrom(original)
-    graph = model.graph
-    constants = {tensor.name for tensor in graph.initializer}
-    feeds = dict(
-        zip((entry.name for entry in graph.input if entry.name not in constants), inputs, strict=True)
-    )
-    for label, values in replaced.items():
-        feeds[_stand_in(label)] = np.asarray(values)
-        code = helper.np_dtype_to_tensor_dtype(values.dtype)
-        graph.input.append(helper.make_tensor_value_info(_stand_in(label), code, values.shape))
-    for node in graph.node:
-        node.input[:] = [_stand_in(name) if name in replaced else name for name in node.input]
-    inner = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
-    graph.output.extend(onnx.ValueInfoProto(name=label) for label in wanted if label in inner)
-    labels = open_scans(graph, wanted, {label: (_stand_in(label), x) for label, x in replaced.items()})
-    outputs = _in_pieces(model, feeds) if any(map(_by_reference, graph.node)) else _execute(model, feeds)
-    return dict(zip((labels.get(output.name, output.name) for output in graph.output), outputs, strict=True))
+def compare(path: Path, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], tensors: Tensors) -> Any:
+    return next(comparisons(path, [inputs]))(outputs, tensors)
+
+
+class _Runtime:
+    """Keeps a session for each choice of tensors to show and to replace."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model, self.output_labels = model, [output.name for output in model.graph.output]
+        constants = {tensor.name for tensor in model.graph.initializer}
+        self._input_labels = [entry.name for entry in model.graph.input if entry.name not in constants]
+        self._sessions: dict[Hashable, Callable[[Tensors], Tensors]] = {}
+
+    def evaluate(self, inputs: Sequence[np.ndarray], wanted: Sequence[str], replaced: Tensors) -> Tensors:
+        key = tuple(wanted), tuple(replaced)
+        if key not in self._sessions:
+            self._sessions[key] = self._session(wanted, replaced)
+        stand_ins = {_stand_in(label): np.asarray(values) for label, values in replaced.items()}
+        return self._sessions[key](dict(zip(self._input_labels, inputs, strict=True)) | stand_ins)
+
+    def _session(self, wanted: Sequence[str], replaced: Tensors) -> Callable[[Tensors], Tensors]:
+        model = copy.deepcopy(self.model)
+        graph = model.graph
+        for label, values in replaced.items():
+            code = helper.np_dtype_to_tensor_dtype(values.dtype)
+            graph.input.append(helper.make_tensor_value_info(_stand_in(label), code, values.shape))
+        for node in graph.node:
+            node.input[:] = [_stand_in(name) if name in replaced else name for name in node.input]
+        inner = {name for node in graph.node for name in node.output} - set(self.output_labels)
+        graph.output.extend(onnx.ValueInfoProto(name=label) for label in wanted if label in inner)
+        renamed = open_scans(graph, wanted, {label: (_stand_in(label), x) for label, x in replaced.items()})
+        labels = [renamed.get(output.name, output.name) for output in graph.output]
+        has_own = any(map(_by_reference, graph.node))
+        execute = partial(_in_pieces, model) if has_own else partial(_execute, session_of(model))
+        return lambda feeds: dict(zip(labels, execute(feeds), strict=True))
 
 
 def _by_reference(node: onnx.NodeProto) -> CustomOperator | None:
@@ -81,12 +99,11 @@ def _in_pieces(model: onnx.ModelProto, feeds: Tensors) -> list[np.ndarray]:
             constants = [numpy_helper.from_array(array, name) for name, array in read.items()]
             graph = helper.make_graph(nodes, "piece", [], outputs, constants)
             piece = helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
-            values.update(zip(written, _execute(piece, {}), strict=True))
+            values.update(zip(written, _execute(session_of(piece), {}), strict=True))
     return [values[output.name] for output in model.graph.output]
 
 
-def _execute(model: onnx.ModelProto, feeds: Tensors) -> list[np.ndarray]:
-    session = session_of(model)
+def _execute(session: Any, feeds: Tensors) -> list[np.ndarray]:
     with running():
         return session.run(None, feeds)
 

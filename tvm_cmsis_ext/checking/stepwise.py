@@ -4,19 +4,18 @@ LiteRT's reference kernels find the shapes, move values, and stand in for what T
 operators differently, so TFLM does the arithmetic wherever it can.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from copy import copy
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema
 
-from tvm_cmsis_ext.checking import tflm, undefined
-from tvm_cmsis_ext.checking.difference import CannotRun, Comparison, Difference
-from tvm_cmsis_ext.checking.tiles import packed
+from tvm_cmsis_ext.checking import litert, tflm, undefined
+from tvm_cmsis_ext.checking.difference import CannotRun, Comparison, Difference, Samples, Tensors
+from tvm_cmsis_ext.checking.single import alone
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.c_array import model_bytes
 from tvm_cmsis_ext.importers.tflite import custom
@@ -24,70 +23,130 @@ from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo
 from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Quantized, named
 
 _ROUNDING_ON_CODES = {"QUANTIZE", "DEQUANTIZE", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RELU6", "ELU", "RSQRT"}
-_ROUNDING = (
-    named(Quantized.ON_REALS)
-    | named(Quantized.IN_INT8)
-    | _ROUNDING_ON_CODES
-    | {"UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF"}
-)
+_ROUNDING = named(Quantized.ON_REALS) | named(Quantized.IN_INT8) | _ROUNDING_ON_CODES
 
 
-def consecutive(path: str | Path, samples: Iterable[Sequence[np.ndarray]]) -> Iterator[Comparison]:
-    """As `tflm.consecutive`. A model with state or loops cannot be taken apart, so LiteRT runs it whole."""
-    file = model_bytes(Path(path))
-    model = read(file)
-    has_state = any(tensor.is_variable or tensor.dtype == "resource" for tensor in model.tensors)
-    if not has_state and model.table.SubgraphsLength() == 1:
-        for inputs in samples:
-            tflm.rehearsed(partial(every_tensor, file, inputs))
-            values = every_tensor(file, inputs)
-            expected = [values[tensor.index] for tensor in model.outputs]
-            yield partial(tflm.differences, model, values.__getitem__, expected)
-    elif any(map(_rounds, tflm.every_operator(file))):
-        raise Error(
-            "cannot check this model: TFLM cannot run it, and LiteRT rounds its operators differently"
-        )
-    else:
-        for expected in in_litert(file, samples, "graph"):
-            yield partial(_of_outputs, model, expected)
+Values = dict[int, np.ndarray]  # by a tensor's index
 
 
-def _of_outputs(
-    model: Model, expected: Sequence[np.ndarray], outputs: Sequence[np.ndarray], _: Mapping[str, np.ndarray]
-) -> list[Difference]:
-    return tflm.differences(model, expected.__getitem__, expected, outputs, {})
+def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
+    file, samples = model_bytes(path), list(samples)
+    tflm.rehearsed(lambda: list(map(Stepper(file).run, samples)))
+    stepper = Stepper(file)
+    model = stepper.graph(0)
+
+    def compare(
+        count: int, values: Values, outputs: Sequence[np.ndarray], tensors: Tensors
+    ) -> list[Difference]:
+        if tensors and tflm.computes_in_float(model):  # roundings add up, so each operator reads our tensors
+            again = Stepper(file) if stepper.has_state else stepper
+            for earlier in samples[:count] if stepper.has_state else ():
+                again.run(earlier)
+            values = again.run(samples[count], replaced=tflm.by_index(model, tensors))
+        expected = [values[tensor.index] for tensor in model.outputs]
+        return tflm.differences(model, values.__getitem__, expected, outputs, tensors)
+
+    for count, inputs in enumerate(samples):
+        yield partial(compare, count, stepper.run(inputs))
 
 
-def every_tensor(file: bytes, inputs: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
-    """For one sample, by index."""
-    model, stored = read(file), schema.ModelT.InitFromPackedBuf(file, 0)
-    constants = {tensor.index: tensor.data for tensor in model.tensors if tensor.data is not None}
-    values = constants | {tensor.index: given for tensor, given in zip(model.inputs, inputs, strict=True)}
-    for operator, table in zip(model.operators, stored.subgraphs[0].operators, strict=True):
-        operands = dict.fromkeys(each.index for each in operator.inputs if each)
-        # TFLM needs shapes and axes as constants, and those are the integers that are not codes.
-        varying = [
-            i for i in operands if i not in constants and values[i].dtype.name not in ("int32", "int64")
-        ]
-        arguments = [values[index] for index in varying]
+class Stepper:
+    """Runs a model one operator at a time. It keeps the model's state from run to run."""
+
+    def __init__(self, file: bytes) -> None:
+        self.graph = cache(partial(read, file))
+        self._stored = schema.ModelT.InitFromPackedBuf(file, 0)
+        self._runtimes: dict[Hashable, tflm.Interpreter | litert.Interpreter] = {}
+        self._variables: dict[Hashable, np.ndarray] = {}
+        self._initialized: set[int] = set()  # the subgraphs that a CALL_ONCE has run
+        self.has_state = any(each.is_variable or each.dtype == "resource" for each in self.graph(0).tensors)
+
+    def run(self, inputs: Sequence[np.ndarray], number: int = 0, replaced: Values | None = None) -> Values:
+        """Every tensor of a subgraph. The readers of one in `replaced` read that in its place."""
+        graph, replaced = self.graph(number), replaced or {}
+        values = {tensor.index: tensor.data for tensor in graph.tensors if tensor.data is not None}
+        values |= {tensor.index: given for tensor, given in zip(graph.inputs, inputs, strict=True)}
+        computed = {}
+        for operator, table in zip(
+            graph.operators, self._stored.subgraphs[number].operators or (), strict=True
+        ):
+            for tensor, result in zip(
+                operator.outputs, self._results(graph, operator, table, values), strict=True
+            ):
+                computed[tensor.index] = values[tensor.index] = result
+                if tensor.index in replaced and replaced[tensor.index].size == result.size:
+                    values[tensor.index] = replaced[tensor.index].reshape(result.shape)
+        return values | computed
+
+    def _called(self, number: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        values = self.run(inputs, number)
+        return [values[tensor.index] for tensor in self.graph(number).outputs]
+
+    def _results(self, graph: Model, operator: OperatorInfo, table: Any, values: Values) -> list[np.ndarray]:
+        options, operands = table.builtinOptions, [values[each.index] for each in operator.inputs if each]
         if (own := custom.registration(operator)) and (own.reference or operator.name not in OPERATORS):
             node = custom.node_of(operator, [each and values[each.index] for each in operator.inputs])
             pairs = zip(own.expected(node, len(operator.outputs)), operator.outputs, strict=True)
-            results = [result.astype(tensor.dtype) for result, tensor in pairs]
-        elif operator.is_custom or (_rounds(operator) and operator.name in named(Quantized.IN_INT8)):
-            if not operator.is_custom:  # LiteRT lacks some of these, and they only broadcast
-                values[table.outputs[0]] = np.empty(np.broadcast_shapes(*(values[i].shape for i in operands)))
-            results = tflm.Interpreter(_alone(stored, table, varying, values)).invoke(arguments)
-        else:
-            results = in_litert(_alone(stored, table, varying, values), [arguments], operator.name)[0]
-            values.update(zip(table.outputs, results, strict=True))
-            if varying and _rounds(operator):
-                with suppress(CannotRun):
-                    results = tflm.Interpreter(_alone(stored, table, varying, values)).invoke(arguments)
-        if undefined.is_division(operator):
-            results = [undefined.defined_quotients(operator, [values[i] for i in table.inputs], *results)]
-        values.update(zip(table.outputs, results, strict=True))
-    return values
+            return [result.astype(tensor.dtype) for result, tensor in pairs]
+        match operator.name:
+            case "WHILE":
+                while self._called(options.condSubgraphIndex, operands)[0].all():
+                    operands = self._called(options.bodySubgraphIndex, operands)
+                return operands
+            case "IF":
+                branch = options.thenSubgraphIndex if operands[0].all() else options.elseSubgraphIndex
+                return self._called(branch, operands[1:])
+            case "CALL_ONCE":
+                if options.initSubgraphIndex not in self._initialized:
+                    self._initialized.add(options.initSubgraphIndex)
+                    self.run([], options.initSubgraphIndex)
+                return []
+            case "VAR_HANDLE":
+                return [np.array(repr((options.container or b"", options.sharedName or b"")))]
+            case "ASSIGN_VARIABLE":
+                self._variables[operands[0].item()] = operands[1]
+                return []
+            case "READ_VARIABLE":
+                if (kept := self._variables.get(operands[0].item())) is None:
+                    raise Error(
+                        "cannot check this model: only TFLM gives a value to a variable that is read first"
+                    )
+                return [kept.reshape(operator.outputs[0].shape)]
+        results = self._computed(graph, operator, table, values)
+        return (
+            [undefined.defined_quotients(operator, operands, *results)]
+            if undefined.is_division(operator)
+            else results
+        )
+
+    def _computed(self, graph: Model, operator: OperatorInfo, table: Any, values: Values) -> list[np.ndarray]:
+        given = {each.index: values[each.index] for each in operator.inputs if each}
+        changing = [i for i in given if graph.tensors[i].data is None or graph.tensors[i] in graph.inputs]
+        # TFLM needs shapes and axes as constants, and those are the integers that are not codes.
+        varying = [index for index in changing if given[index].dtype.name not in ("int32", "int64")]
+        arguments = [given[index] for index in varying]
+        key = (operator, *((given[i].shape, i in varying or given[i].tobytes()) for i in changing))
+        if key in self._runtimes:
+            return self._runtimes[key].invoke(arguments)
+
+        def first_run(runtime: Callable[[bytes], tflm.Interpreter | litert.Interpreter]) -> list[np.ndarray]:
+            started = runtime(alone(self._stored, graph.number, table, varying, given))
+            results, self._runtimes[key] = started.invoke(arguments), started
+            return results
+
+        if operator.is_custom or any(each and each.is_variable for each in operator.inputs):
+            return first_run(tflm.Interpreter)
+        if _rounds(operator) and operator.name in named(
+            Quantized.IN_INT8
+        ):  # LiteRT lacks some; they only broadcast
+            given[table.outputs[0]] = np.empty(np.broadcast_shapes(*(each.shape for each in given.values())))
+            return first_run(tflm.Interpreter)
+        results = first_run(partial(litert.Interpreter, operator=operator.name))
+        if varying and _rounds(operator):
+            given.update(zip(table.outputs, results, strict=True))
+            with suppress(CannotRun):
+                return first_run(tflm.Interpreter)
+        return results
 
 
 def _rounds(operator: OperatorInfo) -> bool:
@@ -95,58 +154,5 @@ def _rounds(operator: OperatorInfo) -> bool:
     return operator.name in _ROUNDING and any(each and each.dtype in CODE_TYPES for each in tensors)
 
 
-def _alone(model: Any, operator: Any, inputs: list[int], values: Mapping[int, np.ndarray]) -> bytes:
-    """A model of one operator, with the shapes of `values`. Operands other than `inputs` are constants."""
-    used = [index for index in dict.fromkeys((*operator.inputs, *operator.outputs)) if index >= 0]
-    tensors, buffers = [copy(model.subgraphs[0].tensors[index]) for index in used], [schema.BufferT()]
-    for index, tensor in zip(used, tensors, strict=True):
-        tensor.buffer, tensor.shapeSignature, tensor.isVariable = 0, None, False
-        # Its values are unpacked, and TFLM takes more forms of int8.
-        if tensor.type == schema.TensorType.INT4:
-            tensor.type = schema.TensorType.INT8
-        if index in values:
-            tensor.shape = list(values[index].shape)
-        if index not in (*inputs, *operator.outputs):
-            tensor.buffer = len(buffers)
-            buffers.append(schema.BufferT(data=np.frombuffer(values[index].tobytes(), np.uint8)))
-
-    def renumbered(indices: Sequence[int]) -> list[int]:
-        return [used.index(index) if index >= 0 else -1 for index in indices]
-
-    step, code = copy(operator), model.operatorCodes[operator.opcodeIndex]
-    step.opcodeIndex, step.inputs, step.outputs = 0, renumbered(step.inputs), renumbered(step.outputs)
-    graph = schema.SubGraphT(
-        tensors=tensors, inputs=renumbered(inputs), outputs=step.outputs, operators=[step]
-    )
-    return packed(schema.ModelT(version=3, operatorCodes=[code], subgraphs=[graph], buffers=buffers))
-
-
-def in_litert(file: bytes, samples: Iterable[Sequence[np.ndarray]], operator: str) -> list[list[np.ndarray]]:
-    """The outputs, for each sample, of a model of one kind of operator."""
-    try:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
-    except ModuleNotFoundError:
-        raise Error(
-            "TensorFlow Lite Micro cannot run this model alone, so checking it needs LiteRT too: "
-            "pip install ai-edge-litert"
-        ) from None
-    kernels = OpResolverType.BUILTIN_REF
-    if operator == "LOCAL_RESPONSE_NORMALIZATION":  # its reference kernel's window is one channel short
-        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    try:
-        runtime = Interpreter(model_content=file, experimental_op_resolver_type=kernels)
-        runtime.allocate_tensors()
-        return [_invoked(runtime, inputs) for inputs in samples]
-    except (RuntimeError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        message = f"cannot check this model: LiteRT cannot run its {operator} ({cause})"
-        if operator in ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"):
-            message += "; if an input holds indices, give valid ones with --input"
-        raise Error(message) from None
-
-
-def _invoked(runtime: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    for details, values in zip(runtime.get_input_details(), inputs, strict=True):
-        runtime.set_tensor(details["index"], np.asarray(values))
-    runtime.invoke()
-    return [np.asarray(runtime.get_tensor(details["index"])) for details in runtime.get_output_details()]
+def in_litert(file: bytes, samples: Samples, operator: str) -> list[list[np.ndarray]]:
+    return list(map(litert.Interpreter(file, operator).invoke, samples))

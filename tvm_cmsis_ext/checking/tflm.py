@@ -1,7 +1,7 @@
 """TensorFlow Lite Micro's interpreter, as the reference for .tflite files."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,19 @@ import numpy as np
 import tflite
 
 from tvm_cmsis_ext.checking import undefined
-from tvm_cmsis_ext.checking.difference import CannotRun, Comparison, Difference, largest_error
+from tvm_cmsis_ext.checking.difference import (
+    CannotRun,
+    Comparison,
+    Difference,
+    Samples,
+    Tensors,
+    float_tolerance,
+    largest_error,
+)
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.c_array import model_bytes
 from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, TensorInfo, read
 
-# Of a tensor's largest magnitude. Float operators may add their terms in another order than TFLM's.
-FLOAT_TOLERANCE = 1e-4
 _ARENA_BYTES = 256 << 20  # only the pages that are used are mapped
 
 
@@ -27,9 +33,9 @@ def interpret(model: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [np.stack(outputs) for outputs in zip(*samples, strict=True)]
 
 
-def consecutive(path: str | Path, samples: Iterable[Sequence[np.ndarray]]) -> Iterator[Comparison]:
+def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
     """Runs each sample in turn, keeping the model's state. A comparison holds until the next is asked for."""
-    file = model_bytes(Path(path))
+    file = model_bytes(path)
     model = read(file)
     if any(operator.name == "SPACE_TO_BATCH_ND" for operator in model.operators):
         raise CannotRun("TFLM pads SPACE_TO_BATCH_ND with a value that it never sets")
@@ -48,7 +54,19 @@ def consecutive(path: str | Path, samples: Iterable[Sequence[np.ndarray]]) -> It
             *operands, given = (interpreter.tensor(each.index) for each in tensors if each)
             if not np.array_equal(undefined.defined_quotients(operator, operands, given), given):
                 raise CannotRun("TFLM's DIV gives a value that is undefined")
-        yield partial(differences, model, interpreter.tensor, outputs)
+        yield partial(_compare, model, interpreter, outputs)
+
+
+def _compare(
+    model: Model,
+    interpreter: "Interpreter",
+    expected: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    tensors: Tensors,
+) -> list[Difference]:
+    if tensors and computes_in_float(model):
+        raise CannotRun("roundings add up after a float layer, so each operator must be given our tensors")
+    return differences(model, interpreter.tensor, expected, outputs, tensors)
 
 
 def rehearsed(run: Callable[[], object]) -> None:
@@ -61,7 +79,7 @@ def rehearsed(run: Callable[[], object]) -> None:
 
 @lru_cache(maxsize=1)
 def every_operator(file: bytes) -> list[OperatorInfo]:
-    """Of the main graph, and then of the others."""
+    """The operators of the main graph, and then those of the others."""
     graphs = range(tflite.Model.GetRootAs(file).SubgraphsLength())
     return [operator for number in graphs for operator in read(file, number).operators]
 
@@ -75,26 +93,32 @@ def differences(
     expected_tensor: Callable[[int], np.ndarray],
     expected_outputs: Sequence[np.ndarray],
     outputs: Sequence[np.ndarray],
-    tensors: Mapping[str, np.ndarray],
+    tensors: Tensors,
 ) -> list[Difference]:
     """Each of `tensors` that the model names, in the order given, then the outputs."""
-    labels = [tensor.label for tensor in model.tensors]
-    uses = Counter(labels)
     pairs = [
-        (label, values, expected_tensor(labels.index(label)))
-        for label, values in tensors.items()
-        if uses[label] == 1
+        (model.tensors[i].label, ours, expected_tensor(i)) for i, ours in by_index(model, tensors).items()
     ]
     for index, (values, expected) in enumerate(zip(outputs, expected_outputs, strict=True)):
         pairs.append((model.outputs[index].label or f"output {index}", values, expected))
-    # Quantizing and dequantizing do not go from float to float.
+    return [_difference(*pair, computes_in_float(model)) for pair in pairs]
+
+
+def by_index(model: Model, tensors: Tensors) -> dict[int, np.ndarray]:
+    """The tensors whose label names one tensor of the model."""
+    uses = Counter(tensor.label for tensor in model.tensors)
+    indices = {tensor.label: tensor.index for tensor in model.tensors}
+    return {indices[label]: values for label, values in tensors.items() if uses[label] == 1}
+
+
+def computes_in_float(model: Model) -> bool:
+    """Quantizing and dequantizing do not count: they do not go from float to float."""
     ends = (
         (operator.inputs[0], operator.outputs[0])
         for operator in every_operator(model.contents)
         if operator.inputs and operator.outputs
     )
-    in_float = any(first and first.dtype == last.dtype == "float32" for first, last in ends)
-    return [_difference(*pair, in_float) for pair in pairs]
+    return any(first and first.dtype == last.dtype == "float32" for first, last in ends)
 
 
 def _difference(label: str, actual: np.ndarray, expected: np.ndarray, in_float: bool) -> Difference:
@@ -105,7 +129,7 @@ def _difference(label: str, actual: np.ndarray, expected: np.ndarray, in_float: 
     if not in_float:
         tolerance = 0.0
     elif expected.dtype.kind == "f":
-        tolerance = FLOAT_TOLERANCE * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        tolerance = float_tolerance(expected)
     else:
         tolerance = 1
     return Difference(label, largest_error(actual, expected), tolerance)

@@ -1,24 +1,28 @@
 """Chooses the reference for a format, and finds the first layer that differs from it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.checking.difference import CannotRun, Comparison, Difference
+from tvm_cmsis_ext.checking.difference import CannotRun, Comparison, Difference, Samples, Tensors
+from tvm_cmsis_ext.layers import Graph, Reshape, Transpose
 
 # Given samples, what the last made of each layer that the model file also has, by label.
-Tracer = Callable[[Sequence[np.ndarray]], Mapping[str, np.ndarray]]
+Tracer = Callable[[Sequence[np.ndarray]], Tensors]
 
 
 class Reference(NamedTuple):
     title: str
-    module: str  # has compare(path, inputs, outputs, tensors) -> list[Difference], or `consecutive`
+    module: str  # imported only when it is needed
     substitute: "Reference | None" = None  # for a model that it cannot run
+
+    def comparisons(self, path: Path, samples: Samples) -> Iterator[Comparison]:
+        """One for each sample, as consecutive runs. Each holds until the next is asked for."""
+        return import_module(self.module).comparisons(path, samples)
 
 
 REFERENCES = {
@@ -43,6 +47,7 @@ class Check:
     failed_sample: int | None = None  # the first
     first_difference: Difference | None = None  # in that sample, in the order that layers run
     constant_outputs: tuple[int, ...] = ()  # the same in each of several samples, so hardly checked
+    judged_by_layer: int = 0  # the samples whose outputs differ by more than is allowed, though no layer does
 
     @property
     def passed(self) -> bool:
@@ -58,31 +63,38 @@ def check_outputs(
 ) -> Check:
     """A sample whose outputs differ is judged again layer by layer. That finds the first wrong layer,
     and for a runtime that computes in float it tells a fault from roundings that have added up."""
-    samples, largest = len(outputs[0]), 0.0
-    runs = _runs(reference, path, ([values[sample] for values in inputs] for sample in range(samples)))
-    for sample in range(samples):
-        computed = [values[sample] for values in outputs]
-        try:
-            compare = next(runs)
+    samples, largest, judged = len(outputs[0]), 0.0, 0
+    comparisons = reference.comparisons(path, ([values[n] for values in inputs] for n in range(samples)))
+    try:
+        for sample, compare in enumerate(comparisons):
+            computed = [values[sample] for values in outputs]
             differences = compare(computed, {})
-        except CannotRun:
-            if reference.substitute is None:
-                raise
-            return check_outputs(reference.substitute, path, inputs, outputs, trace)
-        largest = float(np.max([largest, *(difference.error for difference in differences)]))
-        if any(difference.exceeded for difference in differences):
-            by_layer = compare(computed, trace([values[: sample + 1] for values in inputs]))
-            if first := next((difference for difference in by_layer if difference.exceeded), None):
-                return Check(reference.title, samples, largest, sample, first)
-    return Check(reference.title, samples, largest, constant_outputs=_constant(outputs))
+            largest = float(np.max([largest, *(difference.error for difference in differences)]))
+            if any(difference.exceeded for difference in differences):
+                by_layer = compare(computed, trace([values[: sample + 1] for values in inputs]))
+                if first := next((difference for difference in by_layer if difference.exceeded), None):
+                    return Check(reference.title, samples, largest, sample, first)
+                judged += 1
+    except CannotRun:
+        if reference.substitute is None:
+            raise
+        return check_outputs(reference.substitute, path, inputs, outputs, trace)
+    return Check(
+        reference.title, samples, largest, constant_outputs=_constant(outputs), judged_by_layer=judged
+    )
 
 
-def _runs(reference: Reference, path: Path, samples: Iterable[Sequence[np.ndarray]]) -> Iterator[Comparison]:
-    """A runtime whose models may have state takes the samples as consecutive runs."""
-    module = import_module(reference.module)
-    if hasattr(module, "consecutive"):
-        return module.consecutive(path, samples)
-    return (partial(module.compare, path, inputs) for inputs in samples)
+def partial_results(graph: Graph) -> set[str]:
+    """The tensors on the way to one of the file's. All the layers of an operator share its label, but only
+    the last gives its result, perhaps before a reshape or a transpose."""
+    whole = {layer.label: layer.output.name for layer in graph.layers}
+    partial = set()
+    for layer in reversed(graph.layers):
+        if layer.output.name != whole[layer.label]:
+            partial.add(layer.output.name)
+        elif isinstance(layer, Reshape | Transpose):
+            whole[layer.label] = layer.input.name
+    return partial
 
 
 def _constant(outputs: Sequence[np.ndarray]) -> tuple[int, ...]:

@@ -247,7 +247,7 @@ def _cost_facts(cost: ProfiledCost, macs: int, all_cycles: int) -> Summary:
 def _check_facts(check: Check, layers: list[Summary]) -> Summary:
     facts: Summary = {"passed": check.passed, "reference": check.reference, "samples": check.samples}
     facts["largest_error"] = check.largest_error if math.isfinite(check.largest_error) else None
-    facts["constant_outputs"] = list(check.constant_outputs)
+    facts["constant_outputs"], facts["judged_by_layer"] = list(check.constant_outputs), check.judged_by_layer
     if first := check.first_difference:
         facts["first_difference"] = {
             "sample": check.failed_sample,

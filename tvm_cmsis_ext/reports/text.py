@@ -141,14 +141,23 @@ def quantization(summary: Summary) -> str:
     )
 
 
+_WITHIN_A_ROUNDING = "That is within a rounding: one step of a code, or a float's last digits."
+_ROUNDINGS_ADD_UP = (
+    "That is only roundings adding up: given our inputs to it, each layer is within one step of the "
+    "runtime's codes, or within the last digits of its floats."
+)
+
+
 def verdict(check: Summary) -> str:
     if check["passed"]:
         reference = check["reference"]
-        if error := check["largest_error"]:
-            how = f"agree with {reference} (largest error {error:g})"
-        else:
-            how = f"equal those of {reference} bit for bit"
-        passed = f"Check passed: the outputs {how}, on {check['samples']} sample(s)."
+        error, samples = check["largest_error"], f"on {check['samples']} sample(s)"
+        passed = f"Check passed: the outputs equal those of {reference} bit for bit, {samples}."
+        if error != 0:
+            size = "not finite" if error is None else f"{error:g}"
+            why = _ROUNDINGS_ADD_UP if check["judged_by_layer"] else _WITHIN_A_ROUNDING
+            passed = f"Check passed: the outputs agree with {reference} (largest error {size}), {samples}."
+            passed += f" {why}"
         if constant := check["constant_outputs"]:
             which = f"{_plural('output', len(constant))} {', '.join(map(str, constant))}"
             return f"{passed} But {which} never varied, so this shows little: give real data with --input."
