@@ -129,6 +129,8 @@ def run(
     else:
         arrays, has_sample_axis = sample_data.given(graph, inputs)
     wanted = None if labels is None else label_data.fitted(labels, len(arrays[0]), graph.outputs[0])
+    if wanted is None and inputs is not None:
+        wanted = label_data.of_folders(graph, inputs)
     program = stages.best_program(graph, target, options)
     board = None if measured is None else read_log(Path(measured), program)
 
