@@ -19,6 +19,7 @@ from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.options import Options, announce, parse_flash, parse_ram
 from tvm_cmsis_ext.passes import hops, interface
 from tvm_cmsis_ext.passes.feedback import Feedback
+from tvm_cmsis_ext.passes.loops import with_steps_shown
 from tvm_cmsis_ext.planning.planner import rule
 from tvm_cmsis_ext.targets.recording import record_layers
 from tvm_cmsis_ext.targets.runner import execute
@@ -115,6 +116,7 @@ def as_in_file(
 
 def tracer(graph: Graph, cpu: Cpu, toolchain: Toolchain | None, options: Options) -> Tracer:
     """Records the layers whose outputs the passes leave as the model file has them."""
+    graph = with_steps_shown(graph)
 
     @cache
     def program() -> Program:
