@@ -1,0 +1,84 @@
+"""Seeded graphs that are read in part, or streamed, give the outputs of the whole window."""
+
+import numpy as np
+import pytest
+from sketches import Sketch, assert_same, outputs_of, seen
+
+from tvm_cmsis_ext import layers
+from tvm_cmsis_ext.passes import hops, optimize
+
+S = np.s_
+
+
+def temporal(seed):
+    """Time is axis 1. Every kind of layer that rows reach through meets every way of reading them."""
+    g = Sketch(seed=seed)
+
+    def pick(*options):
+        return options[g.random.integers(len(options))]
+
+    def window(x):
+        size, dilation = pick(1, 2, 3), pick(1, 1, 2)
+        span = (size - 1) * dilation
+        return (
+            (size, 1),
+            (pick(1, 1, 2), 1),
+            (dilation, 1),
+            (pick(0, span, span // 2), 0, pick(0, span // 2), 0),
+        )
+
+    def part():
+        return pick(S[1:], S[:-2], S[::2], S[1::3], S[::-1], S[-3:], S[2:4])
+
+    def with_other_rows(x):
+        rows = x.shape[1]
+        return g.binary(g.slice(x, S[:, : rows // 2]), g.slice(x, S[:, pick(S[-(rows // 2) :], S[1::2])]))
+
+    steps = [
+        *[lambda x: g.conv(x, 2, *window(x))] * 3,
+        lambda x: g.conv(x, 2, 1, padding=(pick(0, 2), 0, 1, 0)),
+        lambda x: g.pool(x, *window(x), kind=pick(layers.MaxPool, layers.AveragePool)),
+        lambda x: g.binary(
+            x, g.conv(x, x.channels, (3, 1), padding=(before := pick(1, 2), 0, 2 - before, 0))
+        ),
+        lambda x: g.binary(x, g.constant(*pick((x.channels,), (x.shape[1], 1, 1)))),
+        lambda x: g.binary(x, g.add(layers.ReduceMax, [x], (1, 1, *x.shape[2:]), axes=(1,))),
+        lambda x: g.add(layers.ReduceMax, [x], (*x.shape[:3], 1), axes=(3,)),
+        lambda x: g.slice(x, S[:, part()]),
+        lambda x: g.slice(x, S[:, :, :, ::-1]),
+        lambda x: g.pad(x, (0, 0), (pick(0, 3), pick(0, 2)), (pick(0, 1), 0), (0, 0), value=5),
+        lambda x: g.join(x, g.lookup(x), axis=pick(1, 2, 3)),
+        lambda x: g.transpose(g.lookup(g.transpose(x, 0, 3, 2, 1)), 0, 3, 2, 1),
+        lambda x: seen(g.lookup(seen(x, x.size // (n := pick(1, x.channels, x.shape[1])), n)), *x.shape),
+        lambda x: seen(g.dense(seen(x, x.shape[1], x.size // x.shape[1]), 2), 1, x.shape[1], 1, 2),
+        lambda x: seen(x, 1, x.shape[1] * x.shape[2], 1, x.channels),
+        lambda x: seen(x, 1, x.shape[1] // 2, 2 * x.shape[2], x.channels) if x.shape[1] % 2 == 0 else x,
+        lambda x: g.tile(x, 1, 1, 2, 1),
+        with_other_rows,
+    ]
+    tensors = [g.input(1, pick(12, 17, 24), pick(1, 2), 2)]
+    for _ in range(pick(2, 3, 4, 5)):
+        tensors.append(pick(*steps)(tensors[-1]) if tensors[-1].shape[1] > 5 else tensors[-1])
+    ends = [tensors[-1], *[pick(*tensors)] * pick(0, 0, 1)]
+    return g, [g.slice(x, S[:, pick(S[:], S[-1:], S[-1::-2], S[::3], S[:2])]) for x in ends]
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_rows_that_nothing_reads_go_unnoticed(first):
+    for seed in range(first, first + 50):
+        g, outputs = temporal(seed)
+        g.rewritten(*outputs, runs=1)
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_hops_give_the_outputs_of_their_windows(first):
+    for seed in range(first, first + 50):
+        g, outputs = temporal(seed)
+        whole = g.graph(*outputs)
+        graph = hops.with_hops(whole, (1, 2, 2, 3, 4, 6, 11)[seed % 7], 1)
+        frames = np.stack([g.values(graph.inputs[0]) for _ in range(min(hops.to_fill_window(graph), 8) + 1)])
+        streamed = optimize(hops.with_less_state(graph) if seed % 3 == 0 else graph)
+        assert_same(
+            outputs_of(streamed, zip(frames)),
+            outputs_of(whole, zip(*hops.windows_of([frames], graph), strict=True)),
+        )
