@@ -11,7 +11,7 @@ from sketches import ANY_CODE, CODES, Sketch, kinds_of, seen
 
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.layers import Interval, Quantization, Rescale, Tensor
-from tvm_cmsis_ext.layers.real import Bounds
+from tvm_cmsis_ext.layers.formula import Bounds
 from tvm_cmsis_ext.layers.signal import Energy
 from tvm_cmsis_ext.passes import interface, optimize
 from tvm_cmsis_ext.passes.detection import detect_from_codes
@@ -304,7 +304,7 @@ test_float_epilogues = cases(
     affine=(lambda g: scaled(g, lambda x, c: c * x, lambda x, c: (x - c) / c + 2, rectified), DENSE),
     a_gain_after_a_clamp=(lambda g: scaled(g, rectified, lambda x, c: x * c), BOTH),
     subtracted=(lambda g: scaled(g, lambda x, c: c - x), BOTH),
-    a_constant=(lambda g: scaled(g, lambda x, c: x.of(0)), BOTH),
+    a_constant=(lambda g: scaled(g, lambda x, c: x.real(0)), BOTH),
     a_function_of_the_constant=(lambda g: scaled(g, lambda x, c: x * abs(c)), BOTH),
     gains_for_pairs=(
         lambda g: scaled(g, lambda x, c: x * c, constant=(8,), source=seen(g.dense(g.input(4, 5)), 2, 8)),

@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.layers import Graph, Interval, Quantization, Rescale, State, Tensor, Window
-from tvm_cmsis_ext.layers.real import Real
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.state import Ring
 from tvm_cmsis_ext.passes import optimize
 
@@ -102,7 +102,7 @@ class Sketch:
         return self.add(kind, [x, y], np.broadcast_shapes(x.shape, y.shape), activation=ANY_CODE)
 
     def real(self, formula, *inputs):
-        value = formula(*map(Real.operand, range(len(inputs))))
+        value = formula(*map(Formula.operand, range(len(inputs))))
         shape = np.broadcast_shapes(*(each.shape for each in inputs))
         return self.add(layers.FloatElementwise, inputs, shape, "float32", formula=value, operators=("any",))
 
