@@ -1,11 +1,15 @@
 """Seeded graphs that are read in part, or streamed, give the outputs of the whole window."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sketches import Sketch, assert_same, outputs_of, seen
 
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.passes import hops, optimize
+from tvm_cmsis_ext.reports.stream import remarks
 
 S = np.s_
 
@@ -53,6 +57,12 @@ def temporal(seed):
         lambda x: seen(g.dense(seen(x, x.shape[1], x.size // x.shape[1]), 2), 1, x.shape[1], 1, 2),
         lambda x: seen(x, 1, x.shape[1] * x.shape[2], 1, x.channels),
         lambda x: seen(x, 1, x.shape[1] // 2, 2 * x.shape[2], x.channels) if x.shape[1] % 2 == 0 else x,
+        lambda x: g.join(
+            g.slice(x, S[:, 2:0:-1]),
+            x,
+            pick(g.slice(x, S[:, -2:-4:-1]), g.constant(1, 2, *x.shape[2:])),
+            axis=1,
+        ),
         lambda x: g.tile(x, 1, 1, 2, 1),
         with_other_rows,
     ]
@@ -82,3 +92,37 @@ def test_hops_give_the_outputs_of_their_windows(first):
             outputs_of(streamed, zip(frames)),
             outputs_of(whole, zip(*hops.windows_of([frames], graph), strict=True)),
         )
+
+
+@pytest.mark.parametrize(
+    ("build", "operator", "reason"),
+    [
+        (lambda g, x: g.dense(seen(x, 1, x.size)), "FullyConnected", "as a whole"),
+        (lambda g, x: g.tile(x, 1, 1, 2, 1), "Tile", "as a whole"),
+        (lambda g, x: g.conv(x, stride=(3, 1)), "Conv2D", "a multiple of 3"),
+        (lambda g, x: g.conv(x, kernel=(15, 1), padding="SAME"), "Conv2D", "padding"),
+        (lambda g, x: g.binary(x, g.constant(12, 1, 1)), "Add", "alike"),
+        (lambda g, x: g.add(layers.RescaledSoftmax, [x]), "RescaledSoftmax", "silence"),
+    ],
+)
+def test_the_layer_that_stops_a_stream_is_named(build, operator, reason):
+    g = Sketch()
+    stopped = build(g, g.conv(g.input(1, 12, 1, 4)))
+    g.layers[-1] = replace(g.layers[-1], label="culprit")
+    stream = optimize(hops.with_hops(g.graph(g.lookup(stopped)), 2, 1)).stream
+    assert [stop.operator for stop in stream.stops] == [operator]
+    assert re.search(f"stops at {operator} 'culprit': .*{reason}", " ".join(remarks(stream)))
+
+
+def test_a_stream_reaches_through_mirrored_ends_and_a_logarithm():
+    g = Sketch("float32")
+    x = g.input(1, 64, 1, 1)
+    padded = g.join(g.slice(x, S[:, 4:0:-1]), x, g.slice(x, S[:, -2:-6:-1]), axis=1)
+    features = g.real(lambda x: (x * x + 0.5).apply("log"), g.conv(padded, 8, (8, 1), (4, 1)))
+    graph = hops.with_hops(whole := g.graph(g.conv(features, 8, (3, 1))), 4, 1)
+    streamed, frames = optimize(graph), np.stack([g.values(graph.inputs[0]) for _ in range(20)])
+    assert not streamed.stream.stops and streamed.stream.share_of_work < 0.5
+    assert_same(
+        outputs_of(streamed, zip(frames)),
+        outputs_of(whole, zip(*hops.windows_of([frames], graph), strict=True)),
+    )

@@ -87,6 +87,7 @@ def test_a_next_value_never_destroys_what_is_still_needed(first):
     for seed in range(first, first + 150):
         g, graph = tangle(seed)
         samples, safe = [[g.values(graph.inputs[0])] for _ in range(3)], with_safe_updates(graph)
+        assert_same(outputs_of(safe, samples), outputs_of(graph, samples))
         assert_same(list(in_place(safe, shuffled(safe, g.random), samples)), outputs_of(graph, samples))
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tvm_cmsis_ext.layers.layer import Layer
 
 
@@ -20,6 +22,19 @@ class LatestFrames(Layer):
     def window(self) -> int:
         return self.output.shape[self.axis]
 
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        """The window before the first run."""
+        return np.full(self.output.shape, self.output.zero_point)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A layer that a stream does not reach through: it and those after it run whole in each hop."""
+
+    operator: str
+    name: str  # the layer's label: untrusted text
+    reason: str
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -30,3 +45,4 @@ class Stream:
     hop: int
     share_of_work: float  # of one hop, beside the whole window
     better: "Stream | None" = None  # a hop with less work in each run
+    stops: tuple[Stop, ...] = ()

@@ -2,12 +2,17 @@
 
 from tvm_cmsis_ext.layers.stream import Stream
 
+_MOST_STOPS = 3  # --json has them all
+
 
 def remarks(stream: Stream) -> list[str]:
     hop = f"A hop of {stream.hop} of the {stream.window} frames along axis {stream.axis}"
     saves = stream.share_of_work < 1
     work = f"does {_percent(stream.share_of_work)} of the whole window's work" if saves else "saves nothing"
     said = [f"{hop} {work}."]
+    for stop in stream.stops[:_MOST_STOPS]:
+        name = f" {stop.name!a}" if stop.name else ""
+        said.append(f"Streaming stops at {stop.operator}{name}: {stop.reason}.")
     if better := stream.better:
         said.append(
             f"--stream {better.hop} would save more: it does {_percent(better.share_of_work)} in each run."

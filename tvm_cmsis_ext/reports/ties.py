@@ -18,7 +18,7 @@ def remarks(graph: Graph) -> list[str]:
         (source, target)
         for source, output in zip(graph.output_labels, graph.outputs, strict=False)
         for target, port in inputs
-        if are_alike(output, port) and _follows(source, target)
+        if (source + target).isprintable() and are_alike(output, port) and _follows(source, target)
     ]
     if not pairs or any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         return []

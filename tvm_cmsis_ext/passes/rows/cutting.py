@@ -1,6 +1,6 @@
 """Replaces each layer with the pieces of it that a run computes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -21,8 +21,8 @@ def remove_unread_rows(graph: Graph) -> Graph:
     return with_cuts(graph, cuts_of(graph, {}, 0))
 
 
-def with_cuts(graph: Graph, cuts: Mapping[Layer, Cut | None]) -> Graph:
-    cutter = _Cutter(graph)
+def with_cuts(graph: Graph, cuts: Mapping[Layer, Cut | None], moving: Collection[str] = ()) -> Graph:
+    cutter = _Cutter(Silence(graph, moving))
     for layer in graph.layers:
         if layer in cuts:
             cutter.add(layer, cuts[layer])
@@ -38,10 +38,10 @@ class _Piece(NamedTuple):
 
 
 class _Cutter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, silence: Silence) -> None:
         self.layers: list[Layer] = []
         self.states: list[State] = []
-        self._silence = Silence(graph)
+        self._silence = silence
         self._pieces: dict[str, tuple[Axis, list[_Piece]]] = {}  # of each buffer that is no longer whole
 
     def add(self, layer: Layer, cut: Cut | None) -> None:

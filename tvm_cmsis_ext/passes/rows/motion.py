@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tvm_cmsis_ext.layers import Graph, Layer
+from tvm_cmsis_ext.layers import Concatenate, Graph, Layer
 from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.stream import LatestFrames
 
@@ -41,12 +41,14 @@ def motions_of(graph: Graph) -> dict[str, Motion]:
 
 def _motion(layer: Layer, number: int, motions: dict[str, Motion]) -> Motion | None:
     axis, ways = Axis(layer.output, number), []
+    is_chained = isinstance(layer, Concatenate) and layer.axis == number  # each row is of one input
     for tensor, taps in zip(layer.inputs, layer.taps(number) or (), strict=False):
-        if taps or tensor.data is None:  # else it is a constant, and the same for every row
-            source = motions.get(tensor.name)
-            if not (taps and source and taps.source.outer == source.axis.outer):
-                return None
+        if taps and (source := motions.get(tensor.name)) and taps.source.outer == source.axis.outer:
             ways.append(_through(source, taps, axis))
+        elif not is_chained and (taps or tensor.data is None):  # a constant that all rows share is no harm
+            return None
+    if is_chained:  # as a window is with its mirrored ends
+        return max((way for way in ways if way.steady), key=lambda way: len(way.steady), default=None)
     if not ways or any(way.advance * ways[0].period != ways[0].advance * way.period for way in ways):
         return None
     period = math.lcm(*(way.period for way in ways))

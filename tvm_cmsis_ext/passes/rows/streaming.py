@@ -8,6 +8,7 @@ from tvm_cmsis_ext.layers.stream import LatestFrames, Stream
 from tvm_cmsis_ext.passes.rows.cutting import with_cuts
 from tvm_cmsis_ext.passes.rows.demand import Cut, cuts_of
 from tvm_cmsis_ext.passes.rows.motion import motions_of
+from tvm_cmsis_ext.passes.rows.stops import stops_of
 from tvm_cmsis_ext.passes.state import shift_histories_in_place
 from tvm_cmsis_ext.passes.unused import remove_unused_layers
 
@@ -33,7 +34,8 @@ def keep_rows_between_hops(graph: Graph) -> Graph:
     shares = [(share(other), other) for other in others if 0 < other < window]
     if shares and (best := min(shares))[0] < stream.share_of_work:
         stream = replace(stream, better=replace(stream, share_of_work=best[0], hop=best[1]))
-    streamed = replace(with_cuts(graph, cuts(hop)), stream=stream)
+    stream = replace(stream, stops=stops_of(graph, motions, hop))
+    streamed = replace(with_cuts(graph, cuts(hop), motions), stream=stream)
     return remove_unused_layers(shift_histories_in_place(streamed))
 
 
