@@ -158,3 +158,23 @@ def test_a_faulty_registration_is_named(tmp_path, operators, message):
         operators = tmp_path / "mine.py"
     with pytest.raises(Error, match=message):
         api.inspect(negating_model(tmp_path), operators=operators)
+
+
+def test_an_onnx_operator_in_c_runs_and_is_checked_between_standard_ones(tmp_path):
+    import onnx
+
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20, "com.example": 1]>
+        smoothing (float[3, 20] x) => (float[3, 16] y) {
+            size = Abs(x)
+            middle = com.example.Median<width = 5>(size)
+            y = Sqrt(middle)
+        }""")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    with pytest.raises(Error, match=r"com.example::Median: a custom operator.*--operators"):
+        api.inspect(path)
+    x = np.random.default_rng(0).normal(size=(3, 20)).astype("f4")
+    expected = np.sqrt(np.float32([[np.median(abs(row[at : at + 5])) for at in range(16)] for row in x]))
+    run = assert_outputs(
+        path, [x], [expected], "cortex-m4", 1e-6, operators=EXAMPLES / "median.py", check=True
+    )
+    assert run.check.passed

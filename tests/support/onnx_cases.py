@@ -32,7 +32,8 @@ MILD_ONLY = [
     "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", "Softmax", "LogSoftmax", "BatchNormalization",
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LRN", "MeanVarianceNormalization",
     "RMSNormalization", "SkipLayerNormalization", "Resize", "Upsample", "RoiAlign", "GridSample",
-    "AffineGrid", "MatMulInteger16", "LSTM", "GRU", "RNN", "LpNormalization", "RotaryEmbedding",
+    "AffineGrid", "MatMulInteger16", "LSTM", "GRU", "RNN", "LpNormalization", "RotaryEmbedding", "DFT",
+    "STFT",
 ]  # fmt: skip
 REQUIRED = {
     "Pad": ["pads"],
@@ -295,7 +296,15 @@ def _embedding(c):
 
 ROIS = [[0.0, 0, 5, 2], [1, 0.5, 3.5, 1]]
 
+
 # Each operator's lists of operands, which may end in attributes. The first meets every type and attribute.
+def _dft(c):
+    real, parts = c.given(2, 4, 6, 1), c.given(2, 4, 6, 2)
+    later = [[parts, 5, 1], [parts, 10, -4]] * (c.opset >= 20 and not c.attributes.get("onesided"))
+    half = [[parts, *length, {"inverse": 1, "onesided": 1}] for length in ([], [11])]
+    return [[real], [real, 3], [real, 16], *later, *half * (c.opset >= 20 and not c.attributes)]
+
+
 OPERANDS = {
     **_each(
         """Add Sub Mul Equal Greater GreaterOrEqual Less LessOrEqual And Or Xor BitwiseAnd BitwiseOr
@@ -341,6 +350,8 @@ OPERANDS = {
         [[c.indices([[0, 2, 5], [1, 3, 0]], c.dtype), 4, [-1.0, 2.5]]]
         + [[c.indices([-1, -4, -5]), 4, [3, 7]]] * (c.opset > 10)
     ),
+    "DFT": _dft,
+    "STFT": lambda c: [[c.given(2, 40, 1), 5, *frame] for frame in ([c.fixed(16)], ["", 4], [c.fixed(8), 8])],
     "Trilu": lambda c: [[c.x], [c.x, 1]],
     "Constant": _constant,
     "ConstantOfShape": lambda c: [[[2, 3]], [[2], {"value": numpy_helper.from_array(np.int8([-3]))}]],

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tvm_cmsis_ext.layers.layer import Layer, rule
 from tvm_cmsis_ext.layers.window import Reach
 
@@ -22,6 +24,9 @@ class Gather(IndexedLayer):
 
     axis: int
     wraps: bool = False  # instead, an index counts modulo the axis's length, so that -1 is the last
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        return inputs[0].take(inputs[1], self.axis, mode="wrap" if self.wraps else "clip")
 
     def reach(self, index: int) -> Reach | None:
         row_axis = self.output.row_axis

@@ -65,6 +65,7 @@ DENOISED_BAND = Guess(24, 24)
 CONTROLLED_GAIN = Guess(32, 32)
 LOGARITHM = Guess(30, 30)
 OVERLAPPED_SAMPLE = Guess(8, 8)
+TRANSFORM = Guess(25, 40)  # to step to a frame, and to make its first and last bin
 INT16_POINT = Guess(28, 28)  # in one round of a Fourier transform
 INT32_POINT = Guess(50, 250)
 FLOAT_POINT = Guess(14, 14)

@@ -14,6 +14,7 @@ from tvm_cmsis_ext.passes.rings import index_long_histories
 from tvm_cmsis_ext.passes.rows import keep_rows_between_hops, merge_slices, remove_unread_rows
 from tvm_cmsis_ext.passes.signal import remove_energy_masks, view_sign_casts
 from tvm_cmsis_ext.passes.sparsity import expect_zeros
+from tvm_cmsis_ext.passes.spectra import fuse_spectra
 from tvm_cmsis_ext.passes.state import shift_histories_in_place
 from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers, trim_kernels
 from tvm_cmsis_ext.passes.upsampling import merge_tiles
@@ -46,6 +47,7 @@ _LOWERING: list[Pass] = [
     merge_tiles,
     lower_to_kernels,
     merge_transposes,
+    fuse_spectra,
     fuse_pads,
     fuse_elementwise,
     fuse_floats,

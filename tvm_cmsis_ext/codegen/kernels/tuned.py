@@ -23,8 +23,6 @@ class TunedKernel(Kernel[AnyLayer]):
         self.isa = cpu.isa
         words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", type(layer).__name__).lower()
         self.operator = f"{words}_s{8 * min(layer.input.itemsize, layer.output.itemsize)}"
-        # Every register that a routine may save, and the arguments that reach it on the stack.
-        self.stack_bytes = {Isa.HELIUM: 116, Isa.DSP: 52, Isa.THUMB2: 4, Isa.THUMB1: 48}.get(cpu.isa, 0)
 
     @cached_property
     def name(self) -> str:  # type: ignore[override]

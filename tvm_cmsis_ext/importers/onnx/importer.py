@@ -11,11 +11,14 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import input_shapes
+from tvm_cmsis_ext.importers.custom import CustomOperator
 from tvm_cmsis_ext.importers.nchw.module import checked, converting, misfit
 from tvm_cmsis_ext.importers.onnx import (
     attention,
     casts,
+    custom,
     elementwise,
+    fourier,
     indexed,
     loops,
     movement,
@@ -42,6 +45,7 @@ CONVERTERS = {
         attention,
         casts,
         elementwise,
+        fourier,
         indexed,
         movement,
         normalizations,
@@ -89,7 +93,9 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         known = {name for name, value in self._nodes.items() if Constant.of(value)}
         advice = support.advice_on(needed, graph, self.opset, known)
         for proto, refusal in zip(needed, advice, strict=True):
-            if proto.op_type == "If" and proto.domain in STANDARD_DOMAINS:
+            if registration := custom.registration(proto):
+                results = self._results_of_registered(proto, registration)
+            elif proto.op_type == "If" and proto.domain in STANDARD_DOMAINS:
                 results = self._results_of(self._branch_taken(proto))
             elif support.is_loop(proto, self.opset):
                 results = self._results_of_loop(proto)
@@ -97,6 +103,12 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 results = self._results_of_node(proto, refusal)
             self._nodes.update(zip(proto.output, results, strict=False))
         return [self._nodes[output.name] for output in graph.output]
+
+    def _results_of_registered(self, proto: onnx.NodeProto, registration: CustomOperator) -> list[Expr]:
+        self.bb.label = label_of(proto)
+        with converting(proto.op_type, self.bb.label):
+            node = custom.node_of(proto, [self._nodes[name] if name else None for name in proto.input])
+            return checked(registration.converted(node, len(proto.output)))
 
     def _branch_taken(self, proto: onnx.NodeProto) -> onnx.GraphProto:
         with converting(proto.op_type, label_of(proto)):

@@ -6,8 +6,10 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers import custom
 from tvm_cmsis_ext.importers.onnx import table
 from tvm_cmsis_ext.importers.onnx.constants import OF_SHAPES, can_evaluate
+from tvm_cmsis_ext.importers.onnx.custom import name_of, registration
 from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS, attributes_of
 from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.importers.refusal import refuse
@@ -45,7 +47,9 @@ def advice_on(
         if is_foreseen and (node.op_type in OF_SHAPES or known.issuperset(filter(None, node.input))):
             known.update(node.output)
         else:
-            verdicts.append((ascii(node.op_type).strip("'"), refusal))
+            verdicts.append(
+                (ascii(node.op_type if node.domain in table.DOMAINS else name_of(node)).strip("'"), refusal)
+            )
     refuse(verdicts)
     return advice
 
@@ -55,7 +59,7 @@ def is_loop(node: onnx.NodeProto, opset: int) -> bool:
 
 
 def _advice(node: onnx.NodeProto, opset: int, read: Collection[str]) -> str | None:
-    if is_loop(node, opset):
+    if is_loop(node, opset) or registration(node):
         return None
     signature = table.DOMAINS.get(node.domain, {}).get(node.op_type)
     if signature is None:
@@ -96,9 +100,7 @@ def _advice_for_unlisted(node: onnx.NodeProto) -> str:
             "Train a small network in its place, or use a generator of C for such models, such as emlearn"
         )
     if node.domain not in table.DOMAINS:
-        return (
-            "custom operators are not supported; export the model without them, and run them in your own code"
-        )
+        return custom.ADVICE
     if node.domain not in STANDARD_DOMAINS:
         return "not supported; quantize the model as exported, without onnxruntime's graph optimizations"
     return (

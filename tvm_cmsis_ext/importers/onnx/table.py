@@ -249,7 +249,14 @@ _QUANTIZED = {
     "QLinearMatMul": Signature(BYTES),
 }
 
-STANDARD = _ELEMENTWISE | _MOVING | _GENERATING | _REDUCTIONS | _NORMALIZATIONS | _WINDOWS | _QUANTIZED
+_TRANSFORMS = {
+    "DFT": Signature(FLOAT32, {"axis": Like(2, -4), "inverse": _FLAG, "onesided": _FLAG}, constants=(1, 2)),
+    "STFT": Signature(FLOAT32, {"onesided": _FLAG}, constants=(1, 2, 3)),
+}
+
+STANDARD = (
+    _ELEMENTWISE | _MOVING | _GENERATING | _REDUCTIONS | _NORMALIZATIONS | _WINDOWS | _TRANSFORMS | _QUANTIZED
+)
 
 # The domain com.microsoft.
 MICROSOFT = {

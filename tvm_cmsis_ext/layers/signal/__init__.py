@@ -1,4 +1,4 @@
-"""TFLM's Signal operators, which turn audio samples into features. They work on plain numbers."""
+"""Layers that turn audio samples into features: TFLM's Signal operators, and transforms in float."""
 
 from tvm_cmsis_ext.layers.signal.features import (
     AutoScale,
@@ -10,20 +10,25 @@ from tvm_cmsis_ext.layers.signal.features import (
     SquareRoot,
     Taper,
 )
-from tvm_cmsis_ext.layers.signal.fourier import Irfft, Rfft
+from tvm_cmsis_ext.layers.signal.fourier import Fft, Ifft, Irfft, Rfft
 from tvm_cmsis_ext.layers.signal.framing import Framer, OverlapAdd, Stacker
+from tvm_cmsis_ext.layers.signal.spectra import SparseDense, Spectrogram
 
 __all__ = [
     "AutoScale",
     "Energy",
+    "Fft",
     "FilterBank",
     "Framer",
     "GainControl",
+    "Ifft",
     "Irfft",
     "OverlapAdd",
     "Rfft",
     "ScaledLog",
+    "SparseDense",
     "SpectralSubtraction",
+    "Spectrogram",
     "SquareRoot",
     "Stacker",
     "Taper",

@@ -1,10 +1,10 @@
-"""Butterflies on one point to a word."""
+"""Butterflies on one int16 point to a word."""
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.counted import counted
-from tvm_cmsis_ext.codegen.kernels.signal.butterflies import ONE, POINT_BYTES, Butterflies
+from tvm_cmsis_ext.codegen.kernels.signal.butterflies import ONE, POINT_BYTES, IntegerButterflies
 from tvm_cmsis_ext.codegen.kernels.signal.routines import looped
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Register, at, post
@@ -12,7 +12,7 @@ from tvm_cmsis_ext.machine.instruction import Register, at, post
 _REACH = scalar_reach(Isa.DSP, POINT_BYTES)
 
 
-class DspButterflies(Butterflies):
+class DspButterflies(IntegerButterflies):
     isa, lanes, machines = Isa.DSP, 1, tuple(f"r{number}" for number in range(6, 13))
     sums = {  # noqa: RUF012
         "+": ["sadd16"],
@@ -23,11 +23,11 @@ class DspButterflies(Butterflies):
         "-/2": ["shsub16"],
     }
 
-    def first_round(self, radix: int, samples: int) -> np.ndarray:
+    def first_round(self, radix: int) -> np.ndarray:
         code, table = self.code, self._first_offsets(radix)
         apart = self.layer.points // radix * POINT_BYTES
         self._divide_by(radix)
-        for counts in self._first_loops(radix, samples):
+        for counts in self._first_loops(radix):
             legs, target = [self._take("leg") for _ in counts], self._take("target")
             code.emit("ldrh" if table.itemsize == 2 else "ldr", target, post(self.table, table.itemsize))
             with advancing({(source := Cursor(code, self.spare)): POINT_BYTES}):
@@ -43,8 +43,8 @@ class DspButterflies(Butterflies):
             self._release(*results, target)
         return table
 
-    def later_round(self, span: int) -> np.ndarray:
-        code, cursor, twiddles = self.code, Cursor(self.code, self.points), self.layer.twiddles(4, span)
+    def later_round(self, radix: int, span: int) -> np.ndarray:
+        code, cursor, twiddles = self.code, Cursor(self.code, self.points), self.layer.twiddles(radix, span)
         groups, apart = self.layer.points // (4 * span), span * POINT_BYTES
         self._divide_by(4)
         with counted(code, "group", groups, self.spare):

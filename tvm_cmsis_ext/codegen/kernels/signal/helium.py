@@ -1,17 +1,17 @@
-"""Butterflies on four points at a time."""
+"""Butterflies on four int16 points at a time."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.counted import counted
-from tvm_cmsis_ext.codegen.kernels.signal.butterflies import ONE, POINT_BYTES, Butterflies
+from tvm_cmsis_ext.codegen.kernels.signal.butterflies import ONE, POINT_BYTES, IntegerButterflies
 from tvm_cmsis_ext.codegen.kernels.signal.routines import looped
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Address, Register, at, post
 
 
-class HeliumButterflies(Butterflies):
+class HeliumButterflies(IntegerButterflies):
     isa, lanes, machines = Isa.HELIUM, 4, tuple(f"q{number}" for number in range(8))
     sums = {  # noqa: RUF012
         "+": ["vadd.i16"],
@@ -22,12 +22,12 @@ class HeliumButterflies(Butterflies):
         "-/2": ["vhsub.s16"],
     }
 
-    def first_round(self, radix: int, samples: int) -> np.ndarray:
+    def first_round(self, radix: int) -> np.ndarray:
         code, table, count = self.code, self._first_offsets(radix), self.code.register("count", "r12")
         self._divide_by(radix)
         sources = self._legs("source", self.spare, ("r4", "r5", "r6"), radix, self.layer.points // radix)
         targets = self._legs("target", self.points, ("r7", "r8", "r9"), radix, 1)
-        for counts in self._first_loops(radix, samples):
+        for counts in self._first_loops(radix):
             legs = [self._take("leg") for _ in counts]
             for leg, source, present in zip(legs, sources, counts, strict=True):
                 if present == 2 * self.lanes:
@@ -48,8 +48,8 @@ class HeliumButterflies(Butterflies):
             self._release(*results, offsets)
         return table
 
-    def later_round(self, span: int) -> np.ndarray:
-        code, twiddles = self.code, self.layer.twiddles(4, span)
+    def later_round(self, radix: int, span: int) -> np.ndarray:
+        code, twiddles = self.code, self.layer.twiddles(radix, span)
         self._divide_by(4)
         pointers = self._legs("leg_at", self.points, ("r4", "r5", "r6"), 4, span)
         if span < self.lanes:
@@ -97,14 +97,6 @@ class HeliumButterflies(Butterflies):
             code.vstrw_32(far, at(back, backwards))
             code.sub(back, back, 16)
         return self.layer.mirror_twiddles
-
-    def _legs(
-        self, stem: str, first: Register, machines: Sequence[str], radix: int, apart: int
-    ) -> list[Register]:
-        pointers = [first, *self.code.numbered(stem, machines[: radix - 1])]
-        for leg in range(1, radix):
-            self.code.add_constant(pointers[leg], first, leg * apart * POINT_BYTES)
-        return pointers
 
     def _join(self, sources: Sequence[Address], targets: Sequence[Address]) -> None:
         legs: list[Register] = []

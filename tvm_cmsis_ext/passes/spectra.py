@@ -1,0 +1,267 @@
+"""Gathers the steps of a float audio front end into one `Spectrogram`, however the model spells them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tvm_cmsis_ext.layers import (
+    FloatConv2D,
+    FloatElementwise,
+    FloatFullyConnected,
+    FloatMatMul,
+    FloatReduce,
+    Gather,
+    Graph,
+    Layer,
+    Pad,
+    Slice,
+    Tensor,
+    Transpose,
+)
+from tvm_cmsis_ext.layers.floats import FloatWeightedLayer
+from tvm_cmsis_ext.layers.formula import Bounds, Formula
+from tvm_cmsis_ext.layers.rounding import Rounding
+from tvm_cmsis_ext.layers.signal.spectra import SparseDense, Spectrogram, is_mostly_zeros, windowed_dft
+from tvm_cmsis_ext.passes.unused import remove_unused_layers
+from tvm_cmsis_ext.passes.views import merge_transposes, remove_reshapes
+
+Rewrite = Callable[[Layer, Graph], Sequence[Layer] | None]
+_ALGEBRAIC = {"operand", "constant", "add", "subtract", "multiply", "divide", "negative", "abs", "sqrt"}
+
+
+def fuse_spectra(graph: Graph) -> Graph:
+    """It runs while each elementwise layer is one operator, and no weighted layer has taken in a bias."""
+    for rewrite in (_dft_as_transform, _as_sparse, _with_framing, _with_power, _with_bands):
+        parts = [rewrite(layer, graph) for layer in graph.layers]
+        if any(parts):
+            layers = [each for layer, new in zip(graph.layers, parts, strict=True) for each in new or [layer]]
+            graph = merge_transposes(remove_unused_layers(replace(graph, layers=_latest(layers))))
+            graph = remove_reshapes(graph)
+    return graph
+
+
+def _latest(layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """Of several layers that write one tensor, the first: a rewrite puts its result ahead of the old one."""
+    first: dict[str, Layer] = {}
+    for layer in layers:
+        first.setdefault(layer.output.name, layer)
+    return tuple(first.values())
+
+
+def _is_plain(layer: Layer) -> bool:
+    return isinstance(layer, FloatWeightedLayer) and not layer.bias.any() and layer.activation == Bounds()
+
+
+def _dft_as_transform(layer: Layer, graph: Graph) -> list[Layer] | None:
+    """Filters that are a windowed DFT become a transform and a choice of its parts. Sines and cosines may
+    be layers of their own."""
+    if not (geometry := _sliding(layer)):
+        return None
+    peers = [each for each in graph.consumers[layer.input.name] if _sliding(each) == geometry]
+    filters = [each.filters for each in peers if isinstance(each, FloatWeightedLayer)]
+    if layer is not peers[0] or not (dft := windowed_dft(np.concatenate(filters))):
+        return None
+    signals, frames, _, hop, padding = geometry
+    source, layers = replace(layer.input, shape=(signals, layer.input.size // signals, 1)), list[Layer]()
+    if any(padding):
+        padded = source.another("padded", (signals, source.shape[1] + sum(padding), 1))
+        layers.append(Pad(inputs=(source,), output=padded, widths=((0, 0), padding, (0, 0)), value=0))
+        source = padded
+    bins = layer.output.another("bins", (signals, frames, dft.length + 2))
+    fields = {"length": dft.length, "hop": hop, "window": dft.window, "rounding": Rounding.ONNX}
+    layers.append(Spectrogram(inputs=(source,), output=bins, **fields))  # type: ignore[arg-type]
+    ends = np.cumsum(list(map(len, filters)))
+    for peer, parts, signs in zip(peers, np.split(dft.parts, ends), np.split(dft.signs, ends), strict=False):
+        output = replace(peer.output, shape=(signals, frames, len(parts)))
+        chosen, constants = output.another("parts", output.shape), (np.int32(parts), np.float32(signs))
+        indices, factors = (
+            Tensor(output.another(x.dtype.name).name, x.shape, x.dtype.name, data=x) for x in constants
+        )
+        signed = {
+            "formula": Formula.operand(0) * Formula.operand(1),
+            "operators": ("multiply",),
+            "label": peer.label,
+        }
+        layers.append(Gather(inputs=(bins, indices), output=chosen, axis=2))
+        layers.append(FloatElementwise(inputs=(chosen, factors), output=output, **signed))  # type: ignore[arg-type]
+    return layers
+
+
+def _sliding(layer: Layer) -> tuple[int, int, int, int, tuple[int, int]] | None:
+    """The signals, frames, taps, hop and padding of filters that slide along one channel."""
+    if not _is_plain(layer):
+        return None
+    if isinstance(layer, FloatFullyConnected):
+        return layer.input.size // layer.depth, 1, layer.depth, layer.depth, (0, 0)
+    if not isinstance(layer, FloatConv2D) or layer.input.channels > 1 or layer.window.dilation != (1, 1):
+        return None
+    window, along = layer.window, int(layer.input.shape[1] == 1)
+    if (layer.input.shape[2 - along], layer.output.shape[2 - along], window.kernel[1 - along]) != (1, 1, 1):
+        return None
+    padding = window.padding[along], window.padding[along + 2]
+    return (
+        layer.input.shape[0],
+        layer.output.shape[1 + along],
+        window.kernel[along],
+        window.stride[along],
+        padding,
+    )
+
+
+def _as_sparse(layer: Layer, graph: Graph) -> list[Layer] | None:
+    """A dense layer, a pointwise convolution or a constant's product, whose matrix is mostly zeros."""
+    if isinstance(layer, FloatMatMul) and layer.input.data is not None and layer.inputs[1].data is None:
+        matrix, operand = layer.input.data.reshape(-1, layer.depth), layer.inputs[1]
+        if len(matrix) != layer.output.shape[-2] or layer.second_is_transposed or not is_mostly_zeros(matrix):
+            return None
+        turn = _turned(operand, operand.another("turned", _turned_shape(operand.shape)))
+        sums = layer.output.another("turned", _turned_shape(layer.output.shape))
+        product = SparseDense(inputs=(turn.output,), output=sums, weights=matrix)
+        return [turn, product, _turned(sums, layer.output, layer.label)]
+    is_pointwise = (
+        isinstance(layer, FloatConv2D) and layer.window == type(layer.window)() and layer.groups == 1
+    )
+    if not (_is_plain(layer) and (is_pointwise or isinstance(layer, FloatFullyConnected))):
+        return None
+    if not isinstance(layer, FloatWeightedLayer) or not is_mostly_zeros(matrix := layer.filters):
+        return None
+    source = replace(layer.input, shape=(*layer.output.shape[:-1], matrix.shape[1]))
+    return [SparseDense(inputs=(source,), output=layer.output, label=layer.label, weights=np.float32(matrix))]
+
+
+def _turned_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-2], shape[-1], shape[-2]
+
+
+def _turned(source: Tensor, output: Tensor, label: str = "") -> Transpose:
+    axes = _turned_shape(tuple(range(len(source.shape))))
+    return Transpose(inputs=(source,), output=output, axes=axes, label=label)
+
+
+def _with_framing(layer: Layer, graph: Graph) -> list[Layer] | None:
+    """A transform of whole vectors takes in their padding, their window and their cutting from a signal."""
+    if (
+        not isinstance(layer, Spectrogram)
+        or layer.output.shape[1] > 1
+        or layer.input.shape[1] > layer.samples
+    ):
+        return None
+    fused, vectors = layer, layer.input.shape[0]
+    while graph.sole_consumer(fused.input) and (before := graph.producers.get(fused.input.name)):
+        if isinstance(before, Pad) and before.output.channels == fused.samples and not before.value:
+            if np.any(np.ravel(before.widths)[:-1]):
+                break
+            source, window = before.input, fused.window[: before.input.channels]
+        elif found := _window_of(before, fused.samples):
+            source, window = found[0], fused.window * found[1]
+        else:
+            break
+        source = replace(source, shape=(vectors, len(window), 1))
+        fused = replace(fused, inputs=(source,), window=window, hop=len(window))
+    return [_on_signal(fused, graph) or fused]
+
+
+def _window_of(layer: Layer, samples: int) -> tuple[Tensor, np.ndarray] | None:
+    """The operand and the constant of a product that weighs each vector of `samples` alike."""
+    if not isinstance(layer, FloatElementwise) or layer.operators != ("multiply",):
+        return None
+    varying = [each for each in layer.inputs if each.data is None]
+    if len(varying) != 1 or varying[0].size != layer.output.size or len(set(layer.formula.arguments)) == 1:
+        return None
+    ones = (np.ones(each.shape) if each.data is None else each.data for each in layer.inputs)
+    factors = layer.evaluate(*ones).reshape(-1, samples)
+    return (varying[0], factors[0]) if (factors == factors[0]).all() else None
+
+
+def _on_signal(layer: Spectrogram, graph: Graph) -> Spectrogram | None:
+    """The transform on what its vectors are gathered from, if they are frames of that at even hops."""
+    source, places = layer.input, np.arange(layer.input.size).reshape(-1, layer.samples)
+    while graph.sole_consumer(source) and isinstance(
+        mover := graph.producers.get(source.name), Gather | Transpose
+    ):
+        if any(each.data is None for each in mover.inputs[1:]):
+            return None
+        source, indices = mover.input, [each.data for each in mover.inputs[1:]]
+        places = mover.evaluate(np.arange(source.size).reshape(source.shape), *indices).ravel()[places]
+        starts = places[:, 0]
+        hop = int(starts[1]) if len(starts) > 1 else 1
+        frames = int(np.argmax(np.append(starts != hop * np.arange(len(starts)), True)))
+        signals, samples = len(starts) // max(frames, 1), source.size * max(frames, 1) // len(starts)
+        expected = sum(
+            np.ix_(samples * np.arange(signals), hop * np.arange(frames), np.arange(layer.samples))
+        )
+        fits = hop > 0 and signals * samples == source.size and (frames - 1) * hop + layer.samples <= samples
+        if fits and np.array_equal(places.ravel(), np.ravel(expected)):
+            output = replace(layer.output, shape=(signals, frames, layer.output.channels))
+            return replace(
+                layer, inputs=(replace(source, shape=(signals, samples, 1)),), output=output, hop=hop
+            )
+    return None
+
+
+def _with_power(layer: Layer, graph: Graph) -> list[Layer] | None:
+    """A transform takes in whatever makes the powers of its bins, if nothing else needs the bins.
+
+    Those layers are algebraic, so a random signal tells: another function would not agree on all its values.
+    """
+    if not isinstance(layer, Spectrogram) or layer.is_power:
+        return None
+    flat = replace(layer, window=np.ones(layer.samples))
+    noise = np.random.default_rng(0).normal(size=layer.input.shape)
+    powers = replace(flat, is_power=True).evaluate(noise)
+    for last, values, between in reversed(list(_probed(layer.output, flat.evaluate(noise), graph))):
+        readers = {reader for tensor in between for reader in graph.consumers[tensor]}
+        is_private = all(each is last or each.output.name in between for each in readers)
+        if values.size != powers.size or not is_private or not graph.output_names.isdisjoint(between):
+            continue
+        gain = float(values.sum(dtype=float) / powers.sum())
+        fused = replace(layer, is_power=True, window=layer.window * np.float32(abs(gain) ** 0.5))
+        output = replace(last.output, shape=powers.shape)
+        if gain > 0 and np.allclose(values.ravel(), gain * powers.ravel(), 1e-5, 0):
+            return [layer, replace(fused, output=output, label=last.label)]
+        if gain > 0 and np.allclose(values.ravel(), gain * powers.swapaxes(1, 2).ravel(), 1e-5, 0):
+            fused = replace(fused, output=output.another("powers", powers.shape), label="")
+            return [
+                layer,
+                fused,
+                _turned(fused.output, replace(output, shape=_turned_shape(powers.shape)), last.label),
+            ]
+    return None
+
+
+def _probed(bins: Tensor, given: np.ndarray, graph: Graph) -> Iterator[tuple[Layer, np.ndarray, set[str]]]:
+    """Each algebraic layer that `bins` alone feed, its values, and the tensors that lead to it from them."""
+    values, sources = {bins.name: given.astype(np.float32)}, {bins.name: set[str]()}
+    for layer in graph.layers:
+        names = [each.name for each in layer.inputs if each.data is None]
+        if names and all(name in values for name in names) and _is_algebraic(layer):
+            operands = ((values[x.name] if x.data is None else x.data).reshape(x.shape) for x in layer.inputs)
+            with np.errstate(all="ignore"):
+                values[layer.output.name] = layer.evaluate(*operands)
+            sources[layer.output.name] = set(names).union(*map(sources.__getitem__, names))
+            yield layer, values[layer.output.name], sources[layer.output.name]
+
+
+def _is_algebraic(layer: Layer) -> bool:
+    """Whether it only moves, sums, multiplies or takes roots. A small constant term would go unseen."""
+    if isinstance(layer, FloatElementwise):
+        nodes = layer.formula.nodes()
+        has_constants = any(each.data is not None for each in layer.inputs) or any(
+            x.is_constant for x in nodes
+        )
+        banned = {"add", "subtract"} if has_constants else set()
+        return {node.operation for node in nodes} <= _ALGEBRAIC - banned
+    if isinstance(layer, FloatReduce):
+        return layer.operation == "sum" and layer.activation == Bounds()
+    return isinstance(layer, Slice | Transpose | Gather)
+
+
+def _with_bands(layer: Layer, graph: Graph) -> list[Layer] | None:
+    if not isinstance(layer, Spectrogram) or not layer.is_power or layer.bands is not None:
+        return None
+    bank = graph.sole_consumer(layer.output)
+    if not isinstance(bank, SparseDense) or bank.input.channels != layer.output.channels:
+        return None
+    output = replace(bank.output, shape=(*layer.output.shape[:2], bank.output.channels))
+    return [replace(layer, bands=bank.weights, output=output, label=bank.label)]
