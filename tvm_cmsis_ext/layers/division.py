@@ -79,7 +79,7 @@ class InverseRoot(UnaryLayer, IntegerLayer, ScaledLayer):
         return self.finish(code, self.normalised(code))
 
     def normalised(self, code: Formula) -> Formula:
-        """In Q6, by five Newton steps from 1: the inverse root of the value times a power of four."""
+        """The inverse root of the value times a power of four, in Q6, by five Newton steps from 1."""
         value = (code - self.input.zero_point).maximum(1)
         power, bounds = _normalising_power(value), Interval(2**25, 2**26)
         half = ((value * power * power) >> 2).known_within(Interval(2**25, 2**27))

@@ -71,7 +71,7 @@ class AligningLayer(BinaryLayer, ScaledLayer):
 
     @property
     def rescales(self) -> tuple[Rescale, Rescale, Rescale]:
-        """From each operand to the common scale, and from there to the output."""
+        """The rescales from each operand to the common scale, and from there to the output."""
         first, second = (tensor.scale for tensor in self.inputs)
         common = 2 * max(first, second)
         to_output = self._unit(common / 2**self.headroom) / self.output.scale

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tvm_cmsis_ext.layers.layer import Layer
 from tvm_cmsis_ext.layers.state import State, Tie
-from tvm_cmsis_ext.layers.stream import Stream
+from tvm_cmsis_ext.layers.stream import Streaming
 from tvm_cmsis_ext.layers.tensor import Tensor
 
 
@@ -21,7 +21,7 @@ class Graph:
     output_labels: tuple[str, ...] = ()
     states: tuple[State, ...] = ()
     ties: tuple[Tie, ...] = ()  # that the model's file declares
-    stream: Stream | None = None  # if it was made from a model of a whole window
+    stream: Streaming | None = None  # if it was made from a model of a whole window
 
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:

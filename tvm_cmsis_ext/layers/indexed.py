@@ -10,7 +10,7 @@ from tvm_cmsis_ext.layers.window import Reach
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class IndexedLayer(Layer):
-    """Its last input holds the indices."""
+    """A layer whose last input holds indices."""
 
     @rule
     def indices_are_integers(self) -> str | None:

@@ -21,7 +21,7 @@ def position_of(key: Key, labels: Sequence[str], kind: str) -> int:
 
 
 def fixed_values(value: Any, dtype: str, shape: Sequence[int] | None, label: str) -> np.ndarray:
-    """In the input's own type, so codes for a quantized one. One number stands for all."""
+    """A fixed input's values in its own type, so codes for a quantized one. One number stands for all."""
     given = np.asarray(value)
     with np.errstate(all="ignore"):
         values = given.astype(dtype) if given.dtype.kind in "biuf" else None

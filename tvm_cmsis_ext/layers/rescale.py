@@ -83,7 +83,7 @@ class Rescale:
 
     @property
     def dropped_bits(self) -> int:
-        """Of a multiplier that meets 64-bit sums. TFLM's 16 can cost an int16 output two steps."""
+        """The bits that a multiplier loses to meet 64-bit sums. TFLM's 16 can cost an int16 two steps."""
         return 8 if self.rounds_once else 16
 
     @property

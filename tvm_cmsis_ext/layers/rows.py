@@ -63,7 +63,7 @@ class Taps(NamedTuple):
         return [cls(Axis(replace(tensor, shape=view or tensor.shape), axis))]
 
     def spanned(self, rows: range) -> range:
-        """From the first tap of `rows` to the last, padding included, in the longest steps that meet all."""
+        """The rows from the first tap of `rows` to the last, with padding, in the longest steps that do."""
         step = math.gcd(rows.step * self.stride * (len(rows) > 1), self.dilation * (self.kernel > 1)) or 1
         last = rows[-1] * self.stride + (self.kernel - 1) * self.dilation
         return range(rows[0] * self.stride - self.before, last - self.before + 1, step)

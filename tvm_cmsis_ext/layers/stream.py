@@ -37,12 +37,12 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Stream:
+class Streaming:
     """What streaming saves. Work is multiplications, or values for a layer that has none."""
 
     axis: int
     window: int
     hop: int
     share_of_work: float  # of one hop, beside the whole window
-    better: "Stream | None" = None  # a hop with less work in each run
+    better: "Streaming | None" = None  # a hop with less work in each run
     stops: tuple[Stop, ...] = ()

@@ -118,5 +118,5 @@ class Tensor:
 
 
 def strides_of(shape: Sequence[int]) -> list[int]:
-    """In values, from one index to the next along each axis."""
+    """The number of values from one index to the next along each axis."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -10,11 +10,11 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import Conv2D, Graph, Layer, Lookup, Pool, Tensor, WeightedLayer
 
-Bounds = tuple[np.ndarray, np.ndarray]  # the least and greatest code of each channel
+ChannelBounds = tuple[np.ndarray, np.ndarray]  # the least and greatest code of each channel
 
 
 def fold_constant_channels(graph: Graph) -> Graph:
-    known: dict[str, Bounds] = {}
+    known: dict[str, ChannelBounds] = {}
     layers = []
     for layer in graph.layers:
         if isinstance(layer, WeightedLayer):
@@ -25,15 +25,15 @@ def fold_constant_channels(graph: Graph) -> Graph:
     return replace(graph, layers=tuple(layers))
 
 
-def _bounds(tensor: Tensor, channels: int, known: dict[str, Bounds]) -> Bounds:
-    """For a reader that takes the tensor as vectors of `channels`, which may span several pixels."""
+def _bounds(tensor: Tensor, channels: int, known: dict[str, ChannelBounds]) -> ChannelBounds:
+    """A tensor's bounds, for a reader that takes it as vectors of `channels`, perhaps of several pixels."""
     least, greatest = known.get(tensor.name, ((), ()))
     if len(least) == 0 or channels % len(least):
         return np.full(channels, tensor.limits.low), np.full(channels, tensor.limits.high)
     return np.resize(least, channels), np.resize(greatest, channels)
 
 
-def _carried(layer: Pool | Lookup, bounds: Bounds) -> Bounds:
+def _carried(layer: Pool | Lookup, bounds: ChannelBounds) -> ChannelBounds:
     least, greatest = bounds
     if isinstance(layer, Pool):
         return least.clip(*layer.activation), greatest.clip(*layer.activation)
@@ -43,7 +43,7 @@ def _carried(layer: Pool | Lookup, bounds: Bounds) -> Bounds:
     )
 
 
-def _folded(layer: WeightedLayer, known: dict[str, Bounds]) -> tuple[Layer, Bounds]:
+def _folded(layer: WeightedLayer, known: dict[str, ChannelBounds]) -> tuple[Layer, ChannelBounds]:
     zero_point, filters = layer.input.zero_point, layer.filters
     groups = layer.groups if isinstance(layer, Conv2D) else 1
     depth = layer.weights.shape[-1]

@@ -53,7 +53,7 @@ class Feedback:
 
     @property
     def _hidden_outputs(self) -> set[int]:
-        """Those that are state, unless the model has no other."""
+        """The outputs that are state, unless the model has no other."""
         fed = set(self.sources.values())
         return fed if len(fed) < len(self.own.outputs) else fed - {0}
 

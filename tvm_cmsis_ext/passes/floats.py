@@ -145,7 +145,7 @@ def _by_channel(layer: Layer, after: FloatElementwise, node: Formula) -> np.ndar
 def _affine(
     layer: FloatWeightedLayer | ToFloatLayer, gains: np.ndarray, offsets: np.ndarray
 ) -> ClampedLayer | None:
-    """None if weights would lose precision: halves do under nearly any gain."""
+    """The layer times `gains` plus `offsets`; None if its weights would lose precision, as halves do."""
     if isinstance(layer, ToFloatLayer):
         fused = replace(layer, gains=layer.gains * gains, bias=layer.bias * gains + offsets)
         return fused if np.isfinite([fused.gains, fused.bias]).all() else None

@@ -50,7 +50,7 @@ def _with_pad(layer: Convolution | MaxPool, graph: Graph) -> Convolution | MaxPo
 
 
 def _widths_as(pad: Pad, shape: tuple[int, ...]) -> list[tuple[int, int]] | None:
-    """For a view of its output that differs only in axes of length 1, as a sequence seen as an image does."""
+    """A pad's widths in a view that differs only in axes of length 1, as a sequence seen as an image."""
     axes = [(length, pair) for length, pair in zip(pad.output.shape, pad.widths, strict=True) if length > 1]
     if [length for length, _ in axes] != [length for length in shape if length > 1]:
         return None

@@ -6,7 +6,7 @@ from tvm_cmsis_ext.layers import Graph, InputRows, Layer
 
 
 def read_inputs_by_rows(graph: Graph) -> Graph:
-    """Each is read just before its first use, and in that view: a flat input may be an image there."""
+    """Reads each input just before its first use, and in that view: a flat input may be an image there."""
     unread = {tensor.name: index for index, tensor in enumerate(graph.inputs)}
     labels = dict(enumerate(graph.input_labels))
     layers: list[Layer] = []

@@ -46,7 +46,7 @@ def share_weights(graph: Graph) -> Graph:
 
 
 def _contents(value: object) -> Hashable:
-    """Equal for values that are the same throughout. A constant is known by its data, not its name."""
+    """A key that values share if they are the same throughout. A constant is known by its data alone."""
     if isinstance(value, np.ndarray):
         return value.dtype.name, value.shape, value.tobytes()
     if isinstance(value, Tensor) and value.data is not None:

@@ -45,7 +45,7 @@ def _as_ring(history: History, graph: Graph) -> Ring | None:
 
 
 def _rows_read(layer: Layer, length: int) -> range | None:
-    """By a slice that takes whole rows of the `length` that there are, in order."""
+    """The rows that a layer reads, if it is a slice of whole rows of the `length` there are, in order."""
     if not isinstance(layer, Slice):
         return None
     (rows, count), *others = (

@@ -76,7 +76,7 @@ _RESHAPING: list[Pass] = [
 
 
 def passes_for(remove_dead_filters: bool = True, keep_shapes: bool = False) -> list[Pass]:
-    """With `keep_shapes`, layers stay as the model has them, which is what a library is tuned for."""
+    """The passes to run. With `keep_shapes`, layers stay as the model has them, as a library expects."""
     if keep_shapes:
         return [lower_unusual_recurrent_layers, *_TIDYING, *_LOWERING, keep_rows_between_hops]
     if not remove_dead_filters:  # nor any other tensor: a check layer by layer needs them all

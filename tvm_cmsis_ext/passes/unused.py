@@ -26,7 +26,7 @@ _CHANNEL_MULTIPLE = 4  # kernels compute this many at once, so fewer save nothin
 
 
 def remove_unused_layers(graph: Graph) -> Graph:
-    """And the states that no output depends on, in any later run."""
+    """Removes the layers and the states that no output depends on, in this run or a later one."""
     nexts = {state.tensor.name: state.next for state in graph.states}
     needed, kept, waiting = set(), set(), list(graph.outputs)
     while waiting:
@@ -90,7 +90,7 @@ def _mixes_channels(layer: Layer) -> TypeGuard[WeightedLayer]:
 
 
 def _keeps_channels(layer: Layer) -> bool:
-    """Each output channel depends on the same channel of the inputs, and on no other."""
+    """Whether each output channel depends on the same channel of the inputs, and on no other."""
     if isinstance(layer, Mean | ReduceMax):
         is_channelwise = len(layer.input.shape) - 1 not in layer.axes
     elif isinstance(layer, Conv2D):

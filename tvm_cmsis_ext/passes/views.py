@@ -44,7 +44,7 @@ def merge_transposes(graph: Graph) -> Graph:
 
 
 def _merged(first: Transpose, second: Transpose) -> Layer | None:
-    """None if a reshape between them does more than add or drop axes of length 1."""
+    """Two transposes as one layer; None if a reshape between them does more than add or drop a 1."""
     given, taken = ([axis for axis, n in enumerate(x.shape) if n > 1] for x in (first.output, second.input))
     if [first.output.shape[axis] for axis in given] != [second.input.shape[axis] for axis in taken]:
         return None

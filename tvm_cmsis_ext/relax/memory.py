@@ -38,7 +38,7 @@ class Memory:
         emit: Callable[[relax.BlockBuilder], Sequence[relax.Expr]],
         interface: Interface,
     ) -> tvm.IRModule:
-        """As `building.build_module`, with the cells that `emit` asks for."""
+        """Builds a module whose state is the cells that `emit` asks for."""
         mod = build_module(
             inputs, lambda builder: [*emit(builder), *(cell.value for cell in self.cells)], interface
         )

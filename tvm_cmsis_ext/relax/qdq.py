@@ -28,7 +28,7 @@ def quantize(real: relax.Expr, quantization: Quantization, dtype: str = "int8") 
 
 
 def quantize_to_int32(real: relax.Expr, quantization: Quantization) -> relax.Expr:
-    """Spelt out, since quantize refuses the type."""
+    """A quantize to int32, spelt out because Relax's refuses the type."""
     scale, zero_point = _parameters(quantization.scale, quantization.zero_point)
     return relax.op.add(relax.op.astype(relax.op.round(relax.op.divide(real, scale)), "int32"), zero_point)
 

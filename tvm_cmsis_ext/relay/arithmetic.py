@@ -76,7 +76,7 @@ def _weighted_operands(
 def _weight_scales(
     input_scale: float, declared: np.ndarray | None, sum_scales: np.ndarray | None
 ) -> np.ndarray | None:
-    """Only the scale of the sums decides the result in Relay, but it has been rounded to float32.
+    """The weights' scales. In Relay only the sums' scale counts, but that is rounded to float32.
 
     TFLM starts from the weights' own scales, so those are used wherever the two agree.
     """

@@ -38,5 +38,5 @@ def _compile_region(function: relay.Function) -> tvm.runtime.Module:
 
 @tvm.register_func(f"{_HOOK}.constant_updater", override=True)
 def _constants_to_load(function: relay.Function, symbol: str) -> dict[str, tvm.nd.NDArray]:
-    """None: they are in the generated code."""
+    """TVM has no constant to load, since all are in the generated code."""
     return {}

@@ -47,7 +47,7 @@ class Unmatched:
 
     @classmethod
     def of(cls, call: relay.Call, arguments: Sequence[Any], reason: str) -> "Unmatched":
-        """Each argument is a tensor, a tuple of them, or an `Unmatched` to take in."""
+        """The group that ends in `call`, whose arguments are tensors, tuples of them or groups to take in."""
         operands: dict[relay.Var, Tensor] = {}
         reasons: list[tuple[str, str]] = []
 

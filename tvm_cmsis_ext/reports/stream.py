@@ -1,11 +1,11 @@
 """What a report says of a streamed model."""
 
-from tvm_cmsis_ext.layers.stream import Stream
+from tvm_cmsis_ext.layers.stream import Streaming
 
 _MOST_STOPS = 3  # --json has them all
 
 
-def remarks(stream: Stream) -> list[str]:
+def remarks(stream: Streaming) -> list[str]:
     hop = f"A hop of {stream.hop} of the {stream.window} frames along axis {stream.axis}"
     saves = stream.share_of_work < 1
     work = f"does {_percent(stream.share_of_work)} of the whole window's work" if saves else "saves nothing"

@@ -84,7 +84,7 @@ def _cut(
 
 
 def _only_selects(layer: Layer, axis: Axis) -> bool:
-    """Its steady rows are those of its input, whose other readers may then share one history."""
+    """Whether a layer's steady rows are its input's, whose other readers may then share one history."""
     return (
         isinstance(layer, Pad | Slice)
         and layer.input.size // layer.input.shape[axis.number] == axis.outer * axis.inner

@@ -17,7 +17,7 @@ class Motion(NamedTuple):
     steady: range
 
     def shift(self, hop: int) -> int | None:
-        """None if the hop ends between two rows, so that no row is ever seen again."""
+        """The rows by which a hop moves the tensor; None if it ends between two, so that none recurs."""
         return None if hop % self.period else hop // self.period * self.advance
 
     def slowed(self, axis: Axis, times: int, over: int, steady: range) -> "Motion":

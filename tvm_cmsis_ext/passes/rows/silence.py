@@ -8,7 +8,7 @@ from tvm_cmsis_ext.layers import Graph, Tensor
 
 
 class Silence:
-    """Only the steady rows of the `moving` tensors are meant: no others are kept from run to run."""
+    """The values of the `moving` tensors in silence. Only steady rows are right, and only they are kept."""
 
     def __init__(self, graph: Graph, moving: Collection[str]) -> None:
         self._graph, self._moving, self._values = graph, moving, dict[str, np.ndarray]()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from tvm_cmsis_ext.layers import Graph, Layer
-from tvm_cmsis_ext.layers.stream import LatestFrames, Stream
+from tvm_cmsis_ext.layers.stream import LatestFrames, Streaming
 from tvm_cmsis_ext.passes.rows.cutting import with_cuts
 from tvm_cmsis_ext.passes.rows.demand import Cut, cuts_of
 from tvm_cmsis_ext.passes.rows.motion import motions_of
@@ -27,7 +27,7 @@ def keep_rows_between_hops(graph: Graph) -> Graph:
     def share(other: int) -> float:
         return _work(cuts(other)) / whole
 
-    stream = Stream(frames.axis, window, hop, share(hop))
+    stream = Streaming(frames.axis, window, hop, share(hop))
     periods = {motion.period for motion in motions.values()}
     others = {hop + step for period in periods for step in (-(hop % period), -hop % period)}
     others |= periods if stream.share_of_work > _LITTLE_SAVED else set()

@@ -64,7 +64,7 @@ def _pool(source: Quantized, window: Window, target: Coding) -> Expr:
 
 
 def _blend(source: Quantized, blend: Callable[[Expr], Expr], target: Coding) -> Expr:
-    """For layers that keep their input's quantization. int16 holds the fractions that `target` may need."""
+    """Applies a layer that keeps its quantization, in int16 where `target` may need the fractions."""
     if source.coding == target:
         return target.quantize(blend(source.real))
     fine = Quantization(source.quantization.scale / 128, 0)
@@ -75,7 +75,7 @@ def _blend(source: Quantized, blend: Callable[[Expr], Expr], target: Coding) -> 
 
 
 def _softmax(source: Quantized, axis: int, target: Coding) -> Quantized:
-    """The layer's output has a fixed scale in either type: int8 serves unless `target` is finer."""
+    """A softmax, whose output has a fixed scale in either type: int8 serves unless `target` is finer."""
     dtype = "int8" if target.scale >= _PROBABILITIES["int8"].scale else "int16"
     fixed = _PROBABILITIES[dtype]
     codes = channels_last(

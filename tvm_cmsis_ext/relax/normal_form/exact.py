@@ -48,7 +48,7 @@ class Exact(Mover):
         return matching.code_bounds(real, real, target, dtype).low
 
     def clamp(self, codes: Expr, low: int, high: int) -> Expr:
-        """As in TVM's clip, `low` wins."""
+        """Clamps codes. If the bounds cross, `low` wins, as in TVM's clip."""
         return super().clamp(codes, low, max(low, high))
 
     def _emit(self, call: Call) -> Expr:
@@ -119,7 +119,7 @@ def _moved_constant(call: Call) -> Expr | None:
 
 
 def _quantization(call: Call) -> Quantization | None:
-    """That of a quantize or dequantize between float32 and integers, if it is per tensor and valid."""
+    """The quantization of a conversion between float32 and integers, if it is per tensor and valid."""
     try:
         quantization = matching.quantization(*map(array_of, call.args[1:]))
     except Unsupported:

@@ -42,7 +42,7 @@ class Mover(ABC):
         """A fixed value, quantized."""
 
     def bounds(self, call: Call) -> tuple[float, float] | None:
-        """Those of a selection that is a clip."""
+        """The bounds of a selection that is a clip."""
         return clip_bounds(call) if operator_of(call) in CLIPS else None
 
     def candidates(self, call: Call) -> list[Expr]:

@@ -28,7 +28,7 @@ def lower(call: Call, target: Coding) -> Expr | None:
 
 
 def _finds_negatives(condition: Expr, real: Expr) -> bool:
-    """Of 8-bit codes, the comparison has become a table."""
+    """Whether `condition` is `real < 0`. For 8-bit codes, that comparison has become a table."""
     if (truths := Table.of(condition)) and (reals := Table.of(real)):
         return truths.source.same_as(reals.source) and np.array_equal(truths.values, reals.values < 0)
     test = producer(condition, "less")

@@ -19,7 +19,7 @@ _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Those of `source` along `axes`, times `gains`, plus `offsets`."""
+    """The standard scores of `source` along `axes`, times `gains`, plus `offsets`."""
 
     source: Quantized
     axes: tuple[int, ...]
@@ -60,7 +60,7 @@ class Scores:
 
 
 def _quotient(deviations: Expr, spread: Expr, power: float) -> Scores | None:
-    """If `spread` is the variance of `deviations`, with an epsilon, to that power."""
+    """Standard scores, if `spread` is the variance of `deviations`, with an epsilon, to that power."""
     deviations, gains, offsets = affine(deviations)
     scores = None if offsets.any() else _of_rounded_variance(spread, power) or _of_variance(spread, power)
     if scores is None or not _are_deviations(deviations, scores):

@@ -57,7 +57,7 @@ def as_layer(call: Call) -> Expr | None:
 
 
 def _unmasked(real: Expr) -> tuple[Expr, np.ndarray, np.ndarray]:
-    """As `affine`, and a choice of minus infinity or the like counts as a term."""
+    """(core, gains, offsets) of `real`, where a choice of minus infinity or the like is an offset."""
     core, gains, offsets = affine(real)
     choice = producer(core, "where")
     condition = None if choice is None else Constant.of(choice.args[0])

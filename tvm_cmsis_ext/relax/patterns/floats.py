@@ -37,7 +37,7 @@ def _gelu_tanh(call: relax.Call, x: Formula) -> Formula:
 
 
 def _extreme(call: relax.Call, x: Formula, y: Formula) -> Formula:
-    """With a number it is a clamp, which the layer before can take over."""
+    """A maximum or minimum. With a number it is a clamp, which the layer before can take over."""
     is_maximum = operator_of(call) == "maximum"
     if y.is_constant and not math.isnan(y.value):
         return x.clamp(Bounds(low=y.value) if is_maximum else Bounds(high=y.value))
