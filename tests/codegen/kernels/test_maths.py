@@ -10,22 +10,23 @@ from tvm_cmsis_ext.codegen.kernels.maths import REPLACED
 from tvm_cmsis_ext.codegen.program import generate
 from tvm_cmsis_ext.layers import Fallback, Graph, Tensor
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.packages import Loadable
 from tvm_cmsis_ext.targets.profile import profile
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
 # The rest of what TVM's C may call stays with the library.
-KEPT = ("atan", "atan2", "ceil", "copysign", "cos", "fabs", "floor", "nearbyint", "nextafter", "round", "sin")
-FUNCTIONS = (*REPLACED, *KEPT, "tan", "trunc")
+KEPT = ("ceil", "copysign", "fabs", "floor", "nextafter", "round", "trunc")
+FUNCTIONS = (*REPLACED, *KEPT)
 BINARY = ("atan2", "copysign", "fmod", "hypot", "ldexp", "nextafter", "pow")
-EXACT = ("sqrt", "fmod", "ldexp")
+EXACT = ("sqrt", "fmod", "ldexp", "nearbyint")
 LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
 
 
 def operands(dtype, count):
     """Pairs of edge values, then `count` seeded ones at each of several magnitudes."""
     limits, rng = np.finfo(dtype), np.random.default_rng(0)
-    edges = np.array([0, limits.smallest_subnormal, 0.5, 1, 2, 3, 89, limits.max, np.inf])
+    edges = np.array([0, limits.smallest_subnormal, 0.5, 1, 2, 2.5, 3, np.pi, 89, limits.max, np.inf])
     edges = np.array([*edges, *-edges, np.nan])
     spans = [rng.uniform(-span, span, (2, count)) for span in (1, 5, 110)]
     anywhere = np.exp2(rng.uniform(limits.minexp - limits.nmant, limits.maxexp - 1, (2, count)))
@@ -95,3 +96,9 @@ def test_no_static_data_and_no_stack_beyond_the_bound(cpu, compiler, level, dtyp
     assert_close_to_libm(execution.outputs, pairs)
     assert costs.static_bytes == 0
     assert costs.stack_bytes <= program.stack_bytes
+
+
+@pytest.mark.parametrize(("cpu", "dtype"), [("cortex-m4", "float32"), ("cortex-m0", "float64")])
+def test_no_function_keeps_a_model_from_being_loadable(cpu, dtype):
+    program = program_of_every_function(np.zeros((2, 4), dtype), cpu)
+    assert Loadable(program.cpu).files(program)["model.bin"].startswith(b"TVMC")

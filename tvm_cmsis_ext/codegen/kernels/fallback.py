@@ -1,6 +1,6 @@
 """The C that TVM wrote for operators that no pattern matched."""
 
-from tvm_cmsis_ext.codegen.kernels.maths import library_stack, with_own_maths
+from tvm_cmsis_ext.codegen.kernels.maths import with_own_maths
 from tvm_cmsis_ext.layers import Fallback, Layer
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -16,7 +16,7 @@ class TvmKernel(Kernel[Fallback]):
     def __init__(self, layer: Fallback, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.scratch_bytes = layer.scratch_bytes
-        self.c_stack_bytes = layer.stack_bytes + library_stack(layer.body)
+        self.c_stack_bytes = layer.stack_bytes
 
     def write(self, unit: Unit) -> str:
         layer = self.layer

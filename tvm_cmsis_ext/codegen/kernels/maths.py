@@ -1,13 +1,15 @@
-"""Stands in for the functions of <math.h> that set errno, which costs newlib 1 kB of static data."""
+"""Stands in for the functions of <math.h> that newlib cannot give us: those that set errno, which costs 1 kB
+of static data, and those that hold the address of a table, which a loadable model cannot have."""
 
 import math
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from fractions import Fraction
 from functools import cache
 
 import numpy as np
-from numpy.polynomial import chebyshev
+from numpy.polynomial import Chebyshev, Polynomial, chebyshev
 
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
@@ -16,8 +18,9 @@ from tvm_cmsis_ext.machine.unit import Unit
 REPLACED = (
     *("acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "exp", "exp10", "exp2", "expm1", "fmod"),
     *("hypot", "ldexp", "log", "log10", "log1p", "log2", "pow", "sinh", "sqrt", "tanh"),
+    *("atan", "atan2", "cos", "nearbyint", "sin", "tan"),
 )
-_PARTS = ("fraction", "reduced_exp", "reduced_log", "two_to")
+_PARTS = ("fraction", "reduced_angle", "reduced_exp", "reduced_log", "turned_sine", "two_to")
 _CALL = re.compile(rf"\b({'|'.join((*REPLACED, *_PARTS))})(f?)\(")
 _ERF_LIMIT = 6  # from here on, erf is 1 in either precision
 
@@ -33,15 +36,18 @@ def with_own_maths(source: str, unit: Unit) -> str:
     return _CALL.sub(redirected, source)
 
 
-def library_stack(source: str) -> int:
-    """The bytes of the arrays in which newlib reduces a large angle: three of 20 reals, and 20 integers."""
-    suffixes = re.findall(r"\b(?:sin|cos|tan)(f?)\(", source)
-    return max((20 * (3 * (4 if suffix else 8) + 4) for suffix in suffixes), default=0)
-
-
 @cache
 def _definition(name: str, suffix: str) -> str:
     return render("kernels/maths.c.j2", name=name, f=suffix, real=_Precision(bool(suffix)), math=math)
+
+
+def _pi(bits: int) -> Fraction:
+    """Pi to at least `bits` places, by the series of Bailey, Borwein and Plouffe."""
+    terms = ((4, 1), (-2, 4), (-1, 5), (-1, 6))
+    one = 1 << bits + 16
+    return Fraction(
+        sum(a * (one >> 4 * k) // (8 * k + b) for k in range(bits // 4 + 4) for a, b in terms), one
+    )
 
 
 class _Precision:
@@ -57,10 +63,33 @@ class _Precision:
         return literals.real(self._limits.dtype.type(value))
 
     def ln2_parts(self) -> tuple[str, str]:
-        """The first is short enough that its product with any exponent is exact."""
+        return self._parts(Fraction(Decimal(2).ln()))
+
+    def quarter_turn_parts(self) -> tuple[str, str]:
+        return self._parts(_pi(128) / 2)
+
+    def _parts(self, value: Fraction) -> tuple[str, str]:
+        """Two terms of `value`. The first is short enough that its product with any exponent is exact."""
         steps = 1 << (self.fraction_bits - self._limits.nexp)
-        high = round(math.log(2) * steps) / steps
-        return self(high), self(float(Decimal(2).ln() - Decimal(high)))
+        high = Fraction(round(value * steps), steps)
+        return self(float(high)), self(float(value - high))
+
+    def quarter_turns(self, digits: int) -> str:
+        """2 / pi in base 256, from 8 places before the point to `digits` past the largest number's."""
+        places = self._limits.maxexp // 8 + digits
+        scaled = int(2 * 256**places / _pi(8 * places))
+        return literals.initializer(np.frombuffer(scaled.to_bytes(8 + places, "big"), np.uint8))
+
+    def sine_series(self, first_power: int) -> list[str]:
+        """Taylor's terms of the sine from r^3, or of the cosine from r^2, in powers of r^2, within pi / 4."""
+        powers = range(first_power, 11 if self.is_single else 18, 2)
+        return self._descending((-1) ** (n // 2) / math.factorial(n) for n in powers)
+
+    def atan_series(self) -> list[str]:
+        """(atan(t) / t - 1) / t^2, in powers of t^2, for t within 1/2."""
+        taylor = Polynomial([(-1) ** (n + 1) / (2 * n + 3) for n in range(30)])
+        short = taylor.convert(domain=[0, 0.25], kind=Chebyshev).truncate(5 if self.is_single else 13)
+        return self._descending(short.convert(kind=Polynomial).coef)
 
     def exp_series(self) -> list[str]:
         """(e^r - 1 - r) / r^2, for r within ln(2) / 2."""
