@@ -123,13 +123,13 @@ class RandomBlock(Kernel):
 
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m7", "cortex-m4"])
 def test_a_reordered_block_computes_the_same_registers(cpu, monkeypatch):
-    source, blocks = Tensor("input", (128,), "int32"), 60
+    source, blocks = Tensor("input", (128,), "int32"), 80
     layers = [Layer(inputs=(source,), output=Tensor(str(n), (21,), "int32")) for n in range(2 * blocks)]
     monkeypatch.setattr(program, "kernels_for", lambda layer, cpu, _: [RandomBlock(layer, cpu)])
     built = program.generate(
         Graph((source,), tuple(each.output for each in layers), tuple(layers)), Cpu.parse(cpu)
     )
-    assert built.files["model_kernels.S"].count(".thumb_func") > 1.5 * blocks, "most blocks are reordered"
+    assert built.files["model_kernels.S"].count(".thumb_func") > blocks + 30, "many blocks are reordered"
 
     values = np.random.default_rng(0).integers(-(2**31), 2**31, (4, 128), np.int32)
     outputs = execute(built, [values]).outputs

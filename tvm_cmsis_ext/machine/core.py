@@ -1,7 +1,8 @@
 """The cores as data: how many instructions they issue, on which units, and with what latencies.
 
-The M0, M3 and M4 follow the timing tables of Arm's reference manuals, and the M7 and M55 follow LLVM's
-scheduling models. The others are assumed to be like the nearest of those.
+The M0, M3 and M4 follow the timing tables of Arm's reference manuals, and the M7, the M55 and the M85's
+Helium follow LLVM's scheduling models. The others are assumed to be like the nearest of those.
+scripts/timings.py sets loops on these cores beside the sources' figures.
 """
 
 from collections.abc import Mapping
@@ -28,6 +29,7 @@ class Timing(NamedTuple):
     each: float = 0  # more cycles for each word of a list, or lane of a gather
     slot: Slot = Slot.EITHER
     lead: int = 0  # how much sooner it needs a vector of addresses
+    lag: int = 0  # how much later it needs an addend, or what it stores, if not by the core's stagger
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +38,9 @@ class Core:
     taken_branch: int  # cycles on top of the branch's own
     is_dual_issue: bool = False
     pairs_narrow: bool = False  # two 16-bit instructions issue together, if one of them is light
-    chains_loads: bool = False  # a load straight after another access takes a cycle less
+    # A load straight after a load takes a cycle less. So does a store with an index, which is otherwise a
+    # cycle longer than other stores. An access loses a cycle if the instruction before it writes its address.
+    chains_loads: bool = False
     completes_in_order: bool = False  # a result waits for those before it, as llvm-mca assumes
     stagger: int = 0  # addresses and shifted operands are needed this much sooner, and addends later
 
@@ -104,15 +108,17 @@ def _helium(beats: int) -> dict[Kind, Timing]:
         return Timing(latency=latency, unit=pipe, busy=beats, slot=Slot.FIRST)
 
     return {
-        Kind.VECTOR_LOAD: on("memory", 1),
+        **_same(on("memory", 1), Kind.VECTOR_LOAD, Kind.INTERLEAVING_LOAD),
         Kind.VECTOR_STORE: on("memory", 1),
         Kind.GATHER: on("memory", 2)._replace(busy=0, each=beats / 4, lead=4),
         Kind.VECTOR_MOVE: on("integer", 1),
         Kind.VECTOR_INTEGER: on("integer", 1),
         Kind.VECTOR_ROUND: on("integer", 2),
         Kind.VECTOR_NARROW: on("integer", 3),
-        Kind.VECTOR_FLOAT: on("vector multiply", 1),
-        Kind.VECTOR_MULTIPLY: on("vector multiply", 2),
+        **_same(on("vector multiply", 1), Kind.VECTOR_FLOAT, Kind.VECTOR_FLOAT_ADD),
+        **_same(
+            on("vector multiply", 2), Kind.VECTOR_MULTIPLY, Kind.VECTOR_FLOAT_MULTIPLY, Kind.VECTOR_FUSED
+        ),
         Kind.LOOP_END: Timing(0),
     }
 
@@ -135,6 +141,18 @@ _M55 = Core(
     completes_in_order=True,
 )
 
+
+def _m85_helium() -> dict[Kind, Timing]:
+    usual = _helium(beats=2)
+    return usual | {
+        Kind.INTERLEAVING_LOAD: usual[Kind.VECTOR_LOAD]._replace(latency=4, lag=2),
+        Kind.VECTOR_STORE: usual[Kind.VECTOR_STORE]._replace(lag=2),
+        Kind.VECTOR_FLOAT_ADD: usual[Kind.VECTOR_INTEGER]._replace(latency=2),
+        Kind.VECTOR_FLOAT_MULTIPLY: usual[Kind.VECTOR_MULTIPLY]._replace(latency=3),
+        Kind.VECTOR_FUSED: usual[Kind.VECTOR_MULTIPLY]._replace(latency=4, lag=2),
+    }
+
+
 CORES = {
     "cortex-m0": _M0,
     "cortex-m0plus": replace(_M0, taken_branch=1),
@@ -146,6 +164,6 @@ CORES = {
     "cortex-m7": _M7,
     "cortex-m52": _M55.with_timings(_helium(beats=4)),
     "cortex-m55": _M55,
-    "cortex-m85": _M7.with_timings(_helium(beats=2)),
+    "cortex-m85": replace(_M7, completes_in_order=False).with_timings(_m85_helium()),
     "host": _M7,  # only to compare plans
 }

@@ -14,7 +14,9 @@ _SCALAR_KINDS = {  # of a Helium opcode, when no operand is a vector
     Kind.VECTOR_INTEGER: Kind.FLOAT,
     Kind.VECTOR_FLOAT: Kind.FLOAT,
     Kind.VECTOR_MULTIPLY: Kind.FLOAT,
+    Kind.VECTOR_FUSED: Kind.FLOAT_MULTIPLY_ADD,
 }
+_ACCUMULATING = (Kind.LONG_MULTIPLY, Kind.VECTOR_MULTIPLY, Kind.VECTOR_FUSED, Kind.INTERLEAVING_LOAD)
 _UNKNOWN = Opcode(Kind.ARITHMETIC, results=0, is_barrier=True)
 
 
@@ -70,7 +72,7 @@ def effects_of(instruction: Instruction) -> Effects:
         early.append(sources.pop())
     is_in_place = opcode.is_binary and sum(not _is_shift(each) for each in operands) == 2
     if opcode.keeps or is_in_place or (operands and isinstance(operands[0], Lane)):
-        (late if kind in (Kind.LONG_MULTIPLY, Kind.VECTOR_MULTIPLY) else sources).extend(results)
+        (late if kind in _ACCUMULATING else sources).extend(results)
 
     if any(place.base == SP for place in places):
         (results if opcode.memory is Memory.WRITES else sources).append(FRAME)
@@ -93,11 +95,15 @@ def _kind(opcode: Opcode, instruction: Instruction) -> Kind:
     if kind not in _SCALAR_KINDS:
         return kind
     if not any(name[0] == "q" for operand in operands for name in _names(operand)):
-        is_fused = opcode.keeps and instruction.mnemonic.startswith(("vml", "vfm"))
-        return Kind.FLOAT_MULTIPLY_ADD if is_fused else _SCALAR_KINDS[kind]
+        return Kind.FLOAT_MULTIPLY_ADD if instruction.mnemonic.startswith("vmla") else _SCALAR_KINDS[kind]
     if kind is Kind.VECTOR_MOVE and not any(isinstance(operand, Lane) for operand in operands):
         return Kind.VECTOR_INTEGER
-    return Kind.VECTOR_FLOAT if kind is Kind.VECTOR_INTEGER and ".f" in instruction.mnemonic else kind
+    stem, _, element = instruction.mnemonic.partition(".")
+    if kind is Kind.VECTOR_INTEGER and element.startswith("f"):
+        return Kind.VECTOR_FLOAT if stem.startswith(("vabs", "vneg")) else Kind.VECTOR_FLOAT_ADD
+    return (
+        Kind.VECTOR_FLOAT_MULTIPLY if stem.startswith(("vmul", "vcmul")) and element.startswith("f") else kind
+    )
 
 
 def _result_count(opcode: Opcode, instruction: Instruction) -> int:

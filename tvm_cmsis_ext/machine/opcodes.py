@@ -38,6 +38,7 @@ class Kind(Enum):
 
     PREDICATE = auto()
     VECTOR_LOAD = auto()
+    INTERLEAVING_LOAD = auto()
     VECTOR_STORE = auto()
     GATHER = auto()  # or a scatter
     VECTOR_MOVE = auto()  # between lanes and core registers
@@ -45,6 +46,9 @@ class Kind(Enum):
     VECTOR_ROUND = auto()
     VECTOR_NARROW = auto()
     VECTOR_FLOAT = auto()
+    VECTOR_FLOAT_ADD = auto()
+    VECTOR_FLOAT_MULTIPLY = auto()
+    VECTOR_FUSED = auto()  # a float multiply-add
     VECTOR_MULTIPLY = auto()
 
 
@@ -143,7 +147,7 @@ _SCALAR = {
 
 _VECTOR = {
     **_rows("vldrb vldrh vldrw vldrd", Kind.VECTOR_LOAD, **_LOAD),
-    **_rows("vld20 vld21 vld40 vld41 vld42 vld43", Kind.VECTOR_LOAD, **_LOAD, keeps=True),
+    **_rows("vld20 vld21 vld40 vld41 vld42 vld43", Kind.INTERLEAVING_LOAD, **_LOAD, keeps=True),
     **_rows("vstrb vstrh vstrw vstrd vst20 vst21 vst40 vst41 vst42 vst43", Kind.VECTOR_STORE, **_STORE),
     **_rows("vmov", Kind.VECTOR_MOVE),
     **_rows(_spelled("v vq vh", "add sub") + " vrhadd vcadd vhcadd vabd", Kind.VECTOR_INTEGER),
@@ -162,7 +166,8 @@ _VECTOR = {
     **_rows("vmul vmulh vrmulh vqdmulh vqrdmulh vcmul", Kind.VECTOR_MULTIPLY),
     **_rows(_spelled("vmull vqdmull", "b t"), Kind.VECTOR_MULTIPLY),
     **_rows(_spelled("vcvt", "- a n p m") + " " + _spelled("vrint", "a n p m x z"), Kind.VECTOR_MULTIPLY),
-    **_rows("vmla vmlas vfma vfms vfmas vcmla vcvtb vcvtt", Kind.VECTOR_MULTIPLY, keeps=True),
+    **_rows("vmla vmlas vcvtb vcvtt", Kind.VECTOR_MULTIPLY, keeps=True),
+    **_rows("vfma vfms vfmas vcmla", Kind.VECTOR_FUSED, keeps=True),
     **_rows(_spelled("vqd vqrd", "mlah mlash mladh mlsdh mladhx mlsdhx"), Kind.VECTOR_MULTIPLY, keeps=True),
     **_rows("vaddv vmlav " + _spelled("vmladav vmlsdav", "- x"), Kind.VECTOR_MULTIPLY),
     **_rows("vaddva vmlava " + _spelled("vmladava vmlsdava", "- x"), Kind.VECTOR_MULTIPLY, keeps=True),

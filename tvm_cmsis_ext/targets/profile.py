@@ -12,7 +12,7 @@ from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.machine.core import Core
 from tvm_cmsis_ext.machine.effects import effects_of
 from tvm_cmsis_ext.machine.instruction import Instruction
-from tvm_cmsis_ext.machine.pipeline import Pipeline
+from tvm_cmsis_ext.machine.pipeline import Pending, advance
 from tvm_cmsis_ext.targets import elf
 from tvm_cmsis_ext.targets.executable import Executable, Probes, braced, built, defines
 from tvm_cmsis_ext.targets.plugins import build_plugin
@@ -194,15 +194,12 @@ def _overlap_shares(executable: Executable, costs: list[ProfiledCost]) -> None:
 def _cycles_after(previous: list[elf.Disassembled], block: list[elf.Disassembled], core: Core) -> int:
     """What `block` costs when it runs straight after `previous`."""
     before, after = (
-        [effects_of(Instruction.parse(line.name, line.operands)) for line in lines]
+        tuple(effects_of(Instruction.parse(line.name, line.operands)) for line in lines)
         for lines in (previous[-_LEAD_IN:], block)
     )
-    pipeline = Pipeline(core)
-    start = pipeline.run(before)
-    if block[0].address != previous[-1].address + previous[-1].size:
-        pipeline.take_branch(before[-1])
-    pipeline.run(after)
-    return pipeline.now - start
+    branches = block[0].address != previous[-1].address + previous[-1].size
+    lead_in, pending = advance(core, Pending(), before, branches)
+    return lead_in - advance(core, Pending(), before, False)[0] + advance(core, pending, after, False)[0]
 
 
 def _attribute_flash(executable: Executable, edges: list[_Edge], costs: list[ProfiledCost]) -> None:

@@ -258,7 +258,7 @@ class _MatrixTile:
         products = [
             (operands[step + parity], 2 * pair) for step in range(len(steps)) for parity, pair in in_step
         ]
-        loaded = [self._load("taps", machine, self._next_word()) for machine in free[: len(products)]]
+        loaded = [self._load("taps", machine, self._next_in_a_row()) for machine in free[: len(products)]]
         if shape.step_taps == 4:
             (even,), (odd,) = operands
             code.sxtb16(odd, even, "ror #8")
@@ -286,6 +286,10 @@ class _MatrixTile:
     def _next_word(self) -> Address:
         return self._word(self.stream, next(self.words))
 
+    def _next_in_a_row(self) -> Address:
+        """The next word by its offset: an M4 does not overlap a load with one that has moved its base."""
+        return self.stream.at(next(self.words), _REACH)
+
     def _word(self, cursor: Cursor, offset: int, is_next: bool = True) -> Address:
         return cursor.stream(offset, self.shape.band.cpu.timing) if is_next else cursor.at(offset, _REACH)
 
@@ -308,7 +312,7 @@ class _MatrixTile:
         for channel, totals in enumerate(zip(*self.sums, strict=True)):
             finish = self.shape.finishes[channel % 2]
             constants = [
-                self._load(name, machine, loops.shared.get((channel % 2, name)) or self._next_word())
+                self._load(name, machine, loops.shared.get((channel % 2, name)) or self._next_in_a_row())
                 for name, machine in zip(finish.parameters(), _TEMPORARIES[1:], strict=False)
             ]
             for total in totals:
