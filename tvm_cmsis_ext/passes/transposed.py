@@ -14,6 +14,7 @@ from tvm_cmsis_ext.layers import (
     FloatTransposeConv2D,
     Layer,
     Sides,
+    Transpose,
     TransposeConv2D,
     Window,
 )
@@ -25,7 +26,26 @@ Transposed = TransposeConv2D | FloatTransposeConv2D
 _MOST_SEPARATE_PHASES = 16
 
 
+def without_groups(weights: np.ndarray, groups: int) -> np.ndarray:
+    """Grouped OHWI filters as the layer takes them: with zeros for the channels of the other groups."""
+    spread = np.zeros((*weights.shape[:3], groups, weights.shape[3]), weights.dtype)
+    spread[np.arange(len(weights)), :, :, np.arange(groups).repeat(len(weights) // groups)] = weights
+    return spread.reshape(*weights.shape[:3], -1)
+
+
+def _in_groups(weights: np.ndarray) -> np.ndarray:
+    """Undoes `without_groups`, for as many groups as the zeros allow."""
+    common = math.gcd(len(weights), weights.shape[3])
+    for groups in (count for count in range(common, 1, -1) if common % count == 0):
+        shares = np.split(weights, groups)
+        own = np.concatenate([np.split(share, groups, 3)[group] for group, share in enumerate(shares)])
+        if np.count_nonzero(own) == np.count_nonzero(weights):
+            return own
+    return weights
+
+
 def as_convolutions(layer: Transposed) -> Iterator[Layer]:
+    layer = replace(layer, weights=_in_groups(layer.weights))
     is_small = math.prod(layer.window.stride) <= _MOST_SEPARATE_PHASES and layer.window.dilation == (1, 1)
     return _by_phases(layer) if is_small else _phases_as_channels(layer)
 
@@ -101,15 +121,23 @@ def _phases_as_channels(layer: Transposed) -> Iterator[Layer]:
     down, across = _Axis.of(layer, 0), _Axis.of(layer, 1)
     with_zeros = np.pad(layer.weights, [(0, 0), (0, 1), (0, 1), (0, 0)])
     by_phase = with_zeros[:, down.taps[:, None, :, None], across.taps[None, :, None, :]]
-    weights = np.moveaxis(by_phase, 0, 2).reshape(-1, *by_phase.shape[3:])
+    groups, phases = layer.input.channels // layer.weights.shape[3], math.prod(by_phase.shape[1:3])
+    order = (
+        np.arange(len(by_phase) * phases).reshape(groups, -1, phases).swapaxes(1, 2)
+    )  # a group stays together
+    weights = by_phase.reshape(-1, *by_phase.shape[3:])[order.ravel()]
     (top, bottom), (left, right) = down.padding, across.padding
     padding, dilation = Sides(top, left, bottom, right), (down.dilation, across.dilation)
     window = Window(weights.shape[1:3], dilation=dilation, padding=padding)
-    convolution = _convolution(layer, weights, window)
+    convolution = _convolution(layer, weights, window, order.ravel() // phases)
     yield convolution
-    _, _, width, depth = convolution.output.shape
+    sums, (*_, width, depth) = convolution.output, convolution.output.shape
+    if groups > 1 and phases > 1:
+        by_group = replace(sums, shape=(sums.size // depth, *order.shape))
+        sums = sums.another("by phase", (sums.size // depth, phases, groups, order.shape[2]))
+        yield Transpose(inputs=(by_group,), output=sums, label=layer.label, axes=(0, 2, 1, 3))
     yield Spread(
-        inputs=(convolution.output,),
+        inputs=(replace(sums, shape=convolution.output.shape),),
         output=layer.output,
         label=layer.label,
         row_offsets=down.places * width * depth + down.phases * len(across.taps) * layer.output.channels,
@@ -117,19 +145,21 @@ def _phases_as_channels(layer: Transposed) -> Iterator[Layer]:
     )
 
 
-def _convolution(layer: Transposed, weights: np.ndarray, window: Window) -> Layer:
-    """`weights` hold the layer's filters for one phase after another."""
+def _convolution(
+    layer: Transposed, weights: np.ndarray, window: Window, channels: np.ndarray | slice = slice(None)
+) -> Layer:
+    """`channels` says for which of the layer's each filter is."""
     shape = (layer.input.shape[0], *window.output_size(layer.input.shape[1:3]), len(weights))
     kind: Callable[..., Layer] = FloatConv2D
     if isinstance(layer, TransposeConv2D):
-        kind = partial(Conv2D, rescale=layer.rescale.broadcast(len(weights)))
+        kind = partial(Conv2D, rescale=layer.rescale.broadcast(layer.output.channels)[channels])
     return kind(
         inputs=layer.inputs,
         output=layer.output.another("phases", shape),
         label=layer.label,
         rounding=layer.rounding,
         weights=weights,
-        bias=np.resize(layer.bias, len(weights)),
+        bias=layer.bias[channels],
         activation=layer.activation,
         window=window,
     )

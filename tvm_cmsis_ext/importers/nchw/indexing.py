@@ -8,8 +8,8 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.limits import check_shape
-from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
-from tvm_cmsis_ext.relax.rewriting import Builder, emit, reshape
+from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of, slices_of
+from tvm_cmsis_ext.relax.rewriting import Builder, axes_of, emit, operands, producer, reshape
 
 MOST_SLICES = 16  # beyond this, one gather beats slices and a concatenation
 
@@ -40,6 +40,8 @@ def gather(data: Expr, indices: np.ndarray | range, axis: int) -> Expr:
     runs = _runs(picked)
     if runs == [range(length)]:
         return data
+    if inside := _inside(data, np.asarray(picked), axis):
+        return gather(*inside, axis)
     if len(runs) > MOST_SLICES:
         return emit(op.take(data, constant(np.array(picked, np.int32)), axis, "clip"))
     stops = [run.stop if run.stop >= 0 else -length - 1 for run in runs]
@@ -48,6 +50,21 @@ def gather(data: Expr, indices: np.ndarray | range, axis: int) -> Expr:
         for run, stop in zip(runs, stops, strict=True)
     ]
     return emit(parts[0] if len(parts) == 1 else op.concat(parts, axis))
+
+
+def _inside(data: Expr, indices: np.ndarray, axis: int) -> tuple[Expr, np.ndarray] | None:
+    """The part of a concatenation, or the whole of a slice, that holds `indices`; and where it holds them.
+
+    One assignment after another to the slices of a tensor then copies each value once.
+    """
+    if (joined := producer(data, "concat")) is not None and axes_of(joined) == (axis,):
+        for part in operands(joined):
+            if 0 <= indices.min() <= indices.max() < shape_of(part)[axis]:
+                return part, indices
+            indices = indices - shape_of(part)[axis]
+    if (cut := producer(data, "strided_slice")) is not None and list(slices := slices_of(cut)) == [axis]:
+        return cut.args[0], np.arange(shape_of(cut.args[0])[axis])[slices[axis]][indices]
+    return None
 
 
 def take(data: Expr, indices: np.ndarray, axis: int) -> Expr:

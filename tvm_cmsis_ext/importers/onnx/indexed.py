@@ -7,12 +7,14 @@ import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.nchw import indexing
+from tvm_cmsis_ext.importers.nchw import assigning, indexing
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
 from tvm_cmsis_ext.layers.tensor import strides_of
 from tvm_cmsis_ext.relax.expressions import array_of, constant, shape_of
 from tvm_cmsis_ext.relax.operands import Constant
 from tvm_cmsis_ext.relax.rewriting import emit, reshape
+
+_MOST_ROUNDS = 8  # updates of one place that are still made by copies
 
 
 def _places(indices: Expr, lengths: Sequence[int], strides: Sequence[int], offsets: np.ndarray) -> Expr:
@@ -53,8 +55,31 @@ def _scattered(node: Node, data: Expr, places: Expr, updates: Expr) -> Expr:
     if math.prod(shape_of(places)) != math.prod(shape_of(updates)):
         raise ModelError(f"updates of shape {shape_of(updates)} do not fit its indices")
     reduction = node.get("reduction", "none").replace("none", "update")
+    known = array_of(places)
+    if (
+        known is not None
+        and (copied := _by_copies(node, data, known.ravel(), updates, reduction)) is not None
+    ):
+        return copied
     flat = (reshape(each, [-1]) for each in (data, places, updates))
     return op.reshape(op.scatter_elements(*flat, 0, reduction), shape_of(data))
+
+
+def _by_copies(node: Node, data: Expr, places: np.ndarray, updates: Expr, reduction: str) -> Expr | None:
+    """In each round, every place that still has updates takes its next. None if that takes many rounds."""
+    order = np.argsort(places, kind="stable")
+    rounds = np.empty_like(order)
+    rounds[order] = np.arange(places.size) - np.searchsorted(places[order], places[order])
+    if rounds.max(initial=0) >= _MOST_ROUNDS:
+        return None
+    for number in np.unique(rounds):
+        chosen = np.flatnonzero(rounds == number)
+        values = assigning.picked(updates, chosen)
+        if reduction != "update":
+            old = assigning.picked(data, places[chosen])
+            values = node.call(reduction.title(), old, reshape(values, shape_of(old)))
+        data = assigning.assigned(data, places[chosen], values)
+    return data
 
 
 def _scatter_nd(node: Node) -> Expr:

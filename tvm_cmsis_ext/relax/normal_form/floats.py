@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from tvm.relax import Call, Expr, op
 
+from tvm_cmsis_ext.passes.transposed import without_groups
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, operator_of, values_of
 from tvm_cmsis_ext.relax.normal_form.images import resize_images, window_of
@@ -43,17 +44,17 @@ def on_images(call: Call) -> Expr | None:
         if Quantized.of(tensors[0]) and (codes := filters_of(call)) and codes.parts == 1:
             filters = qdq.weights(codes.steps.astype(np.int8), codes.scales)  # the sums can be integers
         return channels_last(tensors[0], lambda x: qdq.conv2d(x, filters, window_of(call), groups))
-    if int(call.attrs.groups) == 1:
-        filters, window = constant(weights.transpose(1, 2, 3, 0)), window_of(call)
-        geometry = window.stride, tuple(window.padding), integers(call.attrs.output_padding), window.dilation
-        return channels_last(
-            tensors[0], lambda x: op.nn.conv2d_transpose(x, filters, *geometry, 1, "NHWC", "OHWI")
-        )
-    return None
+    groups, window = int(call.attrs.groups), window_of(call)
+    by_group = np.concatenate(np.split(weights.transpose(1, 2, 3, 0), groups, 3))
+    filters = constant(without_groups(by_group, groups))
+    geometry = window.stride, tuple(window.padding), integers(call.attrs.output_padding), window.dilation
+    return channels_last(
+        tensors[0], lambda x: op.nn.conv2d_transpose(x, filters, *geometry, 1, "NHWC", "OHWI")
+    )
 
 
 def _folded(call: Call, tensors: list[Expr]) -> Expr | None:
-    """Such as the gains of a batch normalization."""
+    """Works out a float operator on constants, such as the gains of a batch normalization."""
     if operator_of(call) in FUNCTIONS and operator_of(call) != "astype":
         return _computed(call, tensors)
     return None if (values := constants.evaluate(call)) is None else constant(values)
