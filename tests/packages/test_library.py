@@ -13,14 +13,14 @@ MAIN = EXAMPLE / "main.c", EXAMPLE / "startup.c"
 
 
 def library(folder, cpu, float_abi=None, **options):
-    toolchain = Toolchain(float_abi=float_abi)
+    toolchain = Toolchain(optimization="s", float_abi=float_abi)
     return api.compile(DIGITS, cpu, folder, name="digits", format="library", toolchain=toolchain, **options)
 
 
 @pytest.mark.parametrize(
     ("cpu", "float_abi"), [("cortex-m55", "hard"), ("cortex-m4", "soft"), ("cortex-m0", None)]
 )
-def test_gcc_links_it_whatever_the_size_of_an_enum(cpu, float_abi, tmp_path):
+def test_gcc_links_it_and_it_needs_nothing_that_only_gcc_has(cpu, float_abi, tmp_path):
     program = library(tmp_path, cpu, float_abi)
     assert f"-mfloat-abi={float_abi or 'soft'}. */" in (tmp_path / "digits.h").read_text()
     command = Toolchain(float_abi=float_abi, flags=STRICT).compile_command(program.cpu)
@@ -28,6 +28,8 @@ def test_gcc_links_it_whatever_the_size_of_an_enum(cpu, float_abi, tmp_path):
     assert "The digit is 7" in boot(tmp_path / "a.out", cpu)
     attributes = call("arm-none-eabi-readelf", "-A", tmp_path / "libdigits.a")
     assert "enum_size" not in attributes and "wchar_t" not in attributes
+    needed = call("arm-none-eabi-nm", "-uj", tmp_path / "libdigits.a").split()
+    assert all(name.startswith(("digits", "mem", "__aeabi_")) for name in needed)
 
 
 def test_clang_and_lld_link_it(clang, tmp_path):

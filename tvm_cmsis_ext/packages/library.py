@@ -1,6 +1,6 @@
 """A static library and its header, for linkers whose compilers cannot read the sources."""
 
-from dataclasses import replace
+from pathlib import Path
 
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.codegen.writers.folder import Files
@@ -15,7 +15,6 @@ from tvm_cmsis_ext.targets.process import call
 _ANY_WCHAR_OR_ENUM = (
     '__asm__(".eabi_attribute Tag_ABI_PCS_wchar_t, 0; .eabi_attribute Tag_ABI_enum_size, 0");\n'
 )
-_NO_GNU_HELPERS = "-fno-jump-tables"  # gcc's tables for an M0 call functions that only libgcc has
 
 
 class StaticLibrary(Package):
@@ -32,11 +31,21 @@ class StaticLibrary(Package):
             )
 
     def files(self, program: Program) -> Files:
-        toolchain = replace(self.toolchain, flags=(_NO_GNU_HELPERS, *self.toolchain.flags))
         archive, header = f"lib{program.name}.a", f"{program.name}.h"
         with scratch_folder() as folder:
-            objects = compile_model(program, toolchain, folder, _ANY_WCHAR_OR_ENUM)
+            objects = compile_model(program, self.toolchain, folder, _ANY_WCHAR_OR_ENUM)
+            for path in objects:
+                self._add_gnu_helpers(folder / path)
             call("arm-none-eabi-ar", "rcsD", archive, *objects, cwd=folder)
             library = (folder / archive).read_bytes()
-        note = f"/* {archive} is built with {' '.join(toolchain.machine_flags(self.cpu))}. */\n"
+        note = f"/* {archive} is built with {' '.join(self.toolchain.machine_flags(self.cpu))}. */\n"
         return {header: signed(header, note + program.files[header].partition("\n")[2]), archive: library}
+
+    def _add_gnu_helpers(self, path: Path) -> None:
+        """Gives an object its own copy of the helpers that only libgcc has, such as an M0's `__clzsi2`."""
+        needed = call("arm-none-eabi-nm", "-uj", path).split()
+        if helpers := [name for name in needed if name.startswith("__") and not name.startswith("__aeabi_")]:
+            link = *self.toolchain.link_command(self.cpu), "-r", "-nostdlib"
+            call(*link, *(f"-Wl,-u{name}" for name in helpers), "-lgcc", "-o", "helpers.o", cwd=path.parent)
+            call(*link, path.name, "helpers.o", "-o", "whole.o", cwd=path.parent)
+            call("arm-none-eabi-objcopy", "--strip-debug", "-wL__*", "whole.o", path.name, cwd=path.parent)
