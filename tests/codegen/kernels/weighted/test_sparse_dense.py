@@ -1,4 +1,4 @@
-"""The DSP tiles that skip a dense layer's zero inputs, against TFLM."""
+"""The tiles that skip a dense layer's zero inputs, against TFLM."""
 
 import random
 from dataclasses import replace
@@ -18,11 +18,11 @@ from tvm_cmsis_ext.testing import Network, load_bytes
 pytestmark = pytest.mark.relax
 
 
-@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m7"])
+@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m7", "cortex-m55"])
 def test_it_matches_tflm_however_many_inputs_are_zero(cpu, monkeypatch):
     net, draw, rng, outputs, inputs = Network(), random.Random(0), np.random.default_rng(0), [], []
     for depth, units in zip((1, 2, 7, 8, 33, 64, 129, 300), (8, 24, 32, 48, 64, 8, 96, 40), strict=True):
-        zero_point = draw.choice((-128, -128, 0, 17))
+        zero_point = -128 if cpu == "cortex-m55" else draw.choice((-128, -128, 0, 17))
         x = net.input((1, depth), quantization=Quantization(0.1, zero_point))
         outputs.append(
             net.dense(x, units, draw.choice(("NONE", "RELU", "RELU6")), per_channel=depth % 2 == 1)
