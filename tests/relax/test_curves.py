@@ -48,6 +48,17 @@ def test_each_curve_is_computed_from_the_sums(tmp_path, types, cpu):
     assert kinds_in(net.checked_run(tmp_path, cpu)) == {"Conv2D", "Curve", "Minimum"}
 
 
+@pytest.mark.parametrize("cpu", ["host", "cortex-m55"])
+def test_a_clip_to_few_int16_codes_lets_a_gate_work_in_halfwords(tmp_path, cpu):
+    net = QdqNet()
+    x = net.source("int8", 1, 8, 5, 7)
+    for name in ("hard_swish", "silu"):
+        y = net.levelled(CURVES[name](net, net.weighted("Conv", x, CHANNELS, 8, 1, 1)), least=1.5)
+        net.results.append(net.QuantizeLinear(net.Clip(y, -1.0, 1.0), np.float32(2**-9), np.int16(0)))
+    program = net.checked_run(tmp_path, cpu)
+    assert kinds_in(program) == {"Conv2D", "Curve"} and shapes_in(program) == {"Gated"}
+
+
 @pytest.mark.parametrize("cpu", CORES)
 def test_a_curve_follows_each_kind_of_weighted_layer(tmp_path, cpu):
     net = QdqNet()

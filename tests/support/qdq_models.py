@@ -48,11 +48,11 @@ class QdqNet(Net):
             return self.Add(self.MatMul(x, weights), bias)
         return getattr(self, operator)(x, weights, bias, **attributes)
 
-    def levelled(self, x, axis=1):
+    def levelled(self, x, axis=1, least=0.1):
         """Times a factor for each channel, which brings its largest value near 1."""
         values = np.abs(np.nan_to_num(self.values(x), neginf=0))
         others = tuple(other for other in range(values.ndim) if other != axis % values.ndim)
-        largest = np.maximum(values.max(others, keepdims=True), 0.1)
+        largest = np.maximum(values.max(others, keepdims=True), least)
         return self.Mul(x, self.random.uniform(0.7, 1, largest.shape) / largest)
 
     def quantized(self, x, dtype):

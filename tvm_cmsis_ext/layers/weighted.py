@@ -11,9 +11,6 @@ from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
 
-# Where int16 is too coarse for a curve's input, a layer stores these in int32.
-FINE_CODES = Interval(-(2**22), 2**22 - 1)
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FilterLayer(Layer):
@@ -147,7 +144,7 @@ class WeightedLayer(FilterLayer, MixingLayer):
 
     @property
     def types_to_check(self) -> list[str]:
-        feeds_curve = self.output.dtype == "int32" and self.activation == FINE_CODES and not self.is_tflm
+        feeds_curve = self.output.dtype == "int32" and not self.is_tflm
         return [self.input.dtype] if feeds_curve else super().types_to_check
 
     @rule

@@ -103,15 +103,19 @@ def _fields(
     """What all weighted layers hold, from weights whose first axis is the output channel."""
     Layer(inputs=(source,), output=output).checked()  # the scales, before anything divides by them
     channels = len(weights.codes())
+    rescale = Rescale.for_convolution(source.scale, weights.channel_scales(channels), output.scale, rounding)
+    if source.dtype == "int8" != output.dtype:
+        # No runtime prescribes these multipliers. With 31 bits below the largest's top, one multiply serves.
+        top = max(int(rescale.shifts.max()), 0)
+        rounded = Rescale.of(np.rint(np.ldexp(rescale.multipliers, rescale.shifts - top)) * 2.0 ** (top - 31))
+        rescale = replace(rescale, multipliers=rounded.multipliers, shifts=rounded.shifts)
     return {
         "inputs": (source,),
         "output": output,
         "weights": np.ascontiguousarray(weights.codes()),
         "weight_zero_point": weights.zero_point(),
         "bias": _channel_bias(bias, channels, source.dtype),
-        "rescale": Rescale.for_convolution(
-            source.scale, weights.channel_scales(channels), output.scale, rounding
-        ),
+        "rescale": rescale,
         "activation": activation or output.limits,
         "rounding": rounding,
     }

@@ -8,7 +8,6 @@ import numpy as np
 from tvm.relax import Call, Expr, op
 
 from tvm_cmsis_ext.layers import Interval, Quantization
-from tvm_cmsis_ext.layers.weighted import FINE_CODES
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, is_constant, operator_of, values_of
 from tvm_cmsis_ext.relax.rewriting import emit, producer
@@ -78,7 +77,7 @@ class Coding(Quantization):
 
     def quantize(self, real: Expr) -> Expr:
         if self.dtype == "int32":  # which quantize refuses; only a curve's input has it, with a scale of 1
-            return op.astype(op.round(qdq.clip(real, *FINE_CODES)), self.dtype)
+            return op.astype(op.round(real), self.dtype)
         return qdq.quantize(real, self, self.dtype)
 
 

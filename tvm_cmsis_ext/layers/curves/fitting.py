@@ -10,16 +10,17 @@ import numpy as np
 from tvm_cmsis_ext.layers.curves.layer import Curve
 from tvm_cmsis_ext.layers.curves.polyline import Polyline
 from tvm_cmsis_ext.layers.curves.response import LANDMARKS, Response, Ruler
-from tvm_cmsis_ext.layers.curves.shapes import Bent, CurveShape, Gated, Straight, Tabulated
+from tvm_cmsis_ext.layers.curves.shapes import Bent, CurveShape, Gated, Ramped, Straight, Tabulated
 from tvm_cmsis_ext.layers.formula import INT32
-from tvm_cmsis_ext.layers.tensor import Tensor
+from tvm_cmsis_ext.layers.tensor import Interval, Tensor
 
 # In output steps, from the unrounded value. Up to 1.5, the code is at most one from the exact code.
 _FARTHEST = 1.0
 _SAG = 0.3  # the share of that which a polyline's pieces may take
 _PROBES, _FEWEST_PROBES = 2**17, 256  # for a layer, and for each of its channels
 _GATE_TABLES = (2, 2**8, 2**9, 2**10, 2**11, 2**12)
-_UNITS_PER_STEP = 16  # of a gated curve's input, at most: the factor's own rounding grows with them
+_MOST_GATED_STEPS = 2**12  # from the lowest output to the highest, for which halfwords may be fine enough
+_HALFWORDS, _FINE_CODES = Interval.of_type("int16"), Interval(-(2**22), 2**22 - 1)
 _HEIGHT_FRACTION_BITS = 4
 
 
@@ -42,7 +43,8 @@ class Fit:
         """Those of the `Curve` whose inputs are the codes and then the `varying` constants."""
         varying = tuple(self.varying)
         uniform = tuple((name, int(each[0])) for name, each in self.constants.items() if name not in varying)
-        return {"shape": self.shape, "varying": varying, "uniform": uniform, "activation": response.limits}
+        limits = {"codes": self.ruler.limits, "activation": response.limits}
+        return {"shape": self.shape, "varying": varying, "uniform": uniform, **limits}
 
     def error(self, response: Response, reals: np.ndarray) -> float:
         """The largest, in output steps."""
@@ -65,10 +67,9 @@ def fit_to_sums(response: Response, sums: Ruler) -> Fit | None:
     """For a weighted layer's sums, which that layer will round to the codes that the fit chooses."""
 
     def fits() -> Iterator[Fit]:
-        if response.limits.high < 2**7:
-            yield from _gated(response)
-        for dtype in ("int16", "int32"):
-            yield from _general(response, _spanning(response, sums, dtype))
+        yield from _gated(response)
+        for limits in (_HALFWORDS, _FINE_CODES):
+            yield from _general(response, _spanning(response, sums, limits))
 
     reals = sums.reals(np.rint((_probes(response) - sums.origins) / sums.units))
     return _first_close(fits(), response, reals)
@@ -88,15 +89,17 @@ def _probes(response: Response) -> np.ndarray:
     return np.vstack([low + (high - low) * shares, landmarks, response.ends])
 
 
-def _spanning(response: Response, sums: Ruler, dtype: str) -> Ruler:
+def _spanning(response: Response, sums: Ruler, limits: Interval) -> Ruler:
     """Codes that cover each channel's live stretch. Origins are whole sums, which a bias can take in."""
-    (low, high), limits = response.live_ends, sums._replace(dtype=dtype).limits
+    low, high = response.live_ends
     origins = sums.reals(np.rint(((low + high) / 2 - sums.origins) / sums.units))
     # Codes finer than the sums help only the arithmetic after them, and cost the layer a left shift.
     finest = (
-        sums.units if dtype == "int16" else np.maximum(sums.units / 64, np.ptp(response.ends, axis=0) / 2**27)
+        sums.units
+        if limits == _HALFWORDS
+        else np.maximum(sums.units / 64, np.ptp(response.ends, axis=0) / 2**27)
     )
-    return Ruler(np.maximum(np.maximum(high - origins, origins - low) / limits.high, finest), origins, dtype)
+    return Ruler(np.maximum(np.maximum(high - origins, origins - low) / limits.high, finest), origins, limits)
 
 
 def _gated(response: Response) -> Iterator[Fit]:
@@ -109,29 +112,42 @@ def _gated(response: Response) -> Iterator[Fit]:
     reals = LANDMARKS[LANDMARKS != 0]
     settled = np.where(reals < 0, *gates(reals[[0, -1]]))
     radius = math.ceil(np.abs(reals[np.abs((gates(reals) - settled) * reals) > 2**-14]).max(initial=1))
+    fits_halfwords = response.limits.high - response.limits.low <= _MOST_GATED_STEPS
     if (slope := np.diff(gates(np.array([-0.5, 0.5]))).item()) > 0:
-        yield _gated_within(0.5 / slope, response, None)
-    for size in _GATE_TABLES:
+        if fits_halfwords:
+            yield _gated_within(0.5 / slope, response, None)
+        yield from _ramped(slope, response)
+    for size in _GATE_TABLES if fits_halfwords else ():
         table = np.rint(gates(((np.arange(size) + 0.5) * 2 / size - 1) * radius) * 2**15)
         table[[0, -1]] = np.rint(settled[[0, -1]] * 2**15)  # these stand for all that lies beyond
         yield _gated_within(radius, response, table.clip(None, 2**15 - 1).astype(np.int16))
 
 
 def _gated_within(radius: float, response: Response, gates: np.ndarray | None) -> Fit:
-    finest = np.maximum(
-        1 / response.factors / _UNITS_PER_STEP, np.abs(response.live_ends).max(axis=0) / 32767
-    )
+    # The more units an output step has, the more the factor's own rounding shows in large outputs.
+    units_per_step = 16 if response.limits.high - response.limits.low < 2**9 else 8
+    finest = np.maximum(1 / response.factors / units_per_step, np.abs(response.live_ends).max(axis=0) / 32767)
     powers = np.ceil(np.log2(finest / radius * 2**15)).astype(int)
     # A stretch has 15 bits. A channel that would need a smaller one has steps too fine to matter, or fails.
     powers = powers.clip(min(powers.max(), 14) - 14, 14)
     shift, units = max(-int(powers.min()), 0), radius * 2.0 ** (powers - 15)
     return Fit.of(
-        Ruler(units, np.zeros_like(units), "int16"),
+        Ruler(units, np.zeros_like(units), _HALFWORDS),
         Gated(shift, gates),
         stretch=2 ** (powers + shift),
         factor=np.minimum(units * response.factors * 2**15, 2**15 - 1),
         term=response.terms,
     )
+
+
+def _ramped(slope: float, response: Response) -> Iterator[Fit]:
+    """The codes hold every sum, so the layer before need not clamp them."""
+    bits = 28 - math.frexp((np.abs(response.ends) * response.factors).max())[1]
+    units = 2.0**-bits / response.factors
+    gate_bits = min(-math.frexp(slope * units.max())[1], 30)
+    if bits > 0 and gate_bits > 0:
+        ruler, gains = Ruler(units, np.zeros_like(units), INT32), slope * units * 2.0 ** (31 + gate_bits)
+        yield Fit.of(ruler, Ramped(bits, gate_bits), gain=gains, term=response.terms)
 
 
 def _general(response: Response, ruler: Ruler) -> Iterator[Fit]:

@@ -6,13 +6,13 @@ from tvm_cmsis_ext.layers.curves.shapes import CurveShape
 from tvm_cmsis_ext.layers.elementwise import PointwiseLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.tensor import Interval
-from tvm_cmsis_ext.layers.weighted import FINE_CODES
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Curve(PointwiseLayer):
     """Any elementwise function, with a gain and an offset for each channel before it and after it."""
 
+    codes: Interval  # that its input can hold
     shape: CurveShape
     varying: tuple[str, ...]  # the shape's constants that differ between channels: the inputs after the first
     uniform: tuple[tuple[str, int], ...]  # its other constants
@@ -23,5 +23,4 @@ class Curve(PointwiseLayer):
         for name, operand, tensor in zip(self.varying, operands, self.inputs[1:], strict=True):
             assert tensor.data is not None
             constants[name] = operand.known_within(Interval(int(tensor.data.min()), int(tensor.data.max())))
-        code = code.known_within(code.bounds.then(FINE_CODES))
-        return self.shape.formula(code, **constants).clamp(self.activation)
+        return self.shape.formula(code.known_within(self.codes), **constants).clamp(self.activation)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_cmsis_ext.layers.tensor import Interval
-from tvm_cmsis_ext.layers.weighted import FINE_CODES
 
 # Activations bend near 0, so these places are dense there: eight to an octave, on both sides.
 _MAGNITUDES = 2 ** np.arange(-12, 20, 1 / 8)
@@ -21,11 +20,11 @@ class Ruler(NamedTuple):
 
     units: np.ndarray
     origins: np.ndarray
-    dtype: str
+    limits: Interval
 
     @property
-    def limits(self) -> Interval:
-        return FINE_CODES if self.dtype == "int32" else Interval.of_type(self.dtype)
+    def dtype(self) -> str:
+        return np.min_scalar_type(self.limits.low).name
 
     @property
     def ends(self) -> np.ndarray:

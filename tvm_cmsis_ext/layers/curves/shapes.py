@@ -38,6 +38,19 @@ class Gated(CurveShape):
 
 
 @dataclass(frozen=True, eq=False)
+class Ramped(CurveShape):
+    """Hard-swish in 32 bits, for int16 results. A code counts output steps, with `fraction_bits`."""
+
+    fraction_bits: int
+    gate_bits: int
+
+    def formula(self, code: Formula, gain: Formula, term: Formula) -> Formula:
+        whole = 2**self.gate_bits
+        gate = (code.high_multiply(gain) + whole // 2).clamp(Interval(0, whole - 1))
+        return code.high_multiply(gate << 31 - self.gate_bits).rounding_shift(self.fraction_bits) + term
+
+
+@dataclass(frozen=True, eq=False)
 class Straight(CurveShape):
     """gain * code + offset, with `fraction_bits`."""
 

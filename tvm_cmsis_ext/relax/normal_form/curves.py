@@ -11,23 +11,28 @@ from tvm.relax import Call, Expr, op
 from tvm_cmsis_ext.layers import Interval, Quantization
 from tvm_cmsis_ext.layers.curves import Curve, Fit, Response, Ruler, fit_to_codes, fit_to_sums
 from tvm_cmsis_ext.layers.curves.response import LANDMARKS
+from tvm_cmsis_ext.matching import code_bounds
 from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, operator_of, shape_of
+from tvm_cmsis_ext.relax.match import clip_bounds
 from tvm_cmsis_ext.relax.normal_form.chains import Chain, tabulated
 from tvm_cmsis_ext.relax.normal_form.weighted import Product, affine, varying_axes
 from tvm_cmsis_ext.relax.operands import Coding, Quantized, quantization_of
-from tvm_cmsis_ext.relax.rewriting import emit
+from tvm_cmsis_ext.relax.rewriting import emit, producer
 
 
 def after_product(real: Expr, target: Coding) -> Expr | None:
     """The codes of a function of a weighted layer's sums, which are not rounded to one scale on the way."""
+    limits, clip = target.limits, producer(real, "clip")
+    if clip is not None:  # last of all, it only narrows the output's range
+        real, limits = clip.args[0], code_bounds(*clip_bounds(clip), target, target.dtype)
     chain = Chain.of(real)
     product = Product.of(chain.argument) if chain else None
     if chain is None or product is None:
         return None
     if not varying_axes(chain.constants, len(product.shape)) <= {product.channel_axis}:
         return None
-    response = _response(chain, chain.function, product.ends, target)
+    response = _response(chain, chain.function, product.ends, target, limits)
     with np.errstate(all="ignore"):
         reals = LANDMARKS[:, None] * np.ones_like(response.factors)
         bounds = chain.function(np.array([[-np.inf], [np.inf]]))
@@ -38,14 +43,17 @@ def after_product(real: Expr, target: Coding) -> Expr | None:
     if is_clip and not (widens and linear.bias_error > target.scale / 4):
         codes = np.sort(np.rint(response.codes(np.nan_to_num(bounds))), axis=0).astype(target.dtype)
         return linear.codes(target, partial(_clamped, *codes))
-    sums = Ruler(product.units, product.filters.offsets, "int32")
+    sums = Ruler(product.units, product.filters.offsets, Interval.of_type("int32"))
     if (fit := fit_to_sums(response, sums)) is None:
         return None
-    units, origins, dtype = fit.ruler
-    between = Coding(1, 0, dtype)
-    return product.then(1 / units, -origins / units).codes(
-        between, lambda codes: _emit_curve(Quantized(codes, between), -1, fit, response, target)
-    )
+    (units, origins, held), between = fit.ruler, Coding(1, 0, fit.ruler.dtype)
+
+    def curve(codes: Expr) -> Expr:
+        return _emit_curve(
+            Quantized(_clamped(*np.array(held)[:, None], codes), between), -1, fit, response, target
+        )
+
+    return product.then(1 / units, -origins / units).codes(between, curve)
 
 
 def after_codes(call: Call) -> Expr | None:
@@ -77,9 +85,9 @@ def _as_layer(call: Call, read: Callable[[Expr], tuple[Quantized, np.ndarray | N
         gains, offsets = np.ones(1), np.zeros(1)
     axis = max(axes, default=len(shape) - 1)
     units = gains * source.coding.scale * np.ones(shape[axis] if axes else 1)
-    ruler = Ruler(units, offsets - units * source.coding.zero_point, source.coding.dtype)
+    ruler = Ruler(units, offsets - units * source.coding.zero_point, source.coding.limits)
     target = Coding(quantization.scale, quantization.zero_point, dtype_of(call))
-    response = _response(chain, function, ruler.ends, target)
+    response = _response(chain, function, ruler.ends, target, target.limits)
     fit = fit_to_codes(response, ruler)
     return None if fit is None else _emit_curve(source, axis, fit, response, target)
 
@@ -90,12 +98,16 @@ def _looked_up(chain: Chain, table: np.ndarray, places: np.ndarray) -> np.ndarra
 
 
 def _response(
-    chain: Chain, function: Callable[[np.ndarray], np.ndarray], ends: np.ndarray, target: Coding
+    chain: Chain,
+    function: Callable[[np.ndarray], np.ndarray],
+    ends: np.ndarray,
+    target: Coding,
+    limits: Interval,
 ) -> Response:
     factors, terms = (
         each.ravel() * np.ones_like(ends[0]) / target.scale for each in (chain.gains, chain.offsets)
     )
-    return Response(function, factors, terms + target.zero_point, target.limits, ends)
+    return Response(function, factors, terms + target.zero_point, limits, ends)
 
 
 def _emit_curve(source: Quantized, axis: int, fit: Fit, response: Response, target: Coding) -> Expr:

@@ -140,12 +140,15 @@ def lower(real: Expr, target: Coding) -> Expr | None:
         return product.codes(target)
     core, gains, offsets = affine(real)
     source, axes = Quantized.of(core), varying_axes([gains, offsets], len(shape_of(core)))
-    if not source or source.coding.dtype != target.dtype or len(axes) != 1:
+    if (
+        not source
+        or source.coding.dtype != target.dtype
+        or len(axes) != 1
+        or not np.isfinite(gains + offsets).all()
+    ):
         return None
     gains, offsets = (each.ravel() for each in np.broadcast_arrays(gains, offsets))
-    return (
-        _scale_channels(source, *axes, gains, offsets, target) if np.isfinite(gains + offsets).all() else None
-    )
+    return _scale_channels(source, min(axes), gains, offsets, target)
 
 
 def varying_axes(constants: Iterable[np.ndarray], rank: int) -> set[int]:

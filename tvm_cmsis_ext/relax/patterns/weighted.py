@@ -27,7 +27,7 @@ SCALE_TOLERANCE = 1e-6  # a few float32 roundings
 def _weighted(operator: str) -> DFPattern:
     bias = real() | call("multiply", call("astype", is_const()), is_const()) | wildcard()
     sums = optional("add", call(operator, real(), real()), bias)
-    return activated_codes(sums) | call("astype", call("round", call("clip", sums)))
+    return activated_codes(sums) | optional("clip", call("astype", call("round", sums)))
 
 
 @pattern("nn.conv2d", _weighted("nn.conv2d"))

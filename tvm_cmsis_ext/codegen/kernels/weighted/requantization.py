@@ -122,6 +122,16 @@ class Requantization:
     def is_uniform(self) -> bool:
         return not (np.ptp(self.multipliers) or np.ptp(self.left) or np.ptp(self.right))
 
+    def fractions(self) -> tuple[int, np.ndarray] | None:
+        """One left shift for all sums, and multipliers whose rounding high product then is the whole rule.
+
+        There are such if the rule rounds once and adds no zero point, and no multiplier loses a bit.
+        """
+        shift = max(int((self.left - self.right).max()), 0)
+        fractions, lost = np.divmod(self.multipliers, 1 << (shift + self.right - self.left))
+        is_exact = not (self.rounds_twice or self.zero_point or lost.any()) and self.fits(shift).all()
+        return (shift, fractions) if is_exact else None
+
     def divisors(self) -> np.ndarray | None:
         """Multipliers whose rounding high product divides `y` by 2^right as the rule does, if any do.
 

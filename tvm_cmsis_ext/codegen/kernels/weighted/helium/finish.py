@@ -21,6 +21,8 @@ def parameter_values(requantization: Requantization) -> dict[str, np.ndarray]:
     if requantization.is_raw:
         return {}
     bias, multipliers, divisors = requantization.bias, requantization.multipliers, requantization.divisors()
+    if short := requantization.fractions():
+        return {"bias": bias, "fraction": short[1]}
     if divisors is not None:
         return {"bias": bias, "multiplier": multipliers, "divisor": divisors}
     left = {"left": requantization.left} if requantization.left.any() else {}
@@ -47,14 +49,15 @@ class VectorFinish:
     activation: Interval
     limits: Interval
     output: Format
+    shift: int  # of the sums, before they meet a fraction
 
     @classmethod
     def of(cls, plan: Requantization) -> "VectorFinish":
-        parameters = tuple(parameter_values(plan))
+        parameters, short = tuple(parameter_values(plan)), plan.fractions()
         fixes_ties = "right" in parameters and bool(plan.has_negative_ties.any())
         return cls(
             parameters, plan.rounds_twice, fixes_ties, plan.needs_saturation, plan.unclamped_fits_16_bits,
-            plan.zero_point, plan.activation, plan.limits, plan.output,
+            plan.zero_point, plan.activation, plan.limits, plan.output, short[0] if short else 0,
         )  # fmt: skip
 
     def requantize(
@@ -62,6 +65,11 @@ class VectorFinish:
     ) -> None:
         """`spare` is a vector that `fetch` does not return; only `fixes_ties` uses it."""
         _each(code, "vqadd.s32" if self.saturates else "vadd.i32", sums, fetch("bias"))
+        if "fraction" in self.parameters:
+            if self.shift:
+                _each(code, "vshl.i32", sums, self.shift)
+            _each(code, "vqrdmulh.s32", sums, fetch("fraction"))
+            return
         if "left" in self.parameters:
             _each(code, "vshl.s32", sums, fetch("left"))
         _each(code, "vqrdmulh.s32" if self.rounds_twice else "vqdmulh.s32", sums, fetch("multiplier"))
@@ -86,6 +94,8 @@ class VectorFinish:
     def clamp(self, code: Routine, sums: Sequence[Register], bound: Register, scalar: Register) -> None:
         """Leaves each output in the low bits of its lane. `bound` and `scalar` are overwritten."""
         if self.activation == self.limits:
+            if self.output.bits == 32:
+                return
             if self.output.bits == 16 or self.fits_16_bits:
                 for vector in sums:
                     code.emit(f"vqmovnb.s{2 * self.output.bits}", vector, vector)

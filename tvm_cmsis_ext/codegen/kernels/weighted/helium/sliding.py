@@ -65,7 +65,7 @@ class HeliumSliding(Tiles):
         is_plain = geometry.activation is INT8 and geometry.group_filters == 1
         (height, taps), stride = geometry.window.kernel, geometry.pixel_step
         is_in_reach = stride <= min(taps, _LONGEST_STRIDE) and taps + (LANES - 1) * stride <= _LONGEST_WINDOW
-        return is_plain and height == 1 and is_in_reach and plan.divisors() is not None
+        return is_plain and height == 1 and is_in_reach and "right" not in parameter_values(plan)
 
     @cached_property
     def _shape(self) -> _Shape:
@@ -159,11 +159,8 @@ class _Channels:
             output="r1", weights="r2", tile_output="r3"
         )
         self.zero_point, self.tiles = code.registers(zero_point="r4", tiles="r11")
-        self.parameters = dict(
-            zip(
-                shape.finish.parameters, code.registers(bias="r5", multiplier="r7", divisor="r9"), strict=True
-            )
-        )
+        homes = zip(shape.finish.parameters, ("r5", "r7", "r9"), strict=False)
+        self.parameters = {name: code.register(name, machine) for name, machine in homes}
         self.sums = code.numbered("sum", ("r6", "r8", "r10", "r12"))
         self.result, self.window, self.words, self.places = code.registers(
             result="q0", window="q1", words="q2", places="q3"

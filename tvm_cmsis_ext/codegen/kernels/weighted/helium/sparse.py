@@ -16,12 +16,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, product
 
-import numpy as np
-
 from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8, Layout
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish, packed_parameters, parameter_values
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import (
+    LANES,
+    VectorFinish,
+    packed_parameters,
+    parameter_values,
+)
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, grouped
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -81,7 +84,9 @@ class HeliumSkipping(Tiles):
     @cached_property
     def streamed(self) -> list[str]:
         """The parameters that differ between channels. The others stay in registers."""
-        return [name for name in self.finish.parameters if name == "bias" or not self.requantization.is_uniform]
+        return [
+            name for name in self.finish.parameters if name == "bias" or not self.requantization.is_uniform
+        ]
 
     @property
     def layout(self) -> Layout:
@@ -104,7 +109,9 @@ class HeliumSkipping(Tiles):
 class _SkippingLoops:
     def __init__(self, code: Routine, tiles: HeliumSkipping) -> None:
         self.code, self.tiles = code, tiles
-        self.output, self.weights, self.parameters = code.registers(output="r1", weights="r2", parameters="r3")
+        self.output, self.weights, self.parameters = code.registers(
+            output="r1", weights="r2", parameters="r3"
+        )
         self.offsets, self.values = code.registers(offsets="r5", values="r7")  # where the list is read
         self.listed, self.excess = code.registers(listed="r9", excess="r4")
         self.sums = code.numbered("sum", ("r6", "r8", "r10", "r12"))
@@ -197,7 +204,10 @@ class _SkippingLoops:
 
     def _finish(self) -> None:
         code, finish, zero_point = self.code, self.tiles.finish, self.code.register("zero_point", "r0")
-        result, spare, slots = *code.registers(result="q0", spare="q1"), cycle(code.numbered("pair", ("q3", "q4")))
+        result, spare, slots = (
+            *code.registers(result="q0", spare="q1"),
+            cycle(code.numbered("pair", ("q3", "q4"))),
+        )
 
         def fetch(name: str) -> Register:
             if name in self.held:
