@@ -64,7 +64,7 @@ def check_outputs(
     """A sample whose outputs differ is judged again layer by layer. That finds the first wrong layer,
     and for a runtime that computes in float it tells a fault from roundings that have added up."""
     samples, largest, judged = len(outputs[0]), 0.0, 0
-    comparisons = reference.comparisons(path, ([values[n] for values in inputs] for n in range(samples)))
+    comparisons = reference.comparisons(path, ([values[n, ...] for values in inputs] for n in range(samples)))
     try:
         for sample, compare in enumerate(comparisons):
             computed = [values[sample] for values in outputs]
