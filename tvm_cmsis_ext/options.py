@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers import custom
-from tvm_cmsis_ext.importers.input_shapes import InputShapes
+from tvm_cmsis_ext.importers.input_shapes import InputShapes, with_states
 from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.part import Part
@@ -40,6 +40,10 @@ class Options(TypedDict, total=False):
 
 def target_of(cpu: str | None, options: Options) -> Cpu:
     return Cpu.parse(cpu, find_part(options.get("part"))).with_cores(options.get("cores", 1))
+
+
+def input_shapes_of(options: Options) -> InputShapes:
+    return with_states(options.get("input_shapes"), (options.get("state") or {}).values())
 
 
 def parse_ram(ram: int | str | None) -> int | str | None:

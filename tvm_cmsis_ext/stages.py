@@ -16,7 +16,7 @@ from tvm_cmsis_ext.errors import Error, TooLarge
 from tvm_cmsis_ext.importers import custom, pytorch
 from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.machine.cpu import Cpu
-from tvm_cmsis_ext.options import Options, announce, parse_flash, parse_ram
+from tvm_cmsis_ext.options import Options, announce, input_shapes_of, parse_flash, parse_ram
 from tvm_cmsis_ext.passes import hops, interface
 from tvm_cmsis_ext.passes.feedback import Feedback
 from tvm_cmsis_ext.passes.loops import with_steps_shown
@@ -36,7 +36,7 @@ def read(model: Model, options: Options) -> Graph:
     with pytorch.as_file(model, options.get("example_inputs"), options.get("input_shapes")) as model:
         if isinstance(model, str | Path):
             with custom.registered(options.get("operators")):
-                model = importers.load(model, options.get("input_shapes"), options.get("fix"))
+                model = importers.load(model, input_shapes_of(options), options.get("fix"))
     announce("Partitioning", options)
     return interface.with_layouts(frontend.lower(model, options.get("params"), convert_layout=True))
 

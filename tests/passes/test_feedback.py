@@ -86,6 +86,16 @@ def test_state_is_suggested_where_the_names_make_it_plain(names, is_plain, tmp_p
 
 
 @pytest.mark.relax
+def test_the_batch_of_a_state_may_lie_along_any_axis(tmp_path):
+    net = pytest.importorskip("onnx_models").Net()
+    total = net.Add(net.input("batch", 3), net.input(2, "batch", 3, name="total"))
+    path = net.save(tmp_path / "model.onnx", total)
+    for batch, shapes in ((1, None), (4, {0: (4, 3), 1: (2, 4, 3)})):
+        run = api.run(path, "host", np.ones((5, batch, 3)), state={0: "total"}, input_shapes=shapes)
+        assert run.outputs[0].shape == (5, 2, batch, 3) and (run.outputs[0][-1] == 5).all()
+
+
+@pytest.mark.relax
 def test_a_fixed_input_of_an_onnx_model_may_give_a_shape(tmp_path, capsys):
     net = pytest.importorskip("onnx_models").Net()
     shape, x = net.input("rank", dtype="int64", name="shape"), net.input(1, 6)

@@ -1,23 +1,33 @@
 """Fixes the shapes of a model's inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.limits import check_shape
+from tvm_cmsis_ext.layers.naming import Key, position_of
 
 Shape = tuple[int, ...]
 InputShapes = Mapping[Any, Sequence[int]] | None  # by name or by position
+_ONE_BATCH: Sequence[int] = [1]  # known by its identity: stands for a shape whose dynamic lengths are all 1
+
+
+def with_states(given: InputShapes, states: Iterable[Key]) -> InputShapes:
+    """Lets the inputs that are state have their batch along any axis, as an LSTM's is along the second."""
+    return {**dict.fromkeys(states, _ONE_BATCH), **(given or {})} or None
 
 
 def resolve(declared: Sequence[tuple[str, Sequence[int | None]]], given: InputShapes) -> list[Shape]:
     """The shape of each (label, shape) input, None being a dynamic length. A dynamic batch is 1."""
     labels = [label for label, _ in declared]
     given = given or {}
+    states = {position_of(key, labels, "input") for key, shape in given.items() if shape is _ONE_BATCH}
+    given = {key: shape for key, shape in given.items() if shape is not _ONE_BATCH}
     if unknown := [key for key in given if key not in labels and key not in range(len(labels))]:
         raise ModelError(f"the model has no input {unknown[0]!r}; its inputs are {labels}")
+    usual = {at: [length or 1 for length in declared[at][1]] for at in states}
     return [
-        _fixed(label, shape, given.get(label, given.get(position)))
+        _fixed(label, shape, given.get(label, given.get(position, usual.get(position))))
         for position, (label, shape) in enumerate(declared)
     ]
 
