@@ -1,7 +1,7 @@
 """Writes docs/operators.md from the support rules. Run it in the Relax environment."""
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from tvm_cmsis_ext.relax.patterns import PATTERNS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
 QUANTIZED = dict(zip(operators.Quantized, ("yes", "yes", "int8, as a table", "int8", "no"), strict=True))
+ALL_TYPES = "float32, int8, int16, int32, int64, uint8, uint32, bool"
 
 
 def page() -> str:
@@ -28,10 +29,14 @@ def page() -> str:
         kind: [text for rule in rules_of(kind) if (text := summary(rule)) not in common]
         for kind in sorted(set(kinds) - bases - {layers.Fallback}, key=lambda kind: kind.__name__)
     }
+    uses = Counter(rule for own in rules.values() for rule in own)
     source = Path(__file__).with_suffix(".md.j2").read_text()
     return Template(source, trim_blocks=True, keep_trailing_newline=True).render(
         common=common,
         rules=rules,
+        shared=[rule for rule, count in uses.most_common() if count > 1],
+        cited=cited,
+        all_types=ALL_TYPES,
         requirements=Requirement,
         patterns=PATTERNS,
         tflite_rows=tflite_rows,
@@ -47,6 +52,12 @@ def page() -> str:
 def summary(documented: object) -> str:
     """The first paragraph of a docstring, on one line."""
     return " ".join((documented.__doc__ or "").split("\n\n")[0].split())
+
+
+def cited(rules: list[str], shared: list[str]) -> str:
+    """The numbers of the shared rules among `rules`, then the others in full."""
+    numbers = ", ".join(str(number) for number, rule in enumerate(shared, 1) if rule in rules)
+    return " ".join([f"{numbers}."] * bool(numbers) + [rule for rule in rules if rule not in shared])
 
 
 def listed(names: Iterable[str]) -> str:
@@ -66,7 +77,7 @@ def types(signatures: Iterable[operators.Signature]) -> str:
         results[source].append(result)
     for source, kinds in results.items():
         sources["" if kinds == [source] else f" → {', '.join(kinds)}"].append(source)
-    return "; ".join(", ".join(kinds) + arrow for arrow, kinds in sources.items())
+    return "; ".join(", ".join(kinds) + arrow for arrow, kinds in sources.items()).replace(ALL_TYPES, "all")
 
 
 if __name__ == "__main__":
