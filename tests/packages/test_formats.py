@@ -57,6 +57,9 @@ def test_what_a_format_cannot_carry_is_refused(words, cause, compile_into, tmp_p
 
 
 @pytest.mark.parametrize("format", ["library", "arduino", "cmsis-pack"])
-def test_input_rows_are_carried(format, compile_into, tmp_path):
-    assert compile_into(tmp_path, "--format", format, "--input-rows") == 0
-    assert "model_read_input" in next(tmp_path.rglob("model.h")).read_text()
+@pytest.mark.parametrize(
+    ("words", "function"), [("--input-rows", "read_input"), ("--cores 2", "second_core")]
+)
+def test_the_other_formats_carry_it(format, words, function, compile_into, tmp_path):
+    assert compile_into(tmp_path, "--format", format, *words.split()) == 0
+    assert f"model_{function}" in next(tmp_path.rglob("model.h")).read_text()
