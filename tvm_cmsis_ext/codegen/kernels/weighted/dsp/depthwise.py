@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise_loops import DepthwiseLoops
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise_tile import Tile
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise_tile import DepthwiseTile
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.pairs import REACH, PairBand, subtracted_point
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4
@@ -41,7 +41,7 @@ class DspDepthwise(Tiles):
         heights = sorted({min(lines, g.output_height) for lines in _LINES}) if shares_rows else [1]
         blocks = sorted({min(block, g.channels + -g.channels % 4) for block in _BLOCKS})
         ways = [DepthwiseLoops(g, cpu, finish, tile) for tile in _tiles(g, widest)]
-        narrowest = DepthwiseLoops(g, cpu, finish, Tile(g.window.kernel, g.pixel_step, range(2)))
+        narrowest = DepthwiseLoops(g, cpu, finish, DepthwiseTile(g.window.kernel, g.pixel_step, range(2)))
         for loops in [each for each in ways if each.is_feasible] or [narrowest]:  # which always fits
             inside, width = loops.tile.inside, loops.width
             runs = sorted({min(run + -run % width, max(widest, width)) for run in _RUNS})
@@ -92,14 +92,16 @@ class DspDepthwise(Tiles):
         return self.loops.routine(self.band)
 
 
-def _tiles(g: Geometry, widest: int) -> Iterator[Tile]:
+def _tiles(g: Geometry, widest: int) -> Iterator[DepthwiseTile]:
     """A narrow image's tile takes a whole line, and leaves out the padding at its ends."""
     is_narrow = g.row_is != "pixels" and g.column_step == 1 and widest <= _WIDTHS[-1]
     if is_narrow and not g.may_read_padding_alone and subtracted_point(g) == g.zero_point:
         left = g.window.padding.left
         inside = range(left, min(left + g.width, g.columns(widest)))
-        yield Tile(g.window.kernel, g.pixel_step, range(widest), inside)
-    yield from (Tile(g.window.kernel, g.pixel_step, range(width)) for width in _WIDTHS if width + 2 <= widest)
+        yield DepthwiseTile(g.window.kernel, g.pixel_step, range(widest), inside)
+    yield from (
+        DepthwiseTile(g.window.kernel, g.pixel_step, range(width)) for width in _WIDTHS if width + 2 <= widest
+    )
 
 
 def _finish(plan: Requantization) -> ScalarFinish:

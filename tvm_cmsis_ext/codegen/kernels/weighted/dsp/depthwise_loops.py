@@ -11,9 +11,9 @@ import numpy as np
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise_tile import (
     FREE_REGISTERS,
     Channel,
-    Steps,
+    DepthwiseTile,
     Strategy,
-    Tile,
+    Strides,
     TileWriter,
     best_strategy,
 )
@@ -36,7 +36,7 @@ class DepthwiseLoops:
     geometry: Geometry
     cpu: Cpu
     finish: ScalarFinish
-    tile: Tile
+    tile: DepthwiseTile
 
     @property
     def width(self) -> int:
@@ -237,8 +237,8 @@ class _Loops:
         band_step = passed * geometry.pixel_step // 2 * self.band.pair_bytes
         self._tile(replace(self.loops.tile, pixels=pixels), band_step, passed * geometry.output_step)
 
-    def _tile(self, tile: Tile, band_step: int, output_step: int) -> None:
+    def _tile(self, tile: DepthwiseTile, band_step: int, output_step: int) -> None:
         band, room = self.band, self.strategy.room
-        steps = Steps(band.row_bytes, band.pair_bytes, band.geometry.output_step, band_step, output_step)
+        steps = Strides(band.row_bytes, band.pair_bytes, band.geometry.output_step, band_step, output_step)
         draft = TileWriter(self.loops.channel, self.homes, steps).draft(tile, self.strategy.order)
         emit_allocated(self.code, draft.scheduled(room, band.cpu.timing), FREE_REGISTERS[:room])

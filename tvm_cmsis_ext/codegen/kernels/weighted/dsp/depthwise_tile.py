@@ -38,7 +38,7 @@ class Product(NamedTuple):
     taps: Taps
 
 
-class Order(NamedTuple):
+class ProductOrder(NamedTuple):
     """A constant from the frame is loaded once in each stage."""
 
     stage: Callable[[Product], int]
@@ -47,14 +47,14 @@ class Order(NamedTuple):
 
 
 ORDERS = (
-    Order(lambda each: each.pair, lambda each: (each.pixel // 2, each.row, each.pixel)),
-    Order(lambda each: each.pair // 2, lambda each: (each.row, each.pair, each.pixel)),
-    Order(lambda each: each.row, lambda each: (each.pair, each.pixel), finishes_last=True),
+    ProductOrder(lambda each: each.pair, lambda each: (each.pixel // 2, each.row, each.pixel)),
+    ProductOrder(lambda each: each.pair // 2, lambda each: (each.row, each.pair, each.pixel)),
+    ProductOrder(lambda each: each.row, lambda each: (each.pair, each.pixel), finishes_last=True),
 )
 
 
 @dataclass(frozen=True)
-class Tile:
+class DepthwiseTile:
     kernel: tuple[int, int]
     step: int  # the columns from one pixel to the next
     pixels: range
@@ -87,7 +87,7 @@ class Channel:
     finish: ScalarFinish = field(compare=False)
 
     @classmethod
-    def of(cls, tile: Tile, finish: ScalarFinish) -> "Channel":
+    def of(cls, tile: DepthwiseTile, finish: ScalarFinish) -> "Channel":
         """A lone tap makes do with half of any word that has it."""
         pairs = sorted({each.taps for each in tile.products if len(each.taps) == 2})
         lone = sorted({tap for each in tile.products for tap in each.taps}.difference(*pairs))
@@ -98,7 +98,7 @@ class Channel:
 
     @cached_property
     def names(self) -> list[str]:
-        """Those that gain most from a register come first."""
+        """The names of the constants. Those that gain most from a register come first."""
         return [*self.finishing, "bias", *(f"taps{index}" for index in range(len(self.words)))]
 
     def word_of(self, taps: Taps) -> tuple[str, int]:
@@ -107,8 +107,8 @@ class Channel:
         return f"taps{index}", self.words[index].index(taps[0])
 
 
-class Steps(NamedTuple):
-    """In bytes."""
+class Strides(NamedTuple):
+    """The distances within the band and the output, and how far a tile moves each pointer, in bytes."""
 
     row: int  # of the band
     pair: int
@@ -121,9 +121,9 @@ class Steps(NamedTuple):
 class TileWriter:
     channel: Channel
     homes: Mapping[str, Register | Address]  # of the constants
-    steps: Steps
+    steps: Strides
 
-    def draft(self, tile: Tile, order: Order) -> Draft:
+    def draft(self, tile: DepthwiseTile, order: ProductOrder) -> Draft:
         self.code = code = Draft(Isa.DSP)
         self.band, self.output = (Cursor(code, each) for each in code.registers(band="r0", output="r1"))
         self.sums: dict[int, Register] = {}
@@ -180,7 +180,7 @@ class TileWriter:
 
 
 class Strategy(NamedTuple):
-    order: Order
+    order: ProductOrder
     held: list[str]  # the constants in registers
     framed: list[str]
     cycles: int = 0  # of a tile
@@ -192,15 +192,15 @@ class Strategy(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def best_strategy(tile: Tile, channel: Channel, core: Core) -> Strategy | None:
+def best_strategy(tile: DepthwiseTile, channel: Channel, core: Core) -> Strategy | None:
     """None if no order fits the registers. Holding fewer constants leaves more room to load early."""
 
-    def fitting(order: Order) -> Iterator[Strategy]:
+    def fitting(order: ProductOrder) -> Iterator[Strategy]:
         for count in range(min(len(channel.names), len(FREE_REGISTERS) - _LEAST_ROOM), -1, -1):
             strategy = Strategy(order, channel.names[:count], channel.names[count:])
             homes: dict[str, Register | Address] = dict.fromkeys(strategy.framed, at(SP))
             homes.update(zip(strategy.held, map(Register, FREE_REGISTERS[strategy.room :]), strict=True))
-            draft = TileWriter(channel, homes, Steps(4, 4, 4, 4, 4)).draft(tile, order)
+            draft = TileWriter(channel, homes, Strides(4, 4, 4, 4, 4)).draft(tile, order)
             if draft.pressure <= strategy.room:
                 block = map(effects_of, draft.scheduled(strategy.room, core))
                 yield strategy._replace(cycles=Pipeline(core).run(block))

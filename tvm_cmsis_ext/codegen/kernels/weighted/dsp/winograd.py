@@ -126,9 +126,9 @@ class DspWinograd(Tiles):
     def pixel_multiple(self) -> int:
         return QUAD if self.band.lines > 1 else QUAD * self.quads
 
-    def _shape(self, has_short_quads: bool) -> loops.Shape:
+    def _shape(self, has_short_quads: bool) -> loops.WinogradShape:
         band, geometry, is_stacked = self.band, self.band.geometry, self.band.lines > 1
-        return loops.Shape(
+        return loops.WinogradShape(
             quads=self.quads,
             steps=geometry.window.kernel[0] * band.line_bytes // CELL_BYTES,
             most_steps=self.most_steps,
@@ -143,7 +143,7 @@ class DspWinograd(Tiles):
         )
 
     @cached_property
-    def _whole(self) -> loops.Shape:
+    def _whole(self) -> loops.WinogradShape:
         return self._shape(has_short_quads=False)
 
     @cached_property

@@ -68,7 +68,7 @@ def input_transform(column_bytes: int, words: int, pieces: int, quad_bytes: int)
 
 
 def _transform_values(code: Routine, values: Sequence[Register]) -> None:
-    """In place."""
+    """Takes six inputs to the six points, in place."""
     d0, d1, d2, d3, d4, d5 = values
     even, odd = code.registers(even="r9", odd="r10")
     code.ssub16(even, d4, d2)
@@ -98,8 +98,7 @@ def weight_transform(words: int, filters: int, constants: int) -> Routine:
         cells="r0", weights="r1", upper_cells="r2", words_left="lr"
     )
     packed, points = code.numbered("taps", ("r9", "r10", "r11")), code.numbered("point", CORE_REGISTERS[3:9])
-    code.load_constant(words_left, words)
-    with code.countdown("word", words_left, times=words), code.reorderable():
+    with counted(code, "word", words, words_left), code.reorderable():
         code.add(high, low, filters * CELL_BYTES)
         for _ in range(filters):
             code.ldmia(Past(stream), packed)
@@ -138,7 +137,7 @@ def _counted(
 
 
 @dataclass(frozen=True)
-class Shape:
+class WinogradShape:
     quads: int  # of a tile
     steps: int  # the cells of a quad's patch
     most_steps: int  # in a loop's body
@@ -155,7 +154,7 @@ class Shape:
 
     @property
     def constants(self) -> int:
-        """Words: for each filter, its bias and those of the finish."""
+        """The words beside a tile's weights: for each filter, its bias and the constants of its finish."""
         return self.filters * (1 + len(self.finish.parameters()))
 
     @property
@@ -164,26 +163,26 @@ class Shape:
 
     @property
     def weight_bytes(self) -> int:
-        """Of the transformed weights, the constants, and the sums that follow them."""
+        """The size of the transformed weights, the constants, and the sums that follow them."""
         return self.cells_bytes + 4 * self.constants + SUMS * CELL_BYTES
 
 
 @lru_cache(maxsize=64)
-def tile_routine(shape: Shape) -> Routine:
+def tile_routine(shape: WinogradShape) -> Routine:
     parameters = ("const void *patches", "void *output", "void *weights", "int pixels", "int quads")
     summary = (
         f"{shape.filters} channels of {shape.quads} times 4 pixels, from {2 * shape.steps} values a point."
     )
     code = Routine("dsp_winograd_s8", Isa.DSP, parameters, summary)
     with code.reorderable():
-        _Tile(code, shape).emit()
+        _WinogradTile(code, shape).emit()
     return code
 
 
-class _Tile:
+class _WinogradTile:
     """r0 patches, r2 weights, r1 and r3 to r5 their words, r6 to r12 and lr the sums of one point."""
 
-    def __init__(self, code: Routine, shape: Shape) -> None:
+    def __init__(self, code: Routine, shape: WinogradShape) -> None:
         self.code, self.shape = code, shape
         self.patches, self.weights = (
             Cursor(code, each) for each in code.registers(patches="r0", weights="r2")
