@@ -49,15 +49,6 @@ class Part:
     flash_bytes: int | None = None
     cores: int = 1  # that are alike, and share RAM and the caches of flash
 
-    def holds_blocks(self, size: float, cores: int) -> bool:
-        """Whether each of `cores` finds a block of constants of its own in the cache again.
-
-        A line of each block and one of the code may want the same set at once, so the code is left a way.
-        """
-        cache = self.constants
-        for_code = cache.room / cache.ways if cores > 1 and self.shares_cache and cache.ways > 1 else 0
-        return cache.holds(size * cores + for_code)
-
     def clock(self, asked_mhz: float | None) -> float | None:
         """A part's wait states hold for its own clock alone."""
         if asked_mhz and self.clock_mhz and asked_mhz != self.clock_mhz:

@@ -77,15 +77,17 @@ class Planner:
         return sorted({*plans, self.plan()}, key=lambda plan: plan.ram_bytes)
 
     def _rule(self, ram: Ram) -> Score:
-        score = rule(ram)
+        """Who takes a second core wants speed, so its share of RAM need only save 1% of the cycles."""
         if ram is not None or (limit := self._two_core_limit) is None:
-            return score
-        return lambda needed, cycles: (max(needed - limit, 0), *score(needed, cycles))
+            return rule(ram)
+        return lambda needed, cycles: (max(needed - limit, 0), cycles * needed ** (0.01 / SECOND_CORE_RAM))
 
     @cached_property
     def _two_core_limit(self) -> int | None:
-        """Two cores want more scratch and taller steps, and the usual rule would grant them freely."""
-        alone = {layer: [way for way in ways if not way.is_shared] for layer, ways in self._kernels.items()}
+        """The most RAM for the default plan, or None if no layer can be shared."""
+        alone = {
+            layer: [way for way in ways if not way.is_shared] or ways for layer, ways in self._kernels.items()
+        }
         if alone == self._kernels:
             return None
         plan = Planner(self._graph, alone, self._copy_cycles).plan()

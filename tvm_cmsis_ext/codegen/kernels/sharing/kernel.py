@@ -7,6 +7,7 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.mailbox import JOB_INPUTS
 from tvm_cmsis_ext.layers import Fallback, Layer, UserFunction
 from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 from tvm_cmsis_ext.planning.packing import aligned
@@ -19,12 +20,12 @@ _SHARING_FRAMES = 96  # bytes of stack, for the functions of mailbox.c.j2
 class SharedKernel(Kernel[Layer]):
     """Each core has scratch of its own. It is never in place: one share could overwrite the other's input."""
 
-    variant: str
     is_shared = takes_mailbox = True
 
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel.layer, kernel.cpu)
-        self.kernel, self.name = kernel, f"{kernel.name}_{self.variant}"
+    def __init__(self, kernel: Kernel, cpu: Cpu, divided: str) -> None:
+        """`kernel` does the share of `core`, and `divided` names what it halves."""
+        super().__init__(kernel.layer, cpu)
+        self.kernel, self.name = kernel, f"{kernel.name}_by_{divided}"
         self.own_scratch = aligned(kernel.scratch_bytes)
         self.scratch_bytes = self.own_scratch + kernel.scratch_bytes
         self.call_depth, self.overread_bytes = kernel.call_depth, kernel.overread_bytes
@@ -49,16 +50,11 @@ class SharedKernel(Kernel[Layer]):
         return own_scratch + self.kernel.write(unit)
 
 
-class ByChannels(SharedKernel):
-    """Its kernel already takes every other block of channels, by `core`."""
-
-    variant = "by_channels"
-
-
 class ByRows(SharedKernel):
     """The first core takes the first half of the rows. Both read the same weights at about the same time."""
 
-    variant = "by_rows"
+    def __init__(self, kernel: Kernel, cpu: Cpu) -> None:
+        super().__init__(kernel, cpu, "rows")
 
     @staticmethod
     def suits(kernel: Kernel) -> bool:

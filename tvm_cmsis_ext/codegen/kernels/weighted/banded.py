@@ -26,15 +26,28 @@ class Order(Enum):
     UNPACKED_WEIGHTS = auto()  # the same, where flash holds them as nibbles
 
 
+class Halves(Enum):
+    """What two cores divide between them. The C then does the half of `core`."""
+
+    CHANNELS = auto()  # they take the blocks in turn
+    COLUMNS = auto()  # the first takes the left half of each line
+
+
 class BandedConvolution(Kernel[FilterLayer]):
     def __init__(
-        self, layer: FilterLayer, tiles: Tiles, run: int, order: Order = Order.PIXELS, cores: int = 1
+        self,
+        layer: FilterLayer,
+        tiles: Tiles,
+        run: int,
+        order: Order = Order.PIXELS,
+        halves: Halves | None = None,
     ) -> None:
-        """`run` is the most pixels that one band holds. Two `cores` take the blocks in turn."""
+        """`run` is the most pixels that one band holds."""
         super().__init__(layer, tiles.band.cpu)
         self.tiles, self.band, self.geometry = tiles, tiles.band, tiles.band.geometry
-        self.name, self.run, self.order, self.cores = tiles.name, run, order, cores
-        self.run_lengths = self.geometry.run_lengths(run)
+        self.name, self.run, self.order, self.halves = tiles.name, run, order, halves
+        self.line_parts = 2 if halves is Halves.COLUMNS else 1
+        self.run_lengths = self.geometry.run_lengths(run, self.line_parts)
         # Scratch holds the tiles' workspace, the copy of a block, and the band.
         self.copy_offset = _aligned(tiles.workspace_bytes(run))
         self.unpacks = order is Order.UNPACKED_WEIGHTS
@@ -59,21 +72,22 @@ class BandedConvolution(Kernel[FilterLayer]):
         tiles, core, part = self.tiles, self.cpu.timing, self.cpu.part
         estimate, blocks = tiles.estimate(self.run_lengths), len(tiles.blocks)
         block_cycles = bands = weight_reads = 0.0
-        for pixels, lines, count in self.geometry.bands(rows, self.run, self.band.lines):
+        for pixels, lines, count in self.geometry.bands(rows, self.run, self.band.lines, self.line_parts):
             in_tiles = estimate.cycles(**tiles.counts(pixels, lines))
             block_cycles += count * (self.band.block_cycles(pixels, lines) + in_tiles)
             weight_reads += count * tiles.weight_reads(pixels, lines)
             bands += count
 
-        in_use = self.constant_bytes / self.cores if self.order is Order.PIXELS else tiles.block_bytes
+        in_use = self.constant_bytes if self.order is Order.PIXELS else tiles.block_bytes
         if self.unpacks:
             block_cycles += tiles.packed_block.cycles(self.cpu)
         elif self.copies:
             block_cycles += copy_cycles(self.cpu, tiles.block_bytes, 1, 1)
         rereading = 0 if self.copies else (weight_reads - 1) * part.constants.stalls(self.constant_bytes)
         refetching = (blocks * bands - 1) * part.code.repeated_stalls(self.code_bytes - C_BYTES // 2)
-        stalls = refetching + (0 if part.holds_blocks(in_use, self.cores) else rereading)
-        return core.compiled(_PER_CALL) + -(-blocks // self.cores) * block_cycles + stalls
+        stalls = refetching + (0 if part.constants.holds(in_use) else rereading)
+        own_blocks = -(-blocks // 2) if self.halves is Halves.CHANNELS else blocks
+        return core.compiled(_PER_CALL) + own_blocks * block_cycles + stalls
 
     def write(self, unit: Unit) -> str:
         add_arithmetic(unit)
@@ -104,7 +118,8 @@ class BandedConvolution(Kernel[FilterLayer]):
             band=band,
             blocks=len(tiles.blocks),
             blocks_lead=self.order is not Order.PIXELS,
-            is_one_run=geometry.phases == 1 and self.run >= geometry.output_width,
+            takes_turns=self.halves is Halves.CHANNELS,
+            is_one_run=geometry.phases == self.line_parts == 1 and self.run >= geometry.output_width,
             element=c_type(self.layer.input.dtype),
             result=c_type(self.layer.output.dtype),
             is_staged=bool(staging),

@@ -44,11 +44,11 @@ _FEWEST_NIBBLES, _PACKED_SHARE = 512, 0.9  # short of these, unpacking's code ou
 
 def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
     if isinstance(layer, FloatConv2D | FloatFullyConnected):
-        return _worthwhile(every_float_kernel(layer, cpu)) or [
+        return worthwhile(every_float_kernel(layer, cpu)) or [
             PortableFloatConvolution(layer, cpu, Geometry.of(layer))
         ]
     if isinstance(layer, Conv2DToFloat | FullyConnectedToFloat):
-        return _worthwhile(every_kernel_to_float(layer, cpu)) or [PortableToFloat(layer, cpu)]
+        return worthwhile(every_kernel_to_float(layer, cpu)) or [PortableToFloat(layer, cpu)]
     if not isinstance(layer, Conv2D | FullyConnected):
         return []
     if isinstance(layer, FullyConnected) and layer.shares_weights and cpu.isa in _TILINGS:
@@ -60,7 +60,7 @@ def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
         return [WideDense(layer, cpu, _TILINGS[cpu.isa].matrix)]
     if not every:
         return [PortableConvolution(layer, cpu, Geometry.of(layer))]
-    kernels = _worthwhile(every)
+    kernels = worthwhile(every)
     if cpu.flash_price > CYCLES_PER_FLASH_BYTE:  # plain C is the smallest, and far too slow otherwise
         plain = PortableConvolution(layer, cpu, Geometry.of(layer))
         kernels = [plain] if plain.cost().price < kernels[0].cost().price else kernels
@@ -73,7 +73,8 @@ def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
     return kernels
 
 
-def _worthwhile(every: list[Kernel]) -> list[Kernel]:
+def worthwhile(every: list[Kernel]) -> list[Kernel]:
+    """The kernels that no other beats on price and scratch, for some number of rows in a call."""
     sizes = _ROWS_PER_CALL if every and every[0].layer.reach(0) else (None,)
     fronts = (undominated(every, methodcaller("cost", rows), _WORTHWHILE_GAIN) for rows in sizes)
     kept = dict.fromkeys(kernel for front in fronts for kernel in front)

@@ -130,15 +130,18 @@ class Geometry:
         """How many columns a run of `pixels` reads."""
         return (pixels - 1) * self.pixel_step + self.window.kernel[1]
 
-    def bands(self, rows: int, longest: int, tallest: int) -> list[tuple[int, int, int]]:
-        """The bands of a call on `rows` of the layer's rows, as (pixels, lines, how many)."""
+    def bands(self, rows: int, longest: int, tallest: int, parts: int = 1) -> list[tuple[int, int, int]]:
+        """The bands of a call on `rows` of the layer's rows, as (pixels, lines, how many).
+
+        If each line is cut into `parts`, they are those of the widest part.
+        """
         images = rows if self.row_is == "image" else 1
         height = rows if self.row_is == "row" else self.output_height
         width = rows * self.row_pixels if self.row_is == "pixels" else self.output_width
         return [
             (pixels, lines, images * times * count)
             for lines, times in ((tallest, height // tallest), (height % tallest, 1))
-            for pixels, count in self.runs(width, longest)
+            for pixels, count in self.runs(-(-width // parts), longest)
             if lines and times
         ]
 
@@ -151,11 +154,12 @@ class Geometry:
             found[length % longest] += phases
         return [(length, count) for length, count in found.items() if length and count]
 
-    def run_lengths(self, longest: int) -> frozenset[int]:
-        """Every length that a run can have."""
-        if self.row_is != "pixels":
-            return frozenset(length for length, _ in self.runs(self.output_width, longest))
-        if self.row_pixels == 1:
-            return frozenset(range(1, min(longest, -(-self.output_width // self.phases)) + 1))
-        widths = range(self.row_pixels, self.output_width + 1, self.row_pixels)[: longest + 1]
-        return frozenset(length for width in widths for length, _ in self.runs(width, longest))
+    def run_lengths(self, longest: int, parts: int = 1) -> frozenset[int]:
+        """Every length that a run can have, if each line is cut into one or two `parts`."""
+        widths = range(self.output_width, self.output_width + 1)
+        if self.row_is == "pixels":
+            if self.row_pixels == 1:
+                return frozenset(range(1, min(longest, -(-self.output_width // self.phases)) + 1))
+            widths = range(self.row_pixels, widths.stop, self.row_pixels)[: parts * (longest + 1)]
+        pieces = {(width + part) // parts for width in widths for part in range(parts)}
+        return frozenset(length for piece in pieces for length, _ in self.runs(piece, longest))

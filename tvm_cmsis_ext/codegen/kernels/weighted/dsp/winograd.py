@@ -165,7 +165,7 @@ class DspWinograd(Tiles):
         groups = np.array(self._groups)
         constants = np.stack([self.requantization.bias << SCALE, *self.finish.parameters().values()], axis=1)
         return side_by_side(
-            [self._layout.pack(self._patch_weights(channels, 1)[groups]), words(constants[groups])]
+            [self._layout.pack(self._patch_weights(channels, 1)[groups]), words(constants[channels][groups])]
         )
 
     def workspace_bytes(self, run: int) -> int:
@@ -215,6 +215,7 @@ class DspWinograd(Tiles):
         return render(
             "kernels/weighted/dsp/winograd.c.j2",
             shape=self._whole,
+            filters="BLOCK_FILTERS" if self.split else "FILTERS",
             band=self.band,
             cells=self._cells,
             filter_words=self.block_bytes // len(self._groups) // self._whole.filters // 4,
