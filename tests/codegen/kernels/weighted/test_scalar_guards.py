@@ -10,15 +10,19 @@ import numpy as np
 import pytest
 from every_candidate import assert_each_matches_tflm, candidates_of
 from exact_layers import Layers
+from kernel_calls import assert_computes
 
 from tvm_cmsis_ext import frontend
+from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.codegen.kernels.weighted.choice import every_banded_kernel
-from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.codegen.kernels.weighted.thumb.pairs import ThumbPairs
+from tvm_cmsis_ext.layers import Interval, Quantization
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.passes.fusion import fuse_pads
 from tvm_cmsis_ext.testing import Network, load_bytes
 
 pytestmark = pytest.mark.relax
-M4, RELU = Cpu.parse("cortex-m4"), 1
+M4, M0, RELU = Cpu.parse("cortex-m4"), Cpu.parse("cortex-m0"), 1
 SIGNS = np.array([1, -1, -1, 1] * 2)
 
 
@@ -31,7 +35,7 @@ def large_sums(layers, codes):
         layers.add(
             "DEPTHWISE_CONV_2D", codes(1, 1, 6, 8), weights, 0.75 * 2.0**-20, bias, -128, RELU, stride=1
         )
-    layers.add("CONV_2D", codes(1, 1, 90, 2), codes(8, 1, 1, 2), 2.0**-24, SIGNS * (2**31 - 2**16))
+    layers.add("CONV_2D", codes(1, 1, 90, 2), codes(8, 1, 1, 2), 2.0**-14, SIGNS * (2**31 - 2**16))
 
 
 def unlike_shifts(layers, codes):
@@ -65,23 +69,71 @@ def thinned_vectors(layers, codes):
     layers.add("CONV_2D", np.full((1, 1, 6, 2), -128), np.full((2, 1, 1, 2), -128), 1 / 300, [0, 0])
 
 
+def scattered_reads(layers, codes):
+    """Windows that skip rows or columns, or meet padding alone, and groups: some tiles take none."""
+    net = layers.net
+    for build, shape in (
+        (lambda x: net.depthwise(x, kernel=(1, 2), dilation=(1, 2), padding="VALID"), (1, 2, 6, 4)),
+        (lambda x: net.depthwise(x, kernel=2, dilation=(2, 1)), (1, 5, 3, 4)),
+        (lambda x: net.depthwise(x, kernel=2, padding=(0, 3, 0, 3)), (1, 3, 3, 4)),
+        (lambda x: net.conv(x, 8, 3, stride=(2, 1)), (1, 5, 4, 8)),
+        (lambda x: net.conv(x, 8, (1, 3), stride=(1, 2)), (1, 1, 9, 8)),
+        (lambda x: net.conv(x, 16, groups=2), (1, 1, 1, 8)),
+        (lambda x: net.conv(x, 2, (1, 2), stride=(1, 2), padding="VALID"), (1, 2, 5, 2)),  # rows off a word
+    ):
+        layers.outputs.append(build(net.input(shape)))
+        layers.inputs.append(codes(1, *shape).astype("int8"))
+
+
+def wide_sums(layers, codes):
+    """int16 shows the low bits of Thumb-1's product by halves, and has sums that pass 32 bits."""
+    layers.add(
+        "CONV_2D", codes(1, 1, 40, 2) * 99, codes(8, 1, 1, 2), 0.99 * 2.0**-16, SIGNS * (2**31 - 2**24)
+    )
+    layers.add("CONV_2D", codes(1, 1, 40, 2), codes(8, 1, 1, 2), np.resize([0.6, 0.01], 8), SIGNS)
+    layers.add("CONV_2D", np.full((1, 1, 2, 520), -32768), np.full((2, 1, 1, 520), 127), 2.0**-9, [0, 0])
+
+
 @cache
-def case():
-    layers, rng = Layers("int8"), np.random.default_rng(0)
-    for family in (large_sums, unlike_shifts, odd_scales, thinned_vectors):
+def case(dtype="int8"):
+    layers, rng = Layers(dtype), np.random.default_rng(0)
+    families = large_sums, unlike_shifts, odd_scales, thinned_vectors, scattered_reads
+    for family in families if dtype == "int8" else [wide_sums]:
         family(layers, lambda *shape: rng.integers(-128, 128, shape))
     model = layers.net.build(*layers.outputs)
-    return model, frontend.lower(load_bytes(model)), layers.inputs
+    return model, fuse_pads(frontend.lower(load_bytes(model))), layers.inputs
 
 
-@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m0"])
-def test_every_kind_of_tile_matches_tflm(cpu, monkeypatch):
-    model, graph, inputs = case()
+def kind_of(kernel):
+    return type(kernel.tiles), type(kernel.band), kernel.band.is_whole, kernel.band.lines > 1
+
+
+@pytest.mark.parametrize(
+    ("cpu", "dtype"), [("cortex-m4", "int8"), ("cortex-m0", "int8"), ("cortex-m0", "int16")]
+)
+def test_every_kind_of_tile_matches_tflm(cpu, dtype, monkeypatch):
+    model, graph, inputs = case(dtype)
     ways = {
-        layer: list({(type(each.tiles), type(each.band)): each for each in kernels[::-1]}.values())
+        layer: list({kind_of(each): each for each in kernels[::-1]}.values())
         for layer, kernels in candidates_of(graph, Cpu.parse(cpu)).items()
     }
     assert_each_matches_tflm(model, graph, ways, inputs, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("clamp", "scale", "bias"), [((100, 101), 2.0**-23, -(10**9)), ((7, 7), 0.01, 13000)]
+)
+def test_the_estimating_finish_on_the_m0_takes_a_narrow_clamp(clamp, scale, bias, monkeypatch):
+    """A clamp that has been fused may lie far from the zero point, or leave one code."""
+    layers, rng = Layers("int8"), np.random.default_rng(0)
+    layers.add(
+        "CONV_2D", rng.integers(-128, 128, (1, 1, 90, 2)), np.ones((2, 1, 1, 2)), scale, [bias] * 2, -128
+    )
+    graph, inputs, (expected,) = layers.case()
+    layer = replace(graph.layers[0], activation=Interval(*clamp))
+    estimating = [way for way in every_banded_kernel(layer, M0) if isinstance(way.tiles, ThumbPairs)]
+    monkeypatch.setattr(program, "kernels_for", lambda *_: estimating[:1])
+    assert_computes(replace(graph, layers=(layer,)), inputs, [expected.clip(*clamp)], "cortex-m0")
 
 
 def test_winograd_is_offered_up_to_its_bound():
