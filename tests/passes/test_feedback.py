@@ -96,6 +96,24 @@ def test_the_batch_of_a_state_may_lie_along_any_axis(tmp_path):
 
 
 @pytest.mark.relax
+@pytest.mark.parametrize("form", [None, "qdq-int8-per-channel"])
+def test_the_caches_of_causal_convolutions_shift_in_place(form, tmp_path):
+    net, ties = pytest.importorskip("onnx_models").Net(), {}
+    x = net.conv(net.input(1, 3, 2), 3, 4, 1)
+    for name in ("first", "second"):
+        window = net.Concat(net.input(1, 4, 6, name=name), x, axis=2)
+        ties[net.Slice(window, [2], [8], [2])] = name
+        x = net.Relu(net.conv(window, 4, 4, 3, dilations=[3]))
+    run = api.run(net.save(tmp_path / "model.onnx", x, *ties, form=form), "host", state=ties, check=True)
+    kinds = [type(layer).__name__ for layer in run.program.graph.layers]
+    assert run.check.passed
+    if form:  # its quantizer gives each cache's two ends unlike scales, which takes a table but no floats
+        assert (kinds.count("Quantize"), kinds.count("Dequantize")) == (1, 1)
+    else:
+        assert (kinds.count("History"), kinds.count("Transpose")) == (2, 2)
+
+
+@pytest.mark.relax
 def test_a_fixed_input_of_an_onnx_model_may_give_a_shape(tmp_path, capsys):
     net = pytest.importorskip("onnx_models").Net()
     shape, x = net.input("rank", dtype="int64", name="shape"), net.input(1, 6)

@@ -164,6 +164,21 @@ test_int16_has_no_tables = cases(
 )
 
 
+@pytest.mark.parametrize(
+    ("dtype", "second", "kinds"),
+    [
+        ("int8", lambda g: g.constant(1, 4, 5), "FullyConnected"),
+        ("int8", lambda g: g.constant(2, 4, 5), "BatchMatMul"),
+        ("int8", lambda g: g.input(1, 4, 5), "Transpose BatchMatMul"),
+        ("int16", lambda g: g.constant(1, 4, 5), "BatchMatMul"),
+    ],
+)
+def test_a_product_is_a_dense_layer_only_with_one_constant_matrix_of_int8(dtype, second, kinds):
+    g = Sketch(dtype)
+    after = optimize(g.graph(g.add(layers.BatchMatMul, [g.input(2, 3, 4), second(g)], (2, 3, 5))))
+    assert kinds_of(after).removeprefix("Concatenate ") == kinds
+
+
 def turned_twice(g, view, axes):
     return g.transpose(seen(g.transpose(g.input(2, 3, 4), 2, 0, 1), *view), *axes)
 
@@ -441,6 +456,18 @@ def test_a_state_is_a_history_only_if_it_shifts_and_nothing_sees_how(joins_first
     tensors = window(g, joins_first, **options)
     after = g.rewritten(*map(g.lookup, [tensors[2]] if also is None else [tensors[2], tensors[also]]), runs=6)
     assert ("History" in kinds_of(after)) == (joins_first if is_history is None else is_history)
+
+
+@pytest.mark.parametrize(
+    ("back", "is_read_as_it_is", "transposes"),
+    [((2, 0, 1), False, 0), ((1, 2, 0), False, 2), ((2, 0, 1), True, 2)],
+)
+def test_a_state_stays_transposed_only_if_nothing_sees_its_order(back, is_read_as_it_is, transposes):
+    g = Sketch()
+    state = g.state(3, 3, 3)
+    total = g.binary(g.transpose(state, 1, 2, 0), g.input(3, 3, 3))
+    g.assign(state, g.transpose(total, *back))
+    assert kinds_of(g.rewritten(total, *[state] * is_read_as_it_is)).count("Transpose") == transposes
 
 
 def with_three_parts(g):

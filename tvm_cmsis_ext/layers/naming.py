@@ -26,7 +26,7 @@ def fixed_values(value: Any, dtype: str, shape: Sequence[int] | None, label: str
     with np.errstate(all="ignore"):
         values = given.astype(dtype) if given.dtype.kind in "biuf" else None
     if values is None or (values.dtype.kind != "f" and not np.array_equal(values, given)):
-        raise Error(f"--fix: input {label!r} is {dtype}, which cannot hold {value!r:.60}")
+        raise Error(f"--fix: input {label!r} is {dtype}, which cannot hold {given.tolist()!r:.60}")
     if shape is None:
         return values
     if values.size != 1 and [n for n in values.shape if n > 1] not in (

@@ -7,7 +7,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tvm_cmsis_ext.errors import Error
-from tvm_cmsis_ext.layers import Dequantize, Graph, Layer, Quantize, Requantize, Reshape, State, Tensor
+from tvm_cmsis_ext.layers import (
+    Dequantize,
+    Graph,
+    Layer,
+    Lookup,
+    Quantize,
+    Requantize,
+    Reshape,
+    State,
+    Tensor,
+)
 from tvm_cmsis_ext.layers.naming import Fixes, fixed_values, position_of
 from tvm_cmsis_ext.layers.state import Tie
 from tvm_cmsis_ext.passes.unused import remove_unused_layers
@@ -32,11 +42,9 @@ class Feedback:
         named = [*fixed, *(position_of(tie.input, inputs, "input") for tie in given)]
         if twice := [at for at in named if named.count(at) > 1]:
             raise Error(f"--state and --fix can set input {inputs[twice[0]] or twice[0]!r} only once")
-        ties = {
-            position_of(tie.input, inputs, "input"): tie for tie in (*given, *own.ties)
-        }  # for their values
-        sources = {position_of(tie.input, inputs, "input"): tie.output for tie in (*own.ties, *given)}
-        sources = {at: position_of(key, outputs, "output") for at, key in sources.items() if at not in fixed}
+        initial = {position_of(tie.input, inputs, "input"): tie.initial for tie in own.ties}
+        keys = {position_of(tie.input, inputs, "input"): tie.output for tie in (*own.ties, *given)}
+        sources = {at: position_of(key, outputs, "output") for at, key in keys.items() if at not in fixed}
         values = {
             at: fixed_values(fixed[at], own.inputs[at].dtype, own.inputs[at].shape, inputs[at])
             for at in fixed
@@ -48,7 +56,7 @@ class Feedback:
                     f"--state: output {outputs[source] or source!r} is {output.dtype} {output.shape}, "
                     f"but input {inputs[at] or at!r} is {port.dtype} {port.shape}"
                 )
-            values[at] = _as_codes(np.resize(np.array(ties[at].initial or 0, np.float32), port.shape), port)
+            values[at] = _as_codes(np.resize(np.array(initial.get(at) or 0, np.float32), port.shape), port)
         return cls(own, sources, values)
 
     @property
@@ -75,10 +83,10 @@ class Feedback:
             else:
                 constant = Reshape(inputs=(port.another("fixed", data=values),), output=port)
                 graph = replace(graph, layers=(constant, *graph.layers))
-        inputs, labels = map(self.visible_inputs, (graph.inputs, graph.input_labels))
+        inputs, labels = self.visible_inputs(graph.inputs), self.visible_inputs(graph.input_labels)
         graph = replace(graph, inputs=inputs, input_labels=labels, ties=())
         if not shows_state:
-            outputs, labels = map(self.visible_outputs, (graph.outputs, graph.output_labels))
+            outputs, labels = self.visible_outputs(graph.outputs), self.visible_outputs(graph.output_labels)
             graph = replace(graph, outputs=outputs, output_labels=labels)
         return remove_unused_layers(remove_reshapes(graph))
 
@@ -137,15 +145,22 @@ def _with_state(graph: Graph, state: State) -> Graph:
         # The state of a quantized model with float ends is kept as its codes.
         codes = writer.input.another("as state", port.shape)
         state = replace(state, tensor=codes, next=writer.input, initial=_as_codes(state.initial, codes))
-
-        def undoes(layer: Layer) -> bool:
-            form = layer.output.dtype, layer.output.quantization
-            return (
-                isinstance(layer, Quantize)
-                and layer.input.name == port.name
-                and form == (codes.dtype, codes.quantization)
-            )
-
-        readers = (Reshape(inputs=(codes,), output=each.output) if undoes(each) else each for each in layers)
+        readers = (
+            _from_codes(each, codes) if each in graph.consumers[port.name] else each for each in layers
+        )
         layers = (Dequantize(inputs=(codes,), output=port), *readers)
     return replace(graph, layers=layers, states=(*graph.states, state))
+
+
+def _from_codes(reader: Layer, codes: Tensor) -> Layer:
+    """A reader of a state's real values. One that quantizes them again needs no floats."""
+    output = reader.output
+    if isinstance(reader, Quantize) and (output.dtype, output.quantization) == (
+        codes.dtype,
+        codes.quantization,
+    ):
+        return Reshape(inputs=(codes,), output=output)
+    if isinstance(reader, Quantize) and codes.itemsize == 1:
+        table = reader.evaluate(codes.real(np.arange(256) + codes.limits.low)).astype(output.dtype)
+        return Lookup(inputs=(replace(codes, shape=output.shape),), output=output, table=table)
+    return reader

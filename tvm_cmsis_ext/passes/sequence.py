@@ -15,7 +15,7 @@ from tvm_cmsis_ext.passes.rows import keep_rows_between_hops, merge_slices, remo
 from tvm_cmsis_ext.passes.signal import remove_energy_masks, view_sign_casts
 from tvm_cmsis_ext.passes.sparsity import expect_zeros
 from tvm_cmsis_ext.passes.spectra import fuse_spectra
-from tvm_cmsis_ext.passes.state import shift_histories_in_place
+from tvm_cmsis_ext.passes.state import shift_histories_in_place, store_states_as_read
 from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers, trim_kernels
 from tvm_cmsis_ext.passes.upsampling import merge_tiles
 from tvm_cmsis_ext.passes.verifier import Pass, verified
@@ -52,6 +52,7 @@ _LOWERING: list[Pass] = [
     fuse_elementwise,
     fuse_floats,
     remove_reshapes,
+    store_states_as_read,
     shift_histories_in_place,
     remove_unused_layers,
 ]
