@@ -1,6 +1,6 @@
 """Compile, run and inspect a model file or a TVM module. The command line is a thin shell over these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -182,11 +182,17 @@ def front(model: Model | Graph, cpu: str | None = None, **options: Unpack[Option
 
 
 def fit(
-    model: Model, ms: float | None = None, parts: Sequence[Part | str | Path] = (), **options: Unpack[Options]
+    model: Model,
+    ms: float | None = None,
+    parts: Sequence[Part | str | Path] = (),
+    *,
+    found: Callable[[Fit], None] = lambda fit: None,
+    **options: Unpack[Options],
 ) -> list[Fit]:
-    """How the model fits each of `parts`, or each preset, and whether a run there takes at most `ms`.
+    """How the model fits each of `parts`, or each preset, and whether any run there takes at most `ms`.
 
     A part with two cores has a fit for one and for both, unless `cores` says which.
+    `found` is told each fit as soon as it is known.
     """
     chosen = [find_part(part) for part in parts or presets().values()]
     real = [part for part in chosen if part and part.clock_mhz]
@@ -200,11 +206,16 @@ def fit(
     ]
     graph = stages.optimized(inspect(model, **options), options)
 
-    def program(cpu: Cpu, ram: int | None, flash: int | None) -> Program:
+    def program(cpu: Cpu, ram: int | None, flash: int | None, like: Program | None) -> Program:
         announce(f"Compiling for the {cpu.part.name}{' on two cores' * (cpu.cores > 1)}", options)
-        return stages.planned(graph, cpu, {**options, "ram": ram, "flash": flash})
+        budgets: Options = {**options, "ram": ram, "flash": flash}
+        return stages.planned(like.graph if like else graph, cpu, budgets, like=like)
 
-    return [fit_part(cpu.part, partial(program, cpu), ms) for cpu in cpus]
+    fits = []
+    for cpu in cpus:
+        fits.append(fit_part(cpu.part, partial(program, cpu), ms))
+        found(fits[-1])
+    return fits
 
 
 def saving_of(program: Program, **options: Unpack[Options]) -> Saving | None:
@@ -218,7 +229,7 @@ def saving_of(program: Program, **options: Unpack[Options]) -> Saving | None:
         return None
     announce("Trying other inputs and outputs", options)
     try:
-        other = stages.planned(graph, program.cpu, options)
+        other = stages.planned(graph, program.cpu, options, like=program)
     except Error:  # it does not fit where the program did, so it saves nothing
         return None
     before, after = program.estimated_cycles, other.estimated_cycles

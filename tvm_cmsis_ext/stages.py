@@ -21,6 +21,7 @@ from tvm_cmsis_ext.passes import hops, interface
 from tvm_cmsis_ext.passes.feedback import Feedback
 from tvm_cmsis_ext.passes.loops import with_steps_shown
 from tvm_cmsis_ext.planning.planner import rule
+from tvm_cmsis_ext.targets.linking import flash_bound
 from tvm_cmsis_ext.targets.recording import record_layers
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
@@ -56,7 +57,9 @@ def optimized(graph: Graph, options: Options) -> Graph:
     return passes.optimize(graph, options.get("remove_dead_filters", True), keep_shapes)
 
 
-def planned(graph: Graph, cpu: Cpu, options: Options, example: Example | None = None) -> Program:
+def planned(
+    graph: Graph, cpu: Cpu, options: Options, example: Example | None = None, like: Program | None = None
+) -> Program:
     name, kernels = options.get("name", "model"), options.get("kernels", "generated")
     ram, flash = parse_ram(options.get("ram")), parse_flash(options.get("flash"))
     if flash is not None and kernels == "cmsis-nn":
@@ -65,7 +68,8 @@ def planned(graph: Graph, cpu: Cpu, options: Options, example: Example | None = 
         )
     if cpu.cores > 1 and kernels == "cmsis-nn":
         raise Error("two cores need the generated kernels: leave out --kernels cmsis-nn")
-    return generate(graph, cpu, name, kernels, ram, example, flash, options.get("input_rows", False))
+    input_rows = options.get("input_rows", False)
+    return generate(graph, cpu, name, kernels, ram, example, flash, input_rows, flash_bound, like)
 
 
 def best_program(graph: Graph, cpu: Cpu, options: Options, example: Example | None = None) -> Program:

@@ -27,29 +27,44 @@ class Drafter(NamedTuple):
     write: Callable[[Plan, Cpu], Sources]
     ram: Ram
 
-    def within(self, cpu: Cpu, flash: int | None) -> Draft:
-        """The best that it finds in `flash` bytes, by the rule for `ram`."""
+    def usual(self, cpu: Cpu) -> Draft:
         planner = self.planner_for(cpu)
-        usual = self._draft(planner, planner.plan(self.ram), cpu)
-        if flash is None or usual.flash_bytes <= flash:
+        return self._draft(planner, planner.plan(self.ram), cpu)
+
+    def within(self, cpu: Cpu, flash: int, bound: Callable[[Draft, int], int]) -> Draft:
+        """The best that it finds in `flash` bytes, by the rule for `ram`.
+
+        The search goes by the estimate. `bound`, which is slow, has the last word on whether a draft fits.
+        """
+        usual = self.usual(cpu)
+        if bound(usual, flash) <= flash:
             return usual
+        aim = flash - (bound(usual, flash) - usual.flash_bytes)
         low, high = cpu.flash_price, _HIGHEST_PRICE
-        drafts = [self._nearest(planner, cpu, flash) or usual, self._at_price(cpu, high, flash) or usual]
-        if (least := min(draft.flash_bytes for draft in drafts)) > flash:
-            constants = sum(values.nbytes for values in drafts[-1].sources.unit.constants.values())
-            raise TooLarge(
-                f"the model does not fit in {flash} bytes of flash. The least that it fits in is {least} "
-                f"bytes, of which {constants} are constants."
-            )
-        for _ in range(_BISECTIONS):
+        drafts = [self._nearest(usual.planner, cpu, aim) or usual, self._at_price(cpu, high, aim) or usual]
+        smallest = min(drafts, key=lambda draft: draft.flash_bytes)
+        for _ in range(_BISECTIONS if smallest.flash_bytes <= aim else 0):
             price = math.sqrt(low * high)
-            if (draft := self._at_price(cpu, price, flash)) and draft.flash_bytes <= flash:
+            if (draft := self._at_price(cpu, price, aim)) and draft.flash_bytes <= aim:
                 drafts.append(draft)
                 high = price
             else:
                 low = price
-        score, fitting = rule(self.ram), (draft for draft in drafts if draft.flash_bytes <= flash)
-        return min(fitting, key=lambda draft: score(draft.sources.plan.ram_bytes, draft.sources.plan.cycles))
+        score = rule(self.ram)
+        drafts.sort(key=lambda draft: score(draft.sources.plan.ram_bytes, draft.sources.plan.cycles))
+        for draft in drafts:
+            if draft.flash_bytes <= flash and bound(draft, flash) <= flash:
+                return draft
+        # What was found may be only just within the estimate, and not the smallest that there is.
+        if smallest.flash_bytes <= aim:
+            smallest = self._at_price(cpu, _HIGHEST_PRICE, 0) or smallest
+            if bound(smallest, flash) <= flash:
+                return smallest
+        constants = sum(values.nbytes for values in smallest.sources.unit.constants.values())
+        raise TooLarge(
+            f"the model does not fit in {flash} bytes of flash. The least that it fits in is "
+            f"{bound(smallest, smallest.flash_bytes)} bytes, of which {constants} are constants."
+        )
 
     def _at_price(self, cpu: Cpu, price: float, flash: int) -> Draft | None:
         frugal = replace(cpu, flash_price=price)

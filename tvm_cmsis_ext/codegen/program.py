@@ -1,12 +1,12 @@
 """A compiled model: its source files, and the facts that reports and targets need."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Literal
 
-from tvm_cmsis_ext.codegen.budget import Drafter
+from tvm_cmsis_ext.codegen.budget import Draft, Drafter
 from tvm_cmsis_ext.codegen.kernels import kernels_for
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
 from tvm_cmsis_ext.codegen.writers.folder import Files, write_folder
@@ -45,6 +45,7 @@ class Tradeoff:
     ram_bytes: int  # the arena, and the bound of the stack
     estimated_cycles: int
     is_default: bool
+    worst_cycles: int  # estimated, for the input that takes longest
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,10 @@ class Program:
     stack_bytes: int  # an upper bound, for each core
     estimated_cycles: int  # the layers', and the copying between them
     flash_bytes: int  # constants and code; the size of the C is an estimate
-    _planner: Planner = field(repr=False)
+    _draft: Draft = field(repr=False)
     state_bytes: int = 0  # at the start of the arena
     build_id: str = ""  # as its self-test prints it
+    worst_surplus: int = 0  # the cycles that the worst input adds to the estimate
     needs_fpu: bool = False  # its assembly does, under any float ABI
     package: Files | None = None  # what `write` writes in place of `files`, in a format other than the folder
 
@@ -81,10 +83,15 @@ class Program:
     def ram_bytes(self) -> int:
         return self.arena_bytes + self.stack_bytes * self.cpu.cores
 
+    @property
+    def worst_cycles(self) -> int:
+        """Estimated for the input that takes longest: one with no zero to skip, and no box to pass over."""
+        return self.estimated_cycles + self.worst_surplus
+
     @cached_property
     def front(self) -> tuple[Tradeoff, ...]:
         """What more or less RAM would give, from the smallest plan to the fastest."""
-        return _tradeoffs(self._planner)
+        return _tradeoffs(self._draft.planner)
 
     @property
     def constant_bytes(self) -> int:
@@ -109,34 +116,53 @@ def generate(
     example: Example | None = None,
     flash: int | None = None,
     input_rows: bool = False,
+    flash_bound: Callable[[Program, int], int] = lambda program, budget: program.flash_bytes,
+    like: Program | None = None,
 ) -> Program:
     """Plans an optimised graph and writes its sources. `flash` is a limit in bytes; `ram` too, or "min".
 
-    With an `example` of its inputs and outputs, the sources include a self-test.
+    With an `example` of its inputs and outputs, the sources include a self-test. `flash_bound` says how much
+    flash a program is sure to fit in. `like` is an earlier program with the same `kernels` and `input_rows`,
+    whose choices of kernel need not be made again.
     """
     check_name(name)
-    graph = _completed(graph)
-    planner_for, write = (
-        partial(_planner_for, graph, kernels, input_rows),
-        partial(Sources, name=name, library=kernels),
-    )
-    planner, sources, flash_bytes = Drafter(planner_for, write, ram).within(cpu, flash)
-    plan = sources.plan
-    return Program(
-        name=name,
-        cpu=cpu,
-        graph=graph,
-        files=sources.files(example),
-        schedule=tuple(_schedule(sources)),
-        regions=tuple(_regions(plan)),
-        arena_bytes=plan.arena_bytes,
-        stack_bytes=plan.stack_bytes,
-        estimated_cycles=round(plan.cycles),
-        flash_bytes=flash_bytes,
-        _planner=planner,
-        state_bytes=plan.flow.state_bytes,
-        build_id=build_id(plan),
-        needs_fpu=sources.unit.uses_floats,
+    graph = graph if like and graph is like.graph else _completed(graph)
+
+    def planner_for(tuned: Cpu) -> Planner:
+        if not like or tuned != like._draft.sources.cpu:
+            return _planner_for(graph, kernels, input_rows, tuned)
+        return (
+            like._draft.planner
+            if graph is like.graph
+            else _planner_for(graph, kernels, input_rows, tuned, like)
+        )
+
+    @cache
+    def program(draft: Draft) -> Program:
+        sources, plan = draft.sources, draft.sources.plan
+        return Program(
+            name=name,
+            cpu=cpu,
+            graph=graph,
+            files=sources.files(example),
+            schedule=tuple(_schedule(sources)),
+            regions=tuple(_regions(plan)),
+            arena_bytes=plan.arena_bytes,
+            stack_bytes=plan.stack_bytes,
+            estimated_cycles=round(plan.cycles),
+            worst_surplus=_worst_surplus(plan),
+            flash_bytes=draft.flash_bytes,
+            _draft=draft,
+            state_bytes=plan.flow.state_bytes,
+            build_id=build_id(plan),
+            needs_fpu=sources.unit.uses_floats,
+        )
+
+    drafter = Drafter(planner_for, partial(Sources, name=name, library=kernels), ram)
+    if flash is None:
+        return program(drafter.usual(cpu))
+    return program(
+        drafter.within(cpu, flash, cache(lambda draft, budget: flash_bound(program(draft), budget)))
     )
 
 
@@ -151,15 +177,25 @@ def _completed(graph: Graph) -> Graph:
     return with_safe_updates(_with_computed_outputs(graph))
 
 
-def _planner_for(graph: Graph, kernels: str, input_rows: bool, cpu: Cpu) -> Planner:
+def _planner_for(
+    graph: Graph, kernels: str, input_rows: bool, cpu: Cpu, like: Program | None = None
+) -> Planner:
     graph = with_mailbox(with_seal(read_inputs_by_rows(graph) if input_rows else graph), cpu.cores)
-    candidates = {layer: kernels_for(layer, cpu, kernels) for layer in graph.layers}
+    known = like._draft.planner._kernels if like else {}
+    candidates = {layer: known.get(layer) or kernels_for(layer, cpu, kernels) for layer in graph.layers}
     return Planner(graph, candidates, partial(copy_cycles, cpu))
 
 
 def _tradeoffs(planner: Planner) -> tuple[Tradeoff, ...]:
     default = planner.plan()
-    return tuple(Tradeoff(plan.ram_bytes, round(plan.cycles), plan is default) for plan in planner.front())
+    return tuple(
+        Tradeoff(plan.ram_bytes, cycles := round(plan.cycles), plan is default, cycles + _worst_surplus(plan))
+        for plan in planner.front()
+    )
+
+
+def _worst_surplus(plan: Plan) -> int:
+    return round(sum(kernel.worst_surplus for stage in plan.stages for kernel in stage.kernels))
 
 
 def _with_computed_outputs(graph: Graph) -> Graph:

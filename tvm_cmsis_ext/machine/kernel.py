@@ -100,6 +100,11 @@ class Kernel(ABC, Generic[AnyLayer]):
         """
         return self.cpu.compiled(guesses.LAYER_FRAME) + float(self.trial.cycles(rows))
 
+    @property
+    def worst_surplus(self) -> float:
+        """The cycles that the worst input adds to all its calls, if its time depends on the data."""
+        return 0
+
     @abstractmethod
     def write(self, unit: Unit) -> str:
         """Adds the constants and routines that it needs to `unit`; returns the function's statements."""

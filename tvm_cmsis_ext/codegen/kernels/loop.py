@@ -71,6 +71,10 @@ class LoopKernel(Kernel[Loop]):
         refetching = sum(cache.stalls(size) for cache, size in caches if not cache.holds(size))
         return steps * step + (steps - 1) * refetching + 2 * copying(*self.layer.last_values)
 
+    @property
+    def worst_surplus(self) -> float:
+        return self.layer.steps * sum(kernel.worst_surplus for kernel in self.working)
+
     def write(self, unit: Unit) -> str:
         layer, body = self.layer, self.body
         functions = [self._function(index, kernel, unit) for index, kernel in enumerate(self.kernels)]

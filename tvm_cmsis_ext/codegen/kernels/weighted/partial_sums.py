@@ -46,6 +46,11 @@ class InParts(Kernel[FullyConnected]):
         self.name = f"{self.tiles.name}_{self.variant}"
         self.overread_bytes = self.tiles.band.overread_bytes
 
+    @property
+    def worst_surplus(self) -> float:
+        calls = self.layer.macs / (self.units * self.part_size)
+        return calls * (_cycles(self.tiles.without_zeros) - _cycles(self.tiles))
+
     def _call_tiles(self, unit: Unit, patches: str, sums: str, part: str = "") -> str:
         weights = total(self.tiles.add_weights(unit), part and scaled(part, self.tiles.block_bytes // 4))
         arguments = {

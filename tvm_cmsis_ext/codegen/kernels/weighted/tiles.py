@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -126,6 +126,12 @@ class Tiles(ABC):
 
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:
         return self.routine(run_lengths).estimate(self.band.cpu)
+
+    @cached_property
+    def without_zeros(self) -> "Tiles":
+        """The same code, priced for an input that it can skip nothing of."""
+        band = replace(self.band, geometry=replace(self.band.geometry, zeros=0))
+        return replace(self, band=band) if self.band.geometry.zeros else self
 
     def write_row(self, unit: Unit) -> str:
         """For a band that is staged a row at a time: the C that takes over row `ky`."""

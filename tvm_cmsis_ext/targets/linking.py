@@ -1,0 +1,40 @@
+"""The flash that a model takes once it is linked, against which a budget is checked."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.machine.cpu import Isa
+from tvm_cmsis_ext.targets import elf
+from tvm_cmsis_ext.targets.process import call
+from tvm_cmsis_ext.targets.toolchain import ARM_GCC, Toolchain
+
+_MARGIN = 0.25  # of the code: the estimate of the C has not been seen to fall this far short
+_MEMORY_FUNCTIONS = 768  # bytes of newlib's memcpy, memmove and memset, which the estimate leaves out
+
+
+def flash_bound(program: Program, budget: int) -> int:
+    """At least what gcc -O2 links for the model alone, with all that it needs of libgcc and newlib.
+
+    It is linked only if its estimate is near `budget`. Without the compiler, the estimate gets a margin.
+    """
+    if program.cpu.isa is Isa.HOST:
+        return program.flash_bytes
+    doubt = round(_MARGIN * (program.flash_bytes - program.constant_bytes)) + _MEMORY_FUNCTIONS
+    if not shutil.which(ARM_GCC):
+        return program.flash_bytes + doubt
+    is_near = program.flash_bytes <= budget < program.flash_bytes + 4 * doubt
+    return max(program.flash_bytes, linked_flash(program)) if is_near else program.flash_bytes
+
+
+def linked_flash(program: Program) -> int:
+    """Functions that the firmware defines are left undefined."""
+    name, command = program.name, Toolchain().compile_command(program.cpu)
+    kept = (f"-Wl,--undefined={name}_{function}" for function in ("init", "input", "output", "second_core"))
+    flags = "-nostartfiles", f"-Wl,--gc-sections,--entry={name}_run,--unresolved-symbols=ignore-all", *kept
+    with tempfile.TemporaryDirectory(prefix="tvm-cmsis-") as folder:
+        for path, text in program.files.items():
+            Path(folder, Path(path).name).write_text(text, encoding="utf-8")
+        call(*command, *flags, *program.sources, "-lm", "-o", "model.elf", cwd=Path(folder))
+        return elf.footprint(Path(folder, "model.elf")).flash_bytes
