@@ -53,6 +53,26 @@ def test_filters_slide_along_windows_of_one_to_three_vectors(monkeypatch):
     assert_tilings_compute(net, outputs, lambda tiles: isinstance(tiles, HeliumSliding), monkeypatch)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_tall_depthwise_windows_share_their_gathers_between_lines(dtype, monkeypatch):
+    net, rng = Network(dtype=dtype), np.random.default_rng(0)
+    outputs = [
+        net.depthwise(
+            net.input((1, kernel + rng.integers(1, 5), kernel + rng.integers(8), rng.choice((3, 16, 37)))),
+            kernel=kernel,
+            stride=stride,
+            padding=padding,
+        )
+        for kernel, stride in ((5, 1), (5, 1), (5, 2), (7, 1), (2, 1))
+        for padding in ("SAME", "VALID")
+    ]
+
+    def is_wanted(tiles):
+        return tiles.band.lines == 3 - tiles.band.geometry.window.stride[0]
+
+    assert_tilings_compute(net, outputs, is_wanted, monkeypatch)
+
+
 @pytest.mark.parametrize(("dtype", "most_channels"), [("int8", 8), ("int16", 4)])
 def test_thin_rows_are_staged_by_the_vector(dtype, most_channels, monkeypatch):
     net = Network(dtype=dtype)

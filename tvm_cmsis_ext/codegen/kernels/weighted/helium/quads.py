@@ -1,5 +1,6 @@
 """A band for depthwise layers in which each word holds one channel's values from several rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,18 +10,19 @@ from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import COPY_PARAMETERS
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Isa
-from tvm_cmsis_ext.machine.instruction import at, post
+from tvm_cmsis_ext.machine.instruction import Register, at, post
 
 
 @dataclass(frozen=True)
 class QuadBand(Band):
     """Laid out as [column][layer][channel][row]: one gather of four words brings up to 16 taps.
 
-    A stacked band serves two output rows. Each word then holds three kernel rows and the input row
-    below them, so that shifting it by a byte gives the lower pixel's taps.
+    A stacked band serves two output rows, from the same gathers. Either each row has filters of its own,
+    or each word holds three kernel rows and the input row below them, and is shifted for the lower pixel.
     """
 
     is_stacked: bool = False
+    is_shifted: bool = False
 
     @property
     def lines(self) -> int:
@@ -33,11 +35,11 @@ class QuadBand(Band):
     @property
     def layer_rows(self) -> int:
         """The kernel rows that one word serves."""
-        return self.word_rows - self.is_stacked
+        return self.word_rows - self.is_shifted
 
     @property
     def layers(self) -> int:
-        return -(-self.geometry.window.kernel[0] // self.layer_rows)
+        return -(-(self.height - self.is_shifted) // self.layer_rows)
 
     @property
     def vectors(self) -> int:
@@ -71,11 +73,22 @@ class QuadBand(Band):
             turns=-(-columns * self.source_column_bytes // 16) if self.overshoots else columns
         )
 
-    def taps(self) -> np.ndarray:
-        height, width = self.geometry.window.kernel
-        column, layer, byte = np.indices((width, self.layers, self.word_rows))
-        row = layer * self.layer_rows + byte
-        return np.where((byte < self.layer_rows) & (row < height), row * width + column, -1).ravel()
+    @property
+    def gathers(self) -> np.ndarray:
+        """For each vector of a window, the four words that it brings, counted in `word_step`s."""
+        words = self.layers * self.geometry.window.kernel[1]
+        return np.arange(words + -words % 4).reshape(-1, 4)
+
+    def _cells(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the column of each value that is gathered. One that only a shift uses has row -1."""
+        columns, layers = np.divmod(self.gathers[..., None], self.layers)
+        places = np.arange(self.word_rows)
+        return np.where(places < self.layer_rows, layers * self.layer_rows + places, -1), columns
+
+    def taps(self, line: int = 0) -> np.ndarray:
+        (height, width), (rows, columns) = self.geometry.window.kernel, self._cells()
+        is_tap = (rows >= line) & (rows < line + height) & (columns >= 0) & (columns < width)
+        return np.where(is_tap, (rows - line) * width + columns, -1).ravel()
 
     def staging(self) -> Staging:
         geometry, window = self.geometry, self.geometry.window
@@ -92,11 +105,10 @@ class QuadBand(Band):
     def _interleave(self, inside: range) -> Routine:
         summary = f"For each column, interleave rows {inside[0]} to {inside[-1]} and pad the rest."
         code = Routine("interleave", Isa.HELIUM, COPY_PARAMETERS, summary)
-        band, first_row, columns, zero = code.registers(
-            band="r0", source0="r1", columns="r2", zero_point="r3"
-        )
+        band, source = (Cursor(code, each) for each in code.registers(band="r0", source="r1"))
+        columns, zero = code.registers(columns="r2", zero_point="r3")
         rows = code.numbered("row", [f"q{number}" for number in range(self.word_rows)])
-        source, bits = Cursor(code, first_row), self.element.bits
+        bits = self.element.bits
         offsets = [layer * self.layer_rows for layer in range(self.layers)]
 
         def pad(offset: int) -> None:
@@ -125,7 +137,14 @@ class QuadBand(Band):
                         if offset + index in inside:
                             start = (offset + index - inside.start) * self.source_row_bytes
                             code.vldrb_u8(row, source.at(start + 16 * vector))
-                    for part in range(self.word_rows):
-                        address = post(band, 0) if part == self.word_rows - 1 else at(band)
-                        code.emit(f"vst{self.word_rows}{part}.{bits}", rows, address)
+                    store_interleaved(band, band.position, rows)
         return code
+
+
+def store_interleaved(cursor: Cursor, offset: int, vectors: Sequence[Register]) -> None:
+    """Stores words that each hold one lane of every vector, and leaves the cursor past them."""
+    cursor.move_to(offset)
+    for part in range(count := len(vectors)):
+        address = post(cursor.register, 0) if part == count - 1 else at(cursor.register)
+        cursor.code.emit(f"vst{count}{part}.{32 // count}", list(vectors), address)
+    cursor.position += 16 * count

@@ -18,6 +18,7 @@ from tvm_cmsis_ext.codegen.cursor import Cursor, advancing
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish, parameter_values
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import store_interleaved
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, begin_routine, side_by_side, words
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -123,10 +124,6 @@ def _interleave(code: Routine, shape: _Shape) -> None:
         code.numbered("column", ("q0", "q1", "q2", "q3")),
     )
 
-    def store() -> None:
-        for part in range(4):
-            code.emit(f"vst4{part}.8", vectors, post(quads, 0) if part == 3 else at(quads))
-
     code.ldr(quads, code.stack_argument(5))
     code.load_constant(columns, shape.stride)
     code.mul(columns, columns, pixels)
@@ -138,7 +135,7 @@ def _interleave(code: Routine, shape: _Shape) -> None:
     ):
         for index, vector in enumerate(vectors):
             code.vldrb_u8(vector, source.walk_to(index * shape.column_bytes))
-        store()
+        store_interleaved(Cursor(code, quads), 0, vectors)
     source.position, loaded, end = 0, code.new_label("loaded"), code.new_label("interleaved")
     code.ands(columns, columns, 3)
     code.beq(end)
@@ -148,7 +145,7 @@ def _interleave(code: Routine, shape: _Shape) -> None:
             code.beq(loaded)
         code.vldrb_u8(vector, source.walk_to(index * shape.column_bytes))
     code.place(loaded)
-    store()
+    store_interleaved(Cursor(code, quads), 0, vectors)
     code.place(end)
 
 

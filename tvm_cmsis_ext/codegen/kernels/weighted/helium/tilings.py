@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand, block_sizes, depthwise_bands, plain_band
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.depthwise import HeliumDepthwise
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.folded import FoldedBand
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.lanes import HeliumLanes
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.pairs import PER_STEP, patch_loads
@@ -52,10 +52,18 @@ def depthwise(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Ti
         band = (CellBand if window.needs_pad else InPlace)(geometry, cpu, block)
         yield HeliumSliding(StreamedBand.in_place_of(band), plan)
     if window.kernel[0] <= _TALLEST_QUADS:
-        has_adjacent_rows = window.stride[0] == window.dilation[0] == 1 < geometry.output_height
-        may_stack = has_adjacent_rows and geometry.activation is INT8
-        for channels, is_stacked in product(block_sizes(geometry), (False, True)[: 1 + may_stack]):
-            yield HeliumDepthwise(QuadBand(geometry, cpu, channels, is_stacked), plan)
+        for channels in block_sizes(geometry):
+            yield from (HeliumDepthwise(band, plan) for band in _quad_bands(geometry, cpu, channels))
+
+
+def _quad_bands(geometry: Geometry, cpu: Cpu, channels: int) -> Iterator[QuadBand]:
+    window, kind = geometry.window, FoldedBand if FoldedBand.suits(geometry) else QuadBand
+    yield kind(geometry, cpu, channels)
+    if window.stride[0] == window.dilation[0] == 1 < geometry.output_height:
+        stacked, shifted = kind(geometry, cpu, channels, True), QuadBand(geometry, cpu, channels, True, True)
+        # Shifting takes no more flash, and leaves registers for the filters.
+        can_shift = geometry.activation is INT8 and len(shifted.gathers) == len(stacked.gathers)
+        yield shifted if can_shift else stacked
 
 
 def nibbles(band: Band, plan: Requantization) -> Iterator[Tiles]:
