@@ -85,7 +85,7 @@ class BandedConvolution(Kernel[FilterLayer]):
             block_cycles += copy_cycles(self.cpu, tiles.block_bytes, 1, 1)
         rereading = 0 if self.copies else (weight_reads - 1) * part.constants.stalls(self.constant_bytes)
         refetching = (blocks * bands - 1) * part.code.repeated_stalls(self.code_bytes - C_BYTES // 2)
-        stalls = refetching + (0 if part.constants.holds(in_use) else rereading)
+        stalls = refetching + (min(rereading, 0) if part.constants.holds(in_use) else rereading)
         own_blocks = -(-blocks // 2) if self.halves is Halves.CHANNELS else blocks
         return core.compiled(_PER_CALL) + own_blocks * block_cycles + stalls
 
