@@ -29,6 +29,7 @@ from tvm_cmsis_ext.passes import hops, interface
 from tvm_cmsis_ext.stages import Model
 from tvm_cmsis_ext.targets import profile as profiler
 from tvm_cmsis_ext.targets.board_log import Measurement, read_log
+from tvm_cmsis_ext.targets.executable import functions_without_source
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
@@ -81,12 +82,12 @@ def compile(
     package = package_for(format)(
         target, _hard_to_carry(target, options), toolchain or Toolchain(), package_version
     )
-    self_test |= package.has_self_test and not options.get("input_rows")
     if self_test and target.isa is Isa.HOST:
         raise Error("a self-test is for a board: choose a Cortex-M with --cpu or --part")
     if self_test and options.get("input_rows"):
         raise Error("a self-test brings its own sample, so it does not go with --input-rows")
     graph = inspect(model, **options)
+    self_test |= package.has_self_test and not (options.get("input_rows") or functions_without_source(graph))
     program = stages.best_program(
         graph, target, options, stages.self_test_example(graph, options) if self_test else None
     )

@@ -134,6 +134,26 @@ def test_a_function_without_a_source_comes_from_a_library(tmp_path):
     assert run.check.passed
 
 
+def test_a_package_carries_a_function_or_names_what_it_cannot(tmp_path):
+    def package(format, **registration):
+        model = negating_model(tmp_path)
+        return api.compile(model, "cortex-m4", format=format, operators=negation(**registration)).package
+
+    assert "void negate(" in package("arduino")["src/model.c"] and "model.bin" in package("loadable")
+    assert "libmodel.a" in package("library", source="", flash_bytes=100)
+    assert "examples/SelfTest/SelfTest.ino" not in package("arduino", source="", flash_bytes=100)
+    for source, cause in [
+        ("", "lacks negate"),
+        (NEGATE.replace("volatile", "static volatile") % 8, "no variables of its own, and this one has copy"),
+        (
+            NEGATE.replace("volatile", '__asm("ldr r3, =model_run" ::: "r3"); volatile') % 8,
+            "absolute address",
+        ),
+    ]:
+        with pytest.raises(Error, match=cause):
+            package("loadable", source=source, flash_bytes=100)
+
+
 @pytest.mark.parametrize(
     ("operators", "message"),
     [

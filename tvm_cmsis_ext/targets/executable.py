@@ -11,7 +11,7 @@ from string import Template
 
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.errors import TargetError
-from tvm_cmsis_ext.layers import InputRows, UserFunction
+from tvm_cmsis_ext.layers import Graph, InputRows, UserFunction
 from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.targets import elf
@@ -159,17 +159,25 @@ class Executable:
             raise failure("linking failed", done.stderr)
 
 
+def functions_without_source(graph: Graph) -> list[str]:
+    """The C functions of users' operators that the firmware is to bring."""
+    return [
+        each.function
+        for each in innermost(graph.layers)
+        if isinstance(each, UserFunction) and not each.source
+    ]
+
+
 @contextmanager
 def built(
     program: Program, toolchain: Toolchain | None, probes: Probes | None = None
 ) -> Iterator[Executable]:
     """The linked program, in a folder that lasts as long as the `with` block."""
-    for layer in () if toolchain and toolchain.libraries else innermost(program.graph.layers):
-        if isinstance(layer, UserFunction) and not layer.source:
-            raise TargetError(
-                f"running the model needs the code of {layer.function}: give its registration a source, or "
-                "for `run` give a library of it with --link"
-            )
+    if (outside := functions_without_source(program.graph)) and not (toolchain and toolchain.libraries):
+        raise TargetError(
+            f"running the model needs the code of {outside[0]}: give its registration a source, or "
+            "for `run` give a library of it with --link"
+        )
     with scratch_folder() as folder:
         executable = Executable(program, toolchain or Toolchain(), folder)
         executable.build(probes or Probes())
