@@ -12,7 +12,7 @@ ONNX = ["onnx>=1.19", "onnxruntime>=1.23"]
 NNEF = ["nnef>=1.0.10"]
 # tflite-micro has development releases only; pip takes them when the requirement names one.
 CHECK = ["tflite-micro>=0.dev20250101", "ai-edge-litert"]
-QUANTIZE = [*ONNX, "ai-edge-quantizer>=0.10"]
+QUANTIZE = [*ONNX, "ai-edge-litert>=2.3"]
 # Reading a .pt2 file safely takes private names of PyTorch, which any release may change.
 TORCH = [*ONNX, "torch>=2.13,<2.14", "onnxscript>=0.7"]
 TEST = [*CHECK, "pytest>=8", "pytest-xdist"]

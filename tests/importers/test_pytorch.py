@@ -13,7 +13,6 @@ from layerwise import assert_layers_match
 import tvm_cmsis_ext
 from tvm_cmsis_ext import Error
 from tvm_cmsis_ext.layers import Conv2D, Fallback, FloatFullyConnected
-from tvm_cmsis_ext.quantizing.loss import signal_to_noise
 
 pytestmark = [
     pytest.mark.relax,
@@ -36,6 +35,10 @@ def built(name):
 def save(model, example, path, **options):
     torch.export.save(torch.export.export(model, (example,), **options), path)
     return path
+
+
+def signal_to_noise(exact, found):
+    return 10 * np.log10(np.square(exact).sum() / (np.square(exact.ravel() - found.ravel()).sum() + 1e-30))
 
 
 def closeness(model, data, run):

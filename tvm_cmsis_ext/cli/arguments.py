@@ -83,6 +83,22 @@ def _add_model_options(command: argparse.ArgumentParser, is_compiled: bool) -> N
         metavar="[NAME=]1,96,96,3",
         help="the shape of an input with a dynamic dimension; repeat it for several",
     )
+    add(
+        "--state",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="OUTPUT=INPUT",
+        help="feed an output to an input in the next run, in place; repeat it for several",
+    )
+    add(
+        "--fix",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="INPUT=VALUE",
+        help="make an input a constant: a number, several with commas, or a .npy file",
+    )
     if is_compiled:
         add(
             "--operators",
@@ -90,22 +106,6 @@ def _add_model_options(command: argparse.ArgumentParser, is_compiled: bool) -> N
             action="append",
             metavar="FILE.py",
             help="run this Python file, which registers custom operators; repeat it for several",
-        )
-        add(
-            "--state",
-            type=_pair,
-            action="append",
-            default=[],
-            metavar="OUTPUT=INPUT",
-            help="feed an output to an input in the next run, in place; repeat it for several",
-        )
-        add(
-            "--fix",
-            type=_pair,
-            action="append",
-            default=[],
-            metavar="INPUT=VALUE",
-            help="make an input a constant: a number, several with commas, or a .npy file",
         )
         add("--integer-io", action="store_true", help="drop the float conversions at the inputs and outputs")
         add("--channels-last", action="store_true", help="take and give NCHW images as NHWC")
@@ -120,11 +120,15 @@ def _add_model_options(command: argparse.ArgumentParser, is_compiled: bool) -> N
     add("--traceback", action="store_true", help="show where an error came from")
 
 
-def _add_target_options(add: Callable[..., object]) -> None:
+def _add_part_options(add: Callable[..., object]) -> None:
     cpus = f"{', '.join(ISAS)}; also with +{', +'.join(SUFFIXES)}"
     add("--cpu", help=f"{cpus} (the part's, or {DEFAULT_CPU})")
     parts = f"{', '.join(presets())}, or tcm for no wait states"
     add("--part", metavar="NAME|FILE.toml", help=f"what to tune for: {parts} (a typical part of the CPU)")
+
+
+def _add_target_options(add: Callable[..., object]) -> None:
+    _add_part_options(add)
     add("--cores", type=int, choices=(1, 2), default=1, help="2 shares each layer with a second core (1)")
     add("--input-rows", action="store_true", help=_INPUT_ROWS)
 
@@ -151,7 +155,7 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
         type=Path,
         action="append",
         metavar="FILE",
-        help=".npy, .npz or raw .bin, with one sample or many; one file for all inputs, or one each",
+        help="samples: .npy, .npz, raw .bin, .wav or a folder of .wav; one for all inputs, or one each",
     )
     add("--labels", type=Path, metavar="FILE", help=_LABELS)
     add(
@@ -205,12 +209,28 @@ def _add_quantize_options(command: argparse.ArgumentParser) -> None:
         action="append",
         required=True,
         metavar="FILE",
-        help="typical inputs, as .npy, .npz or raw .bin; one file for all inputs, or one each",
+        help="typical inputs: .npy, .npz, .bin, .wav or a folder of .wav; one for all inputs, or one each",
     )
     add("--labels", type=Path, metavar="FILE", help=_LABELS)
     add("--activations", choices=("int8", "int16"), default="int8", help="their type (%(default)s)")
     add("--weights", choices=("int8", "int4"), default="int8", help="their type (%(default)s)")
     add("--float-io", action="store_true", help="keep the inputs and outputs in float")
+    add(
+        "--max-loss",
+        type=float,
+        metavar="POINTS",
+        help="the fastest model that loses no more accuracy or, without labels, agreement",
+    )
+    add(
+        "--keep",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="NAME=int16|float",
+        help="the precision of a layer or a module; repeat it for several",
+    )
+    _add_part_options(add)
+    add("--report", type=Path, metavar="FILE.html", help="write a page of the noise by layer")
 
 
 def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:

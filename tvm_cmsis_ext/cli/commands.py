@@ -14,6 +14,7 @@ from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.machine.presets import find_part
 from tvm_cmsis_ext.options import Options, parse_flash, parse_ram, target_of
 from tvm_cmsis_ext.reports import page, summary, text
+from tvm_cmsis_ext.reports.quantized import of_quantized
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
 Progress = Callable[[str], None]
@@ -91,6 +92,7 @@ def run(arguments: Namespace, progress: Progress) -> Outcome:
 
 
 def quantize(arguments: Namespace, progress: Progress) -> Outcome:
+    _check_report_name(arguments)
     result = quantizing.quantize(
         arguments.model,
         arguments.data,
@@ -99,10 +101,18 @@ def quantize(arguments: Namespace, progress: Progress) -> Outcome:
         activations=arguments.activations,
         weights=arguments.weights,
         float_io=arguments.float_io,
+        max_loss=arguments.max_loss,
+        keep=_once_each(arguments.keep, "--keep"),
+        cpu=arguments.cpu,
+        part=arguments.part,
+        state=_once_each(arguments.state, "--state"),
+        fix=_fixes(arguments),
         input_shapes=_input_shapes(arguments),
         progress=progress,
     )
-    facts = summary.of_quantized(result)
+    facts = of_quantized(result)
+    if arguments.report:
+        _write_page(arguments.report, page.render_noise(facts, arguments.model.resolve().name))
     return Outcome(facts, text.quantization(facts))
 
 
@@ -177,6 +187,9 @@ def _check_report_name(arguments: Namespace) -> None:
 def _write_report(arguments: Namespace, facts: summary.Summary, program: Program) -> None:
     if arguments.report:
         facts = facts | summary.of_front(program.front)
-        path = Path(arguments.report)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(page.render(facts, arguments.model.resolve().name).encode(errors="replace"))
+        _write_page(arguments.report, page.render(facts, arguments.model.resolve().name))
+
+
+def _write_page(path: Path, html: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(html.encode(errors="replace"))

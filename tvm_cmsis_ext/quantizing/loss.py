@@ -1,15 +1,73 @@
-"""What quantizing cost: at the outputs, and layer by layer."""
+"""What quantizing cost, on samples that it was not fitted to."""
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.quantizing.quantizer import Quantizer, Sample
+from tvm_cmsis_ext.data import labels as label_data
+from tvm_cmsis_ext.data.labels import Score
+from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.quantizing.format import Format, Runner, Values
+from tvm_cmsis_ext.quantizing.network import Network
+from tvm_cmsis_ext.quantizing.noise import Gauge, Noise, decibels, overall
+from tvm_cmsis_ext.quantizing.plan import Plan
+from tvm_cmsis_ext.quantizing.spans import spans_of
 
+_RUINOUS_NOISE, _RUINOUS_POINTS = 0.25, 10  # either ruins a model
+_SLIGHT_NOISE = 0.03  # classes that change with less than this were all but tied
 _FAINTEST = 1e-6  # a tensor below this is float32's own noise, as the mean of centred values is
+
+
+class Loss(NamedTuple):
+    noises: list[Noise]  # of each output
+    agreement: Score | None  # on the class; None if the first output is a single number
+    float_accuracy: Score | None
+    accuracy: Score | None
+
+    @property
+    def points(self) -> float:
+        """Of accuracy if there are labels, or else of agreement. Without classes, the noise in percent."""
+        if self.accuracy and self.float_accuracy:
+            return 100 * (self.float_accuracy.hits - self.accuracy.hits) / self.accuracy.total
+        if self.agreement:
+            return 100 * (self.agreement.total - self.agreement.hits) / self.agreement.total
+        return 100 * overall(self.noises)
+
+    @property
+    def is_ruin(self) -> bool:
+        noise = overall(self.noises)
+        return noise > _RUINOUS_NOISE or (noise > _SLIGHT_NOISE and self.points > _RUINOUS_POINTS)
+
+
+class Judge:
+    """Compares plans with the float model as it was given."""
+
+    def __init__(
+        self,
+        form: Format,
+        network: Network,
+        samples: Sequence[Values],
+        labels: np.ndarray | None,
+        first: Tensor,
+        gauges: Mapping[str, Gauge],
+    ) -> None:
+        """`first` is the first output, with the layout that says where its classes lie."""
+        self.form, self.samples, self.labels, self.first, self.gauges = form, samples, labels, first, gauges
+        self.exact = self._outputs(Plan(network))
+
+    def __call__(self, plan: Plan) -> Loss:
+        found = self._outputs(plan)
+        noises = [gauge(*pair) for gauge, *pair in zip(self.gauges.values(), self.exact, found, strict=True)]
+        before, after = (label_data.predicted(outputs[0], self.first) for outputs in (self.exact, found))
+        if self.labels is None or (self.labels == label_data.UNJUDGED).all():
+            return Loss(noises, Score.of(after, before) if self.first.size > 1 else None, None, None)
+        wanted = self.labels.ravel()
+        return Loss(noises, Score.of(after, before), Score.of(before, wanted), Score.of(after, wanted))
+
+    def _outputs(self, plan: Plan) -> list[np.ndarray]:
+        runs = list(Runner(self.form, plan, self.gauges)(self.samples))
+        return [np.stack([each[name] for each in runs]) for name in self.gauges]
 
 
 class LayerLoss(NamedTuple):
@@ -19,52 +77,45 @@ class LayerLoss(NamedTuple):
     label: str  # untrusted text
     before: float  # of its noisiest input; infinite if they are exact
     after: float
+    at_outputs: float  # if nothing but this layer's weights and result were rounded
+    precision: str  # of its result
+    weights: str | None
 
 
-def outputs_of(quantizer: Quantizer, samples: Sequence[Sample]) -> list[list[np.ndarray]]:
-    """The float model's outputs and the quantized model's, as real values with a leading axis of samples."""
-    results = ([run(sample) for sample in samples] for run in quantizer.runtimes(with_inner_tensors=False))
-    names = [output.name for output in quantizer.ends.outputs]
-    return [[np.stack([tensors[name] for tensors in each]) for name in names] for each in results]
+def layer_losses(
+    form: Format, plan: Plan, added: Mapping[str, float], samples: Sequence[Values]
+) -> list[LayerLoss]:
+    """The inputs and layers, in order. `added` is the outputs' noise from each leader and weights."""
+    network = plan.network
+    names = network.activations(sorted(network.rounded))
+    noises = _noises(Runner(form, Plan(network), names)(samples), Runner(form, plan, names)(samples))
+
+    def loss(kind: str, label: str, sources: Iterable[str], result: str, weights: Sequence[str]) -> LayerLoss:
+        before = max((noises.get(name, 0) for name in sources), default=0)
+        own = added.get(result, 0) + sum(added.get(name, 0) / len(network.weighted[name]) for name in weights)
+        dtype = next(
+            (plan.weights[name].dtype if name in plan.weights else "float32" for name in weights), None
+        )
+        return LayerLoss(
+            kind, label, *map(decibels, (before, noises.get(result, 0), own)), plan.precision(result), dtype
+        )
+
+    losses = [loss("Input", name, (), name, ()) for name in network.inputs if name in network.rounded]
+    for span in spans_of(network):
+        weights = [operator.inputs[1] for operator in span.weighted]
+        for result in span.results:
+            if result in plan.ranges or weights:
+                label = span.main.outputs[0] if len(span.results) == 1 and weights else result
+                losses.append(loss(span.main.kind, label, span.sources, result, weights))
+    return losses
 
 
-def signal_to_noise(exact: np.ndarray, rounded: np.ndarray) -> float:
-    return _decibels(_noise_share(*_energies(exact, rounded)))
-
-
-def layer_losses(quantizer: Quantizer, samples: Sequence[Sample]) -> list[LayerLoss]:
-    """Each layer with a quantized output, first those that add the most noise to what they were given."""
-    in_float, in_integers = quantizer.runtimes(with_inner_tensors=True)
-    energies: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for sample in samples:
-        exact, rounded = in_float(sample), in_integers(sample)
-        for name in exact.keys() & rounded.keys():
-            if exact[name].dtype.kind == "f" and _FAINTEST < np.abs(exact[name]).max() < np.inf:
-                energies[name] += _energies(exact[name], rounded[name])
-    noise = {name: _noise_share(*pair) for name, pair in energies.items()}
-    operators: dict[str, str] = {}  # for a tensor within a layer, the first of that layer
-    added = {}
-    for step in quantizer.steps:
-        before = max((noise.get(name, 0) for name in step.inputs), default=0)
-        operator = next((operators[name] for name in step.inputs if name in operators), step.operator)
-        for name in step.outputs:
-            if name in energies:
-                loss = LayerLoss(operator, name, _decibels(before), _decibels(noise[name]))
-                added[loss] = noise[name] - before
-            elif before:
-                noise[name], operators[name] = before, operator
-    return sorted((loss for loss in added if added[loss] > 0), key=lambda loss: -added[loss])
-
-
-def _energies(exact: np.ndarray, rounded: np.ndarray) -> tuple[float, float]:
-    """Of the signal and of the noise."""
-    signal = exact.astype(np.float64).ravel()
-    return float(np.square(signal).sum()), float(np.square(signal - rounded.ravel()).sum())
-
-
-def _noise_share(signal: float, noise: float) -> float:
-    return noise / signal if signal else float(noise > 0)
-
-
-def _decibels(noise_share: float) -> float:
-    return -10 * math.log10(noise_share) if noise_share else math.inf
+def _noises(exact_runs: Iterable[Values], rounded_runs: Iterable[Values]) -> dict[str, float]:
+    """Of each tensor in the typical sample, as a share of its energy."""
+    shares: dict[str, list[float]] = {}
+    for exact, rounded in zip(exact_runs, rounded_runs, strict=True):
+        for name, values in exact.items():
+            if _FAINTEST < abs(values).max(initial=0) < np.inf:
+                error = np.square(values - rounded[name], dtype=float).sum()
+                shares.setdefault(name, []).append(error / np.square(values, dtype=float).sum())
+    return {name: float(np.median(each)) for name, each in shares.items()}

@@ -15,7 +15,6 @@ from tvm_cmsis_ext.data.labels import Score
 from tvm_cmsis_ext.layers import Fallback, FloatElementwise, Graph, Layer, Tensor
 from tvm_cmsis_ext.layers.floats import FloatLayer
 from tvm_cmsis_ext.layers.weighted import Convolution
-from tvm_cmsis_ext.quantizing import Quantized
 from tvm_cmsis_ext.reports.stream import remarks as stream_remarks
 from tvm_cmsis_ext.reports.ties import remarks as tie_remarks
 from tvm_cmsis_ext.targets.boards import describe_target
@@ -130,30 +129,6 @@ def _fit_facts(fit: Fit) -> Summary:
         "fits": not fit.lacks,
         "lacks": fit.lacks,
         "options": [f"{option} {size}" for option, size in budgets.items() if size],
-    }
-
-
-def of_quantized(result: Quantized) -> Summary:
-    def decibels(ratio: float) -> float | None:
-        return ratio if math.isfinite(ratio) else None
-
-    summary = of_graph(result.graph)
-    for facts, ratio in zip(summary["outputs"], result.signal_to_noise, strict=True):
-        facts["signal_to_noise_db"] = decibels(ratio)
-    scores = {name: getattr(result, name) for name in ("agreement", "float_accuracy", "accuracy")}
-    losses = [
-        {"operator": operator, "name": label, "before_db": decibels(before), "after_db": decibels(after)}
-        for operator, label, before, after in result.layers
-    ]
-    return summary | {
-        "file": str(result.path),
-        "quantizer": result.quantizer,
-        **result.settings._asdict(),
-        "samples": result.samples,
-        "calibration_samples": result.calibration_samples,
-        **{name: of_score(score) for name, score in scores.items() if score},
-        "losses": losses,
-        "advice": summary["advice"] + result.notes,
     }
 
 

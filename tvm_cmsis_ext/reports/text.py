@@ -12,6 +12,7 @@ from tvm_cmsis_ext.reports.summary import Summary
 
 _SHOWN_SAMPLES = 10
 _SHOWN_LOSSES = 5
+_LOSS_COLUMNS = "at_outputs_db", "before_db", "after_db"
 _SHOWN_VALUES = 16
 _LONGEST_NAME = 48
 _LONGEST_OPERATOR = 24
@@ -113,32 +114,48 @@ def board_verdict(summary: Summary) -> str:
 
 
 def quantization(summary: Summary) -> str:
-    def decibels(ratio: float | None) -> str:
-        return "exact" if ratio is None else f"{ratio:.1f} dB"
-
     heading = (
-        "Wrote {file}: {activations} activations and {weights} weights, "
-        "by {quantizer} from {calibration_samples:,} samples."
+        "Wrote {file}: {activations} activations and {weights} weights, from {calibration_samples:,} samples."
     )
-    ratios = ", ".join(decibels(output["signal_to_noise_db"]) for output in summary["outputs"])
-    figures = [f"Signal to noise     {ratios} at the {_plural('output', len(summary['outputs']))}"]
+    figures = [f"On {summary['held_out_samples']:,} other samples, in {summary['runtime']}:"]
     titles = {
-        "agreement": "Same class as float",
         "float_accuracy": "Float accuracy",
         "accuracy": "Quantized accuracy",
+        "agreement": "Same class as float",
     }
     figures += [f"{title:19} {_score(summary[key])}" for key, title in titles.items() if key in summary]
+    for index, output in enumerate(summary["outputs"]):
+        worst, typical = (decibels(output[key]) for key in ("worst_channel_db", "typical_sample_db"))
+        figures.append(f"Signal to noise     output {index}: worst channel {worst}, typical sample {typical}")
+    costs = [
+        f"Estimated for {processor(summary)}:",
+        f"Cycles              {summary['estimated_cycles']:,}",
+        f"RAM                 {summary['ram_bytes']:,} bytes",
+        f"Flash               {summary['estimated_flash_bytes']:,} bytes",
+    ]
     rows = [
-        [printable(loss["operator"]), decibels(loss["before_db"]), decibels(loss["after_db"]), _name(loss)]
+        [
+            printable(loss["operator"]),
+            loss["precision"],
+            *(decibels(loss[key]) for key in _LOSS_COLUMNS),
+            _name(loss),
+        ]
         for loss in summary["losses"][:_SHOWN_LOSSES]
     ]
     return _paragraphs(
         [printable(heading.format(**summary))],
         list(tensors(summary)),
         figures,
-        _table(["Adds the most noise", "Before", "After", "Name"], "<>><", rows) if rows else [],
+        costs,
+        _table(["Adds the most noise", "Type", "At the outputs", "Before", "After", "Name"], "<<>>><", rows)
+        if rows
+        else [],
         _remarks(summary),
     )
+
+
+def decibels(ratio: float | None) -> str:
+    return "exact" if ratio is None else f"{ratio:.1f} dB"
 
 
 _WITHIN_A_ROUNDING = "That is within a rounding: one step of a code, or a float's last digits."

@@ -1,5 +1,5 @@
-"""Quantizes an ONNX file with onnxruntime."""
+"""ONNX files, quantized in QDQ form and run by onnxruntime."""
 
-from tvm_cmsis_ext.quantizing.onnx.quantizer import OnnxQuantizer
+from tvm_cmsis_ext.quantizing.onnx.format import Onnx
 
-QUANTIZER = OnnxQuantizer
+FORMAT = Onnx

@@ -1,132 +1,122 @@
-"""Which tensors get a quantizer, apart from weights.
+"""Which tensors of an ONNX model get a quantizer.
 
 The compiler makes one layer of all that lies between two quantizers, and a table of any function of one
 tensor. So only the operands and results of real layers are rounded: each other quantizer would add noise,
 and often a layer.
 """
 
+from dataclasses import replace
 from itertools import permutations
 
-import numpy as np
-import onnx
+from tvm_cmsis_ext.quantizing.curves import curves_of, with_open_curves
+from tvm_cmsis_ext.quantizing.network import MOVES, Network, Operator, Role
 
-from tvm_cmsis_ext.quantizing.onnx.view import View
-
-WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_VIEWS = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-_MOVES = (*_VIEWS, "Gather", "Pad", "Split")
-# onnxruntime gives their output the quantization of their input.
-SCALE_KEEPING = (*_MOVES, "AveragePool", "MaxPool", "Resize")
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _CLAMPS = ("Relu", "Clip")
-_AFFINE = ("Add", "Sub", "Mul", "Div")
+_CLAMPED = (*_PRODUCTS, "Add", "Sub", "Mul", "BatchNormalization")
+_AFFINE = (Role.SUM, Role.PRODUCT)
 _NORMALIZATIONS = ("InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization")
 _STATISTICS = ("Reciprocal", "Sqrt", "Add", "ReduceMean", "Pow", "Mul")
-_FUNCTIONS = (
-    "Abs Cos Elu Erf Exp Gelu HardSigmoid HardSwish Identity IsNaN LeakyRelu Log Max Min Mish Neg Pow"
-    " Reciprocal Selu Sigmoid Sin Softplus Softsign Sqrt Tanh ThresholdedRelu"
-)
-_ELEMENTWISE = (*_CLAMPS, *_AFFINE, *_FUNCTIONS.split())
 
 
-def rounded_tensors(view: View) -> list[str]:
-    activations, constants = [*view.inputs, *view.outputs], []
-    for node in view.graph.node:
-        if node.op_type in _MOVES or _is_table(node, view) or _is_fused(node, view):
-            continue
-        results = (
-            node.output if node.op_type in SCALE_KEEPING else [_end_of(name, view) for name in node.output]
-        )
-        activations += [*node.input, *results]
-        if node.op_type in ("Add", "Sub", "Mul") and view.activations(node.output):
-            # A value for each channel stays exact, as the weights of a layer.
-            given = (name for name in node.input if name in view.constants)
-            constants += [name for name in given if not _is_by_channel(view.array(name), node, view)]
-    inner = {name for node in view.graph.node for name in _inside_normalization(node, view)}
-    activations = [name for name in activations if name not in inner]
-    return [*dict.fromkeys(constants), *view.activations(dict.fromkeys(activations))]
+def with_quantizers(network: Network) -> Network:
+    inner, constants = set(), set()
+    for operator in network.operators:
+        inner |= {*_taken_in(operator, network), *_inside_normalization(operator, network)}
+    for operator in network.operators:
+        if inner.isdisjoint(operator.inputs) and network.activations(operator.outputs):
+            constants |= {name for name in _data_of(operator, network) if network.is_float(name)}
+    network = replace(network, rounded=frozenset({*network.activations(network.tensors), *constants} - inner))
+    return with_open_curves(network, list(curves_of(network)), takes_sums=False)
 
 
-def _inside_normalization(node: onnx.NodeProto, view: View) -> list[str]:
-    """If the node gives a normalization's scores: its statistics, and all before its last gain or offset."""
-    inner = [] if node.op_type in _NORMALIZATIONS else _statistics(node, view)
-    if not inner and node.op_type not in _NORMALIZATIONS:
+def _data_of(operator: Operator, network: Network) -> tuple[str, ...]:
+    """The operands that a layer reads as codes. A value for each channel stays exact, as its weights."""
+    if operator.role in MOVES:
+        return operator.inputs[:1]
+    if operator.role in _AFFINE:
+        return () if _is_by_channel(operator, network) else operator.inputs
+    return (
+        operator.inputs[:2]
+        if operator.kind in _PRODUCTS and not operator.filter
+        else operator.inputs * (operator.role is Role.JOIN)
+    )
+
+
+def _taken_in(operator: Operator, network: Network) -> list[str]:
+    """If the layer before it takes the operator in: the tensors between the two."""
+    if len(between := network.activations(operator.inputs)) != 1:
         return []
-    name, passed, axis = node.output[0], [], 1 if node.op_type in _NORMALIZATIONS[:2] else -1
-    while (reader := view.sole_reader(name)) and reader.op_type in ("Reshape", "Add", "Mul"):
-        passed.append(name)
-        if reader.op_type != "Reshape":
-            constants = [view.array(each) for each in reader.input if each in view.constants]
-            if not constants or not _is_by_channel(constants[0], reader, view, axis):
-                break
-            inner += passed
-        name = reader.output[0]
-    return inner
-
-
-def _statistics(node: onnx.NodeProto, view: View) -> list[str]:
-    """The tensors between x and a node that divides x, or x less its mean, by its root mean square."""
-    operands = view.activations(node.input)
-    if node.op_type not in ("Mul", "Div"):
-        return []
-    for deviations, name in permutations(operands, 2):
-        chain = []
-        while name != deviations and (writer := view.writers.get(name)) and writer.op_type in _STATISTICS:
-            if len(sources := set(view.activations(writer.input))) != 1:
-                break
-            chain.append(writer)
-            name = sources.pop()
-        if name != deviations or not {"Sqrt", "ReduceMean"} <= {each.op_type for each in chain}:
-            continue
-        centring = view.writers.get(deviations)
-        mean = centring and centring.op_type == "Sub" and view.writers.get(centring.input[1])
-        if centring and mean and mean.op_type == "ReduceMean" and mean.input[0] == centring.input[0]:
-            chain += [centring, mean]
-        return [each.output[0] for each in chain]
+    while network.sole_reader(between[-1]) and (writer := network.writers.get(between[-1])):
+        if operator.kind in _CLAMPS and (writer.role is Role.VIEW or writer.kind == "Transpose"):
+            between += network.activations(writer.inputs[:1]) or [""]
+        elif operator.kind in _CLAMPS:
+            return between if writer.kind in _CLAMPED else []
+        else:
+            return between if _continues(operator, writer, network) else []
     return []
 
 
-def _is_table(node: onnx.NodeProto, view: View) -> bool:
-    constants = [view.array(name) for name in node.input if name in view.constants]
-    has_one_source = len(set(view.activations(node.input))) == 1
-    return node.op_type in _ELEMENTWISE and has_one_source and all(values.size == 1 for values in constants)
-
-
-def _end_of(name: str, view: View) -> str:
-    """The result of the last operator that the layer which writes `name` takes in, even across views."""
-    end = name
-    while (reader := view.sole_reader(name)) and (reader.op_type in _VIEWS or _is_fused(reader, view)):
-        name = reader.output[0]
-        end = end if reader.op_type in _VIEWS else name
-    return end
-
-
-def _is_fused(node: onnx.NodeProto, view: View) -> bool:
-    """Whether the layer before it takes it in: a clamp, or a factor or term for each channel of a product."""
-    sources = view.activations(node.input)
-    if len(sources) != 1 or view.sole_reader(sources[0]) is None or sources[0] not in view.writers:
+def _continues(operator: Operator, writer: Operator, network: Network) -> bool:
+    """Whether it is a factor or term for each channel, of a product or of another such."""
+    first = writer
+    while first.kind not in _CLAMPS and (earlier := _taken_in(first, network)):
+        first = network.writers[earlier[-1]]
+    if operator.kind == "BatchNormalization":
+        return first.filter is not None and first.kind != "MatMul"
+    if operator.role not in _AFFINE:
         return False
-    if node.op_type in _CLAMPS:
-        return True
-    product = view.writers[sources[0]]
-    while product.op_type not in _CLAMPS and _is_fused(product, view):
-        product = view.writers[view.activations(product.input)[0]]
-    if product.op_type not in WEIGHTED:
-        return False
-    if node.op_type == "BatchNormalization":
-        return product.op_type != "MatMul"
-    constants = [view.array(name) for name in node.input if name in view.constants]
-    if (
-        node.op_type not in _AFFINE
-        or not constants
-        or (node.op_type == "Div" and node.input[0] != sources[0])
-    ):
-        return False
-    if product.input[1] not in view.constants:  # no bias or weights can take it, but the output's scale can
-        return node.op_type in ("Mul", "Div") and constants[0].size == 1 and constants[0].item() > 0
-    return _is_by_channel(constants[0], node, view, 1 if product.op_type.startswith("Conv") else -1)
+    if first.filter:
+        return _is_by_channel(operator, network, first.axis)
+    if first.kind in _PRODUCTS:  # no bias or weights can take it, but the output's scale can
+        factors = [values for name in operator.inputs if (values := network.constant(name)) is not None]
+        return operator.role is Role.PRODUCT and factors[0].size == 1 and factors[0].item() > 0
+    return first.role in _AFFINE and _is_by_channel(first, network) and _is_by_channel(operator, network)
 
 
-def _is_by_channel(values: np.ndarray, node: onnx.NodeProto, view: View, axis: int = 1) -> bool:
-    """Whether a constant operand varies along that axis of the node's result alone."""
-    missing = len(view.tensor(node.output[0]).shape) - values.ndim
-    return values.size == 1 or values.size == ((1,) * missing + values.shape + (1,) * (axis > 0))[axis]
+def _is_by_channel(operator: Operator, network: Network, axis: int = 1) -> bool:
+    """Whether it has a constant operand, which varies along that axis of the result alone."""
+    rank = len(network.tensors[operator.outputs[0]].shape)
+    return any(
+        values.size == 1
+        or values.size == ((1,) * (rank - values.ndim) + values.shape + (1,) * (axis > 0))[axis]
+        for values in map(network.constant, operator.inputs)
+        if values is not None
+    )
+
+
+def _inside_normalization(operator: Operator, network: Network) -> list[str]:
+    """If it gives a normalization's scores: its statistics, and all before its last gain or offset."""
+    inner = [] if operator.kind in _NORMALIZATIONS else _statistics(operator, network)
+    if not inner and operator.kind not in _NORMALIZATIONS:
+        return []
+    name, passed, axis = operator.outputs[0], [], 1 if operator.kind in _NORMALIZATIONS[:2] else -1
+    while (reader := network.sole_reader(name)) and reader.kind in ("Reshape", "Add", "Mul"):
+        passed.append(name)
+        if reader.kind != "Reshape":
+            if not _is_by_channel(reader, network, axis):
+                break
+            inner += passed
+        name = reader.outputs[0]
+    return inner
+
+
+def _statistics(operator: Operator, network: Network) -> list[str]:
+    """The tensors between x and an operator that divides x, or x less its mean, by its root mean square."""
+    if operator.kind not in ("Mul", "Div"):
+        return []
+    for deviations, name in permutations(network.activations(operator.inputs), 2):
+        chain = []
+        while name != deviations and (writer := network.writers.get(name)) and writer.kind in _STATISTICS:
+            if len(sources := set(network.activations(writer.inputs))) != 1:
+                break
+            chain.append(writer)
+            name = sources.pop()
+        if name != deviations or not {"Sqrt", "ReduceMean"} <= {each.kind for each in chain}:
+            continue
+        centring = network.writers.get(deviations)
+        mean = centring and centring.kind == "Sub" and network.writers.get(centring.inputs[1])
+        if centring and mean and mean.kind == "ReduceMean" and mean.inputs[0] == centring.inputs[0]:
+            chain += [centring, mean]
+        return [each.outputs[0] for each in chain]
+    return []

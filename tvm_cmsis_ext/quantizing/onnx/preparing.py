@@ -1,20 +1,16 @@
 """Brings a float model into the form that quantizes best, without changing what it computes."""
 
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper, shape_inference, version_converter
+from onnx import shape_inference, version_converter
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.input_shapes import InputShapes, resolve
 from tvm_cmsis_ext.importers.onnx.model import opset_of
-from tvm_cmsis_ext.quantizing.onnx.runtime import watching
-from tvm_cmsis_ext.quantizing.onnx.view import View, remove_unread
-from tvm_cmsis_ext.quantizing.quantizer import MASKING, NEGLIGIBLE, Sample, ranges_of
+from tvm_cmsis_ext.quantizing.onnx.view import View
 
 # The first with 16-bit and 4-bit quantizers. It also lets onnxruntime fuse a spelled-out GELU or layer norm.
 OPSET = 21
@@ -53,36 +49,3 @@ def simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     for unused in [entry for entry in model.opset_import if entry.domain not in domains]:
         model.opset_import.remove(unused)
     return shape_inference.infer_shapes(model, data_prop=True)
-
-
-def soften_masks(model: onnx.ModelProto, samples: Sequence[Sample]) -> None:
-    """Raises the minus infinity of attention masks to just below the scores, whose range it would swamp."""
-    view = View(model)
-    masks = list(_masks(view))
-    if not masks:
-        return
-    ranges = ranges_of(watching(model, [scores for _, scores, _ in masks]), samples)
-    for node, scores, place in masks:
-        (low, high), mask, name = ranges[scores], view.array(node.input[place]), f"{node.output[0]}_mask"
-        if node.op_type == "Where" and node.input[0] in view.constants:  # a sum has a kernel
-            is_hidden = view.array(node.input[0]) == (place == 1)
-            mask, place = np.where(is_hidden, mask, np.float32(0)), 1
-            node.op_type, node.input[:] = "Add", [scores, name]
-        lowest = low - NEGLIGIBLE
-        if node.op_type == "Add":
-            lowest += mask[mask >= MASKING].min(initial=0) - high
-        node.input[place] = name
-        softened = np.where(mask < MASKING, lowest, mask).astype(mask.dtype)
-        model.graph.initializer.append(numpy_helper.from_array(softened, name))
-    remove_unread(model)
-
-
-def _masks(view: View) -> Iterator[tuple[onnx.NodeProto, str, int]]:
-    """Each node that hides scores from a softmax, those scores, and the place of its mask."""
-    for name in dict.fromkeys(node.input[0] for node in view.graph.node if node.op_type == "Softmax"):
-        node = view.writers.get(name)
-        if node and node.op_type in ("Add", "Where") and len(scores := view.activations(node.input)) == 1:
-            for place, operand in enumerate(node.input):
-                hides = np.any if node.op_type == "Add" else np.all
-                if operand in view.constants and hides(view.array(operand) < MASKING):
-                    yield node, scores[0], place

@@ -1,5 +1,5 @@
-"""Quantizes a .tflite file with ai-edge-quantizer."""
+"""TFLite files, quantized as TFLM's kernels need them and run by LiteRT."""
 
-from tvm_cmsis_ext.quantizing.tflite.quantizer import TFLiteQuantizer
+from tvm_cmsis_ext.quantizing.tflite.format import TFLite
 
-QUANTIZER = TFLiteQuantizer
+FORMAT = TFLite

@@ -1,0 +1,78 @@
+"""What each file format provides. The methods of quantizing are written once, on top of this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tvm_cmsis_ext.options import Options
+from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
+from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+
+Values = Mapping[str, np.ndarray]  # by tensor
+Step = Callable[[Values], Values]  # one run of a model: from its inputs to the tensors that are watched
+
+
+class Format(ABC):
+    runtime: str  # the name of what runs its files here
+    suffix: str
+    # Whether an operator's operands and result may differ in precision. If so, a weighted layer works in its
+    # input's, and its sum can go through a curve unrounded. If not, an operator works in the widest of them.
+    mixes_precisions: bool
+    network: Network  # the float model
+    notes: list[str]
+
+    @abstractmethod
+    def with_quantizers(self, network: Network) -> Network:
+        """Says which tensors may be rounded."""
+
+    @abstractmethod
+    def operator(self, role: Role, inputs: Sequence[str], output: str) -> Operator:
+        """A new sum or product."""
+
+    @abstractmethod
+    def write(self, plan: Plan) -> bytes:
+        """The model's file. Each tensor keeps its name, and holds codes if it is rounded."""
+
+    @abstractmethod
+    def load(self, plan: Plan, watched: Sequence[str]) -> Callable[[], Step]:
+        """Gives what starts the model afresh."""
+
+    def options_to_compile(self, network: Network) -> Options:
+        """What the compiler must be told that the file does not say."""
+        return {}
+
+    def takes_int4(self, operator: Operator, precision: str) -> bool:
+        """Whether an operator that works in this precision may have 4-bit weights."""
+        # A depthwise layer has few weights, on which much depends.
+        return operator.filter is not None and not operator.filter.is_depthwise
+
+    def shares_int4_scale(self, operator: Operator) -> bool:
+        """Whether its 4-bit weights must have one scale for all outputs."""
+        return False
+
+    def names_of(self, operator: Operator) -> Iterable[str]:
+        """What a user may call it."""
+        return operator.outputs
+
+
+class Runner:
+    """Runs a plan on real values, and gives real values."""
+
+    def __init__(self, form: Format, plan: Plan, watched: Iterable[str]) -> None:
+        self.plan, self.network = plan, plan.network
+        self.watched = list(dict.fromkeys(watched))
+        computed = [name for name in self.watched if name not in self.network.inputs]
+        self.start = form.load(plan, list(dict.fromkeys([*computed, *self.network.states])))
+
+    def __call__(self, samples: Iterable[Values]) -> Iterator[dict[str, np.ndarray]]:
+        """Consecutive runs, from the initial state."""
+        step, states = self.start(), self.network.states
+        ports = {name: self.plan.port(name) for name in self.network.inputs}
+        tensors = {name: self.plan.tensor(name) for name in self.watched}
+        fed = {name: codes_of(ports[name], values) for name, values in self.network.initial.items()}
+        for sample in samples:
+            inputs = {name: codes_of(ports[name], values) for name, values in sample.items()} | fed
+            found = {**inputs, **step(inputs)}
+            fed = {target: found[source].reshape(ports[target].shape) for source, target in states.items()}
+            yield {name: tensor.real(found[name]) for name, tensor in tensors.items()}

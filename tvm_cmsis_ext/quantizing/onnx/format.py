@@ -1,0 +1,74 @@
+"""Ties together the reading, writing and running of ONNX files."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tvm_cmsis_ext.checking.onnx import running, session_of
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.onnx.model import read
+from tvm_cmsis_ext.importers.onnx.ties import declare_ties, declared_ties, fix_inputs
+from tvm_cmsis_ext.layers.state import Tie
+from tvm_cmsis_ext.options import Options
+from tvm_cmsis_ext.quantizing.format import Format, Step, Values
+from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
+from tvm_cmsis_ext.quantizing.onnx import naming, preparing, recurrent
+from tvm_cmsis_ext.quantizing.onnx.placement import with_quantizers
+from tvm_cmsis_ext.quantizing.onnx.reading import network_of
+from tvm_cmsis_ext.quantizing.onnx.writing import model_of
+from tvm_cmsis_ext.quantizing.plan import Plan
+from tvm_cmsis_ext.quantizing.ties import with_states
+
+_KINDS = {Role.SUM: "Add", Role.PRODUCT: "Mul"}
+
+
+class Onnx(Format):
+    runtime, suffix, mixes_precisions = "onnxruntime", ".onnx", True
+
+    def __init__(self, path: Path, options: Options) -> None:
+        model = read(path)
+        if any("Quantize" in node.op_type or "QLinear" in node.op_type for node in model.graph.node):
+            raise ModelError("the model is already quantized, wholly or in part: compile it as it is")
+        fix_inputs(model, options.get("fix") or {})
+        self._aliases = naming.name_by_module(model)
+        model = preparing.simplified(preparing.with_fixed_shapes(model, options.get("input_shapes")))
+        self.notes = recurrent.unroll(model)
+        model = preparing.simplified(model)
+        self.network = with_states(network_of(model), options.get("state") or {}, declared_ties(model))
+        if states := self.network.states:  # so that no later command needs --state
+            firsts = {
+                name: tuple(values.ravel().tolist()) if values.any() else ()
+                for name, values in self.network.initial.items()
+            }
+            declare_ties(model, [Tie(output, fed, firsts[fed]) for output, fed in states.items()])
+        model.ClearField("graph")
+        self._header = model
+
+    def with_quantizers(self, network: Network) -> Network:
+        return with_quantizers(network)
+
+    def operator(self, role: Role, inputs: Sequence[str], output: str) -> Operator:
+        return Operator(_KINDS[role], tuple(inputs), (output,), helper.make_node(_KINDS[role], [], []), role)
+
+    def write(self, plan: Plan) -> bytes:
+        return model_of(plan, self._header).SerializeToString()
+
+    def load(self, plan: Plan, watched: Sequence[str]) -> Callable[[], Step]:
+        model = model_of(plan, self._header)
+        model.graph.output.extend(
+            onnx.ValueInfoProto(name=n) for n in watched if n not in plan.network.outputs
+        )
+        session = session_of(model)
+
+        def step(inputs: Values) -> Values:
+            with running():
+                results = session.run(watched, {name: np.asarray(values) for name, values in inputs.items()})
+            return dict(zip(watched, results, strict=False))
+
+        return lambda: step
+
+    def names_of(self, operator: Operator) -> Iterable[str]:
+        return [alias for name in operator.outputs for alias in (name, *self._aliases.get(name, ()))]

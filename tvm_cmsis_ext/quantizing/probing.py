@@ -1,0 +1,78 @@
+"""Measures what rounding one tensor alone does to the outputs, by adding its error to the float model."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.quantizing.format import Format, Runner, Values
+from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
+from tvm_cmsis_ext.quantizing.noise import Gauge, overall
+from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+
+# What some tensors become: an activation is rounded as the `Tensor` says, and a constant has new values.
+Change = Mapping[str, Tensor | np.ndarray]
+
+
+class Probe:
+    def __init__(
+        self,
+        form: Format,
+        network: Network,
+        names: Collection[str],
+        samples: Sequence[Values],
+        gauges: Mapping[str, Gauge],
+    ) -> None:
+        """`names` are the tensors that may be changed."""
+        self.network, self.samples, self.gauges = network, samples, gauges
+        states = {target: source for source, target in network.states.items()}
+        self.places = {name: states.get(name, name) for name in network.activations(names)}
+        self.exact = list(Runner(form, Plan(network), [*self.places.values(), *gauges])(samples))
+        self.outputs = {name: np.stack([each[name] for each in self.exact]) for name in gauges}
+        computed = [name for name in self.places.values() if name not in network.inputs]
+        constants = [name for name in names if name not in self.places]
+        self.unchanged = {name: network.array(name) for name in constants}
+        self.unchanged |= {
+            _error_of(name): np.zeros(network.tensors[name].shape, "float32") for name in computed
+        }
+        self.run = Runner(form, Plan(_opened(form, network, computed, constants)), gauges)
+
+    def __call__(self, change: Change) -> float:
+        """The noise at the outputs."""
+        runs = list(self.run(self._inputs(change)))
+        found = {name: np.stack([each[name] for each in runs]) for name in self.gauges}
+        return overall([gauge(self.outputs[name], found[name]) for name, gauge in self.gauges.items()])
+
+    def _inputs(self, change: Change) -> Iterator[Values]:
+        for sample, exact in zip(self.samples, self.exact, strict=True):
+            inputs = {**sample, **self.unchanged}
+            for name, new in change.items():
+                if not isinstance(new, Tensor):
+                    inputs[name] = new
+                    continue
+                values = exact[place := self.places[name]]
+                rounded = new.real(codes_of(new, values))
+                if place in sample:
+                    inputs[place] = rounded
+                else:
+                    inputs[_error_of(place)] = np.nan_to_num(rounded - values)
+            yield inputs
+
+
+def _error_of(name: str) -> str:
+    return f"{name} error"
+
+
+def _opened(form: Format, network: Network, computed: Sequence[str], constants: Sequence[str]) -> Network:
+    """With an input for each of the constants, and one that is added to each of the computed tensors."""
+    tensors = {**network.tensors, **{name: replace(network.tensors[name], data=None) for name in constants}}
+    changed: dict[Operator, list[Operator]] = {}
+    for name in computed:
+        clean, error = f"{name} clean", _error_of(name)
+        tensors |= {each: replace(tensors[name], name=each) for each in (clean, error)}
+        steps = changed.setdefault(network.writers[name], [network.writers[name]])
+        steps[0] = steps[0].renamed({name: clean})
+        steps.append(form.operator(Role.SUM, [clean, error], name))
+    inputs = (*network.inputs, *constants, *map(_error_of, computed))
+    return replace(network, tensors=tensors, inputs=inputs).with_operators(changed)

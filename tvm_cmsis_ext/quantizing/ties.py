@@ -1,0 +1,42 @@
+"""`--state` and `--fix`, on a network that is to be quantized."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tvm_cmsis_ext.layers import Graph, State
+from tvm_cmsis_ext.layers.naming import Fixes
+from tvm_cmsis_ext.layers.state import Tie
+from tvm_cmsis_ext.passes.feedback import Feedback
+from tvm_cmsis_ext.quantizing.network import Network
+
+
+def data_ends(network: Network) -> Graph:
+    """What the caller gives and gets. It has the states too, since sound is cut up otherwise for those."""
+    states = (
+        State(network.tensors[fed], network.tensors[output], network.initial[fed])
+        for output, fed in network.states.items()
+    )
+    return replace(_ends(network, network.given, network.results), states=tuple(states))
+
+
+def _ends(network: Network, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
+    """A graph of nothing but these inputs and outputs, for the code that reads options and data."""
+    given, made = (tuple(network.tensors[name] for name in side) for side in (inputs, outputs))
+    return Graph(given, made, (), input_labels=tuple(inputs), output_labels=tuple(outputs))
+
+
+def with_fixed_inputs(network: Network, fix: Fixes) -> Network:
+    values = Feedback.of(_ends(network, network.inputs, network.outputs), {}, fix).values
+    fixed = {network.inputs[place]: each for place, each in values.items()}
+    return replace(
+        network.with_constants(fixed), inputs=tuple(name for name in network.inputs if name not in fixed)
+    )
+
+
+def with_states(network: Network, state: Mapping[Any, Any], declared: Sequence[Tie]) -> Network:
+    ends = replace(_ends(network, network.inputs, network.outputs), ties=tuple(declared))
+    feedback = Feedback.of(ends, state, {})
+    states = {network.outputs[source]: network.inputs[place] for place, source in feedback.sources.items()}
+    initial = {network.inputs[place]: values for place, values in feedback.values.items()}
+    return replace(network, states=states, initial=initial)
