@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from conftest import ROOT
+from bare_metal import DIGITS, EXAMPLE, STRICT, call
 
 from tvm_cmsis_ext import api, passes
 from tvm_cmsis_ext.checking.tflm import interpret
@@ -22,9 +22,6 @@ from tvm_cmsis_ext.targets import elf
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 from tvm_cmsis_ext.testing import Network, load_bytes
-
-EXAMPLES = ROOT / "examples"
-STRICT = ("-Wall", "-Wextra", "-Werror")
 
 
 @cache
@@ -46,13 +43,6 @@ def model():
 @cache
 def compiled(cpu, name="model", ram="min"):
     return generate(model()[0], Cpu.parse(cpu), name, ram=ram)
-
-
-def call(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert not re.search("warning:.*-W|CMake Warning", done.stderr), done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("optimization", "0s23")
@@ -213,8 +203,8 @@ def test_two_models_share_an_arena_in_a_cpp_program_with_hooks(tmp_path):
 
 
 def test_the_bare_metal_example_runs_its_code_from_itcm_and_its_weights_from_external_flash(tmp_path):
-    program = api.compile(EXAMPLES / "digits" / "digits.tflite", output=tmp_path / "digits", name="digits")
-    call("cmake", "-S", EXAMPLES / "firmware", "-B", tmp_path, "--toolchain", "cortex-m55.cmake")
+    program = api.compile(DIGITS, output=tmp_path / "digits", name="digits")
+    call("cmake", "-S", EXAMPLE, "-B", tmp_path, "--toolchain", "cortex-m55.cmake")
     assert "The digit is 7" in call("cmake", "--build", tmp_path, "--target", "run")
     sections = call("arm-none-eabi-size", "-A", tmp_path / "firmware.elf").split()
     assert int(sections[sections.index(".weights") + 1]) >= program.constant_bytes
