@@ -66,7 +66,7 @@ def test_one_message_lists_every_refused_operator(tmp_path):
     with pytest.raises(ModelError) as refusal:
         api.inspect(net.save(tmp_path / "model.onnx", *outputs))
     for words in (
-        "Mystery: custom",
+        "Mystery: a custom",
         "DynamicQuantizeLSTM, MatMulInteger: dynamic",
         "quantize_static",
         "NonZero",

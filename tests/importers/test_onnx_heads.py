@@ -7,9 +7,12 @@ import pytest
 pytestmark = pytest.mark.relax
 onnx = pytest.importorskip("onnx")
 
+import onnxruntime
 from onnx_models import Net
 
 from tvm_cmsis_ext import api
+from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.layers import Fallback
 
 
 def compiled(net, folder, *outputs, cpu="host", form=None, **options):
@@ -89,3 +92,100 @@ def test_grouped_transposed_convolutions_skip_the_other_groups(tmp_path, form):
     _, layers = compiled(net, tmp_path, *outputs, form=form, samples=2)
     depths = {each.weights.shape[3] for each in layers["Conv2D" if form else "FloatConv2D"]}
     assert depths == {1, 4} or "uint8-weights" in form  # those are read twice, whatever their group
+
+
+@pytest.mark.parametrize("cpu", ["host", "cortex-m0"])
+@pytest.mark.parametrize("dtype", [None, np.int8, np.uint8])
+def test_a_head_without_suppression(tmp_path, dtype, cpu):
+    """The best pairs of a box and a class, as YOLOv10 picks them."""
+    net = Net(18)
+    boxes, scores = (net.input(1, 50, width) for width in (4, 3))
+    boxes, scores = (rounded(net, each, 0.05, dtype) if dtype else each for each in (boxes, scores))
+    best, pairs = net.TopK(net.Flatten(scores), [6], outputs=2, sorted=0)
+    picks, labels = (
+        net.Unsqueeze(net.Div(pairs, 3), [-1]),
+        net.Cast(net.Mod(pairs, 3), to=onnx.TensorProto.FLOAT),
+    )
+    corners = net.GatherElements(boxes, net.Tile(picks, [1, 1, 4]), axis=1)
+    rows = net.Concat(corners, net.Unsqueeze(best, [-1]), net.Unsqueeze(labels, [-1]), axis=-1)
+    _, worst = net.TopK(scores, [2], axis=1, largest=0, outputs=2)
+    places = net.Concat(net.Mul(picks, 0), picks, axis=-1)
+    others = (
+        net.GatherElements(scores, worst, axis=1),
+        net.GatherND(boxes, places),
+        net.GatherND(boxes, picks, batch_dims=1),
+    )
+    _, layers = compiled(net, tmp_path, rows, *others, cpu=cpu, samples=3)
+    assert {each.input.itemsize for each in layers["TopK"]} == {1 if dtype else 4}
+
+
+def boxes_and_scores(net, images, classes, dtype=None):
+    given = net.input(images, 30, 4), net.input(images, classes, 30)
+    return [rounded(net, each, 0.05, dtype) if dtype else each for each in given]
+
+
+@pytest.mark.parametrize("cpu", ["host", "cortex-m4"])
+@pytest.mark.parametrize(
+    ("settings", "is_centred", "dtype", "slots"),
+    [
+        (([4], [0.3], [0.5]), 0, None, 24),
+        (([2**63 - 1], [0.1]), 1, None, 180),
+        (([9], [0.25], [0.2]), 0, np.int8, 54),
+    ],
+)
+def test_suppression_is_padded_and_counted(tmp_path, cpu, settings, is_centred, dtype, slots):
+    net = Net(13)
+    kept = net.NonMaxSuppression(*boxes_and_scores(net, 2, 3, dtype), *settings, center_point_box=is_centred)
+    run, layers = compiled(net, tmp_path, kept, cpu=cpu, samples=3)
+    assert "Dequantize" not in layers and run.program.graph.output_labels == (kept, f"{kept}_count")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for *inputs, rows, (count,) in zip(*run.inputs, *run.outputs, strict=True):
+        (expected,) = session.run(None, {"input0": inputs[0], "input1": inputs[1]})
+        assert len(rows) == slots and np.array_equal(rows[:count], expected) and (rows[count:] == -1).all()
+
+
+def kept_boxes(net):
+    """As torchvision's `nms` exports."""
+    boxes, scores = boxes_and_scores(net, 1, 1)
+    kept = net.Squeeze(net.Gather(net.NonMaxSuppression(boxes, scores, [100], [0.2]), [2], axis=1), [1])
+    return net.Gather(boxes, kept, axis=1)
+
+
+def test_the_boxes_that_are_kept_can_be_gathered(tmp_path):
+    net = Net(13)
+    run, _ = compiled(net, tmp_path, net.Mul(net.Slice(kept_boxes(net), [0], [5], [1]), 320.0))
+    assert run.outputs[0].shape[1:] == (1, 5, 4)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda net, x: net.ReduceMean(x, axes=[1]),
+        lambda net, x: net.Concat(x, x, axis=1),
+        lambda net, x: net.Slice(x, [-2], [99], [1]),
+        lambda net, x: net.Softmax(x, axis=1),
+        lambda net, x: net.Gather(net.Shape(x), [1]),
+    ],
+)
+def test_what_the_padding_would_change_is_refused(tmp_path, use):
+    net = Net(13)
+    with pytest.raises(ModelError, match="NonMaxSuppression's result"):
+        api.inspect(net.save(tmp_path / "model.onnx", use(net, kept_boxes(net))))
+
+
+def test_what_pytorch_exports_has_layers(tmp_path):
+    net = Net(29)
+    x, flags = net.input(1, 2, 5, 4), net.input(5, 5, dtype="bool")
+    turned = net.RotaryEmbedding(x, net.weights(1, 5, 2), net.weights(1, 5, 2), interleaved=1)
+    outputs = [net.Attention(turned, x, x, is_causal=1), net.Attention(x, x, x, flags), net.CumSum(x, 2)]
+    outputs += [each(x) for each in (net.Celu, net.Swish, net.Log1p, net.Expm1, net.LpNormalization)]
+    outputs.append(net.CumSum(net.Cast(flags, to=onnx.TensorProto.INT64), 1))
+    layers = api.inspect(net.save(tmp_path / "model.onnx", *outputs)).layers
+    assert [each.operators for each in layers if isinstance(each, Fallback)] == []
+
+
+def test_log1p_and_expm1_keep_their_digits_near_zero(tmp_path):
+    net = Net(29)
+    x, values = net.input(400), np.float32(np.geomspace(1e-12, 0.9, 200) * [[1], [-1]]).ravel()
+    run = api.run(net.save(tmp_path / "model.onnx", net.Log1p(x), net.Expm1(x)), "host", values)
+    np.testing.assert_allclose(run.outputs, [np.log1p(values), np.expm1(values)], rtol=1e-5)

@@ -32,13 +32,15 @@ MILD_ONLY = [
     "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", "Softmax", "LogSoftmax", "BatchNormalization",
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LRN", "MeanVarianceNormalization",
     "RMSNormalization", "SkipLayerNormalization", "Resize", "Upsample", "RoiAlign", "GridSample",
-    "AffineGrid", "MatMulInteger16", "LSTM", "GRU", "RNN", "LpNormalization", "RotaryEmbedding", "DFT",
+    "AffineGrid", "MatMulInteger16", "LSTM", "GRU", "RNN", "LpNormalization", "RotaryEmbedding",
+    "CumSum", "DFT",
     "STFT",
 ]  # fmt: skip
 REQUIRED = {
     "Pad": ["pads"],
     "Slice": ["starts", "ends"],
     "Unsqueeze": ["axes"],
+    "TopK": ["k"],
     "Upsample": ["scales"],
     "QLinearReduceMean": ["axes", "keepdims"],
     "QLinearGlobalAveragePool": ["channels_last"],
@@ -141,6 +143,8 @@ class Case:
             attributes = operands.pop() | attributes
         schema, outputs = self.schema, self.signature.outputs or 2
         for position, operand in enumerate(schema.inputs if schema else ()):
+            if operand.name == "K":
+                operands.append([attributes.pop("k")])
             if operand.name in attributes:  # a later opset made it an operand
                 operands += [""] * (position + 1 - len(operands))
                 value = attributes.pop(operand.name)
@@ -352,6 +356,7 @@ OPERANDS = {
     ),
     "DFT": _dft,
     "STFT": lambda c: [[c.given(2, 40, 1), 5, *frame] for frame in ([c.fixed(16)], ["", 4], [c.fixed(8), 8])],
+    "CumSum": lambda c: [[c.x, 1], [c.x, np.int32(-1)]],
     "Trilu": lambda c: [[c.x], [c.x, 1]],
     "Constant": _constant,
     "ConstantOfShape": lambda c: [[[2, 3]], [[2], {"value": numpy_helper.from_array(np.int8([-3]))}]],
@@ -468,6 +473,8 @@ def _has_value(operator, opset, name, value):
     """Whether the opset has that value."""
     if operator == "GridSample" and value in ("linear", "bilinear", "cubic", "bicubic"):
         return value.startswith("bi") == (opset < 20)
+    if name == "sorted":  # unsorted, their order is the runtime's own
+        return value
     if value == "tf_half_pixel_for_nn":
         return opset < 13
     first = {"wrap": 19, "half_pixel_symmetric": 19, "max": 18, "min": 18}
@@ -479,7 +486,11 @@ def _has_value(operator, opset, name, value):
 def _cases_of(operator, domain, opset, is_newest):
     signature = table.DOMAINS[domain][operator]
     schema = None if domain else _version(operator, opset)
-    names = {*schema.attributes, *(each.name for each in schema.inputs)} if schema else signature.attributes
+    names = (
+        {*schema.attributes, *(each.name.replace("K", "k") for each in schema.inputs)}
+        if schema
+        else signature.attributes
+    )
     listed = {name: values for name, values in signature.attributes.items() if name in names}
     required = [
         name for name in listed if schema and name in schema.attributes and schema.attributes[name].required
@@ -502,7 +513,7 @@ def _cases_of(operator, domain, opset, is_newest):
 
 
 def all_cases():
-    for operator in table.STANDARD:
+    for operator in (each for each in table.STANDARD if each != "NonMaxSuppression"):  # ours is padded
         forms = []
         for opset in reversed(OPSETS):
             schema = _version(operator, opset)

@@ -270,6 +270,33 @@ def search(net):
     yield net.apply([x, [-1]], x.sample[:, 0], outputType={"int32": 2, "int64": 4}[net.result])
 
 
+@case("TOPK_V2")
+def top_k(net):
+    x = net.operand((3, 40))
+    for count in (1, 7, 40):
+        outputs = net.like(x, x.sample[:, :count]), Network.tensor(net, x.sample[:, :count], "int32")
+        net.operator(net.name, [x, net.integers(count)], *outputs)
+        yield from outputs
+
+
+@case("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5")
+def suppression(net):
+    """LiteRT takes equal scores in no particular order, and a box of no area again and again."""
+    boxes, scores = net.operand((20, 4), (0, 1, 2, 3)), net.operand((20,))
+    corners = net.feeds[-2]
+    corners[..., 2:] += corners[..., 2:] == corners[..., :2]
+    net.feeds[-1][:] = net.rng.permuted(np.tile(np.arange(20) / 8, (SAMPLES, 1)), axis=1)
+    for most, overlap, least in ((5, 0.5, -1), (25, 0.25, 1)):
+        outputs = [net.tensor(np.zeros(most), "int32"), net.tensor(np.zeros(()), "int32")]
+        settings = [overlap, least]
+        if net.name.endswith("V5"):
+            outputs.insert(1, net.tensor(np.zeros(most), "float32"))
+            settings.append(0)
+        settings = [net.stored(np.array(each, np.float32)) for each in settings]
+        net.operator(net.name, [boxes, scores, net.integers(most), *settings], *outputs)
+        yield from outputs
+
+
 @case("CAST")
 def cast(net):
     """C leaves a float that its integer type cannot hold undefined."""

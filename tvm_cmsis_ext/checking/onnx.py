@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from tvm_cmsis_ext.checking import layerwise
 from tvm_cmsis_ext.checking.difference import FLOAT_TOLERANCE, Comparison, Samples, Tensors
+from tvm_cmsis_ext.checking.ranking import settle_rankings
 from tvm_cmsis_ext.checking.scans import open_scans
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.custom import CustomOperator
@@ -49,6 +50,7 @@ class _Runtime:
     """Keeps a session for each choice of tensors to show and to replace."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
+        settle_rankings(model.graph)
         self.model, self.output_labels = model, [output.name for output in model.graph.output]
         constants = {tensor.name for tensor in model.graph.initializer}
         self._input_labels = [entry.name for entry in model.graph.input if entry.name not in constants]

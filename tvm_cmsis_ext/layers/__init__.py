@@ -30,6 +30,7 @@ from tvm_cmsis_ext.layers.floats import (
 )
 from tvm_cmsis_ext.layers.graph import Graph
 from tvm_cmsis_ext.layers.indexed import Gather, UpdateSlice
+from tvm_cmsis_ext.layers.indices import IndexArithmetic
 from tvm_cmsis_ext.layers.input_rows import InputRows
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, WindowLayer
 from tvm_cmsis_ext.layers.logic import Compare, Select
@@ -48,6 +49,7 @@ from tvm_cmsis_ext.layers.movement import (
 from tvm_cmsis_ext.layers.normalization import L2Normalize, Normalize
 from tvm_cmsis_ext.layers.pooling import ArgMax, AveragePool, MaxPool, Mean, Pool, ReduceMax, Sum
 from tvm_cmsis_ext.layers.products import BatchMatMul, TransposeConv2D
+from tvm_cmsis_ext.layers.ranking import Suppress, TopK
 from tvm_cmsis_ext.layers.recurrent import Lstm, LstmCell, Svdf, TimeFilter
 from tvm_cmsis_ext.layers.rescale import Rescale
 from tvm_cmsis_ext.layers.softmax import LogSoftmax, Softmax
@@ -109,6 +111,7 @@ __all__ = [
     "Graph",
     "HardSwish",
     "History",
+    "IndexArithmetic",
     "InputRows",
     "IntegerLayer",
     "Interval",
@@ -152,11 +155,13 @@ __all__ = [
     "State",
     "Subtract",
     "Sum",
+    "Suppress",
     "Svdf",
     "Tanh",
     "Tensor",
     "Tile",
     "TimeFilter",
+    "TopK",
     "Transpose",
     "TransposeConv2D",
     "UnaryLayer",

@@ -53,6 +53,7 @@ class CumulativeSum(LongSum):
         return Reach() if row_axis is not None and row_axis < self.axis else None
 
     @rule
-    def types_are_int8_or_float32(self) -> str | None:
-        """Input and output are both int8 or both float32."""
-        return None if self.input.dtype == self.output.dtype == "float32" else unless_int8(self)
+    def codes_have_scales(self) -> str | None:
+        """Input and output are both int8 with a scale, or both float32, int32 or int64."""
+        is_plain = self.input.dtype == self.output.dtype in ("float32", "int32", "int64")
+        return None if is_plain else super().codes_have_scales() or unless_int8(self)

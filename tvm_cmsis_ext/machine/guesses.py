@@ -52,6 +52,10 @@ RUNNING_SUM = Guess(6, 6)  # without its finish
 # Detection, for a typical image
 DETECTION_SCORE = Guess(5, 5)
 DETECTION_BOX = Guess(12, 12)
+RANKED_SCORE = Guess(9, 11)
+HEAP_LEVEL = Guess(16, 22)  # to move a key of 32 bits down by one
+INDEX = Guess(8, 12)
+INDEX_BY_LIBRARY = Guess(70, 150)  # to divide one, or make it a float
 DETECTION = Guess(3000, 3000)
 
 # Signal operators, for each value, without their wide products and bit lengths

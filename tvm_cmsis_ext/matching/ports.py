@@ -6,7 +6,17 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from tvm_cmsis_ext.layers import ArgMax, Fallback, Graph, Layer, Lookup, Quantization, State, Tensor
+from tvm_cmsis_ext.layers import (
+    ArgMax,
+    Fallback,
+    Graph,
+    IndexArithmetic,
+    Layer,
+    Lookup,
+    Quantization,
+    State,
+    Tensor,
+)
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.layers.state import Tie
 
@@ -111,4 +121,4 @@ def with_known_quantization(graph: Graph) -> Graph:
 
 def _keeps_codes(layer: Layer) -> bool:
     is_plain = layer.input.quantization is layer.output.quantization is None if layer.inputs else False
-    return is_plain and not isinstance(layer, ArgMax | Fallback | Lookup)
+    return is_plain and not isinstance(layer, ArgMax | Fallback | IndexArithmetic | Lookup)

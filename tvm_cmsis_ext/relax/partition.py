@@ -17,7 +17,7 @@ from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, operator_of
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.normal_form import curves, normalize
 from tvm_cmsis_ext.relax.normal_form.floats import with_real_constants
-from tvm_cmsis_ext.relax.patterns import FLOAT_PATTERNS, PATTERNS, QUANTIZED_PATTERNS, Pattern
+from tvm_cmsis_ext.relax.patterns import FLOAT_PATTERNS, INDEX_PATTERNS, PATTERNS, QUANTIZED_PATTERNS, Pattern
 from tvm_cmsis_ext.relax.patterns.vocabulary import COMPILER
 from tvm_cmsis_ext.relax.rewriting import rewrite
 from tvm_cmsis_ext.relax.unmatched import dequantized_in
@@ -73,7 +73,7 @@ def fuse_layers(
     if rounding.only_at_quantizers:
         values = bindings_of(mod["main"])
         mod = rewrite(mod, with_real_constants({values[variable] for variable in spared}))
-    return _fused(mod, FLOAT_PATTERNS, rounding, spared)
+    return _fused(mod, FLOAT_PATTERNS + INDEX_PATTERNS, rounding, spared)
 
 
 def _fused(

@@ -7,7 +7,7 @@ import tvm
 
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.importers.nchw.module import with_interface
-from tvm_cmsis_ext.importers.onnx import model, ties
+from tvm_cmsis_ext.importers.onnx import model, suppression, ties
 from tvm_cmsis_ext.importers.onnx.importer import Importer
 from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.layers.rounding import Rounding
@@ -17,6 +17,7 @@ from tvm_cmsis_ext.matching.ports import Interface
 def load(path: Path, input_shapes: InputShapes = None, fix: Fixes | None = None) -> tvm.IRModule:
     proto = model.read(path)
     ties.fix_inputs(proto, fix or {}, keeps_inputs=True)
+    suppression.add_counts(proto.graph)
     mod = Importer(model.opset_of(proto)).module(proto.graph, input_shapes)
     mod = with_interface(mod, [output.name for output in proto.graph.output], Rounding.ONNX)
     interface = Interface.from_attributes(mod["main"].attrs)

@@ -120,9 +120,9 @@ def _shift(node: Node) -> Expr:
 
 
 def wrapping(node: Node) -> Expr | None:
-    """Integer arithmetic that wraps, which in C only that of wide unsigned types does."""
+    """Integer arithmetic that wraps. A layer's does, but in TVM's C only that of wide unsigned types does."""
     wide = _UNSIGNED.get(dtype_of(node.data)) if node.operator in _WRAPPING else None
-    if wide is None:
+    if wide is None or (node.operator in ("Add", "Sub", "Mul") and dtype_of(node.data) != "uint16"):
         return None
     count = 1 if node.operator.startswith("Reduce") else len(node.inputs)
     terms = [emit(op.astype(operand, wide)) for operand in node.inputs[:count]]

@@ -28,6 +28,7 @@ from tvm_cmsis_ext.importers.onnx import (
     recurrent,
     reductions,
     support,
+    suppression,
     table,
     windows,
 )
@@ -53,6 +54,7 @@ CONVERTERS = {
         quantized,
         recurrent,
         reductions,
+        suppression,
         windows,
     )
     for operator, converter in module.CONVERTERS.items()
@@ -64,6 +66,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         super().__init__({}, {}, sanitize=False)
         self.opset = opset
         self._file_types = FileTypes()
+        self._padded = suppression.PaddedValues()
 
     def module(self, graph: onnx.GraphProto, shapes: input_shapes.InputShapes) -> tvm.IRModule:
         self._parse_graph_initializers(graph)
@@ -78,7 +81,10 @@ class Importer(onnx_frontend.ONNXGraphImporter):
 
         def body(builder: Builder) -> list[Expr]:
             self.bb = builder
-            return self._results_of(graph)
+            results = self._results_of(graph)
+            for output, result in zip(graph.output, results, strict=True):
+                self._padded.check_output(output.name, result)
+            return results
 
         return build([self._nodes[entry.name] for entry in inputs], body)
 
@@ -101,6 +107,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 results = self._results_of_loop(proto)
             else:
                 results = self._results_of_node(proto, refusal)
+            with converting(proto.op_type, label_of(proto)):
+                self._padded.follow(proto, list(map(self._nodes.get, proto.input)), results)
             self._nodes.update(zip(proto.output, results, strict=False))
         return [self._nodes[output.name] for output in graph.output]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 from tvm.relax import Expr, op
@@ -12,7 +13,7 @@ from tvm_cmsis_ext.importers.onnx.node import Converter, Node
 from tvm_cmsis_ext.layers.tensor import strides_of
 from tvm_cmsis_ext.relax.expressions import array_of, constant, shape_of
 from tvm_cmsis_ext.relax.operands import Constant
-from tvm_cmsis_ext.relax.rewriting import emit, reshape
+from tvm_cmsis_ext.relax.rewriting import behind, emit, reshape
 
 _MOST_ROUNDS = 8  # updates of one place that are still made by copies
 
@@ -24,8 +25,12 @@ def _places(indices: Expr, lengths: Sequence[int], strides: Sequence[int], offse
         if np.any((known.values < -limits) | (known.values >= limits)):
             raise ModelError(f"its indices leave axes of lengths {list(lengths)}")
         return constant(np.asarray(known.values % limits @ steps + offsets, np.int64))
-    wrapped = op.floor_mod(op.astype(indices, "int64"), constant(limits))
-    return emit(op.add(op.sum(op.multiply(wrapped, constant(steps)), -1), constant(offsets.astype(np.int64))))
+    wrapped = op.floor_mod(op.astype(indices, "int32"), constant(limits.astype(np.int32)))
+    terms = emit(op.multiply(wrapped, constant(steps.astype(np.int32))))
+    places = reduce(
+        op.add, (indexing.take(terms, np.array(axis), len(shape_of(terms)) - 1) for axis in range(len(steps)))
+    )
+    return emit(op.add(places, constant(np.asarray(offsets, np.int32))))
 
 
 def _element_places(node: Node) -> Expr:
@@ -41,11 +46,27 @@ def _taken(rows: Expr, places: Expr) -> Expr:
     return op.take(rows, places, 0, "clip") if known is None else indexing.take(rows, known, 0)
 
 
+def _gather_elements(node: Node) -> Expr:
+    """Indices that are the same all along the other axes, as a head spreads them, pick whole rows."""
+    axis, indices, shape = node.axis(node.get("axis", 0)), node.operand(1), shape_of(node.operand(1))
+    unspread = behind(indices, "broadcast_to", "tile")
+    line = indices if unspread is None else unspread
+    is_line = math.prod(shape_of(line)) == shape[axis] and shape_of(line)[axis - len(shape) :][:1] == (
+        shape[axis],
+    )
+    is_line = is_line and len(shape_of(line)) >= len(shape) - axis
+    if is_line and shape == (*node.shape[:axis], shape[axis], *node.shape[axis + 1 :]):
+        return node.call("Gather", node.data, reshape(line, [shape[axis]]), axis=axis)
+    return _taken(reshape(node.data, [-1]), _element_places(node))
+
+
 def _gather_nd(node: Node) -> Expr:
     (*picks, depth), batch = shape_of(node.operand(1)), node.get("batch_dims", 0)
     lengths = node.shape[batch : batch + depth]
     if node.shape[:batch] != tuple(picks[:batch]) or len(lengths) != depth:
         raise ModelError(f"indices of shape {(*picks, depth)} do not fit shape {node.shape}")
+    if depth == 1 and math.prod(picks[:batch]) == 1:
+        return node.call("Gather", reshape(node.data, node.shape[batch:]), reshape(node.operand(1), picks))
     firsts = np.arange(math.prod(picks[:batch])).reshape(picks[:batch] + [1] * len(picks[batch:]))
     places = _places(node.operand(1), lengths, strides_of(lengths), firsts * math.prod(lengths))
     return _taken(reshape(node.data, (-1, *node.shape[batch + depth :])), places)
@@ -112,7 +133,7 @@ def _scatter_elements(node: Node) -> Expr:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "GatherElements": lambda node: _taken(reshape(node.data, [-1]), _element_places(node)),
+    "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,

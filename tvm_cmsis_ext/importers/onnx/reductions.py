@@ -1,8 +1,11 @@
-"""Reductions that TVM's converters get wrong, spelled with those that they get right."""
+"""Running sums, rankings, and the reductions that TVM's converters get wrong."""
 
-from tvm.relax import Expr, op
+from tvm.relax import Expr, TensorType, op
 
+from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.relax.composites import emit_layer
+from tvm_cmsis_ext.relax.expressions import dtype_of
 from tvm_cmsis_ext.relax.rewriting import emit
 
 
@@ -17,7 +20,24 @@ def _squares(node: Node) -> Expr:
     return _sum(node, op.multiply(node.data, node.data))
 
 
+def _running_sums(node: Node) -> list[Expr]:
+    (axis,), flags = node.setting(1, "axis"), (bool(node.get("exclusive")), bool(node.get("reverse")))
+    fields = {"axis": node.axis(axis), "is_exclusive": flags[0], "is_reversed": flags[1]}
+    return emit_layer(layers.CumulativeSum, [node.data], [node.data.ty], **fields)
+
+
+def _top_k(node: Node) -> list[Expr]:
+    axis = node.axis(node.get("axis", -1))
+    shape = *node.shape[:axis], *node.setting(1, "k"), *node.shape[axis + 1 :]
+    results = [TensorType(shape, dtype) for dtype in (dtype_of(node.data), "int64")]
+    return emit_layer(
+        layers.TopK, [node.data], results, axis=axis, wants_largest=bool(node.get("largest", 1))
+    )
+
+
 CONVERTERS: dict[str, Converter] = {
+    "CumSum": _running_sums,
+    "TopK": _top_k,
     "ReduceL1": lambda node: _sum(node, node.as_operator("Abs", node.data)),
     "ReduceL2": lambda node: op.sqrt(_squares(node)),
     "ReduceSumSquare": _squares,

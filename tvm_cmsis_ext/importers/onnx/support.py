@@ -23,8 +23,7 @@ _ADVICE = {
     "DynamicQuantizeLinear DynamicQuantizeMatMul DynamicQuantizeLSTM ConvInteger MatMulInteger MatMulNBits": (
         "dynamic and weight-only quantization are not supported; use onnxruntime's quantize_static"
     ),
-    "TopK": "sorting is not supported; use ArgMax, or cut the model before it and sort in your own code",
-    "NonMaxSuppression NonZero Unique Compress": (
+    "NonZero Unique Compress": (
         "the result's shape depends on the data; cut the model before it, and do the rest in your own code"
     ),
 }

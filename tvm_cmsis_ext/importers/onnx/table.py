@@ -6,6 +6,7 @@ tests/support/onnx_cases.py unless it takes one image. The examples fit a tensor
 
 from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.importers.signatures import Like, OneOf, Signature, each
+from tvm_cmsis_ext.layers.ranking import RANKED_TYPES
 
 NEWEST_OPSET = 29  # a later version of an operator has not been compared
 
@@ -134,6 +135,13 @@ _REDUCTIONS = {
     ),
     **each("ReduceLogSum ReduceLogSumExp", Signature(FLOATS, _REDUCING, constants=(1,))),
     **each("Softmax LogSoftmax Hardmax", Signature(FLOATS, _AXIS)),
+    "CumSum": Signature(
+        ("float32", "int32", "int64"), {"exclusive": _FLAG, "reverse": _FLAG}, constants=(1,)
+    ),
+    "TopK": Signature(
+        RANKED_TYPES, {**_AXIS, "k": Like(2, 1), "largest": _FLAG, "sorted": _FLAG}, outputs=2, constants=(1,)
+    ),
+    "NonMaxSuppression": Signature(FLOAT32, {"center_point_box": _FLAG}, outputs=2, constants=(2, 3, 4)),
     "Einsum": Signature(NUMBERS, {"equation": Like("abcd,abed->abce", "...cd,...cd")}),
     "Gemm": Signature(SUMMABLE, {**_PRODUCT, "beta": Like(2.0)}),
     "MatMul": Signature(SUMMABLE),

@@ -134,6 +134,8 @@ _add("REDUCE_MAX REDUCE_MIN", _CODES, _NUMBERS, keepDims=_FLAG)
 _add("REDUCE_PROD", _NEVER, "float32,int32,int64", keepDims=_FLAG)
 _add("REDUCE_ALL REDUCE_ANY", _NEVER, "", relax_only="bool", keepDims=_FLAG)
 _add("CUMSUM", _INT8, "", relax_only="float32,int8", exclusive=_FLAG, reverse=_FLAG)
+_add("TOPK_V2", _CODES, "", relax_only=f"{_USUAL},uint8,int32")
+_add("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5", _NEVER, "", relax_only="float32>int32")
 _add("ARG_MAX ARG_MIN", _CODES, f"{_USUAL},uint8,int32,bool>int32,int64", outputType=ANY)
 
 _add("QUANTIZE", _CODES, "float32,int8,uint8>int8,int16,uint8 int16>int8,int16 int8,int16>int32",

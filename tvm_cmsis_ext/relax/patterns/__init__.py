@@ -2,7 +2,15 @@
 
 from types import ModuleType
 
-from tvm_cmsis_ext.relax.patterns import arithmetic, conversions, floats, movement, unquantized, weighted
+from tvm_cmsis_ext.relax.patterns import (
+    arithmetic,
+    conversions,
+    floats,
+    indices,
+    movement,
+    unquantized,
+    weighted,
+)
 from tvm_cmsis_ext.relax.patterns.vocabulary import Pattern
 
 
@@ -15,6 +23,7 @@ def _patterns_in(*modules: ModuleType) -> tuple[Pattern, ...]:
 # A pattern takes its matches away from all later ones.
 QUANTIZED_PATTERNS = _patterns_in(weighted, arithmetic, conversions, movement, unquantized)
 FLOAT_PATTERNS = _patterns_in(floats)
-PATTERNS = QUANTIZED_PATTERNS + FLOAT_PATTERNS
+INDEX_PATTERNS = _patterns_in(indices)
+PATTERNS = QUANTIZED_PATTERNS + FLOAT_PATTERNS + INDEX_PATTERNS
 
-__all__ = ["FLOAT_PATTERNS", "PATTERNS", "QUANTIZED_PATTERNS", "Pattern"]
+__all__ = ["FLOAT_PATTERNS", "INDEX_PATTERNS", "PATTERNS", "QUANTIZED_PATTERNS", "Pattern"]

@@ -5,19 +5,19 @@ Boxes are decoded in double precision, as in TFLM: regular anchors make overlaps
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.kernels.detection.scores import CORNERS_BYTES, Keys, all_codes, least, real
 from tvm_cmsis_ext.codegen.kernels.maths import with_own_maths
 from tvm_cmsis_ext.codegen.kernels.pooling.box import Box
 from tvm_cmsis_ext.codegen.kernels.pooling.writer import write_box
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
-from tvm_cmsis_ext.layers import Detect, Tensor
+from tvm_cmsis_ext.layers import Detect
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.unit import Unit
 
-_CORNERS_BYTES = 16
 _FEWEST_POOLED = 8  # classes
 
 
@@ -27,15 +27,12 @@ class DetectKernel(TunedKernel[Detect]):
 
     def __init__(self, layer: Detect, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        # A candidate is one integer: its score's rank, and below that the complement of its box's number.
-        score_bits = 8 * layer.inputs[1].itemsize
-        self.operator = f"detect_{'s' if layer.inputs[1].quantization else 'f'}{score_bits}"
-        self.key_bits = 32 if score_bits + (layer.boxes - 1).bit_length() <= 32 else 64
-        self.box_bits = min(self.key_bits - score_bits, 31)
+        self.operator = f"detect_{'s' if layer.inputs[1].quantization else 'f'}{8 * layer.inputs[1].itemsize}"
+        self.keys = Keys(layer.inputs[1], layer.boxes)
         self.rivals = min(layer.most_of_a_class or 0, layer.most)
         # Scratch holds the rivals' corners, the heap, the boxes that any class wants, and their top scores.
-        self.heap_at = self.rivals * _CORNERS_BYTES
-        self.hopeful_at = self.heap_at + layer.boxes * self.key_bits // 8
+        self.heap_at = self.rivals * CORNERS_BYTES
+        self.hopeful_at = self.heap_at + layer.boxes * self.keys.bits // 8
         self.tops_at = self.hopeful_at + layer.boxes * 4 * (self.rivals > 0)
         self.pools_scores = layer.inputs[1].dtype in ("int8", "int16") and layer.classes >= _FEWEST_POOLED
         self.scratch_bytes = self.tops_at + layer.boxes * layer.inputs[1].itemsize * self.pools_scores
@@ -47,18 +44,18 @@ class DetectKernel(TunedKernel[Detect]):
         unit.compiled(guesses.DETECTION_SCORE, 0 if self.pools_scores else layer.boxes * layer.classes)
         unit.compiled(guesses.DETECTION, layer.most)
         unit.include("<math.h>")
-        unit.helper(render("kernels/detection/boxes.c.j2"))
-        unit.helper(render("kernels/detection/heap.c.j2", bits=self.key_bits))
+        self.keys.add_helpers(unit)
         source = render(
             "kernels/detection/detect.c.j2",
             kernel=self,
+            keys=self.keys,
             layer=layer,
             scores=scores,
             score_type=literals.c_type(scores.dtype),
             encoding_type=literals.c_type(layer.input.dtype),
             pooling=self._top_scores(unit) if self.pools_scores else "",
-            least=self._least_score(),
-            score=_real(scores, "score"),
+            least=least(scores, layer.least_score),
+            score=real(scores, "score"),
             decoded=[self._decoded(unit, position) for position in range(4)],
             most_overlap=literals.real(np.float32(layer.most_overlap)),
         )
@@ -73,30 +70,14 @@ class DetectKernel(TunedKernel[Detect]):
         )  # fmt: skip
         return write_box(unit, box, self.isa, "tops", "scores", "BOXES", count=layer.boxes)
 
-    def _least_score(self) -> str:
-        scores, least = self.layer.inputs[1], np.float32(self.layer.least_score)
-        if not scores.quantization:
-            return literals.real(least)
-        return str(scores.limits.low + np.searchsorted(scores.real(_codes(scores)), least))
-
     def _decoded(self, unit: Unit, position: int) -> str:
         """A double: how far the centre moves, or half of the size, as a share of the anchor's size."""
         encodings, divisor = self.layer.input, np.float64(np.float32(self.layer.divisors[position]))
         value, is_size = f"encoding[{position}]", position >= 2
         if encodings.itemsize > 1:
-            share = f"(double){_real(encodings, value)} / {literals.real(divisor)}"
+            share = f"(double){real(encodings, value)} / {literals.real(divisor)}"
             return f"0.5 * exp({share})" if is_size else share
-        shares = encodings.real(_codes(encodings)).astype(np.float64) / divisor
+        shares = encodings.real(all_codes(encodings)).astype(np.float64) / divisor
         with np.errstate(over="ignore"):
             table = unit.constant("shares", np.exp(shares) / 2 if is_size else shares)
         return f"{table}[{value} + {-encodings.limits.low}]"
-
-
-def _codes(tensor: Tensor) -> np.ndarray:
-    return np.arange(tensor.limits.low, tensor.limits.high + 1)
-
-
-def _real(tensor: Tensor, value: str) -> str:
-    if not tensor.quantization:
-        return value
-    return f"((float)({value} - ({tensor.zero_point})) * {literals.real(np.float32(tensor.scale))})"

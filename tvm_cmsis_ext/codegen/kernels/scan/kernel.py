@@ -16,8 +16,9 @@ from tvm_cmsis_ext.machine.unit import Unit
 class RunningSums(Kernel[CumulativeSum]):
     def __init__(self, layer: CumulativeSum, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.name = f"portable_cumulative_sum_{'s8' if layer.input.quantization else 'f32'}"
-        self.call_depth = 1 if layer.input.quantization else 2  # the soft-float routines
+        self.is_float = layer.input.dtype == "float32"
+        self.name = f"portable_cumulative_sum_{'f' if self.is_float else 's'}{8 * layer.input.itemsize}"
+        self.call_depth = 2 if self.is_float else 1  # the soft-float routines
 
     def write(self, unit: Unit) -> str:
         layer, shape = self.layer, self.layer.input.shape
@@ -30,7 +31,7 @@ class RunningSums(Kernel[CumulativeSum]):
             formula = layer.finish(Formula.operand(0, Interval(-255 * length, 255 * length)))
             finish = c_statements(unit, formula, ["sum"])
             unit.compiled(instructions_of(formula, self.cpu.isa), values)
-        elif not self.cpu.has_fpu:
+        elif self.is_float and not self.cpu.has_fpu:
             unit.compiled(guesses.SOFT_FLOAT, values)
         unit.compiled(guesses.RUNNING_SUM, values)
         return render(

@@ -1,0 +1,40 @@
+"""Has onnxruntime give what we define, where the standard leaves an order or a length open."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tvm_cmsis_ext.importers.onnx.suppression import PADDING, add_counts
+
+
+def settle_rankings(graph: onnx.GraphProto) -> None:
+    """Every TopK sorts, and every NonMaxSuppression is padded and counted."""
+    for attribute in (each for node in graph.node if node.op_type == "TopK" for each in node.attribute):
+        attribute.i |= attribute.name == "sorted"
+    for node in add_counts(graph):
+        _pad(graph, node)
+        del graph.value_info[:]
+
+
+def _pad(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
+    padded, count = node.output
+    node.output[:] = [kept := f"{padded} kept"]
+
+    def call(operator: str, *operands: str | list[int], output: str = "", **attributes: int) -> str:
+        names = [each if isinstance(each, str) else constant(each) for each in operands]
+        output = output or f"{padded} step {len(graph.node)}"
+        graph.node.append(helper.make_node(operator, names, [output], **attributes))
+        return output
+
+    def constant(values: list[int]) -> str:
+        graph.initializer.append(
+            numpy_helper.from_array(np.int64(values), f"{padded} {len(graph.initializer)}")
+        )
+        return graph.initializer[-1].name
+
+    images, classes, boxes = (call("Gather", call("Shape", node.input[1]), [axis]) for axis in range(3))
+    most = call("Where", call("Less", boxes, node.input[2]), boxes, node.input[2])
+    slots = call("Mul", call("Mul", images, classes), most)
+    padding = call("Expand", [PADDING], call("Concat", slots, [3], axis=0))
+    call("Slice", call("Concat", kept, padding, axis=0), [0], slots, output=padded)
+    call("Gather", call("Shape", kept), [0], output=count)
