@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.layers import (
+    Concatenate,
     FloatConv2D,
     FloatElementwise,
     FloatFullyConnected,
@@ -32,7 +33,7 @@ _ALGEBRAIC = {"operand", "constant", "add", "subtract", "multiply", "divide", "n
 
 def fuse_spectra(graph: Graph) -> Graph:
     """It runs while each elementwise layer is one operator, and no weighted layer has taken in a bias."""
-    for rewrite in (_dft_as_transform, _as_sparse, _with_framing, _with_power, _with_bands):
+    for rewrite in (_dft_as_transform, _as_sparse, _with_framing, _with_power, _with_bands, _known_positive):
         parts = [rewrite(layer, graph) for layer in graph.layers]
         if any(parts):
             layers = [each for layer, new in zip(graph.layers, parts, strict=True) for each in new or [layer]]
@@ -175,29 +176,42 @@ def _window_of(layer: Layer, samples: int) -> tuple[Tensor, np.ndarray] | None:
 
 
 def _on_signal(layer: Spectrogram, graph: Graph) -> Spectrogram | None:
-    """The transform on what its vectors are gathered from, if they are frames of that at even hops."""
-    source, places = layer.input, np.arange(layer.input.size).reshape(-1, layer.samples)
-    while graph.sole_consumer(source) and isinstance(
-        mover := graph.producers.get(source.name), Gather | Transpose
-    ):
-        if any(each.data is None for each in mover.inputs[1:]):
-            return None
-        source, indices = mover.input, [each.data for each in mover.inputs[1:]]
-        places = mover.evaluate(np.arange(source.size).reshape(source.shape), *indices).ravel()[places]
-        starts = places[:, 0]
-        hop = int(starts[1]) if len(starts) > 1 else 1
+    """The transform on what its vectors are cut from, if they are frames of that at even hops."""
+    for source, places in list(_origins(layer.input, graph).values())[:0:-1]:
+        starts = places.reshape(-1, layer.samples)[:, 0]
+        hop = int(starts[1]) if len(starts) > 1 else 0
         frames = int(np.argmax(np.append(starts != hop * np.arange(len(starts)), True)))
-        signals, samples = len(starts) // max(frames, 1), source.size * max(frames, 1) // len(starts)
-        expected = sum(
-            np.ix_(samples * np.arange(signals), hop * np.arange(frames), np.arange(layer.samples))
-        )
-        fits = hop > 0 and signals * samples == source.size and (frames - 1) * hop + layer.samples <= samples
-        if fits and np.array_equal(places.ravel(), np.ravel(expected)):
+        if hop < 1 or frames < 2 or len(starts) % frames or source.size % (signals := len(starts) // frames):
+            continue
+        samples = source.size // signals
+        expected = sum(np.ix_(samples * np.arange(signals), hop * np.arange(frames), range(layer.samples)))
+        if (frames - 1) * hop + layer.samples <= samples and np.array_equal(
+            places.ravel(), np.ravel(expected)
+        ):
+            signal = replace(source, shape=(signals, samples, 1))
             output = replace(layer.output, shape=(signals, frames, layer.output.channels))
-            return replace(
-                layer, inputs=(replace(source, shape=(signals, samples, 1)),), output=output, hop=hop
-            )
+            return replace(layer, inputs=(signal,), output=output, hop=hop)
     return None
+
+
+def _origins(tensor: Tensor, graph: Graph) -> dict[str, tuple[Tensor, np.ndarray]]:
+    """The tensors that `tensor` is only moved from, the nearest first, and where its values lie in each."""
+    found = {tensor.name: (tensor, np.arange(tensor.size))}
+    if (mover := graph.producers.get(tensor.name)) and _only_moves(mover):
+        parts = {each: _origins(each, graph) for each in mover.inputs if each.data is None}
+        for name, (source, _) in next(iter(parts.values()), {}).items():
+            if all(name in part for part in parts.values()):
+                places = (
+                    parts[x][name][1].reshape(x.shape) if x.data is None else x.data for x in mover.inputs
+                )
+                found[name] = source, mover.evaluate(*places)
+    return found
+
+
+def _only_moves(layer: Layer) -> bool:
+    if isinstance(layer, Gather):
+        return layer.inputs[1].data is not None
+    return isinstance(layer, Slice | Transpose | Concatenate) and all(x.data is None for x in layer.inputs)
 
 
 def _with_power(layer: Layer, graph: Graph) -> list[Layer] | None:
@@ -254,7 +268,7 @@ def _is_algebraic(layer: Layer) -> bool:
         return {node.operation for node in nodes} <= _ALGEBRAIC - banned
     if isinstance(layer, FloatReduce):
         return layer.operation == "sum" and layer.activation == Bounds()
-    return isinstance(layer, Slice | Transpose | Gather)
+    return _only_moves(layer)
 
 
 def _with_bands(layer: Layer, graph: Graph) -> list[Layer] | None:
@@ -265,3 +279,39 @@ def _with_bands(layer: Layer, graph: Graph) -> list[Layer] | None:
         return None
     output = replace(bank.output, shape=(*layer.output.shape[:2], bank.output.channels))
     return [replace(layer, bands=bank.weights, output=output, label=bank.label)]
+
+
+def _known_positive(layer: Layer, graph: Graph) -> list[Layer] | None:
+    """In `log(energy + epsilon)`, spells out that no energy is negative, so the logarithm needs no cases."""
+    reader = graph.sole_consumer(layer.output)
+    if not isinstance(layer, FloatElementwise) or (_operator_of(layer), _operator_of(reader)) != (
+        "add",
+        "log",
+    ):
+        return None
+    varying = [each for each in layer.inputs if each.data is None]
+    if len(varying) != 1 or varying[0].size != layer.output.size or not _is_energy(varying[0], graph):
+        return None
+    terms = layer.evaluate(
+        *(np.zeros(each.shape) if each.data is None else each.data for each in layer.inputs)
+    )
+    if np.ptp(terms) or not terms.min() > 0:
+        return None
+    source, formula = replace(varying[0], shape=layer.output.shape), abs(Formula.operand(0)) + terms.item(0)
+    return [replace(layer, inputs=(source,), formula=formula)]
+
+
+def _is_energy(tensor: Tensor, graph: Graph) -> bool:
+    """Whether it holds powers or magnitudes, or sums of them with no negative weight."""
+    match layer := graph.producers.get(tensor.name):
+        case Spectrogram():
+            return layer.is_power and (layer.bands is None or layer.bands.min() >= 0)
+        case SparseDense() | Transpose():
+            return (isinstance(layer, Transpose) or layer.weights.min() >= 0) and _is_energy(
+                layer.input, graph
+            )
+    return _operator_of(layer) == "sqrt"
+
+
+def _operator_of(layer: Layer | None) -> str:
+    return " ".join(layer.operators) if isinstance(layer, FloatElementwise) else ""

@@ -84,10 +84,10 @@ def _in_helium(groups: int, steps: float, is_banded: bool) -> Routine:
         with code.hardware_loop("step", LR, times=steps):
             if not is_banded:
                 code.vldrh_u32(offsets, post(plan, 2 * _LANES))
-            code.vldrw_u32(factors, post(weights, 16))
             code.vldrw_u32(terms, at(source, offsets))
             if is_banded:
                 code.adds(source, source, 4)
+            code.vldrw_u32(factors, post(weights, 16))
             code.vfma_f32(total, terms, factors)
         code.vstrw_32(total, at(target))
     return code

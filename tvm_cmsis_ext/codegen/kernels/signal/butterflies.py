@@ -4,6 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import ClassVar
 
 import numpy as np
@@ -91,6 +92,9 @@ class Butterflies(ABC):
             self.code.add_constant(pointers[leg], first, leg * apart * 2 * self.layer.input.itemsize)
         return pointers
 
+    def _loop(self, stem: str, turns: int) -> AbstractContextManager[None]:
+        return looped(self.code, stem, turns)
+
     def _first_counts(self, radix: int) -> np.ndarray:
         """How many samples each leg has, in each turn of the first round. The rest is padding."""
         starts = np.arange(0, 2 * self.layer.points, 2 * self.lanes).reshape(radix, -1).T
@@ -99,7 +103,7 @@ class Butterflies(ABC):
     def _first_loops(self, radix: int) -> Iterator[Sequence[int]]:
         """Opens a loop for each run of turns with the same `_first_counts`, and yields those inside it."""
         for counts, turns in itertools.groupby(self._first_counts(radix).tolist()):
-            with looped(self.code, "butterflies", len(list(turns))):
+            with self._loop("butterflies", len(list(turns))):
                 yield counts
 
     def _first_offsets(self, radix: int) -> np.ndarray:
