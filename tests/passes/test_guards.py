@@ -470,6 +470,30 @@ def test_a_state_stays_transposed_only_if_nothing_sees_its_order(back, is_read_a
     assert kinds_of(g.rewritten(total, *[state] * is_read_as_it_is)).count("Transpose") == transposes
 
 
+@pytest.mark.parametrize(
+    ("cuts", "order", "is_read_whole", "states"),
+    [
+        ((S[:, :2], S[:, 2:]), [0, 1], False, 2),
+        ((S[:, :2], S[:, 2:]), [1, 0], False, 2),
+        ((S[:, :2], S[:, 2:]), [0, 1], True, 1),
+        ((S[:, :2], S[:, 1:3]), [0, 1], False, 1),
+        ((S[:, ::2], S[:, 1::2]), [0, 1], False, 1),
+    ],
+)
+def test_a_state_comes_apart_only_where_it_is_cut_as_it_is_joined(cuts, order, is_read_whole, states):
+    g = Sketch()
+    state, x = g.state(3, 4), g.input(3, 2)
+    sums = [g.binary(g.slice(state, cut), x) for cut in cuts]
+    g.assign(state, g.tile(g.join(*(sums[at] for at in order), axis=1), 1, 1))
+    assert len(g.rewritten(*sums, *[g.lookup(state)] * is_read_whole).states) == states
+
+
+def test_a_state_that_is_its_own_transpose_stays_whole():
+    g = Sketch()
+    state = g.state(3, 3)
+    g.rewritten(g.lookup(g.assign(state, g.transpose(state, 1, 0))))
+
+
 def with_three_parts(g):
     state = g.state(6, 4)
     return g.lookup(g.assign(state, g.join(g.slice(state, S[2:]), g.input(1, 4), g.input(1, 4))))

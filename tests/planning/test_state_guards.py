@@ -6,6 +6,8 @@ from probes import Probe
 from sketches import Sketch, assert_same, outputs_of, written_by
 
 from tvm_cmsis_ext.layers import Duplicate, History
+from tvm_cmsis_ext.passes.packed import unpack_states
+from tvm_cmsis_ext.passes.verifier import verified
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
 from tvm_cmsis_ext.planning.state import state_offsets, with_safe_updates
@@ -32,6 +34,7 @@ def tangle(seed):
         lambda: g.join(g.slice(pick(), S[:, 2:]), g.slice(pick(), S[:, :2]), axis=1),
         lambda: g.slice(g.join(pick(), pick()), S[2:6]),
         lambda: g.slice(pick(), S[:]),
+        lambda: g.transpose(pick(), 1, 0),
         lambda: g.add(History, [pick(), half()]),
     ]
     for _ in range(g.random.integers(1, 7)):
@@ -87,6 +90,7 @@ def test_a_next_value_never_destroys_what_is_still_needed(first):
     for seed in range(first, first + 150):
         g, graph = tangle(seed)
         samples, safe = [[g.values(graph.inputs[0])] for _ in range(3)], with_safe_updates(graph)
+        assert_same(outputs_of(verified(unpack_states, graph), samples), outputs_of(graph, samples))
         assert_same(outputs_of(safe, samples), outputs_of(graph, samples))
         assert_same(list(in_place(safe, shuffled(safe, g.random), samples)), outputs_of(graph, samples))
 

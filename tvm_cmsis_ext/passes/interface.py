@@ -21,7 +21,7 @@ from tvm_cmsis_ext.layers.movement import Resize
 from tvm_cmsis_ext.layers.products import TransposedConvolution
 from tvm_cmsis_ext.layers.weighted import Dense
 from tvm_cmsis_ext.passes.unused import remove_unused_layers
-from tvm_cmsis_ext.passes.views import cancel, remove_reshapes
+from tvm_cmsis_ext.passes.views import remove_reshapes
 
 CHANNELS_FIRST = {3: "NCW", 4: "NCHW"}  # by rank
 CHANNELS_LAST = {3: "NWC", 4: "NHWC"}
@@ -158,7 +158,12 @@ def _without_transposing(graph: Graph, last: Layer) -> list[Layer] | None:
     while isinstance(first, UnaryLayer):
         between.insert(0, first)
         first = graph.producers.get(first.input.name)
-    if not isinstance(first, Transpose) or not cancel(first, last):
+    if not isinstance(first, Transpose):
+        return None
+    places = moved = np.arange(last.input.size)
+    for transpose in (first, last):
+        moved = moved.reshape(transpose.input.shape).transpose(transpose.axes).ravel()
+    if not np.array_equal(places, moved):
         return None
     layers, source, shape = [], first.input, last.output.shape
     for layer in between:

@@ -17,8 +17,10 @@ from tvm_cmsis_ext.layers import (
     PointwiseLayer,
     Quantization,
     Quantize,
+    Reshape,
     Select,
     Tensor,
+    Tile,
     Transpose,
     TransposeConv2D,
     UnaryLayer,
@@ -37,6 +39,10 @@ def lower_to_kernels(graph: Graph) -> Graph:
 def _lowered(layer: Layer) -> Iterator[Layer]:
     if lookup := _as_lookup(layer):
         yield lookup
+    elif (
+        isinstance(layer, Tile) and layer.input.size == layer.output.size
+    ):  # as exporters broadcast to be safe
+        yield Reshape(inputs=layer.inputs, output=layer.output)
     elif isinstance(layer, TransposeConv2D | FloatTransposeConv2D):
         yield from as_convolutions(layer)
     elif isinstance(layer, FullyConnected) and layer.input.dtype == "int16" and layer.input.zero_point:

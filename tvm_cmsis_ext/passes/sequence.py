@@ -8,6 +8,7 @@ from tvm_cmsis_ext.passes.floats import fuse_floats, repeat_depthwise_inputs
 from tvm_cmsis_ext.passes.fusion import fuse_elementwise, fuse_pads
 from tvm_cmsis_ext.passes.loops import hoist_projections, remove_unused_steps, with_bodies_rewritten
 from tvm_cmsis_ext.passes.lowering import lower_to_kernels
+from tvm_cmsis_ext.passes.packed import unpack_states
 from tvm_cmsis_ext.passes.recurrent import lower_recurrent_layers, lower_unusual_recurrent_layers
 from tvm_cmsis_ext.passes.repeats import merge_repeated_layers, share_weights
 from tvm_cmsis_ext.passes.rings import index_long_histories
@@ -15,7 +16,7 @@ from tvm_cmsis_ext.passes.rows import keep_rows_between_hops, merge_slices, remo
 from tvm_cmsis_ext.passes.signal import remove_energy_masks, view_sign_casts
 from tvm_cmsis_ext.passes.sparsity import expect_zeros
 from tvm_cmsis_ext.passes.spectra import fuse_spectra
-from tvm_cmsis_ext.passes.state import shift_histories_in_place, store_states_as_read
+from tvm_cmsis_ext.passes.state import shift_histories_in_place
 from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers, trim_kernels
 from tvm_cmsis_ext.passes.upsampling import merge_tiles
 from tvm_cmsis_ext.passes.verifier import Pass, verified
@@ -52,7 +53,6 @@ _LOWERING: list[Pass] = [
     fuse_elementwise,
     fuse_floats,
     remove_reshapes,
-    store_states_as_read,
     shift_histories_in_place,
     remove_unused_layers,
 ]
@@ -62,6 +62,9 @@ _ROWS: list[Pass] = [
     remove_unread_rows,
     remove_unused_steps,
     remove_reshapes,
+    unpack_states,  # now that parts which a later assignment replaces are gone
+    shift_histories_in_place,
+    remove_unused_layers,
 ]
 _RESHAPING: list[Pass] = [
     index_long_histories,

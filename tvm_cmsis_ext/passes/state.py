@@ -6,29 +6,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from tvm_cmsis_ext.layers import Concatenate, Graph, History, Layer, Reshape, Slice, State, Tensor, Transpose
-from tvm_cmsis_ext.passes.unused import remove_unused_layers
-from tvm_cmsis_ext.passes.views import cancel, remove_reshapes
-
-
-def store_states_as_read(graph: Graph) -> Graph:
-    """A state that is transposed to be read and back to be kept, as an NCW one is, stays transposed."""
-    states, views = list(graph.states), dict[Layer, Layer]()
-    for index, state in enumerate(graph.states):
-        back, turn = graph.producers.get(state.next.name), graph.sole_consumer(state.tensor)
-        if isinstance(back, Transpose) and isinstance(turn, Transpose) and cancel(back, turn):
-            initial = turn.evaluate(state.initial.reshape(turn.input.shape))
-            tensor = state.tensor.another("as read", initial.shape)
-            states[index] = replace(
-                state, tensor=tensor, next=back.input, initial=np.ascontiguousarray(initial)
-            )
-            views[turn] = Reshape(inputs=(tensor,), output=turn.output)
-    layers = tuple(views.get(layer, layer) for layer in graph.layers)
-    return (
-        remove_unused_layers(remove_reshapes(replace(graph, layers=layers, states=tuple(states))))
-        if views
-        else graph
-    )
+from tvm_cmsis_ext.layers import Concatenate, Graph, History, Layer, Slice, State, Tensor
 
 
 def shift_histories_in_place(graph: Graph) -> Graph:

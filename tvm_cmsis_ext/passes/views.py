@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from tvm_cmsis_ext.layers import Graph, Layer, Reshape, Tensor, Transpose, WindowLayer
 from tvm_cmsis_ext.layers.weighted import Convolution, Dense
 
@@ -43,14 +41,6 @@ def merge_transposes(graph: Graph) -> Graph:
             layer = _merged(before, layer) or layer
         layers[layer.output.name] = layer
     return replace(graph, layers=tuple(layers.values()))
-
-
-def cancel(first: Transpose, second: Transpose) -> bool:
-    """Whether the second transpose puts every value back, in whichever view it reads the first's output."""
-    places = moved = np.arange(first.input.size)
-    for transpose in (first, second):
-        moved = transpose.evaluate(moved.reshape(transpose.input.shape)).ravel()
-    return np.array_equal(places, moved)
 
 
 def _merged(first: Transpose, second: Transpose) -> Layer | None:
