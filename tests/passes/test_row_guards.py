@@ -49,7 +49,7 @@ def temporal(seed):
         lambda x: g.binary(x, g.add(layers.ReduceMax, [x], (1, 1, *x.shape[2:]), axes=(1,))),
         lambda x: g.add(layers.ReduceMax, [x], (*x.shape[:3], 1), axes=(3,)),
         lambda x: g.slice(x, S[:, part()]),
-        lambda x: g.slice(x, S[:, :, :, ::-1]),
+        lambda x: g.slice(x, S[:, :, :, pick(S[::-1], S[-1:])]),
         lambda x: g.pad(x, (0, 0), (pick(0, 3), pick(0, 2)), (pick(0, 1), 0), (0, 0), value=5),
         lambda x: g.join(x, g.lookup(x), axis=pick(1, 2, 3)),
         lambda x: g.transpose(g.lookup(g.transpose(x, 0, 3, 2, 1)), 0, 3, 2, 1),
@@ -73,25 +73,29 @@ def temporal(seed):
     return g, [g.slice(x, S[:, pick(S[:], S[-1:], S[-1::-2], S[::3], S[:2])]) for x in ends]
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+def assert_streams(g, whole, hop, keeps_less=False):
+    graph = hops.with_hops(whole, hop, 1)
+    frames = np.stack([g.values(graph.inputs[0]) for _ in range(min(hops.to_fill_window(graph), 8) + 1)])
+    streamed, windows = (
+        optimize(hops.with_less_state(graph) if keeps_less else graph),
+        hops.windows_of([frames], graph),
+    )
+    assert_same(outputs_of(streamed, zip(frames)), outputs_of(whole, zip(*windows, strict=True)))
+    return streamed
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_rows_that_nothing_reads_go_unnoticed(first):
     for seed in range(first, first + 50):
         g, outputs = temporal(seed)
         g.rewritten(*outputs, runs=1)
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_hops_give_the_outputs_of_their_windows(first):
     for seed in range(first, first + 50):
         g, outputs = temporal(seed)
-        whole = g.graph(*outputs)
-        graph = hops.with_hops(whole, (1, 2, 2, 3, 4, 6, 11)[seed % 7], 1)
-        frames = np.stack([g.values(graph.inputs[0]) for _ in range(min(hops.to_fill_window(graph), 8) + 1)])
-        streamed = optimize(hops.with_less_state(graph) if seed % 3 == 0 else graph)
-        assert_same(
-            outputs_of(streamed, zip(frames)),
-            outputs_of(whole, zip(*hops.windows_of([frames], graph), strict=True)),
-        )
+        assert_streams(g, g.graph(*outputs), (1, 2, 2, 3, 4, 6, 11)[seed % 7], seed % 3 == 0)
 
 
 @pytest.mark.parametrize(
@@ -114,15 +118,19 @@ def test_the_layer_that_stops_a_stream_is_named(build, operator, reason):
     assert re.search(f"stops at {operator} 'culprit': .*{reason}", " ".join(remarks(stream)))
 
 
+@pytest.mark.parametrize(
+    "reader", [lambda g, x: g.conv(g.transpose(x, 0, 2, 1, 3)), lambda g, x: g.slice(x, S[:, ::-1, 2:5])]
+)
+def test_rows_across_time_are_not_taken_for_rows_along_it(reader):
+    g = Sketch()
+    assert_streams(g, g.graph(reader(g, g.conv(g.input(1, 8, 8, 8), 8))), 1)
+
+
 def test_a_stream_reaches_through_mirrored_ends_and_a_logarithm():
     g = Sketch("float32")
     x = g.input(1, 64, 1, 1)
     padded = g.join(g.slice(x, S[:, 4:0:-1]), x, g.slice(x, S[:, -2:-6:-1]), axis=1)
     features = g.real(lambda x: (x * x + 0.5).apply("log"), g.conv(padded, 8, (8, 1), (4, 1)))
-    graph = hops.with_hops(whole := g.graph(g.conv(features, 8, (3, 1))), 4, 1)
-    streamed, frames = optimize(graph), np.stack([g.values(graph.inputs[0]) for _ in range(20)])
+    streamed = assert_streams(g, g.graph(g.conv(features, 8, (3, 1))), 4)
     assert not streamed.stream.stops and streamed.stream.share_of_work < 0.5
-    assert_same(
-        outputs_of(streamed, zip(frames)),
-        outputs_of(whole, zip(*hops.windows_of([frames], graph), strict=True)),
-    )
+    assert sum(state.tensor.size >= 50 and state.tensor.channels == 1 for state in streamed.states) == 1

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from tvm_cmsis_ext.layers import Graph, Layer, Pad, Slice, Tensor
+from tvm_cmsis_ext.layers import Concatenate, Graph, Layer, Pad, Slice, Tensor
 from tvm_cmsis_ext.layers.rows import Axis
 from tvm_cmsis_ext.layers.stream import LatestFrames
 from tvm_cmsis_ext.passes.rows.axes import covering, hull
@@ -85,6 +85,8 @@ def _cut(
 
 def _only_selects(layer: Layer, axis: Axis) -> bool:
     """Whether a layer's steady rows are its input's, whose other readers may then share one history."""
+    if isinstance(layer, Concatenate):
+        return layer.axis == axis.number
     return (
         isinstance(layer, Pad | Slice)
         and layer.input.size // layer.input.shape[axis.number] == axis.outer * axis.inner

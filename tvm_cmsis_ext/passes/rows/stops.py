@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tvm_cmsis_ext.layers import Graph, Layer
+from tvm_cmsis_ext.layers import Fallback, Graph, Layer
 from tvm_cmsis_ext.layers.stream import Stop
 from tvm_cmsis_ext.passes.rows.motion import Motion
 
@@ -23,6 +23,8 @@ def stops_of(graph: Graph, motions: Mapping[str, Motion], hop: int) -> tuple[Sto
 def _reason(layer: Layer, motions: Mapping[str, Motion]) -> str:
     if motion := motions.get(layer.output.name):
         return f"its rows recur only if the hop is a multiple of {motion.period}"
+    if isinstance(layer, Fallback):
+        return "it is plain C, which computes all of its rows at once"
     along_time = [
         taps
         for number, length in enumerate(layer.output.shape)
