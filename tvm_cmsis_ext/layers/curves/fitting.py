@@ -40,7 +40,7 @@ class Fit:
         return {name: values for name, values in self.constants.items() if (values != values[0]).any()}
 
     def fields(self, response: Response) -> dict[str, Any]:
-        """Those of the `Curve` whose inputs are the codes and then the `varying` constants."""
+        """The fields of a `Curve` whose inputs are the codes and then the `varying` constants."""
         varying = tuple(self.varying)
         uniform = tuple((name, int(each[0])) for name, each in self.constants.items() if name not in varying)
         limits = {"codes": self.ruler.limits, "activation": response.limits}
@@ -177,7 +177,7 @@ def _spare_bits(ruler: Ruler, slopes: np.ndarray | float, intercepts: np.ndarray
 
 
 def _straight(ruler: Ruler, gain_bits: int, left: np.ndarray, right: np.ndarray, terms: np.ndarray) -> Fit:
-    """With these slopes on each side of 0."""
+    """A line with these slopes on each side of 0."""
     steeper = np.maximum(np.abs(left), np.abs(right))
     bits = max(min(_spare_bits(ruler, steeper, terms), 22), 0)
     if np.allclose(left, right):

@@ -62,7 +62,7 @@ class Response:
 
     @cached_property
     def live_ends(self) -> np.ndarray:
-        """As `ends`, without the stretch at each end along which the output does not change."""
+        """Each channel's range of x, without the stretch at each end where its output does not change."""
         reals = np.vstack([self.ends[0], LANDMARKS[:, None].clip(*self.ends), self.ends[1]])
         codes, channels = self.codes(reals), np.arange(len(self.factors))
         first = (np.abs(codes - codes[0]) > _UNNOTICED).argmax(axis=0)

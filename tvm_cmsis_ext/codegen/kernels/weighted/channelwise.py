@@ -19,6 +19,7 @@ class ChannelwiseTiles(Tiles):
     width: int  # the pixels of a full tile
 
     operator = "depthwise"
+    may_split = False
 
     @property
     def arguments(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Format:
-    """Of an activation, a weight or an output."""
+    """How one activation, weight or output is stored."""
 
     dtype: str
     bits: int
@@ -20,7 +20,7 @@ class Format:
         return {each.dtype: each for each in (INT8, INT16, INT32, FLOAT16, FLOAT32)}[dtype]
 
     def __str__(self) -> str:
-        """As Helium's mnemonics and kernels' names spell it."""
+        """The format as Helium's mnemonics and kernels' names spell it."""
         return f"{'f' if self.is_float else 's'}{self.bits}"
 
     @property
@@ -41,7 +41,7 @@ class Format:
 
     @property
     def suffix(self) -> str:
-        """Of a scalar load or store."""
+        """What ends the mnemonic of a scalar load or store."""
         return {8: "b", 16: "h", 32: ""}[self.bits]
 
     @property
@@ -78,13 +78,13 @@ class Layout:
         return math.prod(self.sizes.values()) * self.encoding.bits // 8
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
-        """From [tile][channel][tap] to the bytes of each tile."""
+        """The bytes of each tile, for weights indexed by tile, channel and tap."""
         split = weights.reshape(len(weights), *self.sizes.values())
         ordered = split.transpose(0, *(1 + list(self.sizes).index(axis) for axis in self.order))
         return self.encoding.encode(ordered.reshape(len(weights), -1))
 
     def offset(self, **place: int) -> int:
-        """In bytes. An axis that is not named is at its start."""
+        """Where a weight lies, in bytes. An axis that is not named is at its start."""
         index = 0
         for axis in self.order:
             index = index * self.sizes[axis] + place.get(axis, 0)

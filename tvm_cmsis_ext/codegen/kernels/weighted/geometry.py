@@ -112,12 +112,12 @@ class Geometry:
 
     @property
     def source_column_bytes(self) -> int:
-        """Between two input columns that a run reads."""
+        """The bytes between two input columns that a run reads."""
         return self.column_step * self.channels * self.activation.bytes
 
     @property
     def source_row_bytes(self) -> int:
-        """Between two input rows that a window reads."""
+        """The bytes between two input rows that a window reads."""
         return self.window.dilation[0] * self.width * self.channels * self.activation.bytes
 
     @property

@@ -26,11 +26,11 @@ class Code:
 
     @property
     def unit_words(self) -> int:
-        """Unpacked."""
+        """The words that one packed unit unpacks to."""
         return 8 if self.isa is Isa.HELIUM else 4
 
     def nibbles(self, block: bytes) -> np.ndarray:
-        """By word and byte. Where a word holds no weights, some are above 15."""
+        """The nibbles, by word and byte. Where a word holds no weights, some are above 15."""
         lanes = np.frombuffer(block, f"<u{self.lane_bytes}").astype(np.int64)
         lowered = lanes - self.base * int.from_bytes(b"\1" * self.lane_bytes, "little")
         return lowered.astype(f"<u{self.lane_bytes}").view(np.uint8).reshape(-1, 4)

@@ -133,7 +133,7 @@ def _cycles(tiles: Tiles) -> float:
 
 
 def _split(filters: np.ndarray, pieces: int) -> np.ndarray:
-    """By piece, unit and tap. The last piece goes back over the one before, with zeros for what that has."""
+    """The weights by piece, unit and tap. The last piece overlaps the one before, with zeros there."""
     depth = filters.shape[1]
     size = min(-(-depth // (8 * pieces)) * 8, depth)
     spans = np.array(overlapping_blocks(depth, size))

@@ -36,7 +36,7 @@ class Requantization:
 
     @classmethod
     def of(cls, layer: WeightedLayer) -> "Requantization | None":
-        """None if 8-bit weights and a 32-bit sum, saturated if need be, cannot give the layer's outputs."""
+        """A layer's plan; None if 8-bit weights and a 32-bit sum, perhaps saturated, cannot compute it."""
         rescale, wide = layer.rescale.broadcast(layer.output.channels), layer.has_wide_sums
         filters, bias, (least, greatest) = layer.filters, layer.folded_bias, layer.sum_bounds()
         multipliers = rescale.short_multipliers << rescale.dropped_bits if wide else rescale.multipliers
@@ -44,7 +44,7 @@ class Requantization:
 
         # A channel that no input can change often has wild constants: give it tame ones.
         codes, highest_codes = layer.output_bounds(least, greatest)
-        constant = codes == highest_codes
+        constant = (codes == highest_codes) & (np.abs(codes) < 2**22)
         if not (rescale.is_uniform and multipliers[0]):
             tame_sums = (codes - layer.output.zero_point) << 8
             filters = np.where(constant[:, None], 0, filters)
@@ -113,7 +113,7 @@ class Requantization:
 
     @cached_property
     def unclamped_fits_16_bits(self) -> bool:
-        """Whether every output does, before it is clamped."""
+        """Whether every output fits a halfword before it is clamped."""
         scales = self.multipliers * 2.0 ** (self.left - self.right - 31)
         largest = self.magnitudes * scales + abs(self.zero_point) + 1  # each rounding adds at most a half
         return bool(((largest < 2**15) & self.fits(self.left)).all())

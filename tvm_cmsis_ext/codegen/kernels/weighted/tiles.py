@@ -81,7 +81,7 @@ class Tiles(ABC):
     @property
     def may_split(self) -> bool:
         """Whether a block may hold only some of the filters that read one band."""
-        return self.band.geometry.groups == 1 and self.operator != "depthwise"
+        return self.band.geometry.groups == 1
 
     @property
     def reads_any_memory(self) -> bool:
@@ -157,7 +157,7 @@ class Tiles(ABC):
         return PackedBlock.smallest(self.pack(self.blocks[0]), self.band.isa)
 
     def add_packed_weights(self, unit: Unit) -> tuple[str, int]:
-        """Returns their name, and the words from one block to the next."""
+        """Adds the weights as nibbles. Returns their name, and the words from one block to the next."""
         blocks = [PackedBlock.of(self.pack(block), self.packed_block.code).contents for block in self.blocks]
         size = max(map(len, blocks))
         stream = np.frombuffer(b"".join(block.ljust(size, b"\0") for block in blocks), "<u4")

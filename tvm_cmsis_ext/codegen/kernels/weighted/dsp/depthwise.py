@@ -32,6 +32,7 @@ class DspDepthwise(Tiles):
     run: int  # the pixels that a row of the band is laid out for
 
     operator = "depthwise"
+    may_split = False
     reads_any_memory = False
 
     @classmethod

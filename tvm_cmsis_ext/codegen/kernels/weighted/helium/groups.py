@@ -22,6 +22,7 @@ class GroupTiles(Tiles):
     """A tile's two pixels are side by side or, if the band has two lines, one above the other."""
 
     operator = "depthwise"
+    may_split = False
     stack_bytes = 116
 
     @property
@@ -38,7 +39,7 @@ class GroupTiles(Tiles):
 
     @cached_property
     def filter_bytes(self) -> int:
-        """Of a group; its parameters follow."""
+        """The size of a group's weights, which its parameters follow."""
         return self._filters(range(1)).size
 
     @abstractmethod
@@ -100,15 +101,15 @@ class Groups(ABC):
 
     @abstractmethod
     def _start_group(self, channels: list[int]) -> None:
-        """Its lanes read the input `channels`."""
+        """Begins a group whose lanes read the input `channels`."""
 
     @abstractmethod
     def _start_tile(self, pixels: int) -> None:
-        """As much of the sums as is worth interleaving with a finish."""
+        """Emits as much of a tile's sums as is worth interleaving with a finish."""
 
     @abstractmethod
     def _sum(self, pixels: int) -> None:
-        """The rest of them. It moves on to the next tile."""
+        """Completes a tile's sums, and moves on to the next tile."""
 
     def _collect(self, pixels: int) -> None:  # noqa: B027
         """Brings into the results what is not there yet."""

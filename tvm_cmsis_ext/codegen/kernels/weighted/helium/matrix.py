@@ -17,7 +17,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.pairs import PER_FINISH, PER_
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import (
     SHORTEST_LOOPED_PATCH,
     SWEEPS,
-    Shape,
+    MatrixShape,
     Unrolling,
 )
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.single import SingleTile
@@ -42,7 +42,7 @@ class HeliumMatrix(Tiles):
 
     @property
     def unrollings(self) -> list[Unrolling]:
-        """Those that give different code, which a hardware loop can span."""
+        """The unrollings that give different code, which a hardware loop can span."""
         shape = self._shape
         found = [Unrolling.NONE]
         per_group = PER_STEP * shape.steps + PER_FINISH
@@ -54,7 +54,7 @@ class HeliumMatrix(Tiles):
         return found
 
     @cached_property
-    def _shape(self) -> Shape:
+    def _shape(self) -> MatrixShape:
         band, plan = self.band, self.requantization
         has_pairs = band.geometry.output_width > 1 and not plan.needs_saturation
         has_spare_registers = not has_pairs and not plan.needs_saturation
@@ -63,7 +63,7 @@ class HeliumMatrix(Tiles):
             for name, values in parameter_values(plan).items()
             if has_spare_registers and name in ("multiplier", "divisor") and not np.ptp(values)
         ]
-        return Shape(
+        return MatrixShape(
             name=self.name,
             element=band.element,
             encoding=plan.encoding,
@@ -114,7 +114,7 @@ class HeliumMatrix(Tiles):
 
 
 @cache
-def _routine(shape: Shape, run_lengths: frozenset[int]) -> Routine:
+def _routine(shape: MatrixShape, run_lengths: frozenset[int]) -> Routine:
     summary = f"{shape.filters} channels of each pixel, from patches of {16 * shape.steps} bytes."
     code = begin_routine(shape.name, Isa.HELIUM, ARGUMENTS, summary)
     pixels, zero_point, count = code.registers(pixels="r3", zero_point="r4", count="r9")

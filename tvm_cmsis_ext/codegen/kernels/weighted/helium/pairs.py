@@ -12,7 +12,7 @@ channels. The loads that this saves leave room for the finish of the group befor
 """
 
 from tvm_cmsis_ext.codegen.cursor import advancing
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import SWEEPS, Shape, Tile, Unrolling
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import SWEEPS, MatrixShape, MatrixTile, Unrolling
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import LR, Register
 from tvm_cmsis_ext.machine.listing import Line
@@ -23,12 +23,12 @@ PER_STEP, PER_FINISH = 16, 18  # a group's instructions
 
 
 def patch_loads(steps: int) -> float:
-    """For each group: both pixels in both sweeps, but for the step that is held and the one at the turn."""
+    """A group loads both pixels in both sweeps, but for the step that is held and the one at the turn."""
     return max(4 * (steps - 2), 1)  # the first loads are shared among the groups
 
 
-class PairTile(Tile):
-    def __init__(self, code: Routine, shape: Shape) -> None:
+class PairTile(MatrixTile):
+    def __init__(self, code: Routine, shape: MatrixShape) -> None:
         super().__init__(code, shape, pixels=2)
         self.weights, self.parameter = code.registers(filter="q2", parameter="q3")
         self.values = code.numbered("values", ("q4", "q5"))
@@ -102,7 +102,7 @@ class PairTile(Tile):
         return start
 
     def _loop_over_groups(self) -> list[Line]:
-        """Likewise."""
+        """Loops over the groups, but for the last one's end and the first one's start, which it returns."""
         code, groups, moves = self.code, self.shape.groups - self.shape.has_half_group, self._group_moves
         with aside(code) as end, advancing(moves):
             with aside(code) as start:

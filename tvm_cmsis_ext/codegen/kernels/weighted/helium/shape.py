@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, unroll
+from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, Format
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -23,8 +24,8 @@ class Unrolling(Enum):
 
 
 @dataclass(frozen=True)
-class Shape:
-    """All that the code depends on."""
+class MatrixShape:
+    """All that a matrix routine's code depends on."""
 
     name: str
     element: Format  # of a patch
@@ -63,20 +64,20 @@ class Shape:
         return self.has_pairs and 0 < self.filters % LANES <= 2
 
     def sweeps(self, group: int) -> tuple[tuple[int, int], ...]:
-        """The channels of each."""
+        """The channels of each sweep of a group."""
         return ((0, 1),) if self.has_half_group and group == self.groups - 1 else SWEEPS
 
     @property
     def weight_bytes(self) -> int:
-        """Of one channel in one step. A byte of nibbles holds a tap of both channels of a sweep."""
+        """One channel's weights in a full step. A byte of nibbles holds a tap of both channels of a sweep."""
         return self.element.per_vector * self.encoding.bits // 8
 
     def step_bytes(self, step: int) -> int:
-        """Of one channel's weights."""
+        """The size of one channel's weights in a step, which for the last may be short."""
         return self.last_lanes * self.encoding.bits // 8 if step == self.steps - 1 else self.weight_bytes
 
     def stored_channels(self, group: int) -> int:
-        """With any filler, which a lone pixel does without: it would wait on flash for that too."""
+        """A group's channels in flash. A lone pixel has no filler, since it would wait for that too."""
         return LANES if self.has_pairs or self.encoding is INT4 else min(self.filters - LANES * group, LANES)
 
     @property
@@ -99,10 +100,10 @@ class Shape:
         return channels * step * self.weight_bytes + sweep * -(-channels // 2) * self.step_bytes(step)
 
 
-class Tile:
+class MatrixTile:
     """Emits every channel of one or two pixels, and moves the pointers on to the next ones."""
 
-    def __init__(self, code: Routine, shape: Shape, pixels: int) -> None:
+    def __init__(self, code: Routine, shape: MatrixShape, pixels: int) -> None:
         self.code, self.shape, self.finish = code, shape, shape.finish
         self.patches = [Cursor(code, each) for each in code.numbered("patch", ("r0", "r5")[:pixels])]
         self.outputs = [Cursor(code, each) for each in code.numbered("output", ("r1", "r3")[:pixels])]
@@ -128,9 +129,8 @@ class Tile:
         @contextmanager
         def loop(times: int, body: int) -> Iterator[None]:
             self.takes_lr = True
-            self.code.load_constant(LR, times)
             distances = {cursor: move * body for cursor, move in moves.items()}
-            with self.code.hardware_loop("steps", LR, times=times), advancing(distances, times):
+            with counted(self.code, "steps", times), advancing(distances, times):
                 yield
 
         if self.shape.unrolling is not Unrolling.NONE or len(steps) < 2:

@@ -6,14 +6,14 @@ from itertools import chain, cycle
 from tvm_cmsis_ext.codegen.cursor import advancing
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import SWEEPS, Shape, Tile, Unrolling
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import SWEEPS, MatrixShape, MatrixTile, Unrolling
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Address, Register
 from tvm_cmsis_ext.machine.overlap import aside
 
 
-class SingleTile(Tile):
-    def __init__(self, code: Routine, shape: Shape) -> None:
+class SingleTile(MatrixTile):
+    def __init__(self, code: Routine, shape: MatrixShape) -> None:
         super().__init__(code, shape, pixels=1)
         free = [f"q{number}" for number in range(1, 8)]
         self.result = code.register("result0", "q0")

@@ -33,8 +33,8 @@ _ARGUMENTS = (*ARGUMENTS, "channels", "workspace")
 
 
 @dataclass(frozen=True)
-class _Shape:
-    """All that the code depends on."""
+class _SlidingShape:
+    """All that the sliding routine's code depends on."""
 
     name: str
     taps: int
@@ -59,6 +59,7 @@ class _Shape:
 
 class HeliumSliding(Tiles):
     operator = "depthwise"
+    may_split = False
     stack_bytes = 108
 
     @staticmethod
@@ -69,10 +70,10 @@ class HeliumSliding(Tiles):
         return is_plain and height == 1 and is_in_reach and "right" not in parameter_values(plan)
 
     @cached_property
-    def _shape(self) -> _Shape:
+    def _shape(self) -> _SlidingShape:
         geometry, finish = self.band.geometry, VectorFinish.of(self.requantization)
         taps, stride = geometry.window.kernel[1], geometry.pixel_step
-        return _Shape(self.name, taps, stride, self.band.column_bytes, geometry.output_step, finish)
+        return _SlidingShape(self.name, taps, stride, self.band.column_bytes, geometry.output_step, finish)
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -107,7 +108,7 @@ class HeliumSliding(Tiles):
 
 
 @cache
-def _routine(shape: _Shape) -> Routine:
+def _routine(shape: _SlidingShape) -> Routine:
     summary = f"Depthwise 1x{shape.taps}, four pixels of a channel at a time."
     code = begin_routine(shape.name, Isa.HELIUM, _ARGUMENTS, summary)
     with code.reorderable():
@@ -116,7 +117,7 @@ def _routine(shape: _Shape) -> Routine:
     return code
 
 
-def _interleave(code: Routine, shape: _Shape) -> None:
+def _interleave(code: Routine, shape: _SlidingShape) -> None:
     """Fills the workspace from the band. What lies past the last column meets zeros, or is not stored."""
     pixels, quads, columns = code.registers(pixels="r3", quads="r4", columns="r5")
     source, vectors = (
@@ -150,7 +151,7 @@ def _interleave(code: Routine, shape: _Shape) -> None:
 
 
 class _Channels:
-    def __init__(self, code: Routine, shape: _Shape) -> None:
+    def __init__(self, code: Routine, shape: _SlidingShape) -> None:
         self.code, self.shape = code, shape
         self.output, self.weights, self.tile_output = code.registers(
             output="r1", weights="r2", tile_output="r3"

@@ -94,7 +94,7 @@ class StreamedBand(CellBand):
         code.emit(f"vmla.s{bits}", places, cells, scalar)
 
     def _count_lanes(self, code: Routine, count: Register) -> None:
-        """From columns to lanes, those that are stored twice included."""
+        """Turns a count of columns into one of lanes, those that are stored twice included."""
         scalar, full = code.registers(factor="r12", full_vectors="r3")
         cell_lanes, spare_lanes = (
             size // self._lane_bytes for size in (self.cell_bytes, 16 % self.cell_bytes)
