@@ -1,0 +1,72 @@
+"""Layers just outside the conditions of the Helium bands and tiles, on every kind that is offered for them.
+
+Without its condition, a kind is offered for such a layer, and goes wrong there or does not assemble.
+"""
+
+import pytest
+from every_candidate import assert_each_matches_tflm, candidates_of
+
+from tvm_cmsis_ext import frontend
+from tvm_cmsis_ext.data import samples
+from tvm_cmsis_ext.layers import Quantization
+from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.testing import Network, load_bytes
+
+pytestmark = pytest.mark.relax
+RECTIFIED = Quantization(0.1, -128)
+
+
+def outside_sliding_and_lanes(net):
+    yield net.depthwise(net.input((1, 1, 9, 4)), kernel=(1, 3), multiplier=2)
+    yield net.depthwise(net.input((1, 1, 70, 4)), kernel=(1, 9), stride=(1, 8))
+    yield net.depthwise(net.input((1, 1, 30, 4)), kernel=(1, 1), stride=(1, 7), padding="VALID")
+    yield net.depthwise(net.input((1, 1, 64, 4)), kernel=(1, 40), stride=(1, 7), padding="VALID")
+
+
+def outside_stacking_and_folding(net):
+    yield net.depthwise(net.input((1, 7, 6, 4)), kernel=5, stride=(2, 1))
+    yield net.depthwise(net.input((1, 4, 6, 4)), kernel=5, dilation=(7, 1))
+    yield net.depthwise(net.input((1, 6, 6, 4)), kernel=(5, 4))
+    yield net.depthwise(net.input((1, 3, 7, 5)), kernel=3, dilation=(1, 2))  # its columns lie apart
+
+
+def outside_scattering(net):
+    yield net.conv(net.input((1, 3, 9, 2)), 4, 3, dilation=(1, 2))
+    yield net.conv(net.input((1, 3, 5, 9)), 4, 3)
+    yield net.conv(
+        net.input((1, 18, 20, 1)), 4, (18, 2), padding="VALID"
+    )  # a byte cannot reach its last lane
+
+
+def outside_skipping(net):
+    yield net.dense(net.input((1, 12), quantization=Quantization(0.1, -127)), 8)
+    yield net.dense(net.input((1, 12), quantization=RECTIFIED), 6)
+    yield net.dense(net.input((2, 12), quantization=RECTIFIED), 8)
+    yield net.dense(net.input((1, 2100), quantization=RECTIFIED), 4)
+    yield net.conv(net.input((1, 1, 1, 8), quantization=RECTIFIED), 8, 1, groups=2)
+
+
+def in_int16(net):
+    yield net.depthwise(net.input((1, 5, 5, 4)), kernel=5)
+    yield net.depthwise(net.input((1, 3, 4, 4)), kernel=(1, 3))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "families"),
+    [
+        (
+            "int8",
+            (outside_sliding_and_lanes, outside_stacking_and_folding, outside_scattering, outside_skipping),
+        ),
+        ("int16", (in_int16,)),
+    ],
+)
+def test_every_kind_of_tile_matches_tflm(dtype, families, monkeypatch):
+    net = Network(dtype=dtype)
+    model = net.build(*(output for family in families for output in family(net)))
+    graph = frontend.lower(load_bytes(model))
+    ways = {
+        layer: list({(type(each.tiles), type(each.band), each.band.lines): each for each in kernels}.values())
+        for layer, kernels in candidates_of(graph, Cpu.parse("cortex-m55")).items()
+    }
+    assert_each_matches_tflm(model, graph, ways, samples.seeded(graph, 2, 0)[0], monkeypatch)
