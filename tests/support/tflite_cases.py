@@ -541,6 +541,20 @@ def detector(net, encodings, scores, most=5, **options):
     return outputs
 
 
+@case("RFFT2D COMPLEX_ABS REAL IMAG")
+def spectrum(net):
+    def added(name, shape, dtype, x, *integers):
+        return net.operator(name, [x, *map(net.integers, integers)], net.tensor(np.zeros(shape), dtype))
+
+    for height, width in ((1, 16), (4, 8)) if net.name == "RFFT2D" else [(1, 4)]:
+        shape = 2, height, width // 2 + 1
+        bins = added("RFFT2D", shape, "complex64", net.operand((2, 3, 10), (0, 0.1, 0.5, 1)), [height, width])
+        bins = added("TRANSPOSE", shape[::-1], "complex64", bins, [2, 1, 0])
+        bins = added("RESHAPE", shape, "complex64", bins, [2, height, -1])
+        for name in ("REAL", "IMAG") if net.name == "RFFT2D" else [net.name]:
+            yield added(name, shape, "float32", bins)
+
+
 @case("'TFLite_Detection_PostProcess'")
 def detection(net):
     encodings, scores = net.operand((1, 24, 5), (0, 0, 0, 0.1, 2)), net.operand((1, 24, 4), MODERATE)

@@ -118,10 +118,12 @@ def computes_in_float(model: Model) -> bool:
         for operator in every_operator(model.contents)
         if operator.inputs and operator.outputs
     )
-    return any(first and first.dtype == last.dtype == "float32" for first, last in ends)
+    return any(first and {first.dtype, last.dtype} <= {"float32", "complex64"} for first, last in ends)
 
 
 def _difference(label: str, actual: np.ndarray, expected: np.ndarray, in_float: bool) -> Difference:
+    if expected.dtype.kind == "c":
+        expected = np.ascontiguousarray(expected).view(np.float32)
     if actual.size != expected.size:
         raise CannotRun(
             f"cannot check {label!r}: TFLM gives it the shape {expected.shape}, not {actual.shape}"

@@ -73,7 +73,6 @@ TRANSFORM = Guess(25, 40)  # to step to a frame, and to make its first and last 
 INT16_POINT = Guess(28, 28)  # in one round of a Fourier transform
 INT32_POINT = Guess(50, 250)
 FLOAT_POINT = Guess(14, 14)
-SOFT_FLOAT_POINT = Guess(70, 70)
 
 # What TVM wrote
 FALLBACK_VALUE = Guess(16, 16)

@@ -16,6 +16,7 @@ from tvm_cmsis_ext.importers.input_shapes import InputShapes
 from tvm_cmsis_ext.importers.tflite import (
     arithmetic,
     custom,
+    fourier,
     loops,
     movement,
     ranking,
@@ -243,7 +244,7 @@ class _Converter(OperatorConverter):
         if own_operator := custom.registration(operator):
             return _registered(own_operator, node)
         self.on_reals = OPERATORS[operator.name].quantized is Quantized.ON_REALS
-        own = self.conversions.get(operator.name)
+        own = (fourier.CONVERSIONS if fourier.is_complex(operator) else self.conversions).get(operator.name)
         if (result := own(node) if own else None) is None:
             result = self.convert_map[operator.name](op=operator.table)
         if not self.clamped.isdisjoint(operator.outputs):

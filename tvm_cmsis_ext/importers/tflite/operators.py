@@ -58,6 +58,10 @@ def _signatures(text: str) -> tuple[Signature, ...]:
     )
 
 
+# What may read or write complex64, which only an RFFT2D makes.
+ON_COMPLEX = ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")
+
+
 def named(quantized: Quantized) -> frozenset[str]:
     return frozenset(name for name, entry in OPERATORS.items() if entry.quantized is quantized)
 
@@ -133,6 +137,7 @@ _add("SUM", _REALS, "float32,int32,int64", relax_only="int8,int16", keepDims=_FL
 _add("REDUCE_MAX REDUCE_MIN", _CODES, _NUMBERS, keepDims=_FLAG)
 _add("REDUCE_PROD", _NEVER, "float32,int32,int64", keepDims=_FLAG)
 _add("REDUCE_ALL REDUCE_ANY", _NEVER, "", relax_only="bool", keepDims=_FLAG)
+_add("RFFT2D COMPLEX_ABS REAL IMAG", _NEVER, "", relax_only="float32")  # complex64 counts as float32
 _add("CUMSUM", _INT8, "", relax_only="float32,int8", exclusive=_FLAG, reverse=_FLAG)
 _add("TOPK_V2", _CODES, "", relax_only=f"{_USUAL},uint8,int32")
 _add("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5", _NEVER, "", relax_only="float32>int32")

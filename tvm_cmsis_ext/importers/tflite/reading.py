@@ -232,6 +232,8 @@ def split_bounds(node: Reading) -> tuple[int, int, list[tuple[int, int]]]:
 def checked_shape(model: Model, tensor: TensorInfo, dtype: str, shape: Shape) -> Shape:
     """The shape to give a result that its operator computes with this type and shape."""
     limits.check_shape(tensor.label, shape)
+    if tensor.dtype == "complex64" and dtype == "float32" and shape[-1:] == (2,):
+        return *checked_shape(model, tensor, tensor.dtype, shape[:-1]), 2
     is_stale = not tensor.shape or any(None in each.signature for each in (tensor, *model.inputs))
     is_view = len(shape) != len(tensor.shape) and math.prod(shape) == math.prod(tensor.shape)
     if dtype != tensor.dtype or not (is_stale or is_view or shape == tensor.shape):

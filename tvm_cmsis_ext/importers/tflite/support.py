@@ -2,11 +2,12 @@
 
 import tflite
 
+from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import custom
 from tvm_cmsis_ext.importers.refusal import refuse
 from tvm_cmsis_ext.importers.tflite.custom import registration
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, NUMERIC_TYPES, Model, OperatorInfo
-from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Entry, Quantized, Signature
+from tvm_cmsis_ext.importers.tflite.operators import ON_COMPLEX, OPERATORS, Entry, Quantized, Signature
 
 _ON_VARIABLES = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _FULL_INTEGER = "convert it again with a representative dataset, for full integer quantization"
@@ -22,13 +23,21 @@ _RECURRENT = ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")
 
 def check(model: Model, in_relay: bool = False) -> None:
     """Refuses a model in one message that lists every operator that cannot be compiled, and what to do."""
+    if label := next((tensor.label for tensor in model.inputs if tensor.dtype == "complex64"), None):
+        raise ModelError(
+            f"the input {label!r} is complex: give the model its real and imaginary parts instead"
+        )
     refuse((operator.name, _refusal(operator, in_relay)) for operator in model.operators)
 
 
 def signature_of(operator: OperatorInfo) -> Signature:
     position = OPERATORS[operator.name].operand
     operand = operator.inputs[position] if position < len(operator.inputs) else None
-    return operand.dtype if operand else "none", operator.outputs[0].dtype if operator.outputs else "none"
+    source, result = (
+        operand.dtype if operand else "none",
+        operator.outputs[0].dtype if operator.outputs else "none",
+    )
+    return source.replace("complex64", "float32"), result.replace("complex64", "float32")
 
 
 def _refusal(operator: OperatorInfo, in_relay: bool) -> str | None:
@@ -64,6 +73,9 @@ def _odd_tensors(operator: OperatorInfo, entry: Entry) -> str | None:
     tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor]
     codes = {tensor.dtype for tensor in tensors if tensor.is_quantized and tensor.dtype in CODE_TYPES}
     known = (*NUMERIC_TYPES, "resource") if operator.name in _ON_VARIABLES else NUMERIC_TYPES
+    known += ("complex64",) * (operator.name in ON_COMPLEX)
+    if any(tensor.dtype == "complex64" for tensor in tensors) and "complex64" not in known:
+        return "not supported on complex numbers; take their COMPLEX_ABS, REAL or IMAG first"
     if odd := next((tensor.dtype for tensor in tensors if tensor.dtype not in known), None):
         return f"{odd} tensors are not supported; convert the model with int8 weights and activations"
     takes_int4 = operator.name in _WEIGHTED[:3] and operator.outputs[0].dtype != "int16"

@@ -30,6 +30,7 @@ from tvm_cmsis_ext.machine.unit import ROWS, Unit
 _INT16_FORMS: dict[Isa, type[Butterflies]] = {Isa.HELIUM: HeliumButterflies, Isa.DSP: DspButterflies}
 _FEWEST_POINTS = 16  # in int16 assembly: a vector for each leg
 _PER_POINT = {"int16": guesses.INT16_POINT, "int32": guesses.INT32_POINT, "float32": guesses.FLOAT_POINT}
+_OPERATIONS_A_POINT = 8  # in a pass, on average
 _ROUND_FRAME = 512  # unoptimised, a round in C has a slot for every complex value that it computes
 
 
@@ -164,9 +165,10 @@ class Transform(SignalKernel[Fourier]):
         return f"{name}({arguments}, {twiddles});\n"
 
     def _count_c(self, unit: Unit, passes: int = 1) -> None:
-        is_soft = self.element == "float" and not self.cpu.has_fpu and self.isa is not Isa.HOST
-        guess = guesses.SOFT_FLOAT_POINT if is_soft else _PER_POINT[self.layer.input.dtype]
-        unit.compiled(guess, passes * self.layer.points)
+        if self.element == "float" and not self.cpu.has_fpu and self.isa is not Isa.HOST:
+            unit.compiled(guesses.SOFT_FLOAT, _OPERATIONS_A_POINT * passes * self.layer.points)
+        else:
+            unit.compiled(_PER_POINT[self.layer.input.dtype], passes * self.layer.points)
 
 
 class SparseSums(SignalKernel[SparseDense]):
