@@ -180,6 +180,7 @@ def test_what_pytorch_exports_has_layers(tmp_path):
     outputs = [net.Attention(turned, x, x, is_causal=1), net.Attention(x, x, x, flags), net.CumSum(x, 2)]
     outputs += [each(x) for each in (net.Celu, net.Swish, net.Log1p, net.Expm1, net.LpNormalization)]
     outputs.append(net.CumSum(net.Cast(flags, to=onnx.TensorProto.INT64), 1))
+    outputs += [net.Where(net.IsNaN(x), 0.0, x), net.And(net.Greater(x, 0.5), net.Not(net.Equal(x, 2.0)))]
     layers = api.inspect(net.save(tmp_path / "model.onnx", *outputs)).layers
     assert [each.operators for each in layers if isinstance(each, Fallback)] == []
 

@@ -328,6 +328,7 @@ OPERANDS = {
         [c.given(dtype="bool"), c.x, c.y],
         [c.given(6, dtype="bool"), c.x, c.x],
         [True, c.x, c.y],
+        [c.net.IsNaN(c.given(change=lambda x: np.where(x > 1, np.nan, x), dtype="float32")), c.x, c.y],
     ],
     "CastLike": lambda c: [[c.x, c.given(dtype="float32")], [c.x, c.given(dtype="bool")]],
     "Clip": lambda c: (

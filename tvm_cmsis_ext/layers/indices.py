@@ -16,11 +16,12 @@ class IndexArithmetic(BroadcastingLayer):
 
     @rule
     def operands_are_indices(self) -> str | None:
-        """The operands are int32, int64 or bool, and not all constants. So is the result, unless a cast makes
-        it float32. A choice by flags may be between float32 values."""
+        """The operands are int32, int64 or bool, and not all constants. So is the result. Comparisons and
+        choices may take float32, and choices and casts may give it."""
         types, allowed = [tensor.dtype for tensor in self.inputs], {"int32", "int64", "bool"}
         with_floats = allowed | {"float32"}
-        fits = set(types) <= (with_floats if self.operation == "where" else allowed)
+        takes_floats = self.operation == "where" or self.output.dtype == "bool"
+        fits = set(types) <= (with_floats if takes_floats else allowed)
         fits = fits and self.output.dtype in with_floats and any(each.data is None for each in self.inputs)
         return None if fits else ", ".join([*types, self.output.dtype])
 

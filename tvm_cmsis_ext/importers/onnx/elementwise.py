@@ -13,7 +13,7 @@ from tvm_cmsis_ext.importers.onnx.node import Converter, Node
 from tvm_cmsis_ext.importers.remainder import floored_remainder
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of
 from tvm_cmsis_ext.relax.operands import Constant
-from tvm_cmsis_ext.relax.rewriting import emit, reshape
+from tvm_cmsis_ext.relax.rewriting import behind, emit, floats, reshape
 
 _WRAPPING = ("Add", "Sub", "Mul", "MatMul", "Einsum", "ReduceSum", "ReduceProd", "ReduceSumSquare")
 _UNSIGNED = {"uint16": "uint32", "int32": "uint32", "int64": "uint64"}
@@ -83,6 +83,14 @@ def _mod(node: Node) -> Expr:
     if "float" in dtype_of(node.data) and not node.get("fmod"):
         return floored_remainder(op, node.data, node.operand(1), node.number(0))
     return node.convert_in_tvm(node)
+
+
+def _where(node: Node) -> Expr:
+    """PyTorch replaces the NaNs of a masked softmax. As a comparison, that is one float layer."""
+    condition, chosen, other = map(node.operand, range(3))
+    if (tested := behind(condition, "isnan")) is not None and dtype_of(tested) == "float32":
+        return op.where(op.greater_equal(tested, floats(-math.inf)), other, chosen)
+    return op.where(condition, chosen, other)
 
 
 def _is_inf(node: Node) -> Expr:
@@ -162,6 +170,7 @@ CONVERTERS: dict[str, Converter] = {
     "Log1p": _log1p,
     "Expm1": _expm1,
     "Mod": _mod,
+    "Where": _where,
     "IsInf": _is_inf,
     "Pow": _power,
     "BitShift": _shift,

@@ -17,6 +17,6 @@ _OTHERS = " ".join(("subtract minimum maximum sign astype where", _LOGICAL, *DIV
 @pattern(f"{_COMMUTING} {_OTHERS}", call(_COMMUTING, wildcard(), wildcard()) | call(_OTHERS))
 def indices(match: Match) -> Layer:
     """add, subtract, multiply, a division, a comparison, minimum, maximum, sign, where, astype or a logical
-    operator, of int32, int64 or bool"""
+    operator, of int32, int64 or bool; or a comparison of float32"""
     (operation,) = match.calls
     return match.layer(layers.IndexArithmetic, *operation.args, operation=operator_of(operation))
