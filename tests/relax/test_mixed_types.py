@@ -36,7 +36,7 @@ def test_weighted_layers_change_the_type(tmp_path, cpu):
 @pytest.mark.parametrize("cpu", CORES)
 def test_weighted_layers_give_floats_from_integer_sums(tmp_path, cpu):
     net = QdqNet()
-    net.results += [y for source in TYPES for y in list(products(net, source))[::2]]
+    net.results += [y for source in TYPES for y in products(net, source)]
     assert kinds_in(net.checked_run(tmp_path, cpu)) == {"Conv2DToFloat", "FullyConnectedToFloat"}
 
 

@@ -45,11 +45,6 @@ class ToFloatLayer(FilterLayer, ClampedLayer):
 class Conv2DToFloat(Convolution, ToFloatLayer):
     """Convolution of codes, with a float result."""
 
-    @rule
-    def is_not_depthwise(self) -> str | None:
-        """Each filter reads several channels, or the only one."""
-        return f"{self.groups} groups" if self.is_depthwise else None
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FullyConnectedToFloat(Dense, ToFloatLayer):

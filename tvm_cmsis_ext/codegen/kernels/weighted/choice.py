@@ -86,16 +86,22 @@ def every_banded_kernel(layer: Conv2D | FullyConnected, cpu: Cpu) -> list[Kernel
     if plan is None:
         return []
     geometry, tilings = Geometry.of(layer), _TILINGS[cpu.isa]
-    is_small = plan.filters.shape[1] <= _MOST_DEPTHWISE_TAPS and geometry.group_filters <= _MOST_MULTIPLIER
-    is_depthwise = geometry.group_channels == 1 and is_small and not plan.needs_saturation
     # Scalar depthwise tiles unpack each filter as they load it.
-    unpacks = is_depthwise and _has_nibbles(plan) and cpu.isa is not Isa.HELIUM
-    if unpacks:
+    if _is_depthwise(geometry, plan) and _has_nibbles(plan) and cpu.isa is not Isa.HELIUM:
         return _banded(layer, tilings.depthwise(geometry, replace(plan, encoding=INT4), cpu))
-    ways = list(tilings.depthwise(geometry, plan, cpu)) if is_depthwise else []
-    if not ways or geometry.group_filters > 1:
-        ways += tilings.matrix(geometry, plan, cpu)
-    return (_has_nibbles(plan) and _with_nibbles(layer, ways, plan, cpu)) or _banded(layer, ways)
+    ways = _every_tiling(geometry, plan, cpu)
+    return (ways and _has_nibbles(plan) and _with_nibbles(layer, ways, plan, cpu)) or _banded(layer, ways)
+
+
+def _is_depthwise(geometry: Geometry, plan: Requantization) -> bool:
+    is_small = plan.filters.shape[1] <= _MOST_DEPTHWISE_TAPS and geometry.group_filters <= _MOST_MULTIPLIER
+    return geometry.group_channels == 1 and is_small and not plan.needs_saturation
+
+
+def _every_tiling(geometry: Geometry, plan: Requantization, cpu: Cpu) -> list[Tiles]:
+    tilings = _TILINGS[cpu.isa]
+    ways = list(tilings.depthwise(geometry, plan, cpu)) if _is_depthwise(geometry, plan) else []
+    return ways if ways and geometry.group_filters == 1 else [*ways, *tilings.matrix(geometry, plan, cpu)]
 
 
 def _has_nibbles(plan: Requantization) -> bool:
@@ -146,9 +152,7 @@ def every_kernel_to_float(layer: Conv2DToFloat | FullyConnectedToFloat, cpu: Cpu
     if cpu.isa not in _TILINGS:
         return []
     geometry, conversion = replace(Geometry.of(layer), result=INT32), Conversion(layer, cpu)
-    ways = _TILINGS[cpu.isa].matrix(
-        geometry, Requantization.of_raw_sums(layer.filters, layer.input.limits), cpu
-    )
+    ways = _every_tiling(geometry, Requantization.of_raw_sums(layer.filters, layer.input.limits), cpu)
     return [BandedToFloat(conversion, *arrangement) for arrangement in _arrangements(ways)]
 
 

@@ -64,6 +64,8 @@ class VectorFinish:
         self, code: Routine, sums: Sequence[Register], fetch: Fetch, zero_point: Register, spare: Register
     ) -> None:
         """`spare` is a vector that `fetch` does not return; only `fixes_ties` uses it."""
+        if not self.parameters:  # the caller wants raw sums
+            return
         _each(code, "vqadd.s32" if self.saturates else "vadd.i32", sums, fetch("bias"))
         if "fraction" in self.parameters:
             if self.shift:

@@ -170,9 +170,8 @@ class PairTile(MatrixTile):
 
     def _finish(self, group: int) -> None:
         code, results = self.code, self._collect(group, -1)
-        if self.finish.parameters:  # if not, the caller wants raw sums
-            self.finish.requantize(
-                code, results, lambda _: self._load_parameter(self.parameter), self.zero_point, self.spare
-            )
-            self.finish.clamp(code, results, self.parameter, self.sums[1])
+        self.finish.requantize(
+            code, results, lambda _: self._load_parameter(self.parameter), self.zero_point, self.spare
+        )
+        self.finish.clamp(code, results, self.parameter, self.sums[1])
         self._store(results, group)

@@ -77,8 +77,7 @@ class SingleTile(MatrixTile):
 
     def _group(self, group: int, is_last: bool) -> None:
         self._sum(group)
-        if self.finish.parameters:  # if not, the caller wants raw sums
-            self._requantize()
+        self._requantize()
         if not is_last:
             self._prefetch()
         self._store([self.result], group)
