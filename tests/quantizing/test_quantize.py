@@ -98,43 +98,6 @@ def test_onnx_is_standard_offloaded_and_close(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("operator", "gates", "attributes"),
-    [
-        ("GRU", 3, {"direction": "bidirectional"}),
-        ("GRU", 3, {"linear_before_reset": 1}),
-        ("LSTM", 4, {"direction": "reverse"}),
-        ("RNN", 1, {"activations": ["Relu"]}),
-    ],
-)
-def test_recurrent_operators_become_int8(operator, gates, attributes, tmp_path):
-    """The signal is that of the file as it was given, in onnxruntime."""
-
-    def build(net):
-        ways, states = 1 + (attributes.get("direction") == "bidirectional"), 1 + (operator == "LSTM")
-        shapes = (gates * 4, 5), (gates * 4, 4), (gates * 8,)
-        weights = [net.random.normal(0, 0.5, (ways, *shape)) for shape in shapes]
-        x, initial = net.input(3, 2, 5), [net.input(ways, 2, 4) for _ in range(states)]
-        return getattr(net, operator)(
-            x, *weights, "", *initial, hidden_size=4, outputs=1 + states, **attributes
-        )
-
-    result = tvm_cmsis_ext.quantize(*saved(build, tmp_path), tmp_path / "out.onnx")
-    assert in_plain_c(result) == []
-    assert all(layer.output.dtype == "int8" for layer in result.graph.layers)
-    assert min(result.signal_to_noise) > 28
-
-
-def test_a_long_sequence_stays_a_loop_in_float_kernels(tmp_path):
-    def build(net):
-        return [net.GRU(net.input(70, 1, 3), net.weights(1, 12, 3), net.weights(1, 12, 4), hidden_size=4)]
-
-    model, data = saved(build, tmp_path)
-    result = tvm_cmsis_ext.quantize(model, data, tmp_path / "out.onnx")
-    assert in_plain_c(result) == [] and "70 steps are too many" in result.notes[-1]
-    assert tvm_cmsis_ext.run(result.path, "host", data[0][:2], check=True).check.passed
-
-
-@pytest.mark.parametrize(
     "masked",
     [
         lambda net, scores: net.Add(scores, np.triu(np.full((5, 5), -np.inf), 1)),

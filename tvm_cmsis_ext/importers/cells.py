@@ -18,6 +18,37 @@ Function = Callable[[Expr], Expr]
 Cell = Callable[[Expr, Values], Values]
 
 
+class Arithmetic(NamedTuple):
+    """What a cell is spelled in: Relax to compile it, or a format's own operators to quantize it."""
+
+    add: Callable[[Expr, Expr], Expr]
+    subtract: Callable[[Expr, Expr], Expr]
+    multiply: Callable[[Expr, Expr], Expr]
+    dense: Callable[[Expr, np.ndarray, np.ndarray | None], Expr]  # of values, weights and a bias
+    part: Callable[[Expr, int, int], Expr]  # of gates, from a start and of a size
+    constant: Callable[[np.ndarray], Expr]
+    bound: Function  # for a value that is read more than once
+
+
+def _bound(expr: Expr) -> Expr:
+    builder = relax.BlockBuilder.current()
+    return emit_labelled(builder, expr, builder.label if isinstance(builder, Builder) else "")
+
+
+def _dense(values: Expr, weights: np.ndarray, bias: np.ndarray | None = None) -> Expr:
+    product = op.matmul(values, constant(weights.T))
+    return _bound(product if bias is None else op.add(product, constant(bias)))
+
+
+def _part(gates: Expr, start: int, size: int) -> Expr:
+    return (
+        gates if size == shape_of(gates)[1] else _bound(op.strided_slice(gates, [1], [start], [start + size]))
+    )
+
+
+RELAX = Arithmetic(op.add, op.subtract, op.multiply, _dense, _part, constant, _bound)
+
+
 class Pass(NamedTuple):
     """One cell's way along the sequence."""
 
@@ -60,6 +91,7 @@ def lstm(
     functions: Sequence[Function] = (op.sigmoid, op.tanh, op.tanh),
     peepholes: np.ndarray | None = None,
     cell_clip: float | None = None,
+    on: Arithmetic = RELAX,
 ) -> Cell:
     """The gates are input, forget, output and cell. `functions` are for the first three, the last, and the
     cell state. `peepholes` has a row for each of the first three."""
@@ -67,63 +99,47 @@ def lstm(
 
     def step(share: Expr, states: Values) -> Values:
         hidden, cell = states
-        sums = _bound(op.add(share, _dense(hidden, recurrent)))
-        sigmoids = _bound(squash(_part(sums, 0, 3 * units))) if peepholes is None else sums
+        sums = on.bound(on.add(share, on.dense(hidden, recurrent, None)))
+        sigmoids = on.bound(squash(on.part(sums, 0, 3 * units))) if peepholes is None else sums
 
         def gate(index: int, seen: Expr) -> Expr:
-            part = _part(sigmoids, index * units, units)
-            return (
-                part
-                if peepholes is None
-                else squash(op.add(part, op.multiply(seen, constant(peepholes[index]))))
-            )
+            part = on.part(sigmoids, index * units, units)
+            if peepholes is None:
+                return part
+            return squash(on.add(part, on.multiply(seen, on.constant(peepholes[index]))))
 
-        added = op.multiply(gate(0, cell), propose(_part(sums, 3 * units, units)))
-        cell = op.add(op.multiply(gate(1, cell), cell), added)
-        cell = _bound(op.clip(cell, -cell_clip, cell_clip) if cell_clip else cell)
-        return _bound(op.multiply(gate(2, cell), reveal(cell))), cell
+        added = on.multiply(gate(0, cell), propose(on.part(sums, 3 * units, units)))
+        cell = on.add(on.multiply(gate(1, cell), cell), added)
+        cell = on.bound(op.clip(cell, -cell_clip, cell_clip) if cell_clip else cell)
+        return on.bound(on.multiply(gate(2, cell), reveal(cell))), cell
 
     return step
 
 
-def gru(recurrent: np.ndarray, bias: np.ndarray, functions: Sequence[Function], resets_after: bool) -> Cell:
+def gru(
+    recurrent: np.ndarray, bias: np.ndarray, functions: Sequence[Function], resets_after: bool, on: Arithmetic
+) -> Cell:
     """The gates are update, reset and candidate. `bias` is the recurrent one."""
     units, (squash, propose) = recurrent.shape[1], functions
     early = 3 * units if resets_after else 2 * units  # the products that do not wait for the reset gate
 
     def step(share: Expr, states: Values) -> Values:
         (hidden,) = states
-        sums = _dense(hidden, recurrent[:early], bias[:early])
-        gates = _bound(squash(op.add(_part(share, 0, 2 * units), _part(sums, 0, 2 * units))))
-        update, reset = _part(gates, 0, units), _part(gates, units, units)
+        sums = on.dense(hidden, recurrent[:early], bias[:early])
+        gates = on.bound(squash(on.add(on.part(share, 0, 2 * units), on.part(sums, 0, 2 * units))))
+        update, reset = on.part(gates, 0, units), on.part(gates, units, units)
         if resets_after:
-            recalled = op.multiply(reset, _part(sums, 2 * units, units))
+            recalled = on.multiply(reset, on.part(sums, 2 * units, units))
         else:
-            recalled = _dense(op.multiply(reset, hidden), recurrent[early:], bias[early:])
-        candidate = _bound(propose(op.add(_part(share, 2 * units, units), recalled)))
-        return [_bound(op.add(candidate, op.multiply(update, op.subtract(hidden, candidate))))]
+            recalled = on.dense(on.multiply(reset, hidden), recurrent[early:], bias[early:])
+        candidate = on.bound(propose(on.add(on.part(share, 2 * units, units), recalled)))
+        return [on.bound(on.add(candidate, on.multiply(update, on.subtract(hidden, candidate))))]
 
     return step
 
 
-def plain(recurrent: np.ndarray, function: Function) -> Cell:
-    return lambda share, states: [_bound(function(op.add(share, _dense(states[0], recurrent))))]
-
-
-def _bound(expr: Expr) -> Expr:
-    builder = relax.BlockBuilder.current()
-    return emit_labelled(builder, expr, builder.label if isinstance(builder, Builder) else "")
-
-
-def _dense(values: Expr, weights: np.ndarray, bias: np.ndarray | None = None) -> Expr:
-    product = op.matmul(values, constant(weights.T))
-    return _bound(product if bias is None else op.add(product, constant(bias)))
-
-
-def _part(gates: Expr, start: int, size: int) -> Expr:
-    return (
-        gates if size == shape_of(gates)[1] else _bound(op.strided_slice(gates, [1], [start], [start + size]))
-    )
+def plain(recurrent: np.ndarray, function: Function, on: Arithmetic) -> Cell:
+    return lambda share, states: [on.bound(function(on.add(share, on.dense(states[0], recurrent, None))))]
 
 
 def _swapped(sequence: Expr) -> Expr:

@@ -35,11 +35,12 @@ class Calibration:
         network: Network,
         samples: Sequence[Values],
         precision: str,
+        bodies: Mapping[str, Plan],
         progress: Progress,
     ) -> None:
         """`precision` is that of the tensors that are not widened."""
         self.compiler, self.form, self.precision, self.progress = compiler, compiler.form, precision, progress
-        curves = list(curves_of(network))
+        self.bodies, curves = bodies, list(curves_of(network))
         network, statistics, self.gauges = _observed(self.form, network, curves, samples, progress)
         macs = sum(_macs(network, each) for each in network.weighted)
         self.probed = samples[: int(np.clip(_PROBED_MACS / (macs + 1), _FEWEST_PROBED, _MOST_PROBED))]
@@ -48,7 +49,7 @@ class Calibration:
             network, self._worth_opening(network, curves, statistics), statistics
         )
         self.ranges = ranges_of(self.network, self.statistics.extremes)
-        self.prices = Prices(compiler, self.network, self.ranges)
+        self.prices = Prices(compiler, Plan(self.network, {}, self.ranges, {}, bodies))
         self.weights = cache(self._weights)
 
     def plan(self, types: Types) -> Plan:
@@ -58,7 +59,9 @@ class Calibration:
             for name, dtype in widening.stored_as(self.form, self.network, span, types).items()
             if dtype != FLOAT
         }
-        return Plan(self.network, {name: types[name] for name in self.ranges}, self.ranges, stored)
+        return Plan(
+            self.network, {name: types[name] for name in self.ranges}, self.ranges, stored, self.bodies
+        )
 
     def noises(self, in_int4: Collection[str]) -> Noises:
         """What each tensor's rounding alone would add to the outputs."""
@@ -134,8 +137,10 @@ class Calibration:
             return []
         self.progress("Pricing the curves")
         other, seen = self._equalized(network, curves, statistics)
-        closed = Prices(self.compiler, network, plan.ranges).by_tensor(self.precision, INT8)
-        opened = Prices(self.compiler, other, ranges_of(other, seen.extremes)).by_tensor(self.precision, INT8)
+        closed, opened = (
+            Prices(self.compiler, replace(each, bodies=self.bodies)).by_tensor(self.precision, INT8)
+            for each in (plan, Plan(other, {}, ranges_of(other, seen.extremes)))
+        )
         extra = dict.fromkeys(noises, 0)
         owners = {
             name: curve.result

@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -30,7 +31,9 @@ class Choice(NamedTuple):
     added: Mapping[str, float]  # the noise that each leader and each tensor of weights adds to the outputs
 
 
-def chosen(calibration: Calibration, settings: Settings, is_good: Callable[[Plan], bool]) -> Choice:
+def chosen(
+    calibration: Calibration, settings: Settings, is_good: Callable[[Plan], bool] = lambda plan: True
+) -> Choice:
     """The rule's plan, or with `max_loss` the fastest. If that is not good, the first wider one that is."""
     form, network = calibration.form, calibration.network
     by_hand = kept(form, network, settings.keep)
@@ -53,10 +56,20 @@ def chosen(calibration: Calibration, settings: Settings, is_good: Callable[[Plan
     if not is_good(plan := calibration.plan(stops[0].types)):
         stops += way
         stops += widening.way(stops[-1].types, fixed, True)
-        first = bisect_left(stops, True, 1, key=lambda stop: is_good(calibration.plan(stop.types)))
-        plan = calibration.plan(stops[min(first, len(stops) - 1)].types)
+        # If even the widest plan is not good, only the loops are left to blame.
+        bodies = calibration.bodies if is_good(calibration.plan(stops[-1].types)) else {}
+
+        def plan_at(index: int) -> Plan:
+            return replace(calibration.plan(stops[index].types), bodies=bodies)
+
+        plan = plan_at(bisect_left(range(len(stops) - 1), True, key=lambda index: is_good(plan_at(index))))
     used = {**plan.precisions, **{name: weights.dtype for name, weights in plan.weights.items()}}
     return Choice(plan, {name: noises[name].get(dtype, 0) for name, dtype in used.items()})
+
+
+def names_match(wanted: str, names: Iterable[str]) -> bool:
+    """A module holds the names that go on from its own. A TFLite name lists the scopes that it came from."""
+    return any(re.search(rf"(^|[/;]){re.escape(wanted)}($|[./;: ])", name) for name in names)
 
 
 def kept(form: Format, network: Network, keep: Mapping[str, str]) -> dict[str, str]:
@@ -67,9 +80,7 @@ def kept(form: Format, network: Network, keep: Mapping[str, str]) -> dict[str, s
         called.setdefault(span.sources + span.results, []).extend(names)
     precisions: dict[str, str] = {}
     for wanted, precision in keep.items():
-        # A module holds the names that go on from its own. A TFLite name lists the scopes that it came from.
-        pattern = re.compile(rf"(^|[/;]){re.escape(wanted)}($|[./;: ])")
-        found = [tensors for tensors, names in called.items() if any(map(pattern.search, names))]
+        found = [tensors for tensors, names in called.items() if names_match(wanted, names)]
         if not found:
             close = get_close_matches(wanted, {name for names in called.values() for name in names}, 3, 0.4)
             advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""

@@ -27,6 +27,7 @@ from tvm_cmsis_ext.quantizing import data as calibration_data
 from tvm_cmsis_ext.quantizing.calibrating import Calibration
 from tvm_cmsis_ext.quantizing.choosing import Settings
 from tvm_cmsis_ext.quantizing.format import Format, Values
+from tvm_cmsis_ext.quantizing.loops import quantized_bodies
 from tvm_cmsis_ext.quantizing.noise import Noise, decibels
 from tvm_cmsis_ext.quantizing.plan import Plan
 from tvm_cmsis_ext.quantizing.preparing import prepared
@@ -122,7 +123,8 @@ def quantize(
             if labels is None
             else label_data.fitted(labels, len(arrays[0]), first)
         )
-        calibration = Calibration(compiler, network, fitted, settings.activations, progress)
+        bodies = quantized_bodies(compiler, network, fitted, settings, progress)
+        calibration = Calibration(compiler, network, fitted, settings.activations, bodies, progress)
 
         def judge_of(samples: Sequence[Values], indices: list[int]) -> loss.Judge:
             own = None if wanted is None else wanted.reshape(len(arrays[0]), -1)[indices]
@@ -146,7 +148,7 @@ def quantize(
         program = stages.best_program(graph, target, {})
         compiler.draft.replace(output)
 
-    notes += [*form.notes, *remarks.notes(plan, settings, split, lost)]
+    notes += remarks.notes(plan, settings, split, lost)
     counts = len(arrays[0]), len(fitted), len(held_out)
     return Quantized(output, form.runtime, settings, graph, program, *counts, *lost, layers, notes)
 

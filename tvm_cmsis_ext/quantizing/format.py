@@ -20,7 +20,6 @@ class Format(ABC):
     # input's, and its sum can go through a curve unrounded. If not, an operator works in the widest of them.
     mixes_precisions: bool
     network: Network  # the float model
-    notes: list[str]
 
     @abstractmethod
     def with_quantizers(self, network: Network) -> Network:
@@ -66,13 +65,13 @@ class Runner:
         self.start = form.load(plan, list(dict.fromkeys([*computed, *self.network.states])))
 
     def __call__(self, samples: Iterable[Values]) -> Iterator[dict[str, np.ndarray]]:
-        """Consecutive runs, from the initial state."""
+        """Consecutive runs, from the initial state. A sample that holds a state starts that afresh."""
         step, states = self.start(), self.network.states
         ports = {name: self.plan.port(name) for name in self.network.inputs}
         tensors = {name: self.plan.tensor(name) for name in self.watched}
         fed = {name: codes_of(ports[name], values) for name, values in self.network.initial.items()}
         for sample in samples:
-            inputs = {name: codes_of(ports[name], values) for name, values in sample.items()} | fed
+            inputs = fed | {name: codes_of(ports[name], values) for name, values in sample.items()}
             found = {**inputs, **step(inputs)}
             fed = {target: found[source].reshape(ports[target].shape) for source, target in states.items()}
             yield {name: tensor.real(found[name]) for name, tensor in tensors.items()}

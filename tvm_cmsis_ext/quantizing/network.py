@@ -69,6 +69,14 @@ def places_of(shape: tuple[int, ...], order: Iterable[int], groups: int = 1) -> 
     return places.reshape(groups, len(places) // groups, places.shape[1], -1)
 
 
+class Loop(NamedTuple):
+    """Its operator takes the first states and some sequences, and gives the last states and others."""
+
+    body: "Network"  # one step: from the states and an element of each sequence, in that order, to the same
+    steps: int
+    is_backward: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Operator:
     kind: str  # as its format calls it
@@ -80,6 +88,7 @@ class Operator:
     passed: Mapping[int, int] = field(default_factory=dict)  # axes that a move or mean leaves as they are
     ceiling: float = math.inf  # the size at which it clamps its result, as ReLU6 does
     filter: Filter | None = None
+    loop: Loop | None = None
     fixed: Mapping[str, Quantization] = field(default_factory=dict)  # its kernels' results, by precision
 
     def renamed(self, names: Mapping[str, str]) -> "Operator":
@@ -98,6 +107,7 @@ class Network:
     rounded: frozenset[str] = frozenset()  # the tensors that may be quantized, weights aside
     states: Mapping[str, str] = field(default_factory=dict)  # the input that each of these outputs feeds
     initial: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each input that is fed
+    is_body: bool = False  # of a loop
     has_variables: bool = False  # it keeps state of its own from run to run
 
     @cached_property
@@ -147,6 +157,8 @@ class Network:
     @cached_property
     def ports(self) -> set[str]:
         """The leaders of the inputs and outputs that the caller sees."""
+        if self.is_body:
+            return set()
         return {self.leaders[name] for name in (*self.given, *self.results) if name in self.rounded}
 
     @property

@@ -27,7 +27,12 @@ class Plan:
     precisions: Mapping[str, str] = field(default_factory=dict)  # of each leader
     ranges: Ranges = field(default_factory=dict)
     weights: Mapping[str, Weights] = field(default_factory=dict)
+    bodies: Mapping[str, "Plan"] = field(default_factory=dict)  # of the loops in integers, by first result
     float_io: bool = False
+
+    def body(self, operator: Operator) -> "Plan":
+        assert operator.loop
+        return self.bodies.get(operator.outputs[0]) or Plan(operator.loop.body)
 
     def precision(self, name: str) -> str:
         return self.precisions.get(self.network.leaders.get(name, ""), FLOAT)

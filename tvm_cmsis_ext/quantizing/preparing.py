@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.quantizing.format import Format, Values
+from tvm_cmsis_ext.quantizing.front_end import with_float_front_end
 from tvm_cmsis_ext.quantizing.masks import with_soft_masks
 from tvm_cmsis_ext.quantizing.network import FLOAT, Network, Operator, Role
 
 
 def prepared(form: Format, network: Network, samples: Sequence[Values]) -> Network:
     network = _with_products(form, _with_own_constants(network))
-    return form.with_quantizers(with_soft_masks(form, network, samples))
+    return with_float_front_end(form.with_quantizers(with_soft_masks(form, network, samples)))
 
 
 def _with_own_constants(network: Network) -> Network:

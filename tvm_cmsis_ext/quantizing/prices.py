@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from tvm_cmsis_ext.layers import Dequantize, Graph, Layer, Quantization, Quantiz
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.quantizing import weights
 from tvm_cmsis_ext.quantizing.format import Format
-from tvm_cmsis_ext.quantizing.network import FLOAT, Network, Operator
-from tvm_cmsis_ext.quantizing.plan import Plan, Ranges
+from tvm_cmsis_ext.quantizing.network import FLOAT, Operator
+from tvm_cmsis_ext.quantizing.plan import Plan
 
 _CONVERTED_VALUES = 1024
 
@@ -40,8 +41,8 @@ class Compiler:
 class Prices:
     """The whole network is compiled in each precision that is asked for."""
 
-    def __init__(self, compiler: Compiler, network: Network, ranges: Ranges) -> None:
-        self.compiler, self.network, self.ranges = compiler, network, ranges
+    def __init__(self, compiler: Compiler, plan: Plan) -> None:
+        self.compiler, self.plan, self.network = compiler, plan, plan.network
         self.by_tensor, self.converting = cache(self._by_tensor), cache(self._converting)
 
     def of(self, operators: Iterable[Operator], precision: str, dtype: str = "int8") -> float:
@@ -51,12 +52,12 @@ class Prices:
 
     def _by_tensor(self, precision: str, dtype: str) -> Counter[str]:
         network, form = self.network, self.compiler.form
-        plan = Plan(network, dict.fromkeys(self.ranges, precision), self.ranges)
+        plan = replace(self.plan, precisions=dict.fromkeys(self.plan.ranges, precision))
         stored = {}
         for name, (user, *_) in network.weighted.items() if precision != FLOAT else ():
             is_int4 = dtype == "int4" and form.takes_int4(user, precision)
             stored[name] = weights.rounded(plan, name, "int4" if is_int4 else "int8", None, form)
-        graph = stages.optimized(self.compiler.graph(Plan(network, plan.precisions, self.ranges, stored)), {})
+        graph = stages.optimized(self.compiler.graph(replace(plan, weights=stored)), {})
         cycles, owner = Counter[str](), network.outputs[0]
         for layer in reversed(graph.layers):  # a layer with no name serves the next that has one
             owner = self._tensor_of(layer.label) or owner

@@ -53,7 +53,7 @@ class Probe:
                     continue
                 values = exact[place := self.places[name]]
                 rounded = new.real(codes_of(new, values))
-                if place in sample:
+                if place in self.network.inputs:
                     inputs[place] = rounded
                 else:
                     inputs[_error_of(place)] = np.nan_to_num(rounded - values)

@@ -9,6 +9,7 @@ from tvm_cmsis_ext.quantizing.noise import decibels, overall
 from tvm_cmsis_ext.quantizing.plan import Plan
 
 _SHOWN_OUTLIERS = 10
+_LOOPS = ("GRU", "LSTM", "Loop", "RNN", "Scan", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM", "WHILE")
 
 
 def refusal(lost: Loss, settings: Settings) -> str:
@@ -32,6 +33,12 @@ def notes(plan: Plan, settings: Settings, split: Split, lost: Loss) -> Iterator[
     if outliers := split.outliers:
         which = ", ".join(map(str, outliers[:_SHOWN_OUTLIERS])) + ", ..." * (len(outliers) > _SHOWN_OUTLIERS)
         yield f"Left out, since it lies far beyond the other data: sample {which}. Such inputs are clipped."
+    for operator in network.operators:
+        if (operator.loop or operator.kind in _LOOPS) and operator.outputs[0] not in plan.bodies:
+            why = (
+                "integers would lose too much, or --keep names it" if operator.loop else "its form is unusual"
+            )
+            yield f"The {operator.kind} {next(filter(None, operator.outputs))!r} stays in float: {why}."
     why = f"one {settings.activations} scale cannot hold it{', or --keep names it' * bool(settings.keep)}"
     for side, names in (("Input", network.given), ("Output", network.results)):
         for index, name in enumerate(names):

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tvm_cmsis_ext.layers import Graph, State
 from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.layers.state import Tie
@@ -32,6 +34,15 @@ def with_fixed_inputs(network: Network, fix: Fixes) -> Network:
     return replace(
         network.with_constants(fixed), inputs=tuple(name for name in network.inputs if name not in fixed)
     )
+
+
+def as_body(network: Network, carried: int) -> Network:
+    """Its first so many outputs feed its first inputs."""
+    states = dict(zip(network.outputs[:carried], network.inputs[:carried], strict=True))
+    zeros = {
+        name: np.zeros(network.tensors[name].shape, network.tensors[name].dtype) for name in states.values()
+    }
+    return replace(network, states=states, initial=zeros, is_body=True)
 
 
 def with_states(network: Network, state: Mapping[Any, Any], declared: Sequence[Tie]) -> Network:

@@ -1,7 +1,8 @@
 """LSTM, GRU and RNN, as a loop over one cell for each direction."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from tvm.relax import Expr, op
@@ -15,7 +16,7 @@ from tvm_cmsis_ext.relax.operands import Constant, Quantized
 from tvm_cmsis_ext.relax.rewriting import Builder, emit, floats, reshape, transpose
 
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+USUAL_FUNCTIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 # Each with the defaults of the alpha and the beta that it takes.
 _FUNCTIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
     "sigmoid": (op.sigmoid, ()),
@@ -24,6 +25,32 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
     "leakyrelu": (lambda alpha, x: op.nn.leakyrelu(x, alpha), (0.01,)),
     "hardsigmoid": (lambda a, b, x: op.clip(op.add(op.multiply(x, floats(a)), floats(b)), 0, 1), (0.2, 0.5)),
 }
+
+
+class Stored(NamedTuple):
+    """One direction's constants, as the file orders them."""
+
+    weights: np.ndarray
+    recurrent: np.ndarray
+    biases: np.ndarray  # the input's, and the recurrent ones
+    peepholes: np.ndarray
+    resets_after: bool
+
+
+def cell_of(
+    operator: str, stored: Stored, functions: Sequence[cells.Function], on: cells.Arithmetic
+) -> tuple[cells.Cell, np.ndarray, np.ndarray]:
+    """The cell, and the weights and bias that give the input's share of its gates."""
+    weights, recurrent, biases, peepholes, resets_after = stored
+    if operator == "GRU":
+        return cells.gru(recurrent, biases[1], functions, resets_after, on), weights, biases[0]
+    if operator == "RNN":
+        return cells.plain(recurrent, functions[0], on), weights, biases.sum(axis=0)
+    order = np.arange(len(weights)).reshape(4, -1)[[0, 2, 1, 3]]  # the file's is input, output, forget, cell
+    cell = cells.lstm(
+        recurrent[order.ravel()], functions, peepholes[order[:3]] if peepholes.any() else None, on=on
+    )
+    return cell, weights[order.ravel()], biases.sum(axis=0)[order.ravel()]
 
 
 def _recurrent(node: Node) -> list[Expr]:
@@ -40,22 +67,16 @@ def _recurrent(node: Node) -> list[Expr]:
     biases, functions = _reals(node, 3, (ways, 2 * gates)).reshape(ways, 2, gates), _functions(node, ways)
     passes = []
     for way, is_backward in enumerate(backwards):
-        chosen = [next(functions) for _ in _USUAL[node.operator]]
+        chosen = [next(functions) for _ in USUAL_FUNCTIONS[node.operator]]
         states = [
             _first_state(node, position, way, (ways, batch, units), is_time_major)
             for position in ((5, 6) if node.operator == "LSTM" else (5,))
         ]
-        order, bias = np.arange(gates), biases[way].sum(axis=0)
-        if node.operator == "LSTM":  # the file's order is input, output, forget, cell
-            order = order.reshape(4, units)[[0, 2, 1, 3]].ravel()
-            peepholes = _reals(node, 7, (ways, 3 * units))[way, order[: 3 * units]].reshape(3, units)
-            cell = cells.lstm(recurrent[way, order], chosen, peepholes if peepholes.any() else None)
-        elif node.operator == "GRU":
-            cell = cells.gru(recurrent[way], biases[way, 1], chosen, node.get("linear_before_reset", 0))
-            bias = biases[way, 0]
-        else:
-            cell = cells.plain(recurrent[way], chosen[0])
-        passes.append(cells.Pass(cell, weights[way, order], bias[order], states, is_backward))
+        peepholes = _reals(node, 7, (ways, 3 * units))[way]
+        stored = Stored(
+            weights[way], recurrent[way], biases[way], peepholes, node.get("linear_before_reset", 0)
+        )
+        passes.append(cells.Pass(*cell_of(node.operator, stored, chosen, cells.RELAX), states, is_backward))
     data = node.data
     if Quantized.of(data):  # as in `qdq.to_float`, so that the product with the weights is a float layer
         data = emit(op.astype(data, "float32"))
@@ -93,7 +114,7 @@ def _first_state(node: Node, position: int, way: int, shape: tuple[int, ...], is
 
 def _functions(node: Node, ways: int) -> Iterator[cells.Function]:
     """Those of one direction, then of the other."""
-    usual, bound = _USUAL[node.operator], node.get("clip")
+    usual, bound = USUAL_FUNCTIONS[node.operator], node.get("clip")
     names = [name.decode("latin-1") for name in node.get("activations", ())] or usual * ways
     if len(names) < len(usual) * ways:
         raise ModelError(f"it lists {len(names)} activations, not {len(usual) * ways}")

@@ -10,8 +10,7 @@ from onnx import helper
 from tvm_cmsis_ext.checking.onnx import running, session_of
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.onnx.model import read
-from tvm_cmsis_ext.importers.onnx.ties import declare_ties, declared_ties, fix_inputs
-from tvm_cmsis_ext.layers.state import Tie
+from tvm_cmsis_ext.importers.onnx.ties import declared_ties, fix_inputs
 from tvm_cmsis_ext.options import Options
 from tvm_cmsis_ext.quantizing.format import Format, Step, Values
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
@@ -35,15 +34,9 @@ class Onnx(Format):
         fix_inputs(model, options.get("fix") or {})
         self._aliases = naming.name_by_module(model)
         model = preparing.simplified(preparing.with_fixed_shapes(model, options.get("input_shapes")))
-        self.notes = recurrent.unroll(model)
-        model = preparing.simplified(model)
-        self.network = with_states(network_of(model), options.get("state") or {}, declared_ties(model))
-        if states := self.network.states:  # so that no later command needs --state
-            firsts = {
-                name: tuple(values.ravel().tolist()) if values.any() else ()
-                for name, values in self.network.initial.items()
-            }
-            declare_ties(model, [Tie(output, fed, firsts[fed]) for output, fed in states.items()])
+        if recurrent.spell_out(model, network := network_of(model)):
+            network = network_of(model := preparing.simplified(model))
+        self.network = with_states(network, options.get("state") or {}, declared_ties(model))
         model.ClearField("graph")
         self._header = model
 
@@ -71,4 +64,6 @@ class Onnx(Format):
         return lambda: step
 
     def names_of(self, operator: Operator) -> Iterable[str]:
-        return [alias for name in operator.outputs for alias in (name, *self._aliases.get(name, ()))]
+        # What spells a recurrent operator is named after it.
+        names = [*operator.outputs, *(name.rpartition("/")[0] for name in operator.outputs)]
+        return [alias for name in names for alias in (name, *self._aliases.get(name, ())) if alias]

@@ -22,7 +22,11 @@ _STATISTICS = ("Reciprocal", "Sqrt", "Add", "ReduceMean", "Pow", "Mul")
 def with_quantizers(network: Network) -> Network:
     inner, constants = set(), set()
     for operator in network.operators:
-        inner |= {*_taken_in(operator, network), *_inside_normalization(operator, network)}
+        inner |= {
+            *_taken_in(operator, network),
+            *_inside_normalization(operator, network),
+            *_before_loop(operator, network),
+        }
     for operator in network.operators:
         if inner.isdisjoint(operator.inputs) and network.activations(operator.outputs):
             constants |= {name for name in _data_of(operator, network) if network.is_float(name)}
@@ -36,11 +40,9 @@ def _data_of(operator: Operator, network: Network) -> tuple[str, ...]:
         return operator.inputs[:1]
     if operator.role in _AFFINE:
         return () if _is_by_channel(operator, network) else operator.inputs
-    return (
-        operator.inputs[:2]
-        if operator.kind in _PRODUCTS and not operator.filter
-        else operator.inputs * (operator.role is Role.JOIN)
-    )
+    if operator.kind in _PRODUCTS and not operator.filter:
+        return operator.inputs[:2]
+    return operator.inputs if operator.role is Role.JOIN or operator.kind.startswith("Scatter") else ()
 
 
 def _taken_in(operator: Operator, network: Network) -> list[str]:
@@ -55,6 +57,19 @@ def _taken_in(operator: Operator, network: Network) -> list[str]:
         else:
             return between if _continues(operator, writer, network) else []
     return []
+
+
+def _before_loop(operator: Operator, network: Network) -> list[str]:
+    """A loop's body says how what it reads is rounded, so a layer writes that directly."""
+    found = []
+    for name in operator.inputs if operator.loop else ():
+        between = [name]
+        while network.sole_reader(between[-1]) and (writer := network.writers.get(between[-1])):
+            if writer.role is not Role.VIEW:
+                found += between if writer.filter else []
+                break
+            between.append(writer.inputs[0])
+    return found
 
 
 def _continues(operator: Operator, writer: Operator, network: Network) -> bool:

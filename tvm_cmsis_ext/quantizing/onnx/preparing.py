@@ -10,15 +10,16 @@ from onnx import shape_inference, version_converter
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.input_shapes import InputShapes, resolve
 from tvm_cmsis_ext.importers.onnx.model import opset_of
-from tvm_cmsis_ext.quantizing.onnx.view import View
 
 # The first with 16-bit and 4-bit quantizers. It also lets onnxruntime fuse a spelled-out GELU or layer norm.
 OPSET = 21
 
 
 def with_fixed_shapes(model: onnx.ModelProto, input_shapes: InputShapes) -> onnx.ModelProto:
-    graph, given = model.graph, View(model).inputs
-    inputs = [onnx.ValueInfoProto.FromString(e.SerializeToString()) for e in graph.input if e.name in given]
+    graph, constants = model.graph, {tensor.name for tensor in model.graph.initializer}
+    inputs = [
+        onnx.ValueInfoProto.FromString(e.SerializeToString()) for e in graph.input if e.name not in constants
+    ]
     declared = [(e.name, [axis.dim_value or None for axis in e.type.tensor_type.shape.dim]) for e in inputs]
     for entry, shape in zip(inputs, resolve(declared, input_shapes), strict=True):
         for axis, length in zip(entry.type.tensor_type.shape.dim, shape, strict=True):

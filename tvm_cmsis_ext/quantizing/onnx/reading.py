@@ -12,7 +12,19 @@ from onnx import helper, numpy_helper
 from tvm_cmsis_ext.checking.onnx import running, session_of
 from tvm_cmsis_ext.importers.onnx.model import attributes_of
 from tvm_cmsis_ext.layers import Quantization, Tensor
-from tvm_cmsis_ext.quantizing.network import INT8, INT16, Filter, Network, Operator, Role, constant, places_of
+from tvm_cmsis_ext.quantizing.network import (
+    INT8,
+    INT16,
+    Filter,
+    Loop,
+    Network,
+    Operator,
+    Role,
+    constant,
+    places_of,
+)
+from tvm_cmsis_ext.quantizing.onnx.preparing import simplified
+from tvm_cmsis_ext.quantizing.ties import as_body
 
 _KINDS = {
     Role.GAIN: "BatchNormalization InstanceNormalization LayerNormalization RMSNormalization",
@@ -41,7 +53,9 @@ def network_of(model: onnx.ModelProto) -> Network:
     tensors = {each.name: constant(each.name, numpy_helper.to_array(each)) for each in graph.initializer}
     inputs = tuple(each.name for each in graph.input if each.name not in tensors)
     tensors |= _activations(model, inputs)
-    operators = (each for node in graph.node for each in _operators(node, tensors))
+    operators = (
+        _with_body(each, model, tensors) for node in graph.node for each in _operators(node, tensors)
+    )
     outputs = tuple(each.name for each in graph.output)
     return _with_matmul_biases(Network(tuple(operators), tensors, inputs, outputs))
 
@@ -93,6 +107,38 @@ def _operators(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> Iterator[Ope
         yield replace(operator, passed=_passed(kind, attributes, constants, *shapes))
     else:
         yield replace(operator, axis=attributes.get("axis", 0), fixed=_SHARES if role is Role.SOFTMAX else {})
+
+
+def _with_body(operator: Operator, model: onnx.ModelProto, tensors: dict[str, Tensor]) -> Operator:
+    """A Scan along the first axes, whose body reads nothing from outside it but constants."""
+    if operator.kind != "Scan":
+        return operator
+    attributes, step = (
+        attributes_of(operator.node),
+        onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import),
+    )
+    step.graph.CopyFrom(attributes["body"])
+    carried = len(operator.inputs) - attributes["num_scan_inputs"]
+    directions = set(attributes.get("scan_input_directions", (0,)))
+    outside = sorted({name for node in step.graph.node for name in node.input} & tensors.keys())
+    ports = [each.name for each in (*step.graph.input, *step.graph.output)]
+    is_plain = (
+        len(directions) == 1
+        and not any(attributes.get("scan_input_axes", ()))
+        and len(set(ports)) == len(ports)
+    )
+    if not is_plain or any(tensors[name].data is None for name in outside):
+        return operator
+    step.graph.initializer.extend(numpy_helper.from_array(tensors[name].data, name) for name in outside)
+    for place, (entry, name) in enumerate(zip(step.graph.input, operator.inputs, strict=True)):
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(tensors[name].dtype))
+        entry.CopyFrom(
+            helper.make_tensor_value_info(entry.name, code, tensors[name].shape[place >= carried :])
+        )
+    steps = tensors[operator.inputs[carried]].shape[0]
+    return replace(
+        operator, loop=Loop(as_body(network_of(simplified(step)), carried), steps, directions == {1})
+    )
 
 
 def _product(

@@ -8,7 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tvm_cmsis_ext.importers.onnx.ties import declare_ties
 from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.layers.state import Tie
 from tvm_cmsis_ext.quantizing.network import FLOAT, Operator
 from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
 
@@ -20,6 +22,12 @@ def model_of(plan: Plan, header: onnx.ModelProto) -> onnx.ModelProto:
     model = onnx.ModelProto()
     model.CopyFrom(header)
     _Writer(plan, model.graph).write()
+    if states := plan.network.states:  # so that no later command needs --state
+        firsts = {
+            name: tuple(each.ravel().tolist()) * bool(each.any())
+            for name, each in plan.network.initial.items()
+        }
+        declare_ties(model, [Tie(output, fed, firsts[fed]) for output, fed in states.items()])
     return model
 
 
@@ -51,7 +59,9 @@ class _Writer:
             inputs = [name and self.real(name) for name in operator.inputs]
         rounded = [name for name in operator.outputs if self.plan.precision(name) != FLOAT]
         outputs = [f"{name} exact" if name in rounded else name for name in operator.outputs]
-        if operator.kind == "MatMul" and inputs[2:]:
+        if operator.loop:
+            self._scan(operator, inputs, outputs)
+        elif operator.kind == "MatMul" and inputs[2:]:
             product = self._node("MatMul", inputs[:2], f"{operator.outputs[0]} product")
             self._node("Add", [product, inputs[2]], outputs[0])
         else:
@@ -66,6 +76,34 @@ class _Writer:
             if is_float_port:
                 self._node("DequantizeLinear", [self.codes[name], *self.limits(name)], name)
 
+    def _scan(self, operator: Operator, inputs: list[str], outputs: list[str]) -> None:
+        """It takes and gives its body's codes."""
+        body, graph = self.plan.body(operator), onnx.GraphProto()
+        _Writer(body, graph).write()
+
+        def converted(kind: str, source: str, tensor: Tensor, result: str) -> str:
+            return self._node(kind, [source, *self._limits_of(f"{tensor.name} outside", tensor)], result)
+
+        operands = [
+            converted("QuantizeLinear", name, tensor, f"{tensor.name} given") if tensor.quantization else name
+            for name, tensor in zip(inputs, map(body.tensor, body.network.inputs), strict=True)
+        ]
+        made = [body.tensor(name) for name in body.network.outputs]
+        results = [
+            f"{name} in the loop" if each.quantization else name
+            for name, each in zip(outputs, made, strict=True)
+        ]
+        node = self.graph.node.add(op_type="Scan", input=operands, output=results)
+        node.attribute.extend(
+            [
+                helper.make_attribute("body", graph),
+                *(each for each in operator.node.attribute if each.name != "body"),
+            ]
+        )
+        for result, tensor, name in zip(results, made, outputs, strict=True):
+            if tensor.quantization:
+                converted("DequantizeLinear", result, tensor, name)
+
     def _real(self, name: str) -> str:
         """What an operator reads in place of a tensor."""
         tensor = self.plan.tensor(name)
@@ -78,7 +116,9 @@ class _Writer:
         )
 
     def _limits(self, name: str) -> tuple[str, str]:
-        tensor = self.plan.tensor(name)
+        return self._limits_of(name, self.plan.tensor(name))
+
+    def _limits_of(self, name: str, tensor: Tensor) -> tuple[str, str]:
         return (
             self._constant(f"{name} scale", np.float32(tensor.scale)),
             self._constant(f"{name} zero point", np.array(tensor.zero_point, tensor.dtype)),

@@ -18,9 +18,12 @@ _ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType)
 _NEVER_FOLDED = ("CALL_ONCE", "VAR_HANDLE", "CUSTOM", "WHILE", "IF")
 
 
+def code_of(code: Any) -> int:
+    return max(code.builtinCode, code.deprecatedBuiltinCode)  # old files set only one
+
+
 def kind_of(model: Any, node: Any) -> str:
-    code = model.operatorCodes[node.opcodeIndex]
-    return _KINDS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "CUSTOM")  # old files set only one
+    return _KINDS.get(code_of(model.operatorCodes[node.opcodeIndex]), "CUSTOM")
 
 
 def names_of(graph: Any) -> list[str]:

@@ -1,21 +1,15 @@
 """Writes a plan as a TFLite model. Each operator works in one type, and other tensors are converted."""
 
-import copy
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.tools import flatbuffer_utils
 
 from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.network import FLOAT, INT16, MOVES, PRECISIONS, Operator, constant, widest
 from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+from tvm_cmsis_ext.quantizing.tflite.file import File, While
 from tvm_cmsis_ext.quantizing.tflite.operators import COPYING, OPERATORS, Entry
-from tvm_cmsis_ext.quantizing.tflite.reading import names_of, precisions_of
-
-_LAST_OLD_CODE = 127  # the largest that the schema's first field for an operator's code can hold
+from tvm_cmsis_ext.quantizing.tflite.reading import precisions_of
 
 
 def _works_in(operator: Operator, precision: str) -> str:
@@ -24,54 +18,41 @@ def _works_in(operator: Operator, precision: str) -> str:
 
 
 class Writer:
-    """`original` gives the subgraphs, the metadata and the signatures."""
+    """Writes a plan's operators into a subgraph."""
 
-    def __init__(self, plan: Plan, original: Any) -> None:
-        self.plan, self.network = plan, plan.network
-        self.model = model = copy.copy(original)
-        main = original.subgraphs[0]
-        self.variables = {
-            name for name, each in zip(names_of(main), main.tensors, strict=True) if each.isVariable
-        }
-        self.graph = graph = schema.SubGraphT()
-        graph.name, graph.tensors, graph.operators = main.name, [], []
-        model.subgraphs, model.operatorCodes = [graph, *original.subgraphs[1:]], list(original.operatorCodes)
-        kept = {each.buffer for other in original.subgraphs[1:] for each in other.tensors}
-        # Other metadata, such as an offline plan of the arena, describes the float model.
-        model.metadata = [each for each in original.metadata or () if each.name == b"TFLITE_METADATA"]
-        kept |= {each.buffer for each in model.metadata}
-        model.buffers = [
-            each if index in kept else schema.BufferT() for index, each in enumerate(original.buffers)
-        ]
-        self.indices: dict[Tensor, int] = {}  # of each form that a tensor has been given
-        self.written: dict[str, Tensor] = {}  # the form from which the others are converted
+    def __init__(self, plan: Plan, file: File) -> None:
+        self.plan, self.network, self.graph = plan, plan.network, file.subgraph()
+        self.written: dict[str, Tensor] = {}  # the form of each tensor from which the others are converted
 
-        graph.inputs = [self._result(plan.port(name)) for name in self.network.inputs]
+    def write(self) -> "Writer":
+        self.graph.table.inputs = [self.result(self.plan.port(name)) for name in self.network.inputs]
+        self.graph.table.outputs = self.operators()
+        return self
+
+    def operators(self) -> list[int]:
+        """Once the inputs are written. Returns the outputs."""
         for name in self.network.inputs:
             self._settle(name)
         for operator in self.network.operators:
-            self._operator(operator)
-        graph.outputs = [self.operand(plan.port(name)) for name in self.network.outputs]
-        model.signatureDefs = [self._signature(each, names_of(main)) for each in original.signatureDefs or ()]
-
-    def file(self) -> bytes:
-        self._drop_unused_codes()
-        return bytes(flatbuffer_utils.convert_object_to_bytearray(self.model))
+            (self._loop if operator.loop else self._operator)(operator)
+            for name in operator.outputs:
+                self._settle(name)
+        return [self.operand(self.plan.port(name)) for name in self.network.outputs]
 
     def operand(self, tensor: Tensor) -> int:
         """The index of a tensor in this form, to which it is converted if need be."""
-        if tensor in self.indices:
-            return self.indices[tensor]
+        if tensor in self.graph.indices:
+            return self.graph.indices[tensor]
         if tensor.data is not None:
-            return self._tensor(tensor, codes_of(tensor, tensor.data))
+            return self.graph.constant(tensor, codes_of(tensor, tensor.data))
         if (source := self.written.get(tensor.name)) is None:
             return self._tensor(tensor)  # a variable
-        self._node(
+        self.graph.node(
             "DEQUANTIZE" if tensor.dtype == FLOAT else "QUANTIZE",
-            [self.indices[source]],
+            [self.graph.indices[source]],
             [self._tensor(tensor)],
         )
-        return self.indices[tensor]
+        return self.graph.indices[tensor]
 
     def _operator(self, operator: Operator) -> None:
         plan = self.plan
@@ -96,11 +77,40 @@ class Writer:
             inputs = [self.operand(each) if each else -1 for each in operands]
         order = OPERATORS.get(operator.kind, Entry()).order
         inputs = [inputs[order.index(place)] for place in range(len(order))] or inputs
-        self._node(operator.kind, inputs, [self._result(each) for each in results], operator.node)
-        for name in operator.outputs:
-            self._settle(name)
+        self.graph.node(operator.kind, inputs, [self.result(each) for each in results], operator.node)
 
-    def _result(self, tensor: Tensor) -> int:
+    def _loop(self, operator: Operator) -> None:
+        """A WHILE that carries a counter, the states, the sequences that it reads and those that it fills."""
+        assert operator.loop
+        body, steps, carried = self.plan.body(operator), operator.loop.steps, len(operator.loop.body.states)
+        taken, made = (
+            [body.tensor(name) for name in side] for side in (body.network.inputs, body.network.outputs)
+        )
+        # TFLM gathers no int16, so such a sequence is held in float.
+        taken[carried:] = [
+            body.tensor(each.name, FLOAT) if each.dtype == INT16 else each for each in taken[carried:]
+        ]
+        operands, results = (
+            [_like(self.network.tensors[name], like) for name, like in zip(names, forms, strict=True)]
+            for names, forms in ((operator.inputs, taken), (operator.outputs, made))
+        )
+        loop = While(self.graph, steps, [*operands, *results[carried:]])
+        step = Writer(body, self.graph.file)
+        sequences, lists = loop.enter(step.graph, taken[:carried], len(taken) - carried)
+        step.written |= {each.name: each for each in taken[:carried]}
+        for sequence, element in zip(sequences, taken[carried:], strict=True):
+            loop.gather(sequence, step.result(element))
+        outputs = step.operators()
+        filled = [loop.fill(*pair) for pair in zip(lists, outputs[carried:], strict=True)]
+        lasts = [self.result(each) for each in results]
+        firsts = [*map(self.operand, operands), *(self.graph.zeros(each) for each in results[carried:])]
+        loop.leave(
+            [*outputs[:carried], *sequences, *filled],
+            firsts,
+            [*lasts[:carried], *[None] * len(sequences), *lasts[carried:]],
+        )
+
+    def result(self, tensor: Tensor) -> int:
         self.written[tensor.name] = tensor
         return self._tensor(tensor)
 
@@ -114,68 +124,21 @@ class Writer:
         assert operator.filter
         name, weights = operator.inputs[1], self.plan.weights[operator.inputs[1]]
         stored = Tensor(name, weights.codes.shape, weights.dtype)
-        if stored not in self.indices:
+        if stored not in self.graph.indices:
             codes = _packed(weights.codes) if weights.dtype == "int4" else weights.codes
-            self._tensor(stored, codes, weights.scales, operator.filter.scale_axis or 0)
+            self.graph.constant(stored, codes, weights.scales, operator.filter.scale_axis or 0)
         codes, scales = self.plan.bias(operator, source, "int64" if source.dtype == INT16 else "int32")
-        return [self.indices[stored], self._tensor(constant(operator.inputs[2], codes), codes, scales)]
+        return [
+            self.graph.indices[stored],
+            self.graph.constant(constant(operator.inputs[2], codes), codes, scales),
+        ]
 
-    def _tensor(
-        self, tensor: Tensor, data: np.ndarray | None = None, scales: np.ndarray | None = None, axis: int = 0
-    ) -> int:
-        entry, name = schema.TensorT(), tensor.name
+    def _tensor(self, tensor: Tensor) -> int:
+        """Only the form that the plan gives a tensor has its name alone."""
+        name = tensor.name
         is_port = name in self.network.inputs or name in self.network.outputs
-        is_own = data is not None or tensor == (self.plan.port(name) if is_port else self.plan.tensor(name))
-        entry.name = (name if is_own else f"{name} {tensor.dtype}").encode()
-        entry.shape, entry.type = list(tensor.shape), getattr(schema.TensorType, tensor.dtype.upper())
-        entry.isVariable = name in self.variables
-        if tensor.quantization or scales is not None:
-            entry.quantization = limits = schema.QuantizationParametersT()
-            limits.scale = np.float32([tensor.scale]) if scales is None else scales
-            limits.zeroPoint, limits.quantizedDimension = (
-                np.full(len(limits.scale), tensor.zero_point, np.int64),
-                axis,
-            )
-        if data is not None:
-            entry.buffer = len(self.model.buffers)
-            self.model.buffers.append(buffer := schema.BufferT())
-            buffer.data = np.frombuffer(data.tobytes(), np.uint8)
-        self.indices[tensor] = len(self.graph.tensors)
-        self.graph.tensors.append(entry)
-        return self.indices[tensor]
-
-    def _node(self, kind: str, inputs: Sequence[int], outputs: Sequence[int], like: Any = None) -> None:
-        node = copy.copy(like) if like else schema.OperatorT()
-        node.inputs, node.outputs, node.intermediates = list(inputs), list(outputs), None
-        if kind != "CUSTOM":
-            code = schema.OperatorCodeT()
-            code.builtinCode = getattr(schema.BuiltinOperator, kind)
-            code.deprecatedBuiltinCode = min(code.builtinCode, _LAST_OLD_CODE)
-            node.opcodeIndex = len(self.model.operatorCodes)
-            self.model.operatorCodes.append(code)
-        self.graph.operators.append(node)
-
-    def _drop_unused_codes(self) -> None:
-        """Lists each kind of operator once, as tools that read the list expect."""
-        codes, places = self.model.operatorCodes, dict[tuple[int, bytes], int]()
-        self.model.operatorCodes, self.model.subgraphs = [], list(map(copy.copy, self.model.subgraphs))
-        for graph in self.model.subgraphs:
-            graph.operators = list(map(copy.copy, graph.operators or ()))
-            for node in graph.operators:
-                code = codes[node.opcodeIndex]
-                key = max(code.builtinCode, code.deprecatedBuiltinCode), code.customCode
-                node.opcodeIndex = places.setdefault(key, len(places))
-                self.model.operatorCodes += [code] * (len(places) > len(self.model.operatorCodes))
-
-    def _signature(self, original: Any, names: Sequence[str]) -> Any:
-        signature = copy.deepcopy(original)
-        if not signature.subgraphIndex:  # a fixed input is one no longer
-            signature.inputs = [
-                each for each in signature.inputs if names[each.tensorIndex] in self.network.inputs
-            ]
-        for entry in (*signature.inputs, *signature.outputs) if not signature.subgraphIndex else ():
-            entry.tensorIndex = self.indices[self.plan.port(names[entry.tensorIndex])]
-        return signature
+        is_own = tensor == (self.plan.port(name) if is_port else self.plan.tensor(name))
+        return self.graph.tensor(tensor, name if is_own else f"{name} {tensor.dtype}")
 
 
 def _packed(codes: np.ndarray) -> np.ndarray:
