@@ -13,7 +13,7 @@ from tvm_cmsis_ext import frontend, passes
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.codegen import kernels, program
 from tvm_cmsis_ext.codegen.kernels.weighted.choice import every_banded_kernel
-from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
+from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry, runs
 from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.layers import Conv2D, FullyConnected, Quantization
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -104,7 +104,7 @@ def test_runs_cover_every_phase_of_a_dilated_row(dilation):
         lengths = Counter(
             len(pixels[start : start + 4]) for pixels in phases for start in range(0, len(pixels), 4)
         )
-        assert dict(geometry.runs(width, 4)) == lengths
+        assert dict(runs(width, 4, geometry.phases)) == lengths
 
 
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m0"])

@@ -45,6 +45,12 @@ class SharedKernel(Kernel[Layer]):
     def cycles(self, rows: int) -> float:
         return self.kernel.cycles(rows) + self.cpu.compiled(guesses.SHARING)
 
+    @property
+    def worst_surplus(self) -> float:
+        """It grows as the usual cycles do, of which a core has only its share."""
+        rows = self.stepped_rows
+        return self.kernel.worst_surplus * min(self.cycles(rows) / self.kernel.cycles(rows), 1)
+
     def write(self, unit: Unit) -> str:
         own_scratch = f"scratch = (uint8_t *)scratch + core * {self.own_scratch};\n" * bool(self.own_scratch)
         return own_scratch + self.kernel.write(unit)

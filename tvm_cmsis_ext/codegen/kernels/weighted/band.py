@@ -15,12 +15,11 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Format
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.instruction import at, post
-
-_PER_BAND, _PER_PADDED_BAND = 14, 30  # instructions of the C around the routines
 
 
 @dataclass(frozen=True)
@@ -148,8 +147,8 @@ class Band(ABC):
 
     def block_cycles(self, pixels: int, lines: int) -> float:
         """What one block of one band takes before its tiles run, the C included."""
-        in_c = _PER_PADDED_BAND if self.geometry.window.needs_pad else _PER_BAND
-        return self.cpu.timing.compiled(in_c) + self.cycles(pixels)
+        in_c = guesses.PADDED_BAND if self.geometry.window.needs_pad else guesses.BAND
+        return self.cpu.compiled(in_c) + self.cycles(pixels)
 
 
 class InPlace(Band):

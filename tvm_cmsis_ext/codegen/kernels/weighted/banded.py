@@ -11,10 +11,9 @@ from tvm_cmsis_ext.codegen.row_copy import copy_cycles, copy_function
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers.weighted import FilterLayer
-from tvm_cmsis_ext.machine.kernel import C_BYTES, Kernel
+from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
-
-_PER_CALL = 40  # instructions of C
 
 
 class Order(Enum):
@@ -56,12 +55,16 @@ class BandedConvolution(Kernel[FilterLayer]):
         self.name += "_s4" * self.keeps_nibbles
         self.band_offset = self.copy_offset + (_aligned(tiles.block_bytes) + 16 if self.copies else 0)
         self.scratch_bytes = self.band_offset + self.band.scratch_bytes(run)
-        self.stack_bytes = tiles.stack_bytes
         self.overread_bytes = self.band.overread_bytes
 
     @cached_property
+    def stack_bytes(self) -> int:
+        """The routines that stage a band or copy weights need less than its C may."""
+        return self.tiles.routine_stack(self.run_lengths)
+
+    @cached_property
     def code_bytes(self) -> int:
-        return C_BYTES + self.band.code_bytes + self.tiles.estimate(self.run_lengths).code_bytes
+        return guesses.BANDED_BYTES + self.band.code_bytes + self.tiles.estimate(self.run_lengths).code_bytes
 
     @cached_property
     def constant_bytes(self) -> int:
@@ -69,7 +72,7 @@ class BandedConvolution(Kernel[FilterLayer]):
         return size * sum(map(len, self.tiles.blocks)) // self.tiles.filters
 
     def cycles(self, rows: int) -> float:
-        tiles, core, part = self.tiles, self.cpu.timing, self.cpu.part
+        tiles, part = self.tiles, self.cpu.part
         estimate, blocks = tiles.estimate(self.run_lengths), len(tiles.blocks)
         block_cycles = bands = weight_reads = 0.0
         for pixels, lines, count in self.geometry.bands(rows, self.run, self.band.lines, self.line_parts):
@@ -84,10 +87,22 @@ class BandedConvolution(Kernel[FilterLayer]):
         elif self.copies:
             block_cycles += copy_cycles(self.cpu, tiles.block_bytes, 1, 1)
         rereading = 0 if self.copies else (weight_reads - 1) * part.constants.stalls(self.constant_bytes)
-        refetching = (blocks * bands - 1) * part.code.repeated_stalls(self.code_bytes - C_BYTES // 2)
+        refetching = (blocks * bands - 1) * part.code.repeated_stalls(
+            self.code_bytes - guesses.BANDED_BYTES // 2
+        )
         stalls = refetching + (min(rereading, 0) if part.constants.holds(in_use) else rereading)
         own_blocks = -(-blocks // 2) if self.halves is Halves.CHANNELS else blocks
-        return core.compiled(_PER_CALL) + own_blocks * block_cycles + stalls
+        return self.cpu.compiled(guesses.BANDED_CALL) + own_blocks * block_cycles + stalls
+
+    @cached_property
+    def worst_surplus(self) -> float:
+        if not self.geometry.zeros:
+            return 0
+        usual, worst = (
+            BandedConvolution(self.layer, tiles, self.run, self.order, self.halves).cycles(self.stepped_rows)
+            for tiles in (self.tiles, self.tiles.without_zeros)
+        )
+        return worst - usual
 
     def write(self, unit: Unit) -> str:
         add_arithmetic(unit)

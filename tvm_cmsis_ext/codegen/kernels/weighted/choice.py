@@ -1,7 +1,8 @@
 """Lists the ways to run a weighted layer, and keeps those that no other beats on both price and scratch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from operator import methodcaller
 
 from tvm_cmsis_ext.codegen.kernels.weighted.band import InPlace
@@ -75,10 +76,25 @@ def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
 
 def worthwhile(every: list[Kernel]) -> list[Kernel]:
     """The kernels that no other beats on price and scratch, for some number of rows in a call."""
-    sizes = _ROWS_PER_CALL if every and every[0].layer.reach(0) else (None,)
-    fronts = (undominated(every, methodcaller("cost", rows), _WORTHWHILE_GAIN) for rows in sizes)
-    kept = dict.fromkeys(kernel for front in fronts for kernel in front)
-    return sorted(kept, key=lambda kernel: kernel.cost().price)
+    if not every:
+        return []
+    layer, first, last = every[0].layer, every[0], every[-1]
+    sizes = _ROWS_PER_CALL if layer.reach(0) else (None,)
+    traits = tuple((kernel.name, kernel.scratch_bytes, kernel.constant_bytes) for kernel in every)
+    places = _choice_among(
+        traits, first.cpu, layer.output.shape, layer.input_zeros, first.cost(), last.cost()
+    )
+    if not places:
+        fronts = (undominated(every, methodcaller("cost", rows), _WORTHWHILE_GAIN) for rows in sizes)
+        kept = dict.fromkeys(kernel for front in fronts for kernel in front)
+        places += map(every.index, sorted(kept, key=lambda kernel: kernel.cost().price))
+    return [every[place] for place in places]
+
+
+@lru_cache(maxsize=256)
+def _choice_among(*likeness: Hashable) -> list[int]:
+    """Holds the places of the kernels that were kept. Layers that differ only in their weights share it."""
+    return []
 
 
 def every_banded_kernel(layer: Conv2D | FullyConnected, cpu: Cpu) -> list[Kernel]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Format
 from tvm_cmsis_ext.layers import Sides, Window
@@ -141,18 +141,9 @@ class Geometry:
         return [
             (pixels, lines, images * times * count)
             for lines, times in ((tallest, height // tallest), (height % tallest, 1))
-            for pixels, count in self.runs(-(-width // parts), longest)
+            for pixels, count in runs(-(-width // parts), longest, self.phases)
             if lines and times
         ]
-
-    def runs(self, width: int, longest: int) -> list[tuple[int, int]]:
-        """The runs that cover `width` pixels, as (length, how many)."""
-        pixels, longer_phases = divmod(width, self.phases)
-        found = Counter[int]()
-        for length, phases in ((pixels + 1, longer_phases), (pixels, self.phases - longer_phases)):
-            found[longest] += length // longest * phases
-            found[length % longest] += phases
-        return [(length, count) for length, count in found.items() if length and count]
 
     def run_lengths(self, longest: int, parts: int = 1) -> frozenset[int]:
         """Every length that a run can have, if each line is cut into one or two `parts`."""
@@ -162,4 +153,15 @@ class Geometry:
                 return frozenset(range(1, min(longest, -(-self.output_width // self.phases)) + 1))
             widths = range(self.row_pixels, widths.stop, self.row_pixels)[: parts * (longest + 1)]
         pieces = {(width + part) // parts for width in widths for part in range(parts)}
-        return frozenset(length for piece in pieces for length, _ in self.runs(piece, longest))
+        return frozenset(length for piece in pieces for length, _ in runs(piece, longest, self.phases))
+
+
+@lru_cache(maxsize=4096)
+def runs(width: int, longest: int, phases: int) -> list[tuple[int, int]]:
+    """The runs that cover `width` pixels, as (length, how many)."""
+    pixels, longer_phases = divmod(width, phases)
+    found = Counter[int]()
+    for length, times in ((pixels + 1, longer_phases), (pixels, phases - longer_phases)):
+        found[longest] += length // longest * times
+        found[length % longest] += times
+    return [(length, count) for length, count in found.items() if length and count]

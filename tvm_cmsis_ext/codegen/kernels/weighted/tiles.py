@@ -42,7 +42,6 @@ class Tiles(ABC):
     split: int | None = field(default=None, kw_only=True)  # a block's filters, if fewer than read one band
 
     operator: ClassVar[str] = "conv"
-    stack_bytes: ClassVar[int]  # at most
 
     @property
     def name(self) -> str:
@@ -127,6 +126,9 @@ class Tiles(ABC):
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:
         return self.routine(run_lengths).estimate(self.band.cpu)
 
+    def routine_stack(self, run_lengths: frozenset[int]) -> int:
+        return self.routine(run_lengths).stack_bytes
+
     @cached_property
     def without_zeros(self) -> "Tiles":
         """The same code, priced for an input that it can skip nothing of."""
@@ -140,7 +142,7 @@ class Tiles(ABC):
     def write(self, unit: Unit, run_lengths: frozenset[int], expressions: Mapping[str, str]) -> str:
         """The C that runs a band, given an expression for each argument that it may take."""
         routine = self.routine(run_lengths)
-        assert routine.stack_bytes <= self.stack_bytes
+        assert routine.stack_bytes <= self.routine_stack(run_lengths)
         return f"{unit.routine(routine)}({', '.join(expressions[name] for name in self.arguments)});"
 
     def add_weights(self, unit: Unit) -> str:

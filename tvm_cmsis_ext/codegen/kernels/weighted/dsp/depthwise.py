@@ -55,8 +55,8 @@ class DspDepthwise(Tiles):
                 if farthest in REACH or (run, block) == (runs[0], blocks[0]):
                     yield cls(band, plan, loops, run)
 
-    @property
-    def stack_bytes(self) -> int:  # type: ignore[override]
+    def routine_stack(self, run_lengths: frozenset[int]) -> int:
+        """A bound, since only the kernel that is chosen has its routine written."""
         return _SAVED_BYTES + 4 * len(self.loops.channel.names)
 
     @property

@@ -37,8 +37,6 @@ class DspMatrix(Tiles):
     most_steps: int  # in a loop's body
     copies: bool = False  # each tile's weights run from the workspace
 
-    stack_bytes = 108
-
     @classmethod
     def variants(cls, band: Band, plan: Requantization) -> Iterator["DspMatrix"]:
         """Each unrolling that the code cache might hold, with and without a copy of the weights."""

@@ -25,8 +25,6 @@ _GROUP, _STEP, _OFFSET = 4, 4, 8
 class DspNibbles(Tiles):
     most_steps: int
 
-    stack_bytes = 56
-
     @cached_property
     def steps(self) -> int:
         return -(-len(self.band.taps()) // _STEP)

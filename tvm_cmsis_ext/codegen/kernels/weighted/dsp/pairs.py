@@ -14,6 +14,7 @@ from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging, fill_routine
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.allocation import Draft, emit_allocated
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Isa
@@ -22,7 +23,6 @@ from tvm_cmsis_ext.machine.instruction import Register
 
 REACH = scalar_reach(Isa.DSP, 4)
 _UNROLLED_WORDS = 24  # of a row whose length is known
-_PER_BAND, _PER_FILL = 60, 16  # instructions of the C around the routines
 
 
 def subtracted_point(geometry: Geometry) -> int:
@@ -99,9 +99,11 @@ class PairBand(Band):
     def block_cycles(self, pixels: int, lines: int) -> float:
         rows = min(self.rows_for(lines), self.geometry.height)
         pairs, lone = (self.pairs, 0) if self.is_whole else divmod(self.geometry.columns(pixels), 2)
-        in_c = (_PER_BAND + self.pads_x * rows * _PER_FILL) / self.blocks
+        in_c = self.cpu.compiled(guesses.PAIR_BAND) + self.pads_x * rows * self.cpu.compiled(
+            guesses.PAIR_FILL
+        )
         staging = self._estimate.cycles(rows=rows, pairs=pairs, lone=lone or self.pads_x)
-        return self.cpu.timing.compiled(in_c) + staging
+        return in_c / self.blocks + staging
 
     @cached_property
     def stage_pairs(self) -> Routine:

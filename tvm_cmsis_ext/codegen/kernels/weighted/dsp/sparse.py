@@ -41,7 +41,6 @@ class DspSkipping(Tiles):
     unrolled: int
 
     operator = "sparse_dense"
-    stack_bytes = 64
 
     @classmethod
     def variants(cls, band: Band, plan: Requantization) -> Iterator["DspSkipping"]:

@@ -23,6 +23,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, overlapping_blocks, side_by_side, words
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Window
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.estimate import Estimate
@@ -31,7 +32,6 @@ from tvm_cmsis_ext.machine.unit import Unit
 _FORMS = ((1, 2), (2, 2), (4, 2), (4, 4), (8, 2), (8, 4))  # the lines of a band, and the quads of a tile
 _UNROLLS = (6, 8, 12, 24)
 _FEWEST_CHANNELS = 8  # in and out: with fewer, the transforms cost more than they save
-_PER_CALL, _LOOP_BYTES = 12, 100  # the instructions and the size of the C around a tile
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class WinogradBand(Band):
         return self._row.code_bytes
 
     def cycles(self, pixels: int) -> float:
-        return self.height * (self._row.cycles(pixels) + self.cpu.timing.compiled(2 * _PER_CALL))
+        return self.height * (self._row.cycles(pixels) + 2 * self.cpu.compiled(guesses.WINOGRAD_CALL))
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +100,6 @@ class DspWinograd(Tiles):
     most_steps: int
 
     operator = "winograd"
-    stack_bytes = 56
     reads_any_memory = False
 
     @classmethod
@@ -198,7 +197,7 @@ class DspWinograd(Tiles):
 
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:
         cpu = self.band.cpu
-        caller = Estimate({(): cpu.timing.compiled(_PER_CALL)}, _LOOP_BYTES)
+        caller = Estimate({(): cpu.compiled(guesses.WINOGRAD_CALL)}, guesses.WINOGRAD_LOOP_BYTES)
         tiles = (super().estimate(run_lengths) + caller).repeated("tiles", cpu.part.code)
         groups = (self._weight_transform.estimate(cpu) + tiles).repeated(len(self._groups), cpu.part.code)
         return self._input_transform.estimate(cpu).repeated("rows", cpu.part.code) + groups

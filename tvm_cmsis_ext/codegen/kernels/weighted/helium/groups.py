@@ -23,7 +23,6 @@ class GroupTiles(Tiles):
 
     operator = "depthwise"
     may_split = False
-    stack_bytes = 116
 
     @property
     def arguments(self) -> tuple[str, ...]:

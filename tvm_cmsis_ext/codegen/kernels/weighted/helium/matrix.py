@@ -38,8 +38,6 @@ from tvm_cmsis_ext.machine.overlap import overlap_counts
 class HeliumMatrix(Tiles):
     unrolling: Unrolling = Unrolling.NONE
 
-    stack_bytes = 108
-
     @property
     def unrollings(self) -> list[Unrolling]:
         """The unrollings that give different code, which a hardware loop can span."""

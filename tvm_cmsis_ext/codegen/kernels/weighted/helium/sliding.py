@@ -60,7 +60,6 @@ class _SlidingShape:
 class HeliumSliding(Tiles):
     operator = "depthwise"
     may_split = False
-    stack_bytes = 108
 
     @staticmethod
     def suits(geometry: Geometry, plan: Requantization) -> bool:

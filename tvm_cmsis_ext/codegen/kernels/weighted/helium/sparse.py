@@ -38,7 +38,6 @@ _MOST_TAPS = 2**16 // LINE_BYTES  # a gather's offsets are halfwords
 @dataclass(frozen=True, eq=False)
 class HeliumSkipping(Tiles):
     operator = "sparse_dense"
-    stack_bytes = 108
 
     @staticmethod
     def suits(band: Band, plan: Requantization) -> bool:

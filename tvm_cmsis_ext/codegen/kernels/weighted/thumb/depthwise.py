@@ -19,8 +19,6 @@ _TAP_REGISTERS = ("r3", "r4", "r5")
 
 @dataclass(frozen=True, eq=False)
 class ThumbDepthwise(ChannelwiseTiles):
-    stack_bytes = 92
-
     @cached_property
     def _finish(self) -> ThumbFinish:
         return cheapest_finish(self.requantization, self.band)

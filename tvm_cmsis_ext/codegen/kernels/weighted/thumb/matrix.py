@@ -33,8 +33,6 @@ _SURVEYED_TAPS = 8  # in the body of the loop that sums a patch
 class ThumbMatrix(Tiles):
     unrolled: int  # the most taps in a loop's body
 
-    stack_bytes = 88
-
     @cached_property
     def taps(self) -> int:
         return len(self.band.taps())

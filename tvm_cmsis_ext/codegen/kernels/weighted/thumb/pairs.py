@@ -36,8 +36,6 @@ class ThumbPairs(Tiles):
     span: int  # the columns of a patch, which its neighbours share; or 1, to take each patch as a column
     unrolled: int  # the most planes in a loop's body
 
-    stack_bytes = 84
-
     @property
     def arguments(self) -> tuple[str, ...]:
         return (*ARGUMENTS, "workspace")
