@@ -21,7 +21,7 @@ class Reference(NamedTuple):
     substitute: "Reference | None" = None  # for a model that it cannot run
 
     def comparisons(self, path: Path, samples: Samples) -> Iterator[Comparison]:
-        """One for each sample, as consecutive runs. Each holds until the next is asked for."""
+        """A comparison for each sample, as consecutive runs. Each holds until the next is asked for."""
         return import_module(self.module).comparisons(path, samples)
 
 

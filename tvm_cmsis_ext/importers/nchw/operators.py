@@ -38,7 +38,7 @@ def subtract(first: Expr, second: Expr) -> Expr:
 
 
 def prelu(data: Expr, slopes: Expr) -> Expr:
-    """With no slope above 1 it is a maximum, which works on codes, however precise the slopes are."""
+    """With no slope above 1 a PReLU is a maximum, which works on codes, however precise the slopes are."""
     known = Constant.of(slopes)
     is_maximum = known and known.values.max() <= 1
     return emit(op.maximum(data, op.multiply(data, slopes)) if is_maximum else qdq.prelu(data, slopes))

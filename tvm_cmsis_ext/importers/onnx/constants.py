@@ -40,7 +40,10 @@ def can_evaluate(operator: str, domain: str) -> bool:
 
 
 def evaluated(node: Node, keeps_weights: bool = True) -> list[Expr] | None:
-    """With `keeps_weights`, quantized weights stay codes. Lists never do: onnxruntime quantizes sizes too."""
+    """An operator's results, if its operands decide them at compile time.
+
+    With `keeps_weights`, quantized weights stay codes. Lists never do: onnxruntime quantizes sizes too.
+    """
     if node.operator == "Shape":
         return [constant(np.array(node.shape[node.get("start") : node.get("end")], np.int64))]
     if node.operator == "Size":

@@ -87,7 +87,7 @@ def _scattered(node: Node, data: Expr, places: Expr, updates: Expr) -> Expr:
 
 
 def _by_copies(node: Node, data: Expr, places: np.ndarray, updates: Expr, reduction: str) -> Expr | None:
-    """In each round, every place that still has updates takes its next. None if that takes many rounds."""
+    """A scatter to constant places, in rounds that each update a place once; None if it takes many."""
     order = np.argsort(places, kind="stable")
     rounds = np.empty_like(order)
     rounds[order] = np.arange(places.size) - np.searchsorted(places[order], places[order])

@@ -19,7 +19,7 @@ def _moments(data: Expr, axes: Sequence[int]) -> tuple[Expr, Expr]:
 
 
 def _per_channel(node: Node, position: int, rank: int) -> Expr:
-    """With `spatial` 0, the operand has the data's other axes too."""
+    """An operand, shaped to broadcast from axis 1 on. With `spatial` 0 it has the later axes too."""
     shape = shape_of(values := node.operand(position))
     return reshape(values, (*shape, *[1] * (rank - 1 - len(shape))))
 

@@ -103,7 +103,7 @@ def _max_pool(node: Node) -> list[Expr]:
 
 
 def _global_max_pool(node: Node) -> Expr:
-    """In float it is a pool, which as in onnxruntime starts from the lowest finite number."""
+    """In float, a global maximum is a pool, which as in onnxruntime starts from the lowest finite number."""
     if producer(node.data, "dequantize") is not None:
         return node.convert_in_tvm(node)
     return sliding.pool(node.data, [Sweep(), Sweep(), *map(Sweep, node.shape[2:])], average=False)
@@ -139,7 +139,7 @@ def _overhang(length: int, sweep: Sweep) -> int:
 
 
 def _resize(node: Node) -> Expr:
-    """Upsample too, and Resize as opset 10 had it, which takes only scales."""
+    """Converts Resize and Upsample. Until opset 11, both take only scales."""
     is_old = node.operator == "Upsample" or node.opset < 11
     mode = "asymmetric" if is_old else node.get("coordinate_transformation_mode", "half_pixel")
     method = node.get("mode", "nearest")

@@ -70,7 +70,7 @@ def _exported(model: Any, arguments: tuple[Any, ...], inputs: Any, outputs: Any 
 
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    """As `eval()`, which a module from PT2E refuses, but only for a while."""
+    """Puts a module in evaluation mode for a while, even one from PT2E, which refuses `eval()`."""
     modes = {part: part.training for part in model.modules()} if isinstance(model, torch.nn.Module) else {}
     for part in modes:
         part.training = False

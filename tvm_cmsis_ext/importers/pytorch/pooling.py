@@ -14,7 +14,7 @@ from onnxscript import opset21 as op
 
 
 def adaptive_average(self: Any, output_size: Sequence[int]) -> Any:
-    """Its parameters are named as those of aten.adaptive_avg_pool2d."""
+    """Adaptive average pooling, with parameters named as in aten.adaptive_avg_pool2d."""
     rank = len(self.shape)
     if list(output_size) == [1, 1]:
         return op.ReduceMean(self, [rank - 2, rank - 1])

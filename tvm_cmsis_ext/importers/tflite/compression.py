@@ -39,7 +39,7 @@ class Palette:
 
 
 def palettes(model: tflite.Model, buffer: Callable[[int], np.ndarray], number: int) -> dict[int, Palette]:
-    """Those of one subgraph, by tensor index. The schema is TFLM's compression/metadata.fbs."""
+    """The palettes of one subgraph, by tensor index. The schema is TFLM's compression/metadata.fbs."""
     entries = (model.Metadata(index) for index in range(model.MetadataLength()))
     stored = next((buffer(entry.Buffer()) for entry in entries if entry.Name() == METADATA_NAME), None)
     if stored is None:

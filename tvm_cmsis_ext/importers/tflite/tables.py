@@ -49,7 +49,7 @@ class Tabulated(OperatorInfo):
         return np.clip(steps + target.zero_point, *Interval.of_type("int8")).astype(np.int8)
 
     def _steps(self, steps: np.ndarray, input_scale: float, output_scale: np.float32) -> np.ndarray:
-        """From input steps to output steps, each operator rounding as its reference kernel does."""
+        """Turns input steps into output steps, each operator rounding as its reference kernel does."""
         reals = (steps * input_scale).astype(np.float32).astype(np.float64)
         reals = FUNCTIONS[self.name](reals, self).astype(np.float32)
         if self.is_in_float:

@@ -13,7 +13,7 @@ from tvm_cmsis_ext.relax.rewriting import Builder, axes_of, producer
 
 
 def searched_from_the_limit(call: Call) -> Expr | None:
-    """A rule for `rewrite`."""
+    """Spells a minimum, a maximum or the place of one as a search that starts from the true limit."""
     name = operator_of(call)
     if name not in ("max", "min", "argmax", "argmin"):
         return None

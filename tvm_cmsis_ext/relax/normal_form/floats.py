@@ -20,7 +20,7 @@ _POOLS = {"nn.max_pool2d": op.nn.max_pool2d, "nn.avg_pool2d": op.nn.avg_pool2d}
 
 
 def on_images(call: Call) -> Expr | None:
-    """A rule for `rewrite`. What is channels-last by now has become an integer layer."""
+    """Moves a float operator's channels last. What has them last already has become an integer layer."""
     name, tensors = operator_of(call), operands(call)
     if dtype_of(call) != "float32" or not tensors:
         return None
@@ -68,7 +68,7 @@ def _computed(call: Call, tensors: list[Expr]) -> Expr | None:
 
 
 def with_real_constants(spared: Collection[Expr]) -> Rule:
-    """For after the integer layers have been matched: the quantized constants that are left become floats."""
+    """Makes floats of the quantized constants that are left once the integer layers have been matched."""
 
     def dequantized(call: Call) -> Expr | None:
         tensors = operands(call)

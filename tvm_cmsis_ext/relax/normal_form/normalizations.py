@@ -73,7 +73,7 @@ def as_layer(call: Call) -> Expr | None:
 
 
 def in_steps(call: Call) -> Expr | None:
-    """A rule for what `as_layer` has left, in float32: the operators that float layers compute."""
+    """Spells a float32 normalization that is no integer layer with the operators of float layers."""
     name = operator_of(call)
     if name not in ("variance", "nn.layer_norm", "nn.rms_norm") or dtype_of(call) != "float32":
         return None

@@ -64,7 +64,7 @@ class Table:
         return cls(expr, all_codes(dtype_of(expr))) if is_bytes else None
 
     def unclamped(self) -> "Table":
-        """The same function of the codes before a clamp, if the source is one."""
+        """This table as a function of the codes before a clamp, if its source is one."""
         clamp = producer(self.source, "clip")
         if clamp is None:
             return self

@@ -110,7 +110,10 @@ def _reshaped(data: Expr, shape: tuple[int, ...]) -> Expr:
 
 
 def _elementwise(call: Call, is_lookup: bool) -> Expr | None:
-    """Concatenation too. An operand that is only broadcast follows the others, but a lookup's table stays."""
+    """Sinks a transpose below an elementwise operator or a concatenation.
+
+    An operand that is only broadcast follows the others, but a lookup's table stays.
+    """
     tensors, is_concat = operands(call), operator_of(call) == "concat"
     table = [tensors.pop(0)] if is_lookup else []
     axes = _order_of([x for x in tensors if is_concat or shape_of(x) == shape_of(call)])
