@@ -14,7 +14,7 @@ Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Slide:
     """How a window slides along one axis."""
 
     size: int = 1
@@ -31,32 +31,32 @@ class Sweep:
     def extent(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
-    def padded(self, padding: Pair) -> "Sweep":
+    def padded(self, padding: Pair) -> "Slide":
         return replace(self, padding=padding)
 
 
-def sweeps(
+def slides(
     sizes: Sequence[int], strides: Sequence[int] | None, dilations: Sequence[int] | None
-) -> list[Sweep]:
+) -> list[Slide]:
     ones = [1] * len(sizes)
     if not len(sizes) == len(strides or ones) == len(dilations or ones):
         raise ModelError(f"a window of {list(sizes)} cannot have strides {strides} and dilations {dilations}")
-    return [Sweep(*axis) for axis in zip(sizes, strides or ones, dilations or ones, strict=True)]
+    return [Slide(*axis) for axis in zip(sizes, strides or ones, dilations or ones, strict=True)]
 
 
-def _check_fit(data: Expr, window: Sequence[Sweep]) -> None:
-    for length, sweep in zip(shape_of(data)[-len(window) :], window, strict=True):
-        if sweep.extent > length + sum(sweep.padding):
+def _check_fit(data: Expr, window: Sequence[Slide]) -> None:
+    for length, slide in zip(shape_of(data)[-len(window) :], window, strict=True):
+        if slide.extent > length + sum(slide.padding):
             raise ModelError(
-                f"a window of {sweep.extent} cells does not fit {length} with padding {sweep.padding}"
+                f"a window of {slide.extent} cells does not fit {length} with padding {slide.padding}"
             )
 
 
-def _window(window: Sequence[Sweep]) -> dict[str, list[int]]:
+def _window(window: Sequence[Slide]) -> dict[str, list[int]]:
     return {
-        "strides": [sweep.stride for sweep in window],
-        "dilation": [sweep.dilation for sweep in window],
-        "padding": [sweep.padding[side] for side in (0, 1) for sweep in window],
+        "strides": [slide.stride for slide in window],
+        "dilation": [slide.dilation for slide in window],
+        "padding": [slide.padding[side] for side in (0, 1) for slide in window],
     }
 
 
@@ -76,48 +76,48 @@ def _biased(sums: Expr, bias: Expr | None) -> Expr:
     return emit(op.add(sums, reshape(bias, (math.prod(shape_of(bias)), *[1] * (len(shape_of(sums)) - 2)))))
 
 
-def convolution(data: Expr, weights: Expr, bias: Expr | None, window: Sequence[Sweep], groups: int) -> Expr:
+def convolution(data: Expr, weights: Expr, bias: Expr | None, window: Sequence[Slide], groups: int) -> Expr:
     channels, (filters, depth, *_) = shape_of(data)[1], shape_of(weights)
     if groups < 1 or depth * groups != channels or filters % groups:
         raise ModelError(f"weights {shape_of(weights)} in {groups} groups do not fit {channels} channels")
     _check_fit(data, window)
     if len(window) == 1:
-        return as_sequence(convolution(as_image(data), as_image(weights), bias, [Sweep(), *window], groups))
+        return as_sequence(convolution(as_image(data), as_image(weights), bias, [Slide(), *window], groups))
     convolve = op.nn.conv2d if len(window) == 2 else op.nn.conv3d
     return _biased(emit(convolve(data, weights, groups=groups, **_window(window))), bias)
 
 
 def transposed_convolution(
-    data: Expr, weights: Expr, bias: Expr | None, window: Sequence[Sweep], groups: int
+    data: Expr, weights: Expr, bias: Expr | None, window: Sequence[Slide], groups: int
 ) -> Expr:
     """Weights are (inputs, outputs of a group, ...). Padding is cropped; negative padding after is added."""
     channels = shape_of(data)[1]
     if groups < 1 or shape_of(weights)[0] != channels or channels % groups:
         raise ModelError(f"weights {shape_of(weights)} in {groups} groups do not fit {channels} channels")
     if len(window) == 1:
-        image = transposed_convolution(as_image(data), as_image(weights), bias, [Sweep(), *window], groups)
+        image = transposed_convolution(as_image(data), as_image(weights), bias, [Slide(), *window], groups)
         return as_sequence(image)
     convolve = op.nn.conv2d_transpose if len(window) == 2 else op.nn.conv3d_transpose
-    added = [max(-sweep.padding[1], 0) for sweep in window]
-    cropped = [sweep.padded((sweep.padding[0], max(sweep.padding[1], 0))) for sweep in window]
+    added = [max(-slide.padding[1], 0) for slide in window]
+    cropped = [slide.padded((slide.padding[0], max(slide.padding[1], 0))) for slide in window]
     return _biased(
         emit(convolve(data, weights, groups=groups, output_padding=added, **_window(cropped))), bias
     )
 
 
-def pool(data: Expr, window: Sequence[Sweep], average: bool) -> Expr:
-    """Pools with a sweep for every axis, batch and channels included. Padded cells are ignored."""
+def pool(data: Expr, window: Sequence[Slide], average: bool) -> Expr:
+    """Pools with a slide for every axis, batch and channels included. Padded cells are ignored."""
     _check_fit(data, window)
-    if len(window) in (3, 4) and window[0] == window[1] == Sweep():
+    if len(window) in (3, 4) and window[0] == window[1] == Slide():
         if len(window) == 3:
-            return as_sequence(pool(as_image(data), [Sweep(), *window], average))
-        sizes = [sweep.size for sweep in window[2:]]
+            return as_sequence(pool(as_image(data), [Slide(), *window], average))
+        sizes = [slide.size for slide in window[2:]]
         return emit((op.nn.avg_pool2d if average else op.nn.max_pool2d)(data, sizes, **_window(window[2:])))
-    for axis, sweep in enumerate(window):  # a box is separable
-        if sweep != Sweep():
+    for axis, slide in enumerate(window):  # a box is separable
+        if slide != Slide():
             shape = shape_of(data)
             before, after = shape[:axis], shape[axis + 1 :]
             columns = reshape(data, (math.prod(before), 1, shape[axis], math.prod(after)))
-            pooled = pool(columns, [Sweep(), Sweep(), sweep, Sweep()], average)
+            pooled = pool(columns, [Slide(), Slide(), slide, Slide()], average)
             data = reshape(pooled, (*before, shape_of(pooled)[2], *after))
     return data

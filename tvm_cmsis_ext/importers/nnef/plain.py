@@ -75,7 +75,7 @@ def _stack(node: Node) -> Expr:
 
 
 def _split(node: Node) -> list[Expr]:
-    """unstack too, whose parts lose the axis."""
+    """Converts split, and unstack, whose parts lose the axis."""
     axis = node["axis"]
     lengths = [shape[axis] if node.operation == "split" else 1 for shape in node.output_shapes]
     parts = indexing.split(node.data, lengths, axis)

@@ -7,7 +7,7 @@ import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.importers.nchw import indexing, operators, resizing, sliding
-from tvm_cmsis_ext.importers.nchw.sliding import Pair, Sweep
+from tvm_cmsis_ext.importers.nchw.sliding import Pair, Slide
 from tvm_cmsis_ext.importers.nnef.node import Converter, Node
 from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import shape_of
@@ -26,26 +26,26 @@ def _padded(data: Expr, widths: Sequence[Pair], border: str, value: float = 0.0)
     return indexing.pad(data, widths, _NUMPY_MODES[border], value)
 
 
-def _window(node: Node, sizes: Sequence[int], lengths: Sequence[int]) -> list[Sweep]:
+def _window(node: Node, sizes: Sequence[int], lengths: Sequence[int]) -> list[Slide]:
     """An empty padding is automatic: as TFLite's SAME over `lengths`."""
-    window = sliding.sweeps(sizes, node["stride"], node["dilation"])
+    window = sliding.slides(sizes, node["stride"], node["dilation"])
     same = [
-        same_padding(length, sweep.extent, sweep.stride)
-        for length, sweep in zip(lengths, window, strict=True)
+        same_padding(length, slide.extent, slide.stride)
+        for length, slide in zip(lengths, window, strict=True)
     ]
-    return [sweep.padded(pair) for sweep, pair in zip(window, node["padding"] or same, strict=True)]
+    return [slide.padded(pair) for slide, pair in zip(window, node["padding"] or same, strict=True)]
 
 
 def _bordered(
-    node: Node, window: list[Sweep], border: str, natural: Sequence[str]
-) -> tuple[Expr, list[Sweep]]:
+    node: Node, window: list[Slide], border: str, natural: Sequence[str]
+) -> tuple[Expr, list[Slide]]:
     """Leaves padding to the window where the border is one that it has anyway, and applies the rest."""
     is_natural = border in natural
-    widths = np.array([sweep.padding for sweep in window])
+    widths = np.array([slide.padding for slide in window])
     left = np.maximum(widths, 0) * is_natural
     applied = [(0, 0)] * (len(node.shape) - len(window)) + list(map(tuple, (widths - left).tolist()))
     data = _padded(node.data, applied, "constant" if is_natural else border)
-    return data, [sweep.padded(tuple(pair)) for sweep, pair in zip(window, left.tolist(), strict=True)]
+    return data, [slide.padded(tuple(pair)) for slide, pair in zip(window, left.tolist(), strict=True)]
 
 
 def _convolution(node: Node) -> Expr:
@@ -58,14 +58,14 @@ def _convolution(node: Node) -> Expr:
 def _deconvolution(node: Node) -> Expr:
     data, weights, bias = node.inputs
     window = []
-    for sweep, length, size in zip(
+    for slide, length, size in zip(
         _window(node, shape_of(weights)[2:], node.output_shape[2:]),
         node.shape[2:],
         node.output_shape[2:],
         strict=True,
     ):
-        before = sweep.padding[0]
-        window.append(sweep.padded((before, (length - 1) * sweep.stride + sweep.extent - before - size)))
+        before = slide.padding[0]
+        window.append(slide.padded((before, (length - 1) * slide.stride + slide.extent - before - size)))
     groups = node.output_shape[1] // shape_of(weights)[1]
     return sliding.transposed_convolution(data, weights, bias, window, groups)
 

@@ -11,7 +11,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.limits import check_shape
 from tvm_cmsis_ext.importers.nchw import indexing, operators, resizing, sliding
 from tvm_cmsis_ext.importers.nchw.module import check_scales
-from tvm_cmsis_ext.importers.nchw.sliding import Pair, Sweep
+from tvm_cmsis_ext.importers.nchw.sliding import Pair, Slide
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
 from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
@@ -25,23 +25,23 @@ _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _window(node: Node, sizes: Sequence[int]) -> list[Sweep]:
-    """A sweep for each spatial axis."""
+def _window(node: Node, sizes: Sequence[int]) -> list[Slide]:
+    """A slide for each spatial axis."""
     mode, pads = node.get("auto_pad") or "NOTSET", node.get("pads") or [0] * 2 * len(sizes)
     if len(sizes) != len(node.shape) - 2 or len(pads) != 2 * len(sizes) or min(pads) < 0:
         raise ModelError(f"a window of {list(sizes)} with padding {pads} does not fit shape {node.shape}")
-    window = sliding.sweeps(sizes, node.get("strides"), node.get("dilations"))
+    window = sliding.slides(sizes, node.get("strides"), node.get("dilations"))
     if mode in ("NOTSET", "VALID"):
         pairs = zip(pads, pads[len(sizes) :], strict=False) if mode == "NOTSET" else [(0, 0)] * len(sizes)
     elif mode in ("SAME_UPPER", "SAME_LOWER"):
         same = (
-            same_padding(n, sweep.extent, sweep.stride)
-            for n, sweep in zip(node.shape[2:], window, strict=True)
+            same_padding(n, slide.extent, slide.stride)
+            for n, slide in zip(node.shape[2:], window, strict=True)
         )
         pairs = [pair if mode == "SAME_UPPER" else (pair[1], pair[0]) for pair in same]
     else:
         raise ModelError(f"auto_pad cannot be {mode!r}")
-    return [sweep.padded(pair) for sweep, pair in zip(window, pairs, strict=True)]
+    return [slide.padded(pair) for slide, pair in zip(window, pairs, strict=True)]
 
 
 def _convolution(node: Node) -> Expr:
@@ -55,31 +55,31 @@ def _transposed_convolution(node: Node) -> Expr:
     window = _window(node, shape_of(weights)[2:])
     wanted, added = node.get("output_shape"), node.get("output_padding") or [0] * len(window)
 
-    def cropped(axis: int, sweep: Sweep) -> Pair:
-        length, (before, after) = node.shape[2 + axis], sweep.padding
+    def cropped(axis: int, slide: Slide) -> Pair:
+        length, (before, after) = node.shape[2 + axis], slide.padding
         if wanted or mode.startswith("SAME"):
-            whole = (length - 1) * sweep.stride + sweep.extent + added[axis]
-            total = whole - (wanted[axis - len(window)] if wanted else min(length * sweep.stride, whole))
+            whole = (length - 1) * slide.stride + slide.extent + added[axis]
+            total = whole - (wanted[axis - len(window)] if wanted else min(length * slide.stride, whole))
             before = max(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
             after = total - before
         return before, after - added[axis]
 
-    window = [sweep.padded(cropped(axis, sweep)) for axis, sweep in enumerate(window)]
+    window = [slide.padded(cropped(axis, slide)) for axis, slide in enumerate(window)]
     return sliding.transposed_convolution(node.data, weights, node.optional(2), window, node.get("group", 1))
 
 
-def _pool_window(node: Node) -> tuple[Expr, list[Sweep]]:
-    """The data, with any padding that counts, and a sweep for every axis."""
-    data, window = node.data, [Sweep(), Sweep(), *_window(node, node.get("kernel_shape", []))]
+def _pool_window(node: Node) -> tuple[Expr, list[Slide]]:
+    """The data, with any padding that counts, and a slide for every axis."""
+    data, window = node.data, [Slide(), Slide(), *_window(node, node.get("kernel_shape", []))]
     overhangs = [
         _overhang(*axis) if node.get("ceil_mode") else 0 for axis in zip(node.shape, window, strict=True)
     ]
     if node.get("count_include_pad"):
-        data = indexing.pad(data, [sweep.padding for sweep in window])
-        window = [sweep.padded((0, 0)) for sweep in window]
+        data = indexing.pad(data, [slide.padding for slide in window])
+        window = [slide.padded((0, 0)) for slide in window]
     window = [
-        sweep.padded((sweep.padding[0], sweep.padding[1] + extra))
-        for sweep, extra in zip(window, overhangs, strict=True)
+        slide.padded((slide.padding[0], slide.padding[1] + extra))
+        for slide, extra in zip(window, overhangs, strict=True)
     ]
     return data, window
 
@@ -88,9 +88,9 @@ def _lp_pool(node: Node) -> Expr:
     data, window = _pool_window(node)
     power = node.get("p", 2)
     terms = indexing.pad(
-        emit(op.power(op.abs(data), node.number(power))), [sweep.padding for sweep in window]
+        emit(op.power(op.abs(data), node.number(power))), [slide.padding for slide in window]
     )
-    means = sliding.pool(terms, [sweep.padded((0, 0)) for sweep in window], average=True)
+    means = sliding.pool(terms, [slide.padded((0, 0)) for slide in window], average=True)
     return op.power(
         op.multiply(means, node.number(math.prod(node.get("kernel_shape")))), node.number(1 / power)
     )
@@ -106,18 +106,18 @@ def _global_max_pool(node: Node) -> Expr:
     """In float, a global maximum is a pool, which as in onnxruntime starts from the lowest finite number."""
     if producer(node.data, "dequantize") is not None:
         return node.convert_in_tvm(node)
-    return sliding.pool(node.data, [Sweep(), Sweep(), *map(Sweep, node.shape[2:])], average=False)
+    return sliding.pool(node.data, [Slide(), Slide(), *map(Slide, node.shape[2:])], average=False)
 
 
-def _max_indices(node: Node, window: Sequence[Sweep], shape: tuple[int, ...]) -> Expr:
+def _max_indices(node: Node, window: Sequence[Slide], shape: tuple[int, ...]) -> Expr:
     """Where in the flattened input each window has its first largest value."""
     lengths, rank = node.shape[2:], len(window)
     coordinates = []
-    for axis, (sweep, length) in enumerate(zip(window, lengths, strict=True)):
-        starts = np.arange(shape[2 + axis])[:, None] * sweep.stride - sweep.padding[0]
+    for axis, (slide, length) in enumerate(zip(window, lengths, strict=True)):
+        starts = np.arange(shape[2 + axis])[:, None] * slide.stride - slide.padding[0]
         # A padded cell stands for the nearest real one, which leaves the first largest where it is.
-        ends = starts % sweep.dilation, length - 1 - (length - 1 - starts) % sweep.dilation
-        cells = np.clip(starts + np.arange(sweep.size) * sweep.dilation, *ends)
+        ends = starts % slide.dilation, length - 1 - (length - 1 - starts) % slide.dilation
+        cells = np.clip(starts + np.arange(slide.size) * slide.dilation, *ends)
         coordinates.append(np.expand_dims(cells, [n for n in range(2 * rank) if n % rank != axis]))
     places, reported = (
         np.ravel_multi_index(coordinates, lengths, "clip", order).reshape(math.prod(shape[2:]), -1)
@@ -131,11 +131,11 @@ def _max_indices(node: Node, window: Sequence[Sweep], shape: tuple[int, ...]) ->
     return op.reshape(op.add(within, constant(offsets)), shape)
 
 
-def _overhang(length: int, sweep: Sweep) -> int:
+def _overhang(length: int, slide: Slide) -> int:
     """The cells that ceil_mode adds. Its last window must start before the input ends."""
-    travel = length + sum(sweep.padding) - sweep.extent
-    extra = -travel % sweep.stride
-    return extra if travel + extra < length + sweep.padding[0] else 0
+    travel = length + sum(slide.padding) - slide.extent
+    extra = -travel % slide.stride
+    return extra if travel + extra < length + slide.padding[0] else 0
 
 
 def _resize(node: Node) -> Expr:

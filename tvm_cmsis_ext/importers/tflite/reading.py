@@ -13,11 +13,10 @@ import tflite
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
+from tvm_cmsis_ext.importers.input_shapes import Shape
 from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo
 from tvm_cmsis_ext.layers import Window
-
-Shape = tuple[int, ...]
 
 _ACTIVATIONS = {
     tflite.ActivationFunctionType.NONE: (-math.inf, math.inf),
