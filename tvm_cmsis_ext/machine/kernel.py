@@ -1,7 +1,8 @@
 """What a kernel promises to the planner and the C writer."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
 from typing import Generic
 
 from tvm_cmsis_ext.layers.layer import AnyLayer
@@ -90,7 +91,7 @@ class Kernel(ABC, Generic[AnyLayer]):
         """Of all its rows, if each call finds nothing of its own in the caches."""
         rows, part = min(rows_per_call or self.stepped_rows, self.stepped_rows), self.cpu.part
         fetching = part.code.stalls(self.code_bytes) + part.constants.stalls(self.constant_bytes)
-        cycles = (self.cycles(rows) + fetching) * self.stepped_rows / rows
+        cycles = (self.call_cycles(rows) + fetching) * self.stepped_rows / rows
         return Cost(cycles, self.scratch_bytes, self.code_bytes + self.constant_bytes, self.cpu.flash_price)
 
     def cycles(self, rows: int) -> float:
@@ -99,6 +100,11 @@ class Kernel(ABC, Generic[AnyLayer]):
         Unless a kernel knows better, it is what `write` has counted on its unit.
         """
         return self.cpu.compiled(guesses.LAYER_FRAME) + float(self.trial.cycles(rows))
+
+    @cached_property
+    def call_cycles(self) -> Callable[[int], float]:
+        """`cycles`, worked out once for each number of rows."""
+        return cache(self.cycles)
 
     @property
     def worst_surplus(self) -> float:

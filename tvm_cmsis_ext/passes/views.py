@@ -23,7 +23,7 @@ def remove_reshapes(graph: Graph) -> Graph:
         if isinstance(layer, Reshape):
             sources[layer.output.name] = inputs[0]
         else:
-            layers.append(replace(layer, inputs=inputs))
+            layers.append(layer if inputs == layer.inputs else replace(layer, inputs=inputs))
     states = tuple(replace(state, next=resolved(state.next)) for state in graph.states)
     return replace(graph, layers=tuple(layers), outputs=tuple(map(resolved, graph.outputs)), states=states)
 

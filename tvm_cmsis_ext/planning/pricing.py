@@ -1,7 +1,7 @@
 """What a stream costs in workspace and in estimated cycles, for each choice of its kernels."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -35,12 +35,11 @@ class Offers:
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
-        self._call_cycles = cache(lambda kernel, rows: kernel.cycles(rows))
         self._every = cache(self._list)
         self.best = cache(self._best)
 
     def effort(self, kernel: Kernel, calls: Calls) -> Effort:
-        return Effort.of(kernel, calls, partial(self._call_cycles, kernel))
+        return Effort.of(kernel, calls, kernel.call_cycles)
 
     def _list(self, index: int, calls: Calls) -> list[Offer]:
         return [
