@@ -3,7 +3,7 @@
 from dataclasses import replace
 from statistics import fmean
 
-from tvm_cmsis_ext.layers import Add, Clamp, Graph, Layer, MaxPool, Relu, WeightedLayer
+from tvm_cmsis_ext.layers import Add, Clamp, Graph, Layer, MaxPool, Minimum, Relu, WeightedLayer
 from tvm_cmsis_ext.layers.movement import Movement
 
 _NEGATIVE = 0.5  # the share of sums that a ReLU zeroes, if they are centred
@@ -29,6 +29,8 @@ def _rectifies(layer: Layer) -> bool:
 def _of_output(layer: Layer, inputs: list[float]) -> float:
     if _rectifies(layer):
         return _NEGATIVE / 2 if isinstance(layer, Add) and any(inputs) else _NEGATIVE  # one term is positive
+    if isinstance(layer, Minimum):  # what is left of a ReLU6 whose channels have scales of their own
+        return inputs[0]
     if isinstance(layer, MaxPool):
         return inputs[0] ** 2  # neighbours are alike, so a window acts as fewer cells than it has
     return fmean(inputs) if isinstance(layer, Movement) else 0

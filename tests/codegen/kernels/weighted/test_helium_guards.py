@@ -10,6 +10,8 @@ from tvm_cmsis_ext import frontend
 from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.passes.fusion import fuse_pads
+from tvm_cmsis_ext.passes.unused import remove_unused_layers
 from tvm_cmsis_ext.testing import Network, load_bytes
 
 pytestmark = pytest.mark.relax
@@ -27,6 +29,8 @@ def outside_stacking_and_folding(net):
     yield net.depthwise(net.input((1, 7, 6, 4)), kernel=5, stride=(2, 1))
     yield net.depthwise(net.input((1, 4, 6, 4)), kernel=5, dilation=(7, 1))
     yield net.depthwise(net.input((1, 6, 6, 4)), kernel=(5, 4))
+    yield net.depthwise(net.input((1, 3, 6, 4)), kernel=5, padding=(0, 0, 7, 2))
+    yield net.depthwise(net.input((1, 9, 11, 4)), kernel=5, dilation=2)
     yield net.depthwise(net.input((1, 3, 7, 5)), kernel=3, dilation=(1, 2))  # its columns lie apart
 
 
@@ -64,7 +68,7 @@ def in_int16(net):
 def test_every_kind_of_tile_matches_tflm(dtype, families, monkeypatch):
     net = Network(dtype=dtype)
     model = net.build(*(output for family in families for output in family(net)))
-    graph = frontend.lower(load_bytes(model))
+    graph = remove_unused_layers(fuse_pads(frontend.lower(load_bytes(model))))
     ways = {
         layer: list({(type(each.tiles), type(each.band), each.band.lines): each for each in kernels}.values())
         for layer, kernels in candidates_of(graph, Cpu.parse("cortex-m55")).items()

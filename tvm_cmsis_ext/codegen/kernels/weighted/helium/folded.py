@@ -28,8 +28,7 @@ class FoldedBand(QuadBand):
     def suits(geometry: Geometry) -> bool:
         """A band of nothing but padding is filled by C, which would not know the column before."""
         window = geometry.window
-        meets_input = max(window.padding) < 5 and window.dilation == (1, 1)
-        return geometry.activation is INT8 and window.kernel == (5, 5) and meets_input
+        return geometry.activation is INT8 and window.kernel == (5, 5) and max(window.padding) < 5
 
     @property
     def gathers(self) -> np.ndarray:
