@@ -91,10 +91,11 @@ def _in_pieces(model: onnx.ModelProto, feeds: Tensors) -> list[np.ndarray]:
     values = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer} | dict(feeds)
     for own, group in itertools.groupby(needed_nodes(model.graph, values), _by_reference):
         nodes = list(group)
-        for node in nodes if own else ():
-            given = custom.node_of(node, [values[name] if name else None for name in node.input])
-            values.update(zip(node.output, own.expected(given, len(node.output)), strict=True))
-        if not own:
+        if own:
+            for node in nodes:
+                given = custom.node_of(node, [values[name] if name else None for name in node.input])
+                values.update(zip(node.output, own.expected(given, len(node.output)), strict=True))
+        else:
             read = {name: values[name] for node in nodes for name in node.input if name in values}
             written = [name for node in nodes for name in node.output if name]
             outputs = [onnx.ValueInfoProto(name=name) for name in written]

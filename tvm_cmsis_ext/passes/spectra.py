@@ -70,23 +70,32 @@ def _dft_as_transform(layer: Layer, graph: Graph) -> list[Layer] | None:
         layers.append(Pad(inputs=(source,), output=padded, widths=((0, 0), padding, (0, 0)), value=0))
         source = padded
     bins = layer.output.another("bins", (signals, frames, dft.length + 2))
-    fields = {"length": dft.length, "hop": hop, "window": dft.window, "rounding": Rounding.ONNX}
-    layers.append(Spectrogram(inputs=(source,), output=bins, **fields))  # type: ignore[arg-type]
+    length, window, rounding = dft.length, dft.window, Rounding.ONNX
+    layers.append(
+        Spectrogram(inputs=(source,), output=bins, length=length, hop=hop, window=window, rounding=rounding)
+    )
     ends = np.cumsum(list(map(len, filters)))
     for peer, parts, signs in zip(peers, np.split(dft.parts, ends), np.split(dft.signs, ends), strict=False):
-        output = replace(peer.output, shape=(signals, frames, len(parts)))
-        chosen, constants = output.another("parts", output.shape), (np.int32(parts), np.float32(signs))
-        indices, factors = (
-            Tensor(output.another(x.dtype.name).name, x.shape, x.dtype.name, data=x) for x in constants
-        )
-        signed = {
-            "formula": Formula.operand(0) * Formula.operand(1),
-            "operators": ("multiply",),
-            "label": peer.label,
-        }
-        layers.append(Gather(inputs=(bins, indices), output=chosen, axis=2))
-        layers.append(FloatElementwise(inputs=(chosen, factors), output=output, **signed))  # type: ignore[arg-type]
+        layers += _chosen(bins, parts, signs, peer)
     return layers
+
+
+def _chosen(bins: Tensor, parts: np.ndarray, signs: np.ndarray, filters: Layer) -> list[Layer]:
+    """The layers that make the output of `filters` from those `parts` of the bins."""
+    output = replace(filters.output, shape=(*bins.shape[:2], len(parts)))
+    chosen, product = output.another("parts"), Formula.operand(0) * Formula.operand(1)
+    indices = replace(output.another("indices", parts.shape, parts.astype(np.int32)), dtype="int32")
+    factors = output.another("signs", signs.shape, signs.astype(np.float32))
+    return [
+        Gather(inputs=(bins, indices), output=chosen, axis=2),
+        FloatElementwise(
+            inputs=(chosen, factors),
+            output=output,
+            label=filters.label,
+            formula=product,
+            operators=("multiply",),
+        ),
+    ]
 
 
 def _sliding(layer: Layer) -> tuple[int, int, int, int, tuple[int, int]] | None:
@@ -128,7 +137,11 @@ def _as_sparse(layer: Layer, graph: Graph) -> list[Layer] | None:
     if not isinstance(layer, FloatWeightedLayer) or not is_mostly_zeros(matrix := layer.filters):
         return None
     source = replace(layer.input, shape=(*layer.output.shape[:-1], matrix.shape[1]))
-    return [SparseDense(inputs=(source,), output=layer.output, label=layer.label, weights=np.float32(matrix))]
+    return [
+        SparseDense(
+            inputs=(source,), output=layer.output, label=layer.label, weights=matrix.astype(np.float32)
+        )
+    ]
 
 
 def _turned_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -184,7 +197,9 @@ def _on_signal(layer: Spectrogram, graph: Graph) -> Spectrogram | None:
         if hop < 1 or frames < 2 or len(starts) % frames or source.size % (signals := len(starts) // frames):
             continue
         samples = source.size // signals
-        expected = sum(np.ix_(samples * np.arange(signals), hop * np.arange(frames), range(layer.samples)))
+        expected = np.add.outer(samples * np.arange(signals), hop * np.arange(frames))[..., None] + np.arange(
+            layer.samples
+        )
         if (frames - 1) * hop + layer.samples <= samples and np.array_equal(
             places.ravel(), np.ravel(expected)
         ):

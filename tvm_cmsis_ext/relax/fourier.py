@@ -1,6 +1,7 @@
 """Writes Fourier transforms of any length in float32. A complex tensor has a last axis of two parts."""
 
 import math
+from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -19,7 +20,7 @@ def stft(signals: Expr, window: np.ndarray, hop: int, length: int, label: str) -
     count, samples = _shape(signals)
     frames, bins = (samples - len(window)) // hop + 1, length // 2 + 1
     if _is_paired(length):
-        fields = {"length": length, "hop": hop, "window": window.astype(np.float32)}
+        fields: dict[str, Any] = {"length": length, "hop": hop, "window": window.astype(np.float32)}
         shapes = (count, samples, 1), (count, frames, 2 * bins), (count, frames, bins, 2)
         return _layer(signal.Spectrogram, signals, *shapes, label=label, **fields)
     windowed = framed(op.expand_dims(signals, -1), window, hop)
@@ -33,7 +34,9 @@ def framed(signals: Expr, window: np.ndarray, hop: int) -> Expr:
         frames = op.expand_dims(signals, 1)
     else:
         frames = _taken(signals, np.add.outer(starts, np.arange(len(window))), 1)
-    return frames if (window == 1).all() else op.multiply(frames, constant(np.float32(window)[:, None]))
+    return (
+        frames if (window == 1).all() else op.multiply(frames, constant(window.astype(np.float32)[:, None]))
+    )
 
 
 def rfft(samples: Expr, length: int, label: str) -> Expr:
@@ -51,7 +54,7 @@ def irfft(bins: Expr, length: int, label: str) -> Expr:
         shapes = (*leading, length + 2), (*leading, length), (*leading, length)
         return _layer(signal.Irfft, bins, *shapes, label=label, length=length)
     places = np.arange(length)
-    signs = np.float32([(1, -1 if 2 * place > length else 1) for place in places])
+    signs = np.array([(1, -1 if 2 * place > length else 1) for place in places], np.float32)
     whole = op.multiply(_taken(bins, np.minimum(places, length - places), len(leading)), constant(signs))
     return op.reshape(resized(fft(whole, length, label, is_inverse=True), -1, 1), (*leading, length))
 
@@ -90,7 +93,7 @@ def _shape(values: Expr) -> tuple[int, ...]:
 
 def _layer(
     kind: type[Layer], values: Expr, taken: tuple[int, ...], given: tuple[int, ...], shown: tuple[int, ...],
-    **fields: object,
+    **fields: Any,
 ) -> Expr:  # fmt: skip
     """A layer from the shape `taken` to the shape `given`, with its result reshaped to `shown`."""
     operand, kinds = op.reshape(values, taken), [relax.TensorType(given, "float32")]

@@ -60,7 +60,7 @@ class Fourier(VectorLayer):
     def gains(self) -> np.ndarray:
         """In float, what the first round multiplies its samples by: one factor for all, or one for each."""
         is_divided = self.is_inverse and not self.follows_tflm
-        return np.float32([1 / self.length if is_divided else 1])
+        return np.array([1 / self.length if is_divided else 1], np.float32)
 
     @property
     def rounds(self) -> list[Round]:
@@ -125,7 +125,7 @@ class Rfft(Fourier):
     @property
     def gains(self) -> np.ndarray:
         """The mirror step doubles every bin, which costs nothing if the samples are halved first."""
-        return np.float32([0.5])
+        return np.array([0.5], np.float32)
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         return as_parts(np.fft.rfft(inputs[0], self.length))

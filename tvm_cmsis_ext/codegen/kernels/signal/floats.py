@@ -211,7 +211,7 @@ class FpuButterflies(FloatButterflies):
                     code.vldr(part, at(back, 4 * index - step * POINT_BYTES))
                 halves.append(self._both(self._load(front, moves=True), far, ("+*", "-*")))
             halves = [[even, self._twiddled(gap)] for even, gap in halves]
-            values = [value for each in halves for value in self._both(*each)]
+            values = [value for even, odd in halves for value in self._both(even, odd)]
             for value in values:
                 self._multiply(value, value, value)
             for value in values:
@@ -367,7 +367,7 @@ class HeliumFloatButterflies(FloatButterflies):
             code.vfma_f32(crossed, swapped, swapped)
             code.vstrw_32(crossed, at(self.spare, places, "uxtw #2"))
             code.vadd_i32(places, places, steps)
-        last, conjugates = self.layer.points - 1, self.layer.mirror_twiddles * np.float32([1, -1])
+        last, conjugates = self.layer.points - 1, self.layer.mirror_twiddles * np.array([1, -1], np.float32)
         return self._table(_SWAPPING, [1, last, 2, last - 1], [2, -2] * 2, twiddles=conjugates)
 
     def _constants(self, *names: str) -> list[Register]:

@@ -118,9 +118,10 @@ class Transform(SignalKernel[Fourier]):
         step = form(
             layer, "fft_start", f"Pads and reorders {layer.samples} samples in a first round.", *others
         )
-        has_window = isinstance(step, FloatButterflies) and len(gains) > 1
-        window = [unit.constant("window", step.window(radix))] if has_window else []
-        return self._call(unit, step, step.first_round(radix), self.work, source, *window)
+        pointers = [self.work, source]
+        if isinstance(step, FloatButterflies) and len(gains) > 1:
+            pointers.append(unit.constant("window", step.window(radix)))
+        return self._call(unit, step, step.first_round(radix), *pointers)
 
     def _later_round(self, unit: Unit, joining: Round) -> str:
         if not (form := self._form(*joining)):
