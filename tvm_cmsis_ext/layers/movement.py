@@ -37,9 +37,9 @@ class Movement(CodeLayer):
 
     def piece(self, axis: int, rows: range, inputs: tuple[Tensor, ...], output: Tensor) -> Layer:
         piece = replace(self, inputs=inputs, output=output)
-        return Reshape(inputs=inputs, output=output) if piece._moves_nothing() else piece
+        return Reshape(inputs=inputs, output=output) if piece.moves_nothing() else piece
 
-    def _moves_nothing(self) -> bool:
+    def moves_nothing(self) -> bool:
         return self.input.size == self.output.size
 
     def _expected_shape(self) -> Shape | None:
@@ -134,8 +134,8 @@ class Slice(Movement):
         ranges = (*self.ranges[:axis], range(len(rows)), *self.ranges[axis + 1 :])
         return Movement.piece(replace(self, ranges=ranges), axis, rows, inputs, output)
 
-    def _moves_nothing(self) -> bool:
-        return super()._moves_nothing() and all(taken.step > 0 for taken in self.ranges)
+    def moves_nothing(self) -> bool:
+        return super().moves_nothing() and all(taken.step > 0 for taken in self.ranges)
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         return inputs[0][np.ix_(*self.ranges)]
@@ -158,7 +158,7 @@ class Transpose(Movement):
     def taps(self, axis: int) -> list[Taps | None] | None:
         return Taps.one_each(self.input, self.axes[axis])
 
-    def _moves_nothing(self) -> bool:
+    def moves_nothing(self) -> bool:
         order = [axis for axis in self.axes if self.input.shape[axis] > 1]
         return order == sorted(order)
 

@@ -39,9 +39,7 @@ def lower_to_kernels(graph: Graph) -> Graph:
 def _lowered(layer: Layer) -> Iterator[Layer]:
     if lookup := _as_lookup(layer):
         yield lookup
-    elif (
-        isinstance(layer, Tile) and layer.input.size == layer.output.size
-    ):  # as exporters broadcast to be safe
+    elif isinstance(layer, Tile | Transpose) and layer.moves_nothing():
         yield Reshape(inputs=layer.inputs, output=layer.output)
     elif isinstance(layer, TransposeConv2D | FloatTransposeConv2D):
         yield from as_convolutions(layer)

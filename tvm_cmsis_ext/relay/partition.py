@@ -10,7 +10,7 @@ from tvm.relay.build_module import bind_params_by_name
 
 from tvm_cmsis_ext.matching.entry import on_main
 from tvm_cmsis_ext.relay.expressions import operator_of
-from tvm_cmsis_ext.relay.layouts import with_channels_last
+from tvm_cmsis_ext.relay.normal_form import normalize
 from tvm_cmsis_ext.relay.patterns import COMPILER, COMPOSITES, Entry
 
 
@@ -40,15 +40,13 @@ def merge_composites(
     mod: tvm.IRModule, params: Mapping[str, Any] | None = None, convert_layout: bool = False
 ) -> tvm.IRModule:
     """The first half of partitioning, which is all that a program for a microcontroller needs."""
-    mod = tvm.IRModule(dict(mod.functions.items()), dict(mod.type_definitions.items()), mod.attrs)
+    mod = mod.clone()
     if params:
         mod["main"] = bind_params_by_name(mod["main"], params)
     mod = transform.InferType()(transform.ToGraphNormalForm()(mod))
     if not _is_partitioned(mod):
-        if convert_layout:
-            mod["main"] = with_channels_last(mod["main"])
-            mod = transform.InferType()(mod)
         mod = transform.FoldConstant()(mod)  # so that reshaped or transposed weights count as constants
+        mod = normalize(transform.InferType()(mod)) if convert_layout else mod
         mod = transform.MergeComposite(_possible_patterns(mod))(mod)
     return mod
 

@@ -3,14 +3,14 @@
 TVM's ConvertLayout stops at each bias_add, quantize and dequantize, which breaks the chains.
 """
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm import relay
 
 from tvm_cmsis_ext.relay.chains import BINARY_OPERATORS
-from tvm_cmsis_ext.relay.expressions import operands_of, operator_of, sorted_nodes
+from tvm_cmsis_ext.relay.expressions import describe, operands_of, operator_of, sorted_nodes
+from tvm_cmsis_ext.relay.normal_form.rewriting import with_operands
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _WIDENING = ("cast", "qnn.dequantize")  # done in either layout, so that only codes are transposed
@@ -36,6 +36,12 @@ _ALONG_AN_AXIS = (
 _ELEMENTWISE = ("cast", "clip", "nn.relu", "nn.leaky_relu", "sigmoid", "tanh", "qnn.hardswish")
 
 
+def is_channels_first(node: relay.Expr) -> bool:
+    attrs = node.attrs if operator_of(node) else None
+    layout = getattr(attrs, "data_layout", None) or getattr(attrs, "layout", None)
+    return layout == "NCHW" and getattr(attrs, "out_layout", "") in ("", "NCHW")
+
+
 def with_channels_last(function: relay.Function) -> relay.Function:
     """Takes a typed function. Its parameters and results keep their layout."""
     turner = _Turner()
@@ -56,7 +62,7 @@ class _Turner:
 
     def add(self, node: relay.Expr) -> None:
         operands = operands_of(node)
-        self.first[node] = _with_operands(node, [self.first[each] for each in operands])
+        self.first[node] = with_operands(node, [self.first[each] for each in operands])
         follows = any(each in self.turned for each in operands)
         if isinstance(node, relay.Tuple):
             if all(each in self.last for each in operands):
@@ -83,21 +89,19 @@ class _Turner:
         name, attrs, source = call.op.name, call.attrs, call.args[0]
         key = "data_layout" if name in _CONVOLUTIONS else "layout"
         codes = source.args[0] if operator_of(source) in _WIDENING else source
-        if attrs[key] != "NCHW" or getattr(attrs, "out_layout", "") not in ("", "NCHW"):
-            return None
-        if codes.checked_type.dtype not in ("int8", "int16"):
+        if not is_channels_first(call) or codes.checked_type.dtype not in ("int8", "int16"):
             return None
         arguments = [self.last[source], *(self.first[each] for each in call.args[1:])]
         changes: dict[str, Any] = {key: "NHWC"} | ({} if name == "image.resize2d" else {"out_layout": ""})
         if name in _GLOBAL_POOLS:
             pool = relay.nn.avg_pool2d if "avg" in name else relay.nn.max_pool2d
-            is_global = _shape(call)[2:] == (1, 1)
-            return pool(arguments[0], _shape(source)[2:], layout="NHWC") if is_global else None
+            is_global = describe(call).shape[2:] == (1, 1)
+            return pool(arguments[0], describe(source).shape[2:], layout="NHWC") if is_global else None
         if name == "qnn.conv2d":  # TVM can compile only these, should the layer be refused
-            layout = "HWOI" if 1 < attrs.groups == _shape(source)[1] else "HWIO"
+            layout = "HWOI" if 1 < attrs.groups == describe(source).shape[1] else "HWIO"
             arguments[1] = relay.transpose(arguments[1], [attrs.kernel_layout.index(axis) for axis in layout])
             changes["kernel_layout"] = layout
-        return _changed(call, arguments, changes)
+        return with_operands(call, arguments, **changes)
 
     def _follower(self, call: relay.Call) -> relay.Expr | None:
         """An operator that can work in the layout that its operand comes in."""
@@ -111,31 +115,11 @@ class _Turner:
             changes["pad_width"] = [attrs.pad_width[axis] for axis in _TO_LAST]
         elif name not in (*_ELEMENTWISE, *_BROADCASTING):
             return None
-        if name in BINARY_OPERATORS and any(_shape(each) not in ((), (1,)) for each in call.args[2:]):
+        if name in BINARY_OPERATORS and any(describe(each).shape not in ((), (1,)) for each in call.args[2:]):
             return None  # it is quantized along an axis
         arguments = [(self.last if at < images else self.first)[each] for at, each in enumerate(call.args)]
-        return _changed(call, arguments, changes)
-
-
-def _shape(expr: relay.Expr) -> tuple[int, ...]:
-    return tuple(map(int, expr.checked_type.shape))
+        return with_operands(call, arguments, **changes)
 
 
 def _bits(expr: relay.Expr) -> int:
     return tvm.DataType(expr.checked_type.dtype).bits
-
-
-def _with_operands(node: relay.Expr, operands: Sequence[relay.Expr]) -> relay.Expr:
-    if isinstance(node, relay.Tuple):
-        return relay.Tuple(operands)
-    if isinstance(node, relay.TupleGetItem):
-        return relay.TupleGetItem(operands[0], node.index)
-    return _changed(node, operands, {}) if isinstance(node, relay.Call) else node
-
-
-def _changed(call: relay.Call, arguments: Sequence[relay.Expr], changes: Mapping[str, Any]) -> relay.Call:
-    attrs = call.attrs
-    if changes:
-        fields = {str(key): attrs[key] for key in attrs.keys()}  # noqa: SIM118  it is no dictionary
-        attrs = tvm.ir.make_node(call.op.attrs_type_key, **fields | dict(changes))
-    return relay.Call(call.op, arguments, attrs, span=call.span)
