@@ -35,7 +35,7 @@ def aside(code: Routine) -> Iterator[list[Line]]:
     del code.lines[first:]
 
 
-def overlap_counts(name: str, times: int) -> dict[str, float]:
+def overlap_counts(name: str, times: float) -> dict[str, float]:
     """The counts that the estimate of an overlapped loop needs, if it runs `times` times."""
     return {name: times, f"{name}_entered": min(times, 1), f"{name}_repeated": max(times - 1, 0)}
 
@@ -66,8 +66,13 @@ def overlapped_loop(code: Routine, stem: str, turn: Turn, close: Callable[[str],
         code.lines += turn.end
 
 
-def overlapped_hardware_loop(code: Routine, stem: str, count: Register, turn: Turn) -> None:
-    """The same for `count` turns, with a loop of Armv8.1-M if that can span them. It takes lr."""
+def overlapped_hardware_turns(code: Routine, stem: str, count: Register, turn: Turn) -> None:
+    """`overlapped_turns` for `count` turns, with a loop of Armv8.1-M if that can span them. It takes lr."""
+    if not turn.middle:
+        code.sub(LR, count, 1)
+        with code.hardware_loop(stem, LR, may_be_zero=True, times=f"{stem}_repeated"):
+            code.lines += [*turn.end, *turn.start]
+        return
 
     def close(top: str) -> None:
         if turn.fits_hardware_loop:
@@ -77,4 +82,4 @@ def overlapped_hardware_loop(code: Routine, stem: str, count: Register, turn: Tu
             code.bne(top)
 
     code.emit("dls" if turn.fits_hardware_loop else "mov", LR, count)
-    overlapped_loop(code, stem, turn, close)
+    overlapped_turns(code, stem, None, turn, close)

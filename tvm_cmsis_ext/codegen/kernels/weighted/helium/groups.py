@@ -13,9 +13,16 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFi
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import LR, Register, at, post
-from tvm_cmsis_ext.machine.overlap import Turn, aside, overlap_counts, overlapped_hardware_loop
+from tvm_cmsis_ext.machine.overlap import (
+    Turn,
+    aside,
+    overlap_counts,
+    overlapped_hardware_turns,
+    overlapped_loop,
+)
 
 WORD_REACH = range(-508, 509, 4)  # the offsets that a load of words can encode, gather or not
+_FEWEST_OVERLAPPED = 64  # groups in a whole layer, each of which saves about 7 cycles
 
 
 class GroupTiles(Tiles):
@@ -52,8 +59,18 @@ class GroupTiles(Tiles):
         pairs, singles = divmod(pixels * lines, 2) if lines == self.band.lines else (0, pixels)
         groups = -(-self.band.geometry.filters // LANES) / self.band.blocks
         stacked = groups * (lines == 2)
-        counts = {"groups": groups - stacked, "stacked_groups": stacked, "singles": singles}
-        return counts | overlap_counts("pairs", pairs)
+        counts = overlap_counts("groups", groups - stacked) | overlap_counts("stacked_groups", stacked)
+        return counts | overlap_counts("pairs", pairs) | {"singles": singles}
+
+    @property
+    def overlaps_groups(self) -> bool:
+        """Whether a group's last finish overlaps the next group's start. That takes a tile's worth of code,
+        and a partial group's mask would have to change between the two."""
+        geometry = self.band.geometry
+        is_frequent = (
+            geometry.output_height * geometry.filters >= _FEWEST_OVERLAPPED * LANES * self.band.lines
+        )
+        return is_frequent and self.filters >= 4 * LANES and geometry.filters % LANES == 0
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         return 1
@@ -81,6 +98,7 @@ class Groups(ABC):
         self.code, self.tiles, self.geometry = code, tiles, tiles.band.geometry
         self.patches, self.output, self.weights = code.registers(patches="r0", output="r1", weights="r2")
         self.zero_point, self.pixels, self.spare = code.registers(zero_point="r4", count="r9", spare="r11")
+        self.channels_left = code.register("channels_left", "r7")
         self.rewind = code.register("rewind", "r0")  # from the end of the run to its start
         self.outputs = code.numbered("output", ("r3", "r5"))
         self.results = code.numbered("result", ("q0", "q1"))
@@ -124,7 +142,7 @@ class Groups(ABC):
         code.ldr(self.spare, code.stack_argument(5))
         code.cmp(self.spare, 1)
         code.beq(one_line := code.new_label("one_line"))
-        self._each_group(self._stacked, "stacked_groups")
+        self._each_group(partial(self._pairs, self.pixels), "stacked_groups")
         code.b(end := code.new_label("end"))
         code.place(one_line)
         self._each_group(self._singles, "groups")
@@ -147,60 +165,83 @@ class Groups(ABC):
         code.load_constant(self.rewind, -self.tile_bytes)
         code.mul(self.rewind, self.rewind, tiles)
 
-    def _each_group(self, along_run: Callable[[], None], times: str) -> None:
-        code, tiles, geometry = self.code, self.tiles, self.geometry
-        code.ldr(channels_left := code.register("channels_left", "r7"), code.stack_argument(4))
-        below = geometry.output_width * geometry.filters * geometry.output.bytes
-        period, anchors = len(self._period), [self._anchor(channels) for channels in self._period]
-        anchors.append(anchors[0] + self.channel_bytes * (self._period[-1][-1] + 1))
-        top, end = code.new_label("group"), code.new_label("end")
-        with code.repeated(times), code.repeated(1 / period):
-            code.place(top)
-            for group, channels in enumerate(self._period):
-                if self.has_partial_group:
-                    code.vctp_32(channels_left)
-                self._start_group(channels)
-                code.mov(self.outputs[0], self.output)
-                code.add_constant(
-                    self.outputs[1], self.output, below if tiles.band.lines == 2 else geometry.output_step
-                )
-                code.add(self.output, self.output, LANES * geometry.output.bytes)
-                along_run()
-                code.add_constant(self.spare, self.rewind, anchors[group + 1] - anchors[group])
-                self._move_by(self.spare)
-                group_bytes = tiles.filter_bytes + 16 * len(tiles.finish.parameters)
-                code.add_constant(self.weights, self.weights, group_bytes)
-                code.subs(channels_left, channels_left, LANES)
-                if group < period - 1:
-                    code.ble(end)
-            code.bgt(top)
+    def _each_group(self, along_run: Callable[[], Turn], stem: str) -> None:
+        code, turns = self.code, [self._group(group, along_run) for group in range(len(self._period))]
+        end = code.new_label("end")
+
+        def close(top: str, condition: str = "gt") -> None:
+            code.subs(self.channels_left, self.channels_left, LANES)
+            code.emit(f"b{condition}", top)
+
+        code.ldr(self.channels_left, code.stack_argument(4))
+        if len(turns) == 1 and turns[0].end and self.tiles.overlaps_groups:
+            overlapped_loop(code, stem, turns[0], close)
+            return
+        with code.repeated(stem), code.repeated(1 / len(turns)):
+            top = code.place(code.new_label("group"))
+            for turn in turns:
+                code.lines += chain(*turn)
+                close(*((top, "gt") if turn is turns[-1] else (end, "le")))
         code.place(end)
 
-    def _side_by_side(self, run_lengths: frozenset[int]) -> None:
+    def _group(self, group: int, along_run: Callable[[], Turn]) -> Turn:
+        """Its start and its end are those of its first and last tiles."""
+        code, tiles, geometry, period = self.code, self.tiles, self.geometry, self._period
+        below = geometry.output_width * geometry.filters * geometry.output.bytes
+        anchors = [self._anchor(channels) for channels in period]
+        anchors.append(anchors[0] + self.channel_bytes * (period[-1][-1] + 1))
+        with aside(code) as start:
+            if self.has_partial_group:
+                code.vctp_32(self.channels_left)
+            self._start_group(period[group])
+            code.mov(self.outputs[0], self.output)
+            code.add_constant(
+                self.outputs[1], self.output, below if tiles.band.lines == 2 else geometry.output_step
+            )
+            code.add(self.output, self.output, LANES * geometry.output.bytes)
+        run = along_run()
+        with aside(code) as end:
+            code.add_constant(self.spare, self.rewind, anchors[group + 1] - anchors[group])
+            self._move_by(self.spare)
+            code.add_constant(
+                self.weights, self.weights, tiles.filter_bytes + 16 * len(tiles.finish.parameters)
+            )
+        if not run.end:
+            return Turn([], [*start, *run.middle, *end], [])
+        return Turn([*start, *run.start], run.middle, [*run.end, *end])
+
+    def _side_by_side(self, run_lengths: frozenset[int]) -> Turn:
         code, odd, end = self.code, self.code.new_label("odd"), self.code.new_label("even")
-        if max(run_lengths) > 1:
+        with aside(code) as halving:
             code.lsrs(LR, self.pixels, 1)
-            if 1 in run_lengths:
-                code.beq(odd)
-            self._pairs(LR)
-        if any(length % 2 for length in run_lengths):
+        pairs = self._pairs(LR)
+        if not any(length % 2 for length in run_lengths):
+            return pairs._replace(start=[*halving, *pairs.start])
+        with aside(code) as whole:
+            if max(run_lengths) > 1:
+                code.lines += halving
+                if 1 in run_lengths:
+                    code.beq(odd)
+                with code.repeated("pairs_entered"):
+                    code.lines += chain(*pairs)
             code.tst(self.pixels, 1)
             code.beq(end)
             code.place(odd)
             with code.repeated("singles"):
                 code.lines += chain(*self._tile(1))
             code.place(end)
+        return Turn([], whole, [])
 
-    def _stacked(self) -> None:
-        self._pairs(self.pixels)
+    def _pairs(self, count: Register) -> Turn:
+        tile = self._tile(2)
+        with aside(self.code) as loop:
+            overlapped_hardware_turns(self.code, "pairs", count, tile)
+        return tile._replace(middle=loop)
 
-    def _pairs(self, count: Register) -> None:
-        turn = self._tile(2)
-        overlapped_hardware_loop(self.code, "pairs", count, turn)
-
-    def _singles(self) -> None:
-        with self.code.hardware_loop("single", self.pixels, times="singles"):
+    def _singles(self) -> Turn:
+        with aside(self.code) as loop, self.code.hardware_loop("single", self.pixels, times="singles"):
             self.code.lines += chain(*self._tile(1))
+        return Turn([], loop, [])
 
     def _tile(self, pixels: int) -> Turn:
         with aside(self.code) as start:
