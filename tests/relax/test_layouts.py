@@ -51,6 +51,14 @@ def test_no_layer_is_left_in_plain_c(build, form, tmp_path):
     np.testing.assert_allclose(run.outputs[0], expected, rtol=0, atol=1.01 * step)
 
 
+def test_a_layer_that_is_refused_all_the_same_still_runs(tmp_path):
+    def grouped(net):
+        return net.ConvTranspose(net.input(1, 4, 3, 5), net.weights(4, 3, 3, 2), strides=[2, 1], group=2)
+
+    mod, sample, expected = imported(grouped, None, tmp_path)
+    np.testing.assert_allclose(api.run(mod, "host", [sample]).outputs[0], expected, atol=1e-5)
+
+
 def test_the_partitioner_converts_on_request_and_keeps_the_entrys_name(tmp_path):
     mod, _, _ = imported(images, "qdq-int8-per-channel", tmp_path)
     mod["forward"] = mod["main"].with_attr("global_symbol", "forward")

@@ -10,6 +10,7 @@ from tvm import relax, s_tir, tirx
 from tvm_cmsis_ext import fallback
 from tvm_cmsis_ext.layers import Fallback, Tensor
 from tvm_cmsis_ext.relax.expressions import operator_of
+from tvm_cmsis_ext.relax.rewriting import integers
 from tvm_cmsis_ext.relax.unmatched import Group
 
 # The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
@@ -60,7 +61,7 @@ def _loop_nest(group: Group, functions: Mapping[tvm.ir.GlobalVar, tvm.ir.BaseFun
     with builder.function("group", list(renamed.values()), {"Primitive": True}, private=True):
         with builder.dataflow():
             for variable, value in group.bindings.items():
-                renamed[variable] = builder.emit(_substituted(value, renamed))
+                renamed[variable] = builder.emit(_as_tvm_has_it(_substituted(value, renamed)))
             result = builder.emit_output(renamed[group.root])
         fused = builder.emit_func_output(result)
     arguments = [relax.Var(name, each.ty) for name, each in zip(names, group.operands, strict=True)]
@@ -71,6 +72,22 @@ def _loop_nest(group: Group, functions: Mapping[tvm.ir.GlobalVar, tvm.ir.BaseFun
     if left := operators - {"call_tir", ""}:
         raise ValueError(f"it has no loops for {min(left)} with these attributes")
     return relax.transform.FuseTIR()(legalized)["group"]
+
+
+def _as_tvm_has_it(call: relax.Expr) -> relax.Expr:
+    """TVM has loops for a transposed convolution only in NCHW, with IOHW weights."""
+    if (
+        operator_of(call) != "nn.conv2d_transpose"
+        or not call.attrs.data_layout == call.attrs.out_layout == "NHWC"
+    ):
+        return call
+    attrs, permute = call.attrs, relax.op.permute_dims
+    weights = permute(call.args[1], [attrs.kernel_layout.index(axis) for axis in "IOHW"])
+    window = map(integers, (attrs.strides, attrs.padding, attrs.output_padding, attrs.dilation))
+    images = relax.op.nn.conv2d_transpose(
+        permute(call.args[0], [0, 3, 1, 2]), weights, *window, attrs.groups, out_dtype=attrs.out_dtype
+    )
+    return permute(images, [0, 2, 3, 1])
 
 
 def _substituted(expr: relax.Expr, renamed: Mapping[relax.Expr, relax.Expr]) -> relax.Expr:
