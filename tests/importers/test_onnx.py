@@ -8,7 +8,7 @@ pytestmark = pytest.mark.relax
 onnx = pytest.importorskip("onnx")
 
 import onnx_models
-from layerwise import assert_layers_match
+from layerwise import assert_layers_match, differences_from
 from onnx_models import FORMS, Net
 
 from tvm_cmsis_ext import api
@@ -206,7 +206,7 @@ def test_check_names_the_first_wrong_tensor(tmp_path):
     inputs, model = net.sample(), onnx.load(path)
     label = next(node.output[0] for node in model.graph.node if node.op_type == "QLinearConv")
     wrong = {label: np.zeros((1, 5, 4, 4), np.int8)}
-    differences = reference.compare(path, inputs, reference.run(path, inputs), wrong)
+    differences = differences_from(reference, path, inputs, reference.run(path, inputs), wrong)
     assert next(difference.label for difference in differences if difference.exceeded) == label
     assert api.run(path, "host", inputs, check=True).check.passed
 

@@ -13,7 +13,7 @@ pytest.importorskip("onnx")
 
 import onnx_models
 from kernel_calls import InUnevenSteps
-from layerwise import assert_layers_match
+from layerwise import assert_layers_match, differences_from
 from onnx_models import Net
 
 from tvm_cmsis_ext import api
@@ -99,7 +99,7 @@ def test_any_kernel_takes_int16_zero_points_and_gives_floats(tmp_path, monkeypat
     run = api.run(path, cpu, inputs)
     kinds = {type(entry.layer).__name__ for entry in run.program.schedule}
     assert "Fallback" not in kinds and kinds & {"Conv2DToFloat", "FullyConnectedToFloat"}
-    assert not [each for each in reference.compare(path, inputs, run.outputs, {}) if each.exceeded]
+    assert not [each for each in differences_from(reference, path, inputs, run.outputs) if each.exceeded]
 
 
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "host"])
@@ -119,7 +119,7 @@ def test_int16_functions_are_within_a_step_for_every_code(tmp_path, cpu):
     run = api.run(path, cpu, inputs)
     kinds = {type(entry.layer).__name__ for entry in run.program.schedule}
     assert "Fallback" not in kinds and kinds >= {"Multiply", "Subtract", "FineSigmoid"}
-    assert not [each for each in reference.compare(path, inputs, run.outputs, {}) if each.exceeded]
+    assert not [each for each in differences_from(reference, path, inputs, run.outputs) if each.exceeded]
 
 
 def adaptive_average(net, x, size, counts):

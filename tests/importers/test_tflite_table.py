@@ -11,7 +11,7 @@ from tflite import TensorType
 from tflite_cases import CASES, LARGEST, Bench
 
 from tvm_cmsis_ext import api
-from tvm_cmsis_ext.checking import stepwise, tflm
+from tvm_cmsis_ext.checking import litert, tflm
 from tvm_cmsis_ext.checking.difference import CannotRun
 from tvm_cmsis_ext.importers.tflite import support
 from tvm_cmsis_ext.importers.tflite.model import read
@@ -65,7 +65,7 @@ def trials_of(name):
 
 
 def in_litert(file, feeds, name):
-    samples = stepwise.in_litert(file, zip(*feeds, strict=True), name)
+    samples = map(litert.Interpreter(file, name).invoke, zip(*feeds, strict=True))
     return [np.stack(values) for values in zip(*samples, strict=True)]
 
 

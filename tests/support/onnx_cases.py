@@ -13,7 +13,7 @@ from tvm_cmsis_ext.importers.onnx.types import Type
 
 MICROSOFT = "com.microsoft"
 # Between these, no operator changed but for its types.
-OPSETS = (8, 10, 12, 17, 19, table.NEWEST_OPSET)
+OPSETS = (7, 8, 9, 10, 11, 12, 17, 19, 22, 23, 24, table.NEWEST_OPSET)
 # The opsets in which these changed their meaning.
 NEW_MEANING = {
     "Softmax": 13,
@@ -143,7 +143,7 @@ class Case:
             attributes = operands.pop() | attributes
         schema, outputs = self.schema, self.signature.outputs or 2
         for position, operand in enumerate(schema.inputs if schema else ()):
-            if operand.name == "K":
+            if (self.operator, operand.name) == ("TopK", "K"):
                 operands.append([attributes.pop("k")])
             if operand.name in attributes:  # a later opset made it an operand
                 operands += [""] * (position + 1 - len(operands))
@@ -511,6 +511,16 @@ def _cases_of(operator, domain, opset, is_newest):
             is_new = value not in tested and not (isinstance(value, str) and value.encode() in tested)
             if is_new and _has_value(operator, opset, name, value):
                 yield Case(operator, domain, opset, types[0], base | {name: value})
+
+
+def untested_forms():
+    return [
+        (operator, opset)
+        for operator in table.STANDARD
+        for opset in range(OPSETS[0], OPSETS[-1])
+        if (schema := _version(operator, opset))
+        and _form(schema) not in [_form(other) for each in OPSETS if (other := _version(operator, each))]
+    ]
 
 
 def all_cases():

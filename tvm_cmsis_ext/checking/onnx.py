@@ -42,10 +42,6 @@ def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
         )
 
 
-def compare(path: Path, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], tensors: Tensors) -> Any:
-    return next(comparisons(path, [inputs]))(outputs, tensors)
-
-
 class _Runtime:
     """Keeps a session for each choice of tensors to show and to replace."""
 

@@ -19,7 +19,7 @@ def fold_constant_channels(graph: Graph) -> Graph:
     for layer in graph.layers:
         if isinstance(layer, WeightedLayer):
             layer, known[layer.output.name] = _folded(layer, known)
-        elif isinstance(layer, Pool | Lookup):
+        elif isinstance(layer, Pool | Lookup) and layer.output.dtype != "float32":
             known[layer.output.name] = _carried(layer, _bounds(layer.input, layer.input.channels, known))
         layers.append(layer)
     return replace(graph, layers=tuple(layers))

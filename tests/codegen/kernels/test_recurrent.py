@@ -6,7 +6,7 @@ import tvm
 from cmsis_nn_builds import library
 
 from tvm_cmsis_ext import api, partition_for_cmsisnn
-from tvm_cmsis_ext.checking.stepwise import in_litert
+from tvm_cmsis_ext.checking import litert
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.layers import Loop
@@ -125,7 +125,7 @@ def test_a_while_reads_and_writes_sequences(is_joined, tmp_path):
         return net.operator("CONCATENATION", [head, row, tail], net.like(rows, rows.sample), axis=0)
 
     file, x = summing_loop(net, joined if is_joined else updated), net.rng.normal(size=(5, 2, 3)).astype("f4")
-    run = assert_outputs(net.module(), [x], in_litert(file, [[x]], "WHILE")[0], tolerance=1e-5)
+    run = assert_outputs(net.module(), [x], litert.Interpreter(file, "WHILE").invoke([x]), tolerance=1e-5)
     (loop,) = (entry.layer for entry in run.program.schedule if isinstance(entry.layer, Loop))
     assert loop.macs == 5 * 2 * 4 * 4  # the input's products are outside
     (tmp_path / "model.tflite").write_bytes(file)
@@ -166,7 +166,9 @@ def test_a_gated_cell_on_codes_is_an_integer_loop(dtype):
         run = assert_matches_tflm(file, "host")
     else:  # TFLM cannot gather int16, and LiteRT rounds a few steps of 65,536 differently
         run = api.run(net.module(), "host")
-        np.testing.assert_allclose(run.outputs[0], in_litert(file, [run.inputs], "WHILE")[0][0], atol=16)
+        np.testing.assert_allclose(
+            run.outputs[0], litert.Interpreter(file, "WHILE").invoke(run.inputs)[0], atol=16
+        )
     layers = list(innermost(run.program.graph.layers))
     assert {tensor.dtype for layer in layers for tensor in (*layer.inputs, layer.output)} == {dtype}
     assert len(layers) < 12
