@@ -54,7 +54,7 @@ class Match:
         return next((call for call in self.calls if operator_of(call) in operators), None)
 
     def call(self, *operators: str) -> relax.Call:
-        """As `find`, for an operator that the pattern requires."""
+        """The call to one of `operators` that is nearest to the root, where the pattern requires one."""
         call = self.find(*operators)
         assert call is not None, operators
         return call

@@ -55,7 +55,7 @@ class Constant:
 
     @property
     def values(self) -> np.ndarray:
-        """Exact, so float64 if it was quantized."""
+        """The exact values, so float64 if they were quantized."""
         return self.stored if self.scales is None else np.asarray(self.stored * self.scales)
 
     @property
@@ -90,7 +90,7 @@ class Quantized:
 
     @classmethod
     def of(cls, real: Expr) -> "Quantized | None":
-        """Only int8 and int16 codes that are computed at run time count."""
+        """The int8 or int16 codes behind `real`, if they are computed at run time."""
         call = producer(real, "dequantize")
         if call is None or is_constant(call.args[0]) or dtype_of(call.args[0]) not in ("int8", "int16"):
             return None
@@ -99,7 +99,7 @@ class Quantized:
 
     @classmethod
     def or_constant(cls, real: Expr, dtype: str = "int8") -> "Quantized | None":
-        """As `of`, but a constant that was quantized per tensor counts too, if it fits `dtype`."""
+        """The codes behind `real`, be they computed or a constant of one scale that fits `dtype`."""
         known = Constant.of(real)
         if known is None:
             return cls.of(real)
@@ -124,7 +124,7 @@ class Quantized:
 
 
 def quantization_of(call: Call) -> Quantization | None:
-    """That of a quantize or dequantize, if it is per tensor."""
+    """The quantization of a quantize or dequantize, if it is per tensor."""
     scale, point = map(array_of, call.args[1:])
     if scale is None or point is None or scale.size > 1 or point.size > 1:
         return None

@@ -31,7 +31,7 @@ class Filters:
 
     @classmethod
     def of(cls, weights: Constant) -> "Filters | None":
-        """None unless the weights were quantized to 8 bits, with one scale for each output channel."""
+        """The filters of weights that were quantized to 8 bits, with one scale for each output channel."""
         if weights.scales is None:
             return None
         scales, steps = weights.scales.reshape(len(weights.scales), -1), weights.stored
