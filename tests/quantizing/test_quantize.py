@@ -121,12 +121,12 @@ def test_nothing_is_rounded_inside_a_normalization(tmp_path):
         x = net.Reshape(net.InstanceNormalization(grouped, np.ones(3), np.zeros(3)), [1, 6, 10])
         x = net.conv(net.Add(net.Mul(x, net.weights(6, 1)), net.weights(6, 1)), 6, 4, 3)
         root = net.Sqrt(net.Add(net.ReduceMean(net.Pow(x, 2.0), axes=[-1]), 1e-6))
-        return [net.conv(net.Mul(net.Mul(x, net.Reciprocal(root)), net.weights(8)), 4, 4, 1)]
+        return [net.Mul(net.Mul(x, net.Reciprocal(root)), np.linspace(0.8, 1.2, 8))]
 
     model, data = saved(build, tmp_path)
     result = tvm_cmsis_ext.quantize(model, data, tmp_path / "out.onnx")
     kinds = [type(layer).__name__ for layer in result.graph.layers]
-    assert [kind for kind in kinds if kind not in ("Transpose", "Reshape")][:4] == ["Conv2D", "Normalize"] * 2
+    assert [kind for kind in kinds if kind not in ("Transpose", "Reshape")] == ["Conv2D", "Normalize"] * 2
     assert closeness(model, data, result)[0] > 25
 
 

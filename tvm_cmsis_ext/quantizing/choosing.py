@@ -50,7 +50,8 @@ def chosen(
     stops = [next(way)]
     while settings.max_loss is None and stops[-1].noise > ENOUGH and (stop := next(way, None)):
         stops.append(stop)
-    stops = stops[max(range(len(stops)), key=lambda index: stops[index].merit) :]
+    # What a loop's noise does to the outputs is not known here, so its body is made quiet at any price.
+    stops = stops[-1 if network.is_body else max(range(len(stops)), key=lambda index: stops[index].merit) :]
 
     calibration.progress("Comparing with the float model")
     if not is_good(plan := calibration.plan(stops[0].types)):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.options import Options
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
 from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
@@ -74,4 +75,6 @@ class Runner:
             inputs = fed | {name: codes_of(ports[name], values) for name, values in sample.items()}
             found = {**inputs, **step(inputs)}
             fed = {target: found[source].reshape(ports[target].shape) for source, target in states.items()}
+            if odd := [name for name, each in tensors.items() if found[name].shape != each.shape]:
+                raise ModelError(f"the shape of {odd[0]!r} depends on the data: cut the model before it")
             yield {name: tensor.real(found[name]) for name, tensor in tensors.items()}

@@ -9,7 +9,7 @@ from tvm_cmsis_ext.quantizing.noise import decibels, overall
 from tvm_cmsis_ext.quantizing.plan import Plan
 
 _SHOWN_OUTLIERS = 10
-_LOOPS = ("GRU", "LSTM", "Loop", "RNN", "Scan", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM", "WHILE")
+_LOOPS = ("GRU", "LSTM", "Loop", "RNN", "Scan", "SVDF", "WHILE")
 
 
 def refusal(lost: Loss, settings: Settings) -> str:

@@ -1,15 +1,14 @@
 """`--state` and `--fix`, on a network that is to be quantized."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from tvm_cmsis_ext import stages
 from tvm_cmsis_ext.layers import Graph, State
-from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.layers.state import Tie
-from tvm_cmsis_ext.passes.feedback import Feedback
+from tvm_cmsis_ext.options import Options
 from tvm_cmsis_ext.quantizing.network import Network
 
 
@@ -28,14 +27,6 @@ def _ends(network: Network, inputs: Sequence[str], outputs: Sequence[str]) -> Gr
     return Graph(given, made, (), input_labels=tuple(inputs), output_labels=tuple(outputs))
 
 
-def with_fixed_inputs(network: Network, fix: Fixes) -> Network:
-    values = Feedback.of(_ends(network, network.inputs, network.outputs), {}, fix).values
-    fixed = {network.inputs[place]: each for place, each in values.items()}
-    return replace(
-        network.with_constants(fixed), inputs=tuple(name for name in network.inputs if name not in fixed)
-    )
-
-
 def as_body(network: Network, carried: int) -> Network:
     """Its first so many outputs feed its first inputs."""
     states = dict(zip(network.outputs[:carried], network.inputs[:carried], strict=True))
@@ -45,9 +36,12 @@ def as_body(network: Network, carried: int) -> Network:
     return replace(network, states=states, initial=zeros, is_body=True)
 
 
-def with_states(network: Network, state: Mapping[Any, Any], declared: Sequence[Tie]) -> Network:
+def tied(network: Network, options: Options, declared: Sequence[Tie] = ()) -> Network:
+    """With the state that the options and the file declare, and constants for the inputs that are fixed."""
     ends = replace(_ends(network, network.inputs, network.outputs), ties=tuple(declared))
-    feedback = Feedback.of(ends, state, {})
+    feedback = stages.feedback(ends, options)
     states = {network.outputs[source]: network.inputs[place] for place, source in feedback.sources.items()}
-    initial = {network.inputs[place]: values for place, values in feedback.values.items()}
-    return replace(network, states=states, initial=initial)
+    values = {network.inputs[place]: each for place, each in feedback.values.items()}
+    initial = {name: values.pop(name) for name in states.values()}
+    inputs = tuple(name for name in network.inputs if name not in values)
+    return replace(network.with_constants(values), inputs=inputs, states=states, initial=initial).pruned()

@@ -11,15 +11,16 @@ from tvm_cmsis_ext.checking.onnx import running, session_of
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.onnx.model import read
 from tvm_cmsis_ext.importers.onnx.ties import declared_ties, fix_inputs
-from tvm_cmsis_ext.options import Options
+from tvm_cmsis_ext.options import Options, input_shapes_of
 from tvm_cmsis_ext.quantizing.format import Format, Step, Values
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
 from tvm_cmsis_ext.quantizing.onnx import naming, preparing, recurrent
+from tvm_cmsis_ext.quantizing.onnx.branches import take_branches
 from tvm_cmsis_ext.quantizing.onnx.placement import with_quantizers
 from tvm_cmsis_ext.quantizing.onnx.reading import network_of
 from tvm_cmsis_ext.quantizing.onnx.writing import model_of
 from tvm_cmsis_ext.quantizing.plan import Plan
-from tvm_cmsis_ext.quantizing.ties import with_states
+from tvm_cmsis_ext.quantizing.ties import tied
 
 _KINDS = {Role.SUM: "Add", Role.PRODUCT: "Mul"}
 
@@ -31,12 +32,14 @@ class Onnx(Format):
         model = read(path)
         if any("Quantize" in node.op_type or "QLinear" in node.op_type for node in model.graph.node):
             raise ModelError("the model is already quantized, wholly or in part: compile it as it is")
-        fix_inputs(model, options.get("fix") or {})
+        fix_inputs(model, options.get("fix") or {}, keeps_inputs=True)
+        preparing.fix_shapes(model, input_shapes_of(options))
+        take_branches(model)
         self._aliases = naming.name_by_module(model)
-        model = preparing.simplified(preparing.with_fixed_shapes(model, options.get("input_shapes")))
+        model = preparing.simplified(model)
         if recurrent.spell_out(model, network := network_of(model)):
             network = network_of(model := preparing.simplified(model))
-        self.network = with_states(network, options.get("state") or {}, declared_ties(model))
+        self.network = tied(network, options, declared_ties(model))
         model.ClearField("graph")
         self._header = model
 

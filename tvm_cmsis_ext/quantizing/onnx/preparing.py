@@ -15,7 +15,7 @@ from tvm_cmsis_ext.importers.onnx.model import opset_of
 OPSET = 21
 
 
-def with_fixed_shapes(model: onnx.ModelProto, input_shapes: InputShapes) -> onnx.ModelProto:
+def fix_shapes(model: onnx.ModelProto, input_shapes: InputShapes) -> None:
     graph, constants = model.graph, {tensor.name for tensor in model.graph.initializer}
     inputs = [
         onnx.ValueInfoProto.FromString(e.SerializeToString()) for e in graph.input if e.name not in constants
@@ -28,17 +28,17 @@ def with_fixed_shapes(model: onnx.ModelProto, input_shapes: InputShapes) -> onnx
     graph.input.extend(inputs)
     for entry in graph.output:
         entry.type.tensor_type.ClearField("shape")
-    return shape_inference.infer_shapes(model, data_prop=True)
 
 
 def simplified(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With constants folded, batch normalization fused, and the type and shape of every tensor."""
+    """With constants folded, and batch normalization fused."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.log_severity_level = 4
     with TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "model.onnx"))
         try:
+            model = shape_inference.infer_shapes(model, data_prop=True)
             if opset_of(model) < OPSET:
                 model = version_converter.convert_version(model, OPSET)
                 model.ir_version = max(model.ir_version, onnx.IR_VERSION_2024_3_25)
@@ -49,4 +49,4 @@ def simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     domains = {"", *(node.domain for node in model.graph.node)}
     for unused in [entry for entry in model.opset_import if entry.domain not in domains]:
         model.opset_import.remove(unused)
-    return shape_inference.infer_shapes(model, data_prop=True)
+    return model

@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tvm_cmsis_ext.checking.onnx import running, session_of
 from tvm_cmsis_ext.importers.onnx.model import attributes_of
 from tvm_cmsis_ext.layers import Quantization, Tensor
 from tvm_cmsis_ext.quantizing.network import (
@@ -24,6 +23,7 @@ from tvm_cmsis_ext.quantizing.network import (
     places_of,
 )
 from tvm_cmsis_ext.quantizing.onnx.preparing import simplified
+from tvm_cmsis_ext.quantizing.onnx.runtime import on_zeros
 from tvm_cmsis_ext.quantizing.ties import as_body
 
 _KINDS = {
@@ -37,7 +37,7 @@ _KINDS = {
     Role.MEAN: "GlobalAveragePool ReduceMean ReduceSum",
     Role.VIEW: "Flatten Identity Reshape Squeeze Unsqueeze",
     Role.MOVE: "AveragePool DepthToSpace Expand Gather GlobalMaxPool MaxPool Pad ReduceMax Resize Slice"
-    " SpaceToDepth Tile Transpose",
+    " SpaceToDepth Tile TopK Transpose",
     Role.SPLIT: "Split",
     Role.JOIN: "Concat",
     Role.SELECT: "Where",
@@ -52,32 +52,13 @@ def network_of(model: onnx.ModelProto) -> Network:
     graph = model.graph
     tensors = {each.name: constant(each.name, numpy_helper.to_array(each)) for each in graph.initializer}
     inputs = tuple(each.name for each in graph.input if each.name not in tensors)
-    tensors |= _activations(model, inputs)
+    seen = on_zeros(model, graph.node, [name for node in graph.node for name in node.output if name])
+    tensors |= {name: Tensor(name, values.shape, values.dtype.name) for name, values in seen.items()}
     operators = (
         _with_body(each, model, tensors) for node in graph.node for each in _operators(node, tensors)
     )
     outputs = tuple(each.name for each in graph.output)
     return _with_matmul_biases(Network(tuple(operators), tensors, inputs, outputs))
-
-
-def _activations(model: onnx.ModelProto, inputs: tuple[str, ...]) -> dict[str, Tensor]:
-    """A run shows every shape, where inference may give up."""
-    types = {each.name: each.type.tensor_type for each in model.graph.input}
-    values = {
-        name: np.zeros(
-            [axis.dim_value for axis in types[name].shape.dim],
-            helper.tensor_dtype_to_np_dtype(types[name].elem_type),
-        )
-        for name in inputs
-    }
-    exposed, names = onnx.ModelProto(), [name for node in model.graph.node for name in node.output if name]
-    exposed.CopyFrom(model)
-    del exposed.graph.output[:]
-    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    session = session_of(exposed)
-    with running():
-        values |= zip(names, map(np.asarray, session.run(names, values)), strict=True)
-    return {name: Tensor(name, each.shape, each.dtype.name) for name, each in values.items()}
 
 
 def _operators(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> Iterator[Operator]:

@@ -9,7 +9,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.c_array import model_bytes
 from tvm_cmsis_ext.importers.tflite.model import read
-from tvm_cmsis_ext.options import Options
+from tvm_cmsis_ext.options import Options, input_shapes_of
 from tvm_cmsis_ext.quantizing.format import Format, Step, Values
 from tvm_cmsis_ext.quantizing.network import INT8, Network, Operator, Role
 from tvm_cmsis_ext.quantizing.plan import Plan
@@ -17,7 +17,7 @@ from tvm_cmsis_ext.quantizing.tflite import reading, writing
 from tvm_cmsis_ext.quantizing.tflite.file import File, node_with
 from tvm_cmsis_ext.quantizing.tflite.loops import with_bodies
 from tvm_cmsis_ext.quantizing.tflite.runtime import interpreter_of, one_run, running
-from tvm_cmsis_ext.quantizing.ties import with_fixed_inputs, with_states
+from tvm_cmsis_ext.quantizing.ties import tied
 
 _CALLING = ("CALL_ONCE", "IF", "WHILE")
 _KINDS = {Role.SUM: ("ADD", "AddOptions"), Role.PRODUCT: ("MUL", "MulOptions")}
@@ -32,11 +32,9 @@ class TFLite(Format):
         if any(tensor.is_quantized for tensor in checked.tensors):
             raise ModelError(f"{path} is already quantized, wholly or in part: start from the float model")
         self._model = model = flatbuffer_utils.read_model_from_bytearray(file)
-        values = one_run(file, checked.input_shapes(options.get("input_shapes")))
-        network = with_fixed_inputs(
-            reading.network_of(model, model.subgraphs[0], values), options.get("fix") or {}
-        )
-        self.network = with_states(with_bodies(network, model, checked), options.get("state") or {}, ())
+        values = one_run(file, checked.input_shapes(input_shapes_of(options)))
+        network = tied(reading.network_of(model, model.subgraphs[0], values), options)
+        self.network = with_bodies(network, model, checked)
 
     def with_quantizers(self, network: Network) -> Network:
         return reading.with_quantizers(network)

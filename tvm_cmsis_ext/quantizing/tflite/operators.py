@@ -44,8 +44,9 @@ OPERATORS = {
     **_each("SOFTMAX", Role.SOFTMAX, INT8, INT16),
     **_each("RFFT2D", Role.TRANSFORM),
     **_each("BATCH_MATMUL SQUARED_DIFFERENCE", Role.OTHER, INT8, INT16),
-    **_each("ARG_MAX ARG_MIN PACK", Role.OTHER, INT8),
+    **_each("ARG_MAX ARG_MIN PACK UNIDIRECTIONAL_SEQUENCE_LSTM", Role.OTHER, INT8),
 }
+LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 CEILINGS = {"RELU6": 6.0, "RELU_N1_TO_1": 1.0, "RELU_0_TO_1": 1.0}
 COPYING = ("CONCATENATION", "PACK")  # TFLM copies their codes, so the operands need the result's quantization
 

@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.network import MOVES, Filter, Network, Operator, Role, constant, places_of
-from tvm_cmsis_ext.quantizing.tflite.operators import CEILINGS, FIXED_RESULTS, OPERATORS, Entry
+from tvm_cmsis_ext.quantizing.tflite.operators import CEILINGS, FIXED_RESULTS, LSTM, OPERATORS, Entry
 
 _KINDS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
@@ -64,9 +64,14 @@ def with_quantizers(network: Network) -> Network:
     rounded = set(network.activations((*network.inputs, *network.outputs)))
     for operator in network.operators:
         if precisions_of(operator):
-            data = operator.inputs[:1] if operator.filter or operator.role in MOVES else operator.inputs
-            rounded.update(filter(network.is_float, (*data, *operator.outputs)))
+            rounded.update(filter(network.is_float, (*data_of(operator), *operator.outputs)))
     return replace(network, rounded=frozenset(rounded))
+
+
+def data_of(operator: Operator) -> tuple[str, ...]:
+    """The operands that an integer operator reads as activations."""
+    is_first = operator.filter or operator.role in MOVES or operator.kind == LSTM
+    return operator.inputs[:1] if is_first else operator.inputs
 
 
 def precisions_of(operator: Operator) -> tuple[str, ...]:

@@ -8,8 +8,9 @@ from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.network import FLOAT, INT16, MOVES, PRECISIONS, Operator, constant, widest
 from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
 from tvm_cmsis_ext.quantizing.tflite.file import File, While
-from tvm_cmsis_ext.quantizing.tflite.operators import COPYING, OPERATORS, Entry
-from tvm_cmsis_ext.quantizing.tflite.reading import precisions_of
+from tvm_cmsis_ext.quantizing.tflite.lstm import write_lstm
+from tvm_cmsis_ext.quantizing.tflite.operators import COPYING, LSTM, OPERATORS, Entry
+from tvm_cmsis_ext.quantizing.tflite.reading import data_of, precisions_of
 
 
 def _works_in(operator: Operator, precision: str) -> str:
@@ -56,8 +57,7 @@ class Writer:
 
     def _operator(self, operator: Operator) -> None:
         plan = self.plan
-        data = operator.inputs[:1] if operator.filter or operator.role in MOVES else operator.inputs
-        floats = [name for name in (*data, *operator.outputs) if self.network.is_float(name)]
+        floats = [name for name in (*data_of(operator), *operator.outputs) if self.network.is_float(name)]
         precision = _works_in(operator, widest(map(plan.precision, floats)))
         operands = [
             name and plan.tensor(name, precision if name in floats else FLOAT) for name in operator.inputs
@@ -67,6 +67,11 @@ class Writer:
             operands = [_like(each, results[0]) for each in operands]
         elif operator.role in MOVES:
             results = [_like(each, operands[0]) for each in results]
+        if operator.kind == LSTM and precision != FLOAT:
+            write_lstm(
+                self.graph, operator, operands, self.operand(operands[0]), results[0], self.result(results[0])
+            )
+            return
         if operator.filter and precision != FLOAT:
             inputs = [
                 self.operand(operands[0]),
