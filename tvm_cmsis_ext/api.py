@@ -22,7 +22,7 @@ from tvm_cmsis_ext.layers import Graph
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.part import Part
 from tvm_cmsis_ext.machine.presets import find_part, presets
-from tvm_cmsis_ext.options import Options, announce, target_of
+from tvm_cmsis_ext.options import Options, announce, parse_ram, target_of
 from tvm_cmsis_ext.packages import package_for
 from tvm_cmsis_ext.packages.package import FIRST_VERSION
 from tvm_cmsis_ext.passes import hops, interface
@@ -243,6 +243,7 @@ def _hard_to_carry(target: Cpu, options: Options) -> set[str]:
         "--input-rows": options.get("input_rows"),
         "--kernels cmsis-nn": options.get("kernels") == "cmsis-nn",
         "--cores 2": target.cores > 1,
+        "banks of RAM": isinstance(parse_ram(options.get("ram")), dict),
     }
     return {option for option in is_used if is_used[option]}
 

@@ -16,7 +16,7 @@ from tvm_cmsis_ext.errors import Error, TooLarge
 from tvm_cmsis_ext.importers import custom, pytorch
 from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.machine.cpu import Cpu
-from tvm_cmsis_ext.options import Options, announce, input_shapes_of, parse_flash, parse_ram
+from tvm_cmsis_ext.options import Options, announce, input_shapes_of, parse_flash, ram_for
 from tvm_cmsis_ext.passes import hops, interface
 from tvm_cmsis_ext.passes.feedback import Feedback
 from tvm_cmsis_ext.passes.loops import with_steps_shown
@@ -61,7 +61,7 @@ def planned(
     graph: Graph, cpu: Cpu, options: Options, example: Example | None = None, like: Program | None = None
 ) -> Program:
     name, kernels = options.get("name", "model"), options.get("kernels", "generated")
-    ram, flash = parse_ram(options.get("ram")), parse_flash(options.get("flash"))
+    ram, flash = ram_for(cpu, options), parse_flash(options.get("flash"))
     if flash is not None and kernels == "cmsis-nn":
         raise Error(
             "a flash budget needs the generated kernels: the size of CMSIS-NN is up to your build of it"
@@ -74,7 +74,7 @@ def planned(
 
 def best_program(graph: Graph, cpu: Cpu, options: Options, example: Example | None = None) -> Program:
     announce("Planning and generating code", options)
-    ram = parse_ram(options.get("ram"))
+    ram = ram_for(cpu, options)
     lean = None if ram is None else hops.with_less_state(graph)
     programs, refusals = [], []
     for each in filter(None, (graph, lean)):

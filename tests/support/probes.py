@@ -24,7 +24,7 @@ class Anything(Layer):
 class Probe(Kernel):
     name = "probe"
 
-    code_bytes = constant_bytes = 0
+    code_bytes = constant_bytes = stack_bytes = 0
 
     def __init__(self, layer, contents, slowness=1.0, **promises):
         super().__init__(layer, Cpu.parse("host"))

@@ -17,6 +17,8 @@ from tvm_cmsis_ext.codegen.program import generate
 from tvm_cmsis_ext.errors import TargetError
 from tvm_cmsis_ext.layers import FullyConnected, Graph, Interval, Quantization, Rescale, Tensor
 from tvm_cmsis_ext.machine.cpu import ISAS, SUFFIXES, Cpu, Isa
+from tvm_cmsis_ext.machine.part import Bank
+from tvm_cmsis_ext.planning.placement import PlacedBank
 from tvm_cmsis_ext.targets.accesses import execute_watched
 from tvm_cmsis_ext.targets.boards import describe_target
 from tvm_cmsis_ext.targets.process import call
@@ -60,7 +62,7 @@ def handwritten(cpu, run, init="return 0;", arena_bytes=32):
         rotations("host", 1),
         cpu=Cpu.parse(cpu),
         files={"model.h": header, "model.c": source},
-        arena_bytes=arena_bytes,
+        banks=(PlacedBank(Bank("arena", arena_bytes), 0, arena_bytes),),
     )
 
 

@@ -143,7 +143,11 @@ def _add_code_options(command: argparse.ArgumentParser) -> None:
         default="generated",
         help="whose kernels (%(default)s)",
     )
-    add("--ram", metavar="BYTES|min", help="the RAM to fit into, stack included, such as 64k or 1M")
+    add(
+        "--ram",
+        metavar="BYTES|min|BANKS",
+        help="the RAM to fit into: 64k, stack included, or banks, as in dtcm=96k,axi=400k",
+    )
     add("--flash", metavar="BYTES", help="the flash to fit into, constants and code together")
     add("--report", type=Path, metavar="FILE.html", help="write a page of cycles, arena and flash by layer")
 

@@ -8,6 +8,7 @@ from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.errors import TooLarge
 from tvm_cmsis_ext.layers.weighted import FilterLayer
 from tvm_cmsis_ext.machine.part import Part
+from tvm_cmsis_ext.planning.banks import ARENA
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ class Fit:
     @property
     def excesses(self) -> dict[str, tuple[int, int]]:
         """For each memory that is too small, the bytes needed and the bytes that there are."""
+        in_one_arena = sum(bank.size for bank in self.program.banks if bank.name == ARENA)
         needs = (
-            ("RAM", self.program.ram_bytes, self.part.ram_bytes),
+            ("RAM", self.program.ram_bytes - self.program.arena_bytes + in_one_arena, self.part.ram_bytes),
             ("flash", self.program.flash_bytes, self.part.flash_bytes),
         )
         return {memory: (needed, size) for memory, needed, size in needs if size and needed > size}

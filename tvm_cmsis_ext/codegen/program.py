@@ -19,8 +19,9 @@ from tvm_cmsis_ext.layers import Graph, Layer, Slice, Tensor
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.passes.input_rows import read_inputs_by_rows
+from tvm_cmsis_ext.planning.banks import Banks
 from tvm_cmsis_ext.planning.effort import layer_cycles
-from tvm_cmsis_ext.planning.placement import Plan
+from tvm_cmsis_ext.planning.placement import PlacedBank, Plan
 from tvm_cmsis_ext.planning.planner import Planner, Ram
 from tvm_cmsis_ext.planning.state import STATE_BUFFER, with_safe_updates
 
@@ -68,16 +69,22 @@ class Program:
     files: dict[str, str]  # by path within the output folder
     schedule: tuple[ScheduledLayer, ...]
     regions: tuple[Region, ...]
-    arena_bytes: int
+    banks: tuple[PlacedBank, ...]  # one, unless `ram` named several. Offsets run through them all, in turn
     stack_bytes: int  # an upper bound, for each core
     estimated_cycles: int  # the layers', and the copying between them
     flash_bytes: int  # constants and code; the size of the C is an estimate
     _draft: Draft = field(repr=False)
-    state_bytes: int = 0  # at the start of the arena
+    state_bytes: int = 0  # at the start of a bank
+    state_offset: int = 0
     build_id: str = ""  # as its self-test prints it
     worst_surplus: int = 0  # the cycles that the worst input adds to the estimate
     needs_fpu: bool = False  # its assembly does, under any float ABI
     package: Files | None = None  # what `write` writes in place of `files`, in a format other than the folder
+
+    @property
+    def arena_bytes(self) -> int:
+        """The size of all its banks together."""
+        return sum(bank.size for bank in self.banks)
 
     @property
     def ram_bytes(self) -> int:
@@ -129,12 +136,11 @@ def generate(
     graph = graph if like and graph is like.graph else _completed(graph)
 
     def planner_for(tuned: Cpu) -> Planner:
-        if not like or tuned != like._draft.sources.cpu:
-            return _planner_for(graph, kernels, input_rows, tuned)
-        return (
-            like._draft.planner
-            if graph is like.graph
-            else _planner_for(graph, kernels, input_rows, tuned, like)
+        known = like if like and tuned == like._draft.sources.cpu else None
+        if known and graph is known.graph and not isinstance(ram, Banks):
+            return known._draft.planner
+        return _planner_for(
+            graph, kernels, input_rows, tuned, known, isinstance(ram, Banks) and not ram.has_state_apart
         )
 
     @cache
@@ -146,14 +152,15 @@ def generate(
             graph=graph,
             files=sources.files(example),
             schedule=tuple(_schedule(sources)),
-            regions=tuple(_regions(plan)),
-            arena_bytes=plan.arena_bytes,
+            regions=tuple(_regions(sources)),
+            banks=plan.banks,
             stack_bytes=plan.stack_bytes,
             estimated_cycles=round(plan.cycles),
             worst_surplus=_worst_surplus(plan),
             flash_bytes=draft.flash_bytes,
             _draft=draft,
-            state_bytes=plan.flow.state_bytes,
+            state_bytes=plan.state_bytes,
+            state_offset=plan.state_offset,
             build_id=build_id(plan),
             needs_fpu=sources.unit.uses_floats,
         )
@@ -178,9 +185,15 @@ def _completed(graph: Graph) -> Graph:
 
 
 def _planner_for(
-    graph: Graph, kernels: str, input_rows: bool, cpu: Cpu, like: Program | None = None
+    graph: Graph,
+    kernels: str,
+    input_rows: bool,
+    cpu: Cpu,
+    like: Program | None = None,
+    may_have_copies: bool = False,
 ) -> Planner:
-    graph = with_mailbox(with_seal(read_inputs_by_rows(graph) if input_rows else graph), cpu.cores)
+    graph = read_inputs_by_rows(graph) if input_rows else graph
+    graph = with_mailbox(with_seal(graph, may_have_copies), cpu.cores)
     known = like._draft.planner._kernels if like else {}
     candidates = {layer: known.get(layer) or kernels_for(layer, cpu, kernels) for layer in graph.layers}
     return Planner(graph, candidates, partial(copy_cycles, cpu))
@@ -219,8 +232,8 @@ def _schedule(sources: Sources) -> Iterator[ScheduledLayer]:
             )
 
 
-def _regions(plan: Plan) -> Iterator[Region]:
-    graph = plan.flow.graph
+def _regions(sources: Sources) -> Iterator[Region]:
+    plan, graph = sources.plan, sources.plan.flow.graph
     labels = {layer.output.name: layer.label for layer in graph.layers}
     labels.update(zip((tensor.name for tensor in graph.inputs), graph.input_labels, strict=False))
     inputs = {plan.flow.buffer(tensor).name for tensor in graph.inputs}
@@ -230,6 +243,9 @@ def _regions(plan: Plan) -> Iterator[Region]:
         kind = "input" if buffer.name in inputs else "output" if is_output else "tensor"
         kind = "state" if buffer.name == STATE_BUFFER else kind
         yield Region(kind, labels.get(buffer.name, ""), offset, buffer.nbytes, first, last)
+    for copy in sources.copies:
+        start = plan.state_offset + copy.offset
+        yield Region("state", f"a copy of {copy.symbol}", start, copy.values.nbytes, 0, len(graph.layers) - 1)
     for stage, offset in plan.stages.items():
         if stage.workspace.size:
             label = "line buffers and scratch" if stage.lines else "scratch"

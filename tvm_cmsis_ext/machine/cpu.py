@@ -79,10 +79,14 @@ class Cpu:
         """The FPU of every core but the M4, which adds `vmaxnm` among others."""
         return self.has_fpu and self.core != "cortex-m4"
 
+    @property
+    def has_data_cache(self) -> bool:
+        return self.core in ("cortex-m7", *_HELIUM_CORES)
+
     def with_cores(self, cores: int) -> "Cpu":
         if cores not in (1, 2):
             raise Error(f"a model runs on 1 core or on 2, not on {cores!r}")
-        if cores > 1 and self.core in ("host", "cortex-m7", *_HELIUM_CORES):
+        if cores > 1 and (self.core == "host" or self.has_data_cache):
             why = (
                 "is not a Cortex-M"
                 if self.core == "host"

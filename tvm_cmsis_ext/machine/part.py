@@ -1,5 +1,6 @@
-"""A part: a core, its clock and memories, and the caches in front of its flash. RAM has no wait states."""
+"""A part: a core, its clock and memories, and the caches in front of its flash."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +36,28 @@ class Cache(NamedTuple):
         return 0 if self.holds(size) else self.stalls(size)
 
 
+class Bank(NamedTuple):
+    """A block of RAM, and what using it costs. By default it has no wait states."""
+
+    name: str
+    bytes: int
+    fill_cycles: float = 0  # for each line that misses the cache of constants, if it lies behind that
+    wait_cycles: float = 0  # for each word or less, if it does not
+
+    @property
+    def slowness(self) -> float:
+        """The cycles that it adds to reading a word of a long array."""
+        return self.wait_cycles + 4 * self.fill_cycles / LINE_BYTES
+
+
+def check_bank_name(name: str, *reserved: str) -> None:
+    """The name becomes part of a C macro, beside those for the stack and the tensors."""
+    if not re.fullmatch(r"[a-z][a-z0-9]*", name) or name in ("stack", *reserved):
+        raise Error(
+            f"{name!r} cannot name a bank of RAM: give small letters and digits, such as dtcm or sram2"
+        )
+
+
 @dataclass(frozen=True)
 class Part:
     """The typical parts and `TCM` stand for many, so they have caches and nothing more."""
@@ -45,9 +68,16 @@ class Part:
     shares_cache: bool = False  # those two are one
     cpu: str | None = None
     clock_mhz: float | None = None
-    ram_bytes: int | None = None
+    ram_bytes: int | None = None  # the most that one arena can have
     flash_bytes: int | None = None
     cores: int = 1  # that are alike, and share RAM and the caches of flash
+    banks: tuple[Bank, ...] = ()  # with none, its RAM has no wait states
+
+    def bank_for(self, size: int) -> Bank:
+        """Where one arena is taken to lie: in the fastest bank that holds it, or else in the largest."""
+        holding = [bank for bank in self.banks if size <= bank.bytes]
+        largest = max(self.banks, key=lambda bank: bank.bytes, default=Bank("ram", size))
+        return min(holding, key=lambda bank: bank.slowness, default=largest)
 
     def clock(self, asked_mhz: float | None) -> float | None:
         """A part's wait states hold for its own clock alone."""

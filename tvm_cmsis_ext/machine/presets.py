@@ -9,7 +9,7 @@ from typing import Any
 
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
-from tvm_cmsis_ext.machine.part import LINE_BYTES, TCM, Cache, Part
+from tvm_cmsis_ext.machine.part import LINE_BYTES, TCM, Bank, Cache, Part, check_bank_name
 from tvm_cmsis_ext.machine.sizes import parse_bytes
 
 if sys.version_info >= (3, 11):
@@ -18,7 +18,8 @@ else:
     import tomli as tomllib
 
 Table = Mapping[str, Any]
-_PART_KEYS = ("like", "cpu", "cores", "clock_mhz", "ram", "flash", "cache", "code", "constants")
+_PART_KEYS = ("like", "cpu", "cores", "clock_mhz", "ram", "flash", "cache", "code", "constants", "banks")
+_BANK_KEYS = ("bytes", "fill_cycles", "wait_cycles")
 _CACHE_KEYS = ("bytes", "ways", "line_bytes", "fill_bytes", "fill_cycles")
 _MOST_FILLS = 32  # in a line: the profiler has a bit for each
 _LARGEST_CACHE = 16 << 20
@@ -78,6 +79,9 @@ def _part(name: str, table: Table) -> Part:
         if type(table["cores"]) is not int or table["cores"] not in (1, 2):
             raise Error(f"cores = {table['cores']!r} is not 1 or 2, without quotes")
         changes["cores"] = table["cores"]
+    if "banks" in table:
+        changes["banks"] = banks = _banks(table["banks"])
+        changes.setdefault("ram_bytes", max(bank.bytes for bank in banks))
     apart = {key: _cache(key, table[key]) for key in ("code", "constants") if key in table}
     if "cache" in table:
         if apart:
@@ -87,6 +91,23 @@ def _part(name: str, table: Table) -> Part:
     if apart or "cache" in table:
         changes["shares_cache"] = not apart
     return replace(cpu.part, name=name, cpu=cpu.name, **changes)
+
+
+def _banks(tables: Table) -> tuple[Bank, ...]:
+    if not (
+        isinstance(tables, Mapping) and tables and all(isinstance(each, Mapping) for each in tables.values())
+    ):
+        raise Error('banks must hold a table for each bank, as in banks.dtcm = { bytes = "128k" }')
+    return tuple(_bank(name, table) for name, table in tables.items())
+
+
+def _bank(name: str, table: Table) -> Bank:
+    check_bank_name(name, "arena", "state")
+    _check_keys(table, _BANK_KEYS, f"the bank {name}")
+    if "bytes" not in table or len(table) == len(_BANK_KEYS):
+        raise Error(f"the bank {name} needs bytes, and may have fill_cycles or wait_cycles but not both")
+    prices = {key: _number(table, key, 0, 10_000) for key in table if key != "bytes"}
+    return Bank(name, _size(table, "bytes"), **prices)
 
 
 def _cache(title: str, table: Table) -> Cache:

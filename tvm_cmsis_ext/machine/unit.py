@@ -1,7 +1,7 @@
 """The definitions that the layers of one model share, each kept once, and the cycles of what is written."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +12,7 @@ from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.guesses import Guess
 
 Amount = float | Polynomial  # a number, which may depend on `ROWS`
+WEIGHTS = "weights"  # the stem of the constants that may have a copy in RAM; a helper must not name one
 ROWS = Polynomial([0, 1])  # of one call of a kernel
 
 
@@ -21,8 +22,9 @@ class Unit:
     It also adds up their cycles, from what `call` and `compiled` are told inside `repeated`.
     """
 
-    def __init__(self, prefix: str, cpu: Cpu) -> None:
-        self.prefix, self.cpu = prefix, cpu
+    def __init__(self, prefix: str, cpu: Cpu, in_ram: Mapping[str, str] | None = None) -> None:
+        """`in_ram` gives, for constants that have a copy there, the C that stands for the copy."""
+        self.prefix, self.cpu, self.in_ram = prefix, cpu, in_ram or {}
         self.constants: dict[str, np.ndarray] = {}  # each is written aligned to 8 bytes, as flash is read
         self.helpers: list[str] = []
         self.routines: dict[str, Routine] = {}
@@ -42,7 +44,7 @@ class Unit:
         """The name of a read-only C array of `values`, flattened, in their own type."""
         symbol = self._symbol(f"{self.prefix}_{stem}", (values.dtype.name, values.tobytes()))
         self.constants.setdefault(symbol, values)
-        return symbol
+        return self.in_ram.get(symbol, symbol) if stem == WEIGHTS else symbol
 
     def routine(self, routine: Routine) -> str:
         """The name by which C calls `routine`. Layers of one shape share it."""

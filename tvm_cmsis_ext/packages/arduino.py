@@ -1,6 +1,7 @@
 """A library for the Arduino IDE and PlatformIO, with a sketch that runs the self-test."""
 
 from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.codegen.writers.banks import pointer_to
 from tvm_cmsis_ext.codegen.writers.folder import Files
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.packages.package import Package, code_of
@@ -17,5 +18,6 @@ class ArduinoLibrary(Package):
             raise Error(f"the name {name!r} would hide the header <Arduino.h>: try {name}_model")
         files = code_of(program, "src/") | self.filled("library.properties", "library.properties", name=name)
         if f"{name}_self_test.c" in program.files:
-            files |= self.filled("examples/SelfTest/SelfTest.ino", "sketch.ino", name=name)
+            banks = {pointer_to(bank): bank.name.upper() for bank in program.banks}
+            files |= self.filled("examples/SelfTest/SelfTest.ino", "sketch.ino", name=name, banks=banks)
         return files

@@ -50,6 +50,7 @@ class Loadable(Package):
     refusals = {  # noqa: RUF012
         "--input-rows": "the file cannot call a function of the firmware",
         "--cores 2": "the loader has no entry for a second core",
+        "banks of RAM": "the loader gives a model one arena",
         "--kernels cmsis-nn": "CMSIS-NN is not built to run at any address",
     }
 

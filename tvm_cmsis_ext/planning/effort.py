@@ -53,7 +53,7 @@ class Effort(NamedTuple):
         code, constants = (
             (self.flash_bytes,) * 2 if part.shares_cache else (self.code_bytes, self.constant_bytes)
         )
-        return Evictions(_lost_share(part.code, code), _lost_share(part.constants, constants))
+        return Evictions(lost_share(part.code, code), lost_share(part.constants, constants))
 
     def cycles(self, evictions: "Evictions") -> float:
         return (
@@ -71,7 +71,7 @@ class Evictions(NamedTuple):
         return Evictions(round(self.code * 2) / 2, round(self.constants * 2) / 2)
 
 
-def _lost_share(cache: Cache, size: int) -> float:
+def lost_share(cache: Cache, size: int) -> float:
     """A set loses all its lines once it has one too many. The sets come to that one by one."""
     all_lost = cache.bytes + cache.bytes // cache.ways
     return min(max((size - cache.room) / (all_lost - cache.room), 0), 1)
@@ -79,9 +79,19 @@ def _lost_share(cache: Cache, size: int) -> float:
 
 def layer_cycles(kernels: Sequence[Kernel], done: np.ndarray) -> list[float]:
     """The cycles of each layer of a stage. The copying of kept rows belongs to none of them."""
+    efforts, evictions = _efforts(kernels, done)
+    return [effort.cycles(evictions) for effort in efforts]
+
+
+def constant_fetches(kernels: Sequence[Kernel], done: np.ndarray) -> list[float]:
+    """How often each layer of a stage reads its constants from flash, as far as its calls tell."""
+    _, evictions = _efforts(kernels, done)
+    return [1 + evictions.constants * (np.count_nonzero(np.diff(column)) - 1) for column in done.T]
+
+
+def _efforts(kernels: Sequence[Kernel], done: np.ndarray) -> tuple[list[Effort], Evictions]:
     efforts = [
         Effort.of(kernel, calls_of(column), kernel.cycles)
         for kernel, column in zip(kernels, done.T, strict=True)
     ]
-    evictions = Effort.total(efforts).evictions(kernels[0].cpu.part)
-    return [effort.cycles(evictions) for effort in efforts]
+    return efforts, Effort.total(efforts).evictions(kernels[0].cpu.part)

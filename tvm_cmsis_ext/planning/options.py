@@ -1,6 +1,7 @@
 """Lists the ways to run each run of layers as a stage, with their bytes and estimated cycles."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tvm_cmsis_ext.machine.cost import Cost, undominated
 from tvm_cmsis_ext.machine.kernel import Kernel
-from tvm_cmsis_ext.planning.flow import Flow
+from tvm_cmsis_ext.planning.flow import Buffer, Flow
 from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.pricing import CopyCycles, Offers, Pricing
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
@@ -28,18 +29,28 @@ class Option(NamedTuple):
     rows_per_step: int = 0  # 0 for one layer in one call
     stashes: bool = False
     slack: int = 0  # with this much more, it fits wherever earlier stages leave its input
+    ram_stalls: float = 0  # a guess at what its whole tensors lose in a slow bank, until they are placed
 
     @property
     def stop(self) -> int:
         return self.start + len(self.kernels)
 
     def cost(self) -> Cost:
-        return Cost(self.cycles, self.peak, self.flash_bytes, self.kernels[0].cpu.flash_price)
+        return Cost(
+            self.cycles + self.ram_stalls, self.peak, self.flash_bytes, self.kernels[0].cpu.flash_price
+        )
+
+
+class FastBank(NamedTuple):
+    """The bank that workspaces must fit, and the cycles lost on each byte of a tensor that it cannot hold."""
+
+    bytes: int = sys.maxsize
+    stalls_beyond: float = 0
 
 
 class StageOptions:
-    def __init__(self, flow: Flow, copy_cycles: CopyCycles) -> None:
-        self.flow, self.copy_cycles = flow, copy_cycles
+    def __init__(self, flow: Flow, copy_cycles: CopyCycles, fast: FastBank | None = None) -> None:
+        self.flow, self.copy_cycles, self.fast = flow, copy_cycles, fast or FastBank()
         self._offers = Offers(flow)
         self.stages = cache(self._stages)
         self._single_calls = [
@@ -74,11 +85,21 @@ class StageOptions:
         return stages
 
     def _in_one_call(self, index: int) -> Iterator[Option]:
-        for kernel in self.flow.kernels[index]:
+        kernels, layer = self.flow.kernels[index], self.flow.layers[index]
+        most = max(self.fast.bytes, min(kernel.scratch_bytes for kernel in kernels))
+        whole = [self.flow.buffer(layer.output), *(buffer for _, _, buffer in self.flow.operands(index))]
+        for kernel in (kernel for kernel in kernels if kernel.scratch_bytes <= most):
             scratch = aligned(kernel.scratch_bytes)
             peak = self.flow.whole_bytes(index) + scratch - _saving(self._in_place(index, kernel))
             effort = self._offers.effort(kernel, ((kernel.stepped_rows, 1),))
-            yield Option(peak, effort.warm_cycles, effort.flash_bytes, index, (kernel,), slack=scratch)
+            stalls = self._ram_stalls(whole, scratch)
+            yield Option(
+                peak, effort.warm_cycles, effort.flash_bytes, index, (kernel,), 0, False, scratch, stalls
+            )
+
+    def _ram_stalls(self, whole: Iterable[Buffer], workspace: int) -> float:
+        room, price = self.fast
+        return price and price * sum(buffer.size for buffer in whole if buffer.size + workspace > room)
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:
         output = self.flow.buffer(kernel.layer.output)
@@ -97,9 +118,11 @@ class StageOptions:
             pricing.update()
             overlap = stream.overlap()
             whole, lead = stream.whole_bytes() - _saving(overlap), max(overlap.lead, 0) if overlap else 0
-            for workspace, cycles, flash, kernels, stashes in pricing.prices(self.ceiling - whole):
+            room = min(self.ceiling - whole, self.fast.bytes + 1)
+            for workspace, cycles, flash, kernels, stashes in pricing.prices(room):
                 peak, slack = whole + workspace, workspace + lead
-                yield Option(peak, cycles, flash, start, kernels, rows_per_step, stashes, slack)
+                stalls = self._ram_stalls(stream.whole_buffers(), workspace)
+                yield Option(peak, cycles, flash, start, kernels, rows_per_step, stashes, slack, stalls)
             # A new stage would be rid of the kept rows, but accumulating them is cheaper still.
             kept = sum(line.kept_size for line in stream.lines)
             is_cheaper_to_end = 2 * (whole - before) < kept and not self.flow.accumulates(stream.stop)

@@ -1,15 +1,24 @@
-"""Lays a route out in the arena."""
+"""Lays a route out in RAM.
 
-from dataclasses import dataclass
+A plan's offsets run through all of its banks, as if they lay end to end. One arena is the case of one bank.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.machine.part import Bank
+from tvm_cmsis_ext.planning.banks import ARENA, ONE_ARENA, STATE, UNLIMITED, Banks, distributed
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
-from tvm_cmsis_ext.planning.packing import ALIGNMENT, Block, aligned, extent, pack
+from tvm_cmsis_ext.planning.packing import ALIGNMENT, Block, Offsets, Overlaps, aligned, pack
 from tvm_cmsis_ext.planning.routes import Route
 from tvm_cmsis_ext.planning.stack import stack_bound
 from tvm_cmsis_ext.planning.stage import Stage
 from tvm_cmsis_ext.planning.state import STATE_BUFFER
+from tvm_cmsis_ext.planning.traffic import stage_stalls
 
 
 class Placed(NamedTuple):
@@ -18,27 +27,83 @@ class Placed(NamedTuple):
     last: int
 
 
+class PlacedBank(NamedTuple):
+    bank: Bank  # with the bytes that the plan was allowed
+    start: int
+    size: int
+
+    @property
+    def name(self) -> str:
+        return self.bank.name
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
-    flow: Flow
+    route: Route
     stages: dict[Stage, int]  # in the order that they run, each with the offset of its workspace
     buffers: dict[Buffer, Placed]  # those that are ever whole
-    arena_bytes: int
+    banks: tuple[PlacedBank, ...]
+    state_offset: int  # at the start of a bank
+    state_bytes: int
     stack_bytes: int  # of each core
     cycles: float  # a rough estimate
-    peak_layers: range
-    cores: int
+
+    @property
+    def flow(self) -> Flow:
+        return self.route.options.flow
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(bank.size for bank in self.banks)
 
     @property
     def ram_bytes(self) -> int:
-        return self.arena_bytes + self.stack_bytes * self.cores
+        cores = max((ways[0].cpu.cores for ways in self.flow.kernels), default=1)
+        return self.arena_bytes + self.stack_bytes * cores
+
+    @property
+    def peak_layers(self) -> range:
+        peak = max(self.route.stages, key=lambda option: option.peak, default=None)
+        return range(peak.start, peak.stop) if peak else range(0)
+
+    @property
+    def excess_bytes(self) -> int:
+        """By how much its banks outgrow what they were allowed."""
+        return sum(max(size - bank.bytes, 0) for bank, _, size in self.banks)
+
+    @property
+    def spare_bytes(self) -> int:
+        """The room that copies of weights may take. They count as state, so they need it beside that."""
+        bank, _, size = self.bank_at(self.state_offset)
+        has_none = bank.slowness or bank.name == STATE or bank.bytes == UNLIMITED
+        return 0 if has_none else max(bank.bytes - size, 0) // ALIGNMENT * ALIGNMENT
 
     def offset(self, tensor: Tensor) -> int:
         return self.buffers[self.flow.buffer(tensor)].offset + self.flow.nesting.home(tensor.name).offset
 
+    def bank_at(self, offset: int) -> PlacedBank:
+        return [bank for bank in self.banks if bank.start <= offset][-1]
 
-def place(route: Route) -> Plan:
-    flow = route.options.flow
+    def with_more_state(self, size: int) -> "Plan":
+        """Makes room for `size` bytes behind the state."""
+
+        def moved(offset: int) -> int:
+            return offset + size * (offset > self.state_offset)
+
+        return replace(
+            self,
+            stages={stage: moved(offset) for stage, offset in self.stages.items()},
+            buffers={buffer: at._replace(offset=moved(at.offset)) for buffer, at in self.buffers.items()},
+            banks=tuple(
+                PlacedBank(bank, moved(start), used + size * (start == self.state_offset))
+                for bank, start, used in self.banks
+            ),
+            state_bytes=self.state_bytes + size,
+        )
+
+
+def place(route: Route, given: Banks = ONE_ARENA) -> Plan:
+    flow, banks = route.options.flow, given.banks
     choices = [_directions(route.options.stages(option), route.peak - option.peak) for option in route.stages]
     blocks = _buffer_blocks(flow, [stages[0] for stages in choices])
     workspaces = [
@@ -50,23 +115,93 @@ def place(route: Route) -> Plan:
         for stages in choices
         if (overlap := stages[0].overlap)
     }
+    uses = [_whole_operands(flow, stages[0], blocks) for stages in choices]
     state = [block for buffer, block in blocks.items() if buffer.name == STATE_BUFFER]
     passing = [block for block in (*workspaces, *blocks.values()) if block.size and block not in state]
-    packed = pack(passing, route.peak - flow.state_bytes, overlaps)
-    offsets = dict.fromkeys(blocks.values(), 0) | {
-        block: flow.state_bytes + packed[block] for block in packed
+    state_bank = _state_bank(banks, flow.state_bytes, max((block.size for block in workspaces), default=0))
+    packed = _packed(route, given.by_speed, state_bank, passing, overlaps, _heat(workspaces, uses))
+    homes = {block: bank for bank in packed for block in packed[bank]}
+    within = {
+        block: packed[bank][block] + flow.state_bytes * (bank == state_bank) for block, bank in homes.items()
     }
+    for block in (*workspaces, *blocks.values()):  # the state, and what has no size
+        homes.setdefault(block, state_bank)
+        within.setdefault(block, 0)
 
-    buffers = {buffer: Placed(offsets[block], block.first, block.last) for buffer, block in blocks.items()}
-    stages = {
-        _direction(choice, buffers): offsets.get(workspace, 0)
-        for choice, workspace in zip(choices, workspaces, strict=True)
-    }
-    arena_bytes = aligned(max(extent(offsets), _furthest_read(flow, stages, buffers), ALIGNMENT))
-    peak = max(route.stages, key=lambda option: option.peak, default=None)
-    peak_layers = range(peak.start, peak.stop) if peak else range(0)
-    cores = max((ways[0].cpu.cores for ways in flow.kernels), default=1)
-    return Plan(flow, stages, buffers, arena_bytes, stack_bound(stages), route.cycles, peak_layers, cores)
+    def distance(output: Buffer, source: Buffer) -> int:
+        is_apart = homes[blocks[output]] != homes[blocks[source]]
+        return UNLIMITED if is_apart else within[blocks[output]] - within[blocks[source]]
+
+    stages = [_direction(choice, distance) for choice in choices]
+    sizes = dict.fromkeys(banks, ALIGNMENT)
+    for block, reach in (
+        *((block, block.size) for block in homes),
+        *_reaches(flow, stages, workspaces, blocks),
+    ):
+        sizes[homes[block]] = max(sizes[homes[block]], aligned(within[block] + reach))
+    starts = dict(zip(banks, accumulate(sizes.values(), initial=0), strict=False))
+    prices = {bank: _priced(bank, sizes[bank], flow) for bank in banks}
+    stalls = sum(
+        stage_stalls(
+            stage, option.cycles, prices[homes[own]], [(each.size, prices[homes[each]]) for each in used]
+        )
+        for stage, option, own, used in zip(stages, route.stages, workspaces, uses, strict=True)
+    )
+    offsets = {block: starts[bank] + within[block] for block, bank in homes.items()}
+    return Plan(
+        route,
+        {stage: offsets[workspace] for stage, workspace in zip(stages, workspaces, strict=True)},
+        {buffer: Placed(offsets[block], block.first, block.last) for buffer, block in blocks.items()},
+        tuple(PlacedBank(prices[bank], starts[bank], sizes[bank]) for bank in banks),
+        starts[state_bank],
+        sizes[state_bank] if state_bank.name == STATE else flow.state_bytes,
+        stack_bound(stages),
+        route.cycles + stalls,
+    )
+
+
+def _state_bank(banks: Sequence[Bank], size: int, workspace: int) -> Bank:
+    """Its own, or the fastest that holds it without pushing the largest workspace out."""
+    by_speed = sorted(banks, key=lambda bank: (bank.name != STATE, bank.slowness))
+    roomy = (bank for bank in by_speed if bank.name == STATE or size + workspace <= bank.bytes)
+    return next(roomy, max(banks, key=lambda bank: bank.bytes))
+
+
+def _heat(workspaces: list[Block], uses: list[list[Block]]) -> Counter[Block]:
+    """What ranks the blocks for the fast banks: how many stages use a tensor. Workspaces come before all."""
+    return Counter(block for used in uses for block in used) + Counter(
+        dict.fromkeys(workspaces, len(uses) + 1)
+    )
+
+
+def _packed(
+    route: Route,
+    banks: Sequence[Bank],
+    state_bank: Bank,
+    blocks: list[Block],
+    overlaps: Overlaps,
+    heat: Counter[Block],
+) -> dict[Bank, Offsets]:
+    """The offsets in each of `banks`, which come fastest first, counted from behind any state."""
+    flow = route.options.flow
+    if len(banks) == 1:
+        return {banks[0]: pack(blocks, route.peak - flow.state_bytes, overlaps)}
+    overread = max((kernel.overread_bytes for option in route.stages for kernel in option.kernels), default=0)
+    rooms = [bank.bytes - overread - flow.state_bytes * (bank == state_bank) for bank in banks]
+    ranked = sorted(blocks, key=lambda block: (heat[block], block.size), reverse=True)
+    return dict(zip(banks, distributed(ranked, rooms, overlaps), strict=True))
+
+
+def _priced(bank: Bank, size: int, flow: Flow) -> Bank:
+    if bank.name not in (ARENA, STATE) or not flow.kernels:
+        return bank
+    return flow.kernels[0][0].cpu.part.bank_for(size)._replace(name=bank.name, bytes=bank.bytes)
+
+
+def _whole_operands(flow: Flow, stage: Stage, blocks: dict[Buffer, Block]) -> list[Block]:
+    tensors = (each for kernel in stage.kernels for each in (*kernel.layer.inputs, *kernel.layer.outputs))
+    buffers = dict.fromkeys(flow.buffer(tensor) for tensor in tensors if tensor.data is None)
+    return [blocks[buffer] for buffer in buffers if buffer in blocks]
 
 
 def _directions(stages: list[Stage], spare_bytes: int) -> list[Stage]:
@@ -96,23 +231,23 @@ def _distances(stages: list[Stage]) -> tuple[int, int]:
     return -down.lead, min(behind, down.input.size)
 
 
-def _direction(stages: list[Stage], buffers: dict[Buffer, Placed]) -> Stage:
-    if overlap := stages[0].overlap:
-        distance = buffers[overlap.output].offset - buffers[overlap.input].offset
-        if -overlap.lead < distance < overlap.input.size:
-            return stages[1]
-    return stages[0]
+def _direction(stages: list[Stage], distance: Callable[[Buffer, Buffer], int]) -> Stage:
+    overlap = stages[0].overlap
+    is_behind = overlap and -overlap.lead < distance(overlap.output, overlap.input) < overlap.input.size
+    return stages[1] if is_behind else stages[0]
 
 
-def _furthest_read(flow: Flow, stages: dict[Stage, int], buffers: dict[Buffer, Placed]) -> int:
-    """Kernels may read a little past their inputs, and even that must stay inside the arena."""
-    furthest = 0
-    for stage, workspace in stages.items():
-        line_ends = {
-            line.tensor.name: workspace + at + line.size for line, at in stage.workspace.lines.items()
-        }
+def _reaches(
+    flow: Flow, stages: list[Stage], workspaces: list[Block], blocks: dict[Buffer, Block]
+) -> Iterator[tuple[Block, int]]:
+    """How far from a block's start each kernel reads. Even past its input, that must stay inside the bank."""
+    for stage, workspace in zip(stages, workspaces, strict=True):
+        line_ends = {line.tensor.name: at + line.size for line, at in stage.workspace.lines.items()}
         for index, kernel in enumerate(stage.kernels, stage.start):
             for _, _, buffer in flow.operands(index):
-                end = buffers[buffer].offset + buffer.nbytes if buffer in buffers else line_ends[buffer.name]
-                furthest = max(furthest, end + kernel.overread_bytes)
-    return furthest
+                block, end = (
+                    (blocks[buffer], buffer.nbytes)
+                    if buffer in blocks
+                    else (workspace, line_ends[buffer.name])
+                )
+                yield block, end + kernel.overread_bytes

@@ -8,13 +8,15 @@ from itertools import islice
 from tvm_cmsis_ext.errors import Error, TooLarge
 from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.machine.kernel import Kernel
+from tvm_cmsis_ext.planning import bank_search
+from tvm_cmsis_ext.planning.banks import UNLIMITED, Banks
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
-from tvm_cmsis_ext.planning.options import StageOptions
+from tvm_cmsis_ext.planning.options import FastBank, StageOptions
 from tvm_cmsis_ext.planning.order import leaner_order
 from tvm_cmsis_ext.planning.placement import Plan, place
 from tvm_cmsis_ext.planning.pricing import CopyCycles
-from tvm_cmsis_ext.planning.routes import best_routes
+from tvm_cmsis_ext.planning.routes import Route, best_routes
 from tvm_cmsis_ext.planning.stack import kernel_stack, run_frame
 
 RAM_PER_CYCLES = 5  # the default plan takes 5% more RAM if that saves 1% of the cycles
@@ -23,12 +25,14 @@ FRONT_SPACING = 0.9  # each plan that the front lists has at most this share of 
 
 # Ranks a plan by its RAM and cycles, the lowest first. More of either never ranks lower.
 Score = Callable[[int, float], tuple[float, ...]]
-Ram = int | str | None  # a limit in bytes, "min", or the default
+Ram = int | str | Banks | None  # a limit in bytes, "min", a limit for each bank, or the default
 
 
 def rule(ram: Ram) -> Score:
     if ram is None:
         return lambda needed, cycles: (needed * cycles**RAM_PER_CYCLES, needed)
+    if isinstance(ram, Banks):
+        return lambda needed, cycles: (cycles, needed)
     limit = 0 if ram == "min" else ram
     if not isinstance(limit, int):
         raise Error(f'the RAM limit must be a number of bytes or "min", but is {ram!r}')
@@ -46,14 +50,21 @@ class Planner:
             orders.append(order)
         if (nested := Nesting(graph.layers)).idle_layers:
             nestings.append(nested)
-        flows = [Flow(graph, order, kernels, nesting) for order in orders for nesting in nestings]
-        self.routes = [route for flow in flows for route in best_routes(StageOptions(flow, copy_cycles))]
-        stacks = (min(map(kernel_stack, ways)) for ways in flows[-1].kernels)
+        self._flows = [Flow(graph, order, kernels, nesting) for order in orders for nesting in nestings]
+        stacks = (min(map(kernel_stack, ways)) for ways in self._flows[-1].kernels)
         self.least_stack = run_frame(len(graph.layers)) + max(stacks, default=0)
         self.placed = cache(lambda number: place(self.routes[number]))
 
+    @cached_property
+    def routes(self) -> list[Route]:
+        return self._routes(None)
+
     def plan(self, ram: Ram = None) -> Plan:
         """The default plan, the smallest for "min", or the fastest within `ram` bytes with its stack."""
+        if isinstance(ram, Banks):
+            if (plan := self._in_banks(ram)[0]).excess_bytes:
+                raise TooLarge(bank_search.refusal(plan))
+            return plan
         plan = self._best(self._rule(ram))
         if isinstance(ram, int) and plan.ram_bytes > ram:
             raise TooLarge(_refusal(plan, ram))
@@ -61,6 +72,8 @@ class Planner:
 
     def alternatives(self, ram: Ram) -> list[Plan]:
         """Plans to try when flash is short: the usual one, the front and that of least flash, best first."""
+        if isinstance(ram, Banks):
+            return [plan for plan in self._in_banks(ram) if not plan.excess_bytes]
         limit, score = ram if isinstance(ram, int) else sys.maxsize, self._rule(ram)
         by_flash = sorted(range(len(self.routes)), key=lambda number: self.routes[number].flash_bytes)
         placed = (self.placed(number) for number in by_flash if self.routes[number].peak <= limit)
@@ -75,6 +88,15 @@ class Planner:
         while plans[-1].ram_bytes > smallest.ram_bytes:
             plans.append(self._best(rule(int(plans[-1].ram_bytes * FRONT_SPACING))))
         return sorted({*plans, self.plan()}, key=lambda plan: plan.ram_bytes)
+
+    def _routes(self, fast: FastBank | None) -> list[Route]:
+        options = (StageOptions(flow, self._copy_cycles, fast) for flow in self._flows)
+        return [route for each in options for route in best_routes(each)]
+
+    def _in_banks(self, banks: Banks) -> list[Plan]:
+        if banks.by_speed[0].bytes == UNLIMITED:  # only the state is set apart
+            return [place(self.plan().route, banks)]
+        return bank_search.plans_in(banks, self._routes)
 
     def _rule(self, ram: Ram) -> Score:
         """Who takes a second core wants speed, so its share of RAM need only save 1% of the cycles."""

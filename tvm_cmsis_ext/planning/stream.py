@@ -5,7 +5,7 @@ in the direction of the steps, so an upward stream is a downward one over mirror
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -54,6 +54,10 @@ class RowStream:
     @property
     def accumulates(self) -> bool:
         return bool(self.members) and self.flow.accumulates(self.stop - 1)
+
+    def whole_buffers(self) -> Iterator[Buffer]:
+        """What it reads or writes outside its line buffers."""
+        yield from self._reads.keys() | self.outputs.keys()
 
     def extend(self) -> bool:
         """Takes in the next layer, if it can work on rows as they come."""

@@ -52,6 +52,8 @@ def of_program(program: Program) -> Summary:
         "cores": program.cpu.cores,
         "files": list(program.files),
         "arena_bytes": program.arena_bytes,
+        "banks": [{"name": bank.name, "offset": bank.start, "bytes": bank.size} for bank in program.banks],
+        "state_bank": next(bank.name for bank in program.banks if bank.start == program.state_offset),
         "state_bytes": program.state_bytes,
         "stack_bound_bytes": program.stack_bytes,
         "constant_bytes": program.constant_bytes,

@@ -208,7 +208,10 @@ def part(name: str) -> str:
 
 
 def stalls(cycles: Summary) -> str:
-    return "{code:,} for code, {constants:,} for constants, {unaligned:,} unaligned".format(**cycles)
+    in_ram = ", {ram:,} for RAM" * bool(cycles["ram"])
+    return ("{code:,} for code, {constants:,} for constants, {unaligned:,} unaligned" + in_ram).format(
+        **cycles
+    )
 
 
 def layer_list(indices: Sequence[int]) -> str:
@@ -334,8 +337,10 @@ def _totals(summary: Summary) -> list[str]:
         lines.insert(2, f"Cores  the second works for {second}, and the first waits {first} for it")
     if summary["cores"] > 1:
         lines = [line + " on each core" * line.startswith("RAM") for line in lines]
+    if (banks := summary["banks"])[-1]["name"] != "arena" or len(banks) > 1:
+        lines.append("Banks  " + ", ".join("{name} {bytes:,}".format(**bank) for bank in banks))
     if summary["state_bytes"]:
-        lines.append("State  the arena's first {state_bytes:,} bytes last from run to run")
+        lines.append("State  the {state_bank}'s first {state_bytes:,} bytes last from run to run")
     return [line.format(**summary, what=part(summary["part"])) for line in lines]
 
 

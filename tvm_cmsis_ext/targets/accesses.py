@@ -9,7 +9,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.errors import TargetError
 from tvm_cmsis_ext.targets import elf
-from tvm_cmsis_ext.targets.executable import CONSTANT_SPACING, GUARD_BYTES, Executable, Probes, braced, built
+from tvm_cmsis_ext.targets.executable import CONSTANT_SPACING, Executable, Probes, braced, built
 from tvm_cmsis_ext.targets.plugins import build_plugin
 from tvm_cmsis_ext.targets.runner import Execution, run_samples
 from tvm_cmsis_ext.targets.toolchain import Toolchain
@@ -27,9 +27,9 @@ def execute_watched(
     """Like `execute`, but raises `TargetError` for a read or write of even one byte elsewhere,
     and for one whose alignment would fault on silicon."""
     with built(program, toolchain, Probes(spaces_constants=True)) as executable:
-        arena, code = _arena(executable), elf.disassemble(executable.path).values()
+        code = elf.disassemble(executable.path).values()
         settings = {
-            "ARENA": braced((arena, arena + program.arena_bytes)),
+            "BANKS": braced((bank.start, bank.stop) for bank in executable.bank_addresses),
             "STACK": braced(map(executable.address, ("stack_bottom", "stack_top"))),
             "READABLE": braced(_readable(executable)),
             "STACK_MOVES": braced(_stack_moves(code)),
@@ -44,10 +44,6 @@ def execute_watched(
                 f"{size} bytes {_describe(executable, address, bool(alignment))}{misaligned}"
             )
         return execution
-
-
-def _arena(executable: Executable) -> int:
-    return executable.address("guarded_arena") + GUARD_BYTES
 
 
 def _readable(executable: Executable) -> Iterator[tuple[int, int]]:
@@ -92,5 +88,5 @@ def _describe(executable: Executable, address: int, is_misaligned: bool) -> str:
     for symbol in executable.symbols:
         if symbol.kind == "r" and symbol.size and 0 <= address - symbol.address < symbol.size + 16:
             return f"at offset {address - symbol.address} of {symbol.name}, a constant of {symbol.size} bytes"
-    offset = address - _arena(executable)
-    return f"at offset {offset} of an arena of {executable.program.arena_bytes} bytes"
+    bank = min(executable.bank_addresses, key=lambda bank: max(bank.start - address, address - bank.stop))
+    return f"at offset {address - bank.start} of an arena of {len(bank)} bytes"

@@ -21,14 +21,14 @@ from tvm_cmsis_ext.targets.toolchain import Toolchain
 
 HARNESS = Path(__file__).with_name("harness")
 CONSTANT_SPACING = 512
-GUARD_BYTES = 256  # on each side of the arena
+GUARD_BYTES = 256  # on each side of each bank
 _SPARE_STACK_BYTES = 16384  # beyond the model's own bound, so that an excess is measured and does no harm
 _EMPTY_MODEL = """#include "job.h"
-int MODEL(init)(void *arena) { return 0; }
-int MODEL(run)(void *arena) { return 0; }
-void MODEL(second_core)(void *arena) {}
-void *MODEL(input)(void *arena, int index) { return arena; }
-void *MODEL(output)(void *arena, int index) { return arena; }
+int MODEL(init)(PARAMETERS) { return 0; }
+int MODEL(run)(PARAMETERS) { return 0; }
+void MODEL(second_core)(PARAMETERS) {}
+void *MODEL(input)(PARAMETERS, int index) { return bank0; }
+void *MODEL(output)(PARAMETERS, int index) { return bank0; }
 """
 
 
@@ -93,6 +93,19 @@ class Executable:
     def address(self, name: str) -> int:
         return next(symbol.address for symbol in self.symbols if symbol.name == name)
 
+    @property
+    def _spans(self) -> list[range]:
+        """Where the banks lie in the harness's one array, which has guards around each."""
+        starts = (bank.start + GUARD_BYTES * count for count, bank in enumerate(self.program.banks, 1))
+        return [
+            range(start, start + bank.size) for start, bank in zip(starts, self.program.banks, strict=True)
+        ]
+
+    @property
+    def bank_addresses(self) -> list[range]:
+        base = self.address("guarded_arena")
+        return [range(base + span.start, base + span.stop) for span in self._spans]
+
     def footprint(self) -> elf.Footprint:
         """What the model adds to a program, its share of the C library included."""
         (self.folder / "empty.c").write_text(_EMPTY_MODEL)
@@ -108,10 +121,14 @@ class Executable:
         self._link(objects, self.path.name)
 
     def _job(self) -> str:
-        program = self.program
+        program, spans = self.program, self._spans
         macros = {
             "MODEL(function)": f"{program.name}_##function",
-            "ARENA_BYTES": f"{program.name.upper()}_ARENA_BYTES",
+            "GUARDED_BYTES": spans[-1].stop + GUARD_BYTES,
+            "BANK_SPANS": braced((span.start, span.stop) for span in spans),
+            "BANKS": ", ".join(f"guarded_arena + {span.start}" for span in spans),
+            "PARAMETERS": ", ".join(f"void *bank{index}" for index in range(len(spans))),
+            "STATE_START": spans[[bank.start for bank in program.banks].index(program.state_offset)].start,
             "STATE_BYTES": program.state_bytes,
             "STACK_BYTES": program.stack_bytes,
             "CORES": program.cpu.cores,

@@ -30,6 +30,7 @@ class Stalls(NamedTuple):
     code: int = 0  # fetched from flash
     constants: int = 0  # read from flash
     unaligned: int = 0
+    ram: int = 0  # in banks that have wait states
 
 
 @dataclass
@@ -118,7 +119,12 @@ def profile(
 def _memory_settings(executable: Executable) -> dict[str, object]:
     assert executable.board
     cpu, flash = executable.program.cpu, executable.board.flash
+    banks = zip(executable.program.banks, executable.bank_addresses, strict=True)
+    slow = [
+        (at.start, len(at), bank.fill_cycles, bank.wait_cycles) for (bank, *_), at in banks if bank.slowness
+    ]
     return {
+        "SLOW_BANKS": braced([(0, 0, 0, 0), *slow]),  # C has no empty array
         "FLASH_ORIGIN": flash.origin,
         "FLASH_BYTES": flash.size,
         "CODE_CACHE": braced(cpu.part.code),

@@ -33,12 +33,12 @@ class Seal(NamedTuple):
             identity = zlib.crc32(values.tobytes(), identity)
         hashed = max(_FEWEST_WORDS, int(plan.cycles // _RUN_CYCLES_PER_WORD))
         has_mailbox = plan.flow.graph.states[-1].tensor is MAILBOX  # which changes between runs
-        words = (plan.offset(MAILBOX) if has_mailbox else plan.flow.state_bytes) // 4 - 1
+        words = (plan.offset(MAILBOX) - plan.state_offset if has_mailbox else plan.state_bytes) // 4 - 1
         return cls(identity | 1, words, -(-words // hashed))  # never 0, which a cleared arena would match
 
 
-def with_seal(graph: Graph) -> Graph:
+def with_seal(graph: Graph, may_have_copies: bool = False) -> Graph:
     """Reserves the arena's first word, which any other model in the same arena overwrites first."""
-    if not graph.states:
+    if not (graph.states or may_have_copies):
         return graph
     return replace(graph, states=(State(SEAL, SEAL, np.zeros(SEAL.shape, SEAL.dtype)), *graph.states))

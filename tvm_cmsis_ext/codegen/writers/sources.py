@@ -3,6 +3,7 @@
 import math
 import re
 import zlib
+from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
+from tvm_cmsis_ext.codegen.writers.banks import BankPointers, address
+from tvm_cmsis_ext.codegen.writers.copies import chosen_copies
 from tvm_cmsis_ext.codegen.writers.mailbox import MAILBOX
 from tvm_cmsis_ext.codegen.writers.seal import SEAL, Seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id, tolerances
@@ -21,7 +24,7 @@ from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.layers.signal.fourier import Fourier
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
-from tvm_cmsis_ext.planning.packing import ALIGNMENT
+from tvm_cmsis_ext.planning.packing import ALIGNMENT, aligned
 from tvm_cmsis_ext.planning.placement import Plan
 
 
@@ -30,7 +33,7 @@ class InterfaceTensor(NamedTuple):
 
     tensor: Tensor
     label: str
-    offset: int | None  # None if it is read by rows
+    address: str | None  # None if it is read by rows
     as_read: Tensor | None = None  # the view whose rows those are
 
     @property
@@ -42,7 +45,7 @@ class Reset(NamedTuple):
     """The call that gives a state its initial value."""
 
     function: str
-    offset: int
+    target: str
     source: str
     size: int
     label: str
@@ -51,14 +54,19 @@ class Reset(NamedTuple):
 class Sources:
     def __init__(self, plan: Plan, cpu: Cpu, name: str, library: str) -> None:
         self.plan, self.cpu, self.name, self.library = plan, cpu, name, library
-        self.unit = Unit(name, cpu)
-        kernels = [kernel for stage in plan.stages for kernel in stage.kernels]
-        self.functions = [
-            LayerFunction.written(index, kernel, self.unit) for index, kernel in enumerate(kernels)
-        ]
+        self._write_layers({})
+        self.copies = chosen_copies(plan, self.functions, self.unit)
+        if self.copies:  # only writing the layers shows their weights, so they are written again
+            self._write_layers({copy.symbol: copy.expression(name) for copy in self.copies})
+            plan = plan.with_more_state(sum(aligned(copy.values.nbytes) for copy in self.copies))
+            self.plan = plan = replace(
+                plan, cycles=plan.cycles - sum(copy.saved_cycles for copy in self.copies)
+            )
         self.stages = [Steps(plan, stage, self.functions, self.unit) for stage in plan.stages]
-        self.resets = [
-            self._reset(state) for state in plan.flow.graph.states if state.tensor not in (SEAL, MAILBOX)
+        states = (state for state in plan.flow.graph.states if state.tensor not in (SEAL, MAILBOX))
+        self.resets = [*map(self._reset, states)] + [
+            Reset("memcpy", address(plan, plan.state_offset, offset), symbol, values.nbytes, "")
+            for symbol, values, offset, _ in self.copies
         ]
         if not all(np.isfinite(values).all() for values in self.unit.constants.values()):
             self.unit.include("<math.h>")
@@ -74,6 +82,11 @@ class Sources:
         compiled = [path for path in templates if not path.endswith(".h")]
         templates |= {"CMakeLists.txt": "CMakeLists.txt", "zephyr/module.yml": "module.yml"}
         as_read = {layer.index: layer.output for layer in graph.layers if isinstance(layer, InputRows)}
+        in_state = {
+            each.tensor: self.plan.offset(each.tensor) - self.plan.state_offset
+            for each in graph.states
+            if each.tensor in (SEAL, MAILBOX)
+        }
         values = {
             "name": name,
             "cpu": self.cpu,
@@ -84,10 +97,9 @@ class Sources:
             "functions": self.functions,
             "stages": self.stages,
             "resets": self.resets,
-            "seal": Seal.of(self.plan, self.unit) if self.resets else None,
-            "mailbox": {"offset": self.plan.offset(MAILBOX), "size": MAILBOX.nbytes}
-            if self.cpu.cores > 1
-            else None,
+            "banks": BankPointers.of(self.plan),
+            "seal": Seal.of(self.plan, self.unit) if SEAL in in_state else None,
+            "mailbox": {"offset": in_state[MAILBOX], "size": MAILBOX.nbytes} if MAILBOX in in_state else None,
             "reads_rows": bool(as_read),
             "has_floats": any(map(_computes_in_float, innermost(graph.layers))),
             "NAME": name.upper(),
@@ -104,16 +116,23 @@ class Sources:
         }
         return {path: signed(path, render(f"writers/{t}.j2", **values)) for path, t in templates.items()}
 
+    def _write_layers(self, in_ram: dict[str, str]) -> None:
+        self.unit = Unit(self.name, self.cpu, in_ram)
+        kernels = [kernel for stage in self.plan.stages for kernel in stage.kernels]
+        self.functions = [
+            LayerFunction.written(index, kernel, self.unit) for index, kernel in enumerate(kernels)
+        ]
+
     def _reset(self, state: State) -> Reset:
-        values, offset = state.initial, self.plan.offset(state.tensor)
+        values, target = state.initial, address(self.plan, self.plan.offset(state.tensor))
         if len(distinct := set(values.tobytes())) == 1:
-            return Reset("memset", offset, f"0x{distinct.pop():02X}", values.nbytes, state.label)
+            return Reset("memset", target, f"0x{distinct.pop():02X}", values.nbytes, state.label)
         pattern = _pattern(values.ravel())
         source = self.unit.constant("initial", pattern)
         if pattern.size == values.size:
-            return Reset("memcpy", offset, source, values.nbytes, state.label)
+            return Reset("memcpy", target, source, values.nbytes, state.label)
         self.unit.helper(render("writers/repeat.c.j2"))
-        return Reset("tvm_cmsis_repeat", offset, f"{source}, {pattern.nbytes}", values.nbytes, state.label)
+        return Reset("tvm_cmsis_repeat", target, f"{source}, {pattern.nbytes}", values.nbytes, state.label)
 
     def _ports(
         self, tensors: tuple[Tensor, ...], labels: tuple[str, ...], as_read: dict[int, Tensor]
@@ -122,7 +141,7 @@ class Sources:
             InterfaceTensor(
                 tensor,
                 label or "",
-                None if index in as_read else self.plan.offset(tensor),
+                None if index in as_read else address(self.plan, self.plan.offset(tensor)),
                 as_read.get(index),
             )
             for index, (tensor, label) in enumerate(zip_longest(tensors, labels))

@@ -1,5 +1,6 @@
 """The C expressions with which a stage calls its layers. steps.c.j2 puts them in order."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_cmsis_ext.codegen.row_copy import copy_function
+from tvm_cmsis_ext.codegen.writers.banks import address
 from tvm_cmsis_ext.codegen.writers.literals import LINE_WIDTH, c_type, wrapped
 from tvm_cmsis_ext.codegen.writers.mailbox import JOB_INPUTS
 from tvm_cmsis_ext.layers import Reach, Tensor
@@ -25,6 +27,7 @@ class LayerFunction:
     kernel: Kernel
     body: str
     constants: dict[int, str]  # the symbol of each constant input, by position
+    added: tuple[str, ...]  # the constants that no layer before it has
     constant_bytes: int
     prefix: str  # of the model's C names
 
@@ -38,9 +41,19 @@ class LayerFunction:
             for position, tensor in enumerate(kernel.layer.inputs)
             if tensor.data is not None
         }
-        added = islice(reversed(unit.constants.values()), len(unit.constants) - known)
-        size = sum(values.nbytes for values in added)
-        return cls(index, f"{unit.prefix}_layer_{index}", kernel, body, constants, size, unit.prefix)
+        added = tuple(islice(reversed(unit.constants), len(unit.constants) - known))[::-1]
+        size = sum(unit.constants[symbol].nbytes for symbol in added)
+        return cls(index, f"{unit.prefix}_layer_{index}", kernel, body, constants, added, size, unit.prefix)
+
+    @property
+    def copies(self) -> str:
+        """The pointer to the copies of weights, if it needs that."""
+        pointer = copies_pointer(self.prefix)
+        return pointer if re.search(rf"\b{pointer}\b", self.body) else ""
+
+
+def copies_pointer(prefix: str) -> str:
+    return f"{prefix}_copies"
 
 
 def _padded(values: np.ndarray, extra_bytes: int) -> np.ndarray:
@@ -62,8 +75,8 @@ class PlacedLine(NamedTuple):
     producer: int
     users: tuple[int, ...]  # the producer, then the readers
     row_bytes: int
-    offset: int
-    stash: int | None
+    start: str
+    stash: str | None
     column: int | None  # in the table's `kept`, if it keeps rows
     copy: str
 
@@ -84,17 +97,22 @@ class Steps:
                 producer=line.producer,
                 users=(line.producer, *line.readers),
                 row_bytes=line.tensor.row_bytes,
-                offset=base + workspace.lines[line],
-                stash=base + workspace.stashes[line] if line in workspace.stashes else None,
+                start=address(plan, base, workspace.lines[line]),
+                stash=address(plan, base, workspace.stashes[line]) if line in workspace.stashes else None,
                 column=self.keeping.index(line) if line.kept_size else None,
                 copy=copy_function(unit, line.tensor.row_bytes) if line.kept_size else "",
             )
             for line in stage.lines
         }
         self.calls = [
-            self._call(function, f"arena + {base + scratch}" if function.kernel.scratch_bytes else "NULL")
+            self._call(function, address(plan, base, scratch) if function.kernel.scratch_bytes else "NULL")
             for function, scratch in zip(functions[stage.start : stage.stop], workspace.scratch, strict=True)
         ]
+
+    @property
+    def copies(self) -> str:
+        """The pointer to the copies of weights, if a call passes that."""
+        return max(call.function.copies * (not call.function.kernel.is_shared) for call in self.calls)
 
     @property
     def table_text(self) -> str:
@@ -134,9 +152,8 @@ class Steps:
             return Call(
                 function, f"{self.prefix}_share", ["mailbox", function.name, *arguments], written, completes
             )
-        return Call(
-            function, function.name, arguments + ["mailbox"] * kernel.takes_mailbox, written, completes
-        )
+        arguments += filter(None, ("mailbox" * kernel.takes_mailbox, function.copies))
+        return Call(function, function.name, arguments, written, completes)
 
     def _first_row(self, kernel: Kernel, position: int) -> int | str:
         """The first row of an input that a call reads."""
@@ -158,9 +175,9 @@ class Steps:
 
     def _pointer(self, tensor: Tensor, row: int | str, const: str = "") -> str:
         if line := self.lines.get(tensor.name):
-            address = f"{line.offset} + {line.row_bytes} * ({row} - {line.top})"
+            place = f"{line.start} + {line.row_bytes} * ({row} - {line.top})"
         elif isinstance(row, int):
-            address = str(self.plan.offset(tensor) + tensor.row_bytes * row)
+            place = address(self.plan, self.plan.offset(tensor), tensor.row_bytes * row)
         else:
-            address = f"{self.plan.offset(tensor)} + {tensor.row_bytes} * {row}"
-        return f"({const}{c_type(tensor.dtype)} *)(arena + {address})"
+            place = f"{address(self.plan, self.plan.offset(tensor))} + {tensor.row_bytes} * {row}"
+        return f"({const}{c_type(tensor.dtype)} *)({place})"

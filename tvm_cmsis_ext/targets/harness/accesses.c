@@ -15,7 +15,7 @@ typedef struct { uint32_t address, bytes; } Alignment; /* that the instruction a
 #include "settings.h"
 
 static Move moves[] = STACK_MOVES;
-static const Range readable[] = READABLE, arena = ARENA, stack = STACK;
+static const Range readable[] = READABLE, banks[] = BANKS, stack = STACK;
 static Alignment alignments[] = ALIGNMENTS;
 static uint32_t sp;
 static bool watching;
@@ -45,7 +45,9 @@ static bool is_readable(uint32_t start, uint32_t bytes) {
 static void accessed(unsigned cpu, uint32_t access, uint64_t address, void *instruction) {
     uint32_t bytes = 1u << qemu_plugin_mem_size_shift(access);
     bool writes = qemu_plugin_mem_is_store(access);
-    if (!watching || holds(arena, address, bytes)) return;
+    if (!watching) return;
+    for (size_t i = 0; i < sizeof banks / sizeof *banks; i++)
+        if (holds(banks[i], address, bytes)) return;
     if (holds(stack, address, bytes) ? address >= sp : !writes && is_readable(address, bytes)) return;
     report((uintptr_t)instruction, access, address, 0);
 }

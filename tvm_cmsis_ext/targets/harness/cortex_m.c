@@ -39,12 +39,12 @@ void write_file(File file, const void *data, uint32_t bytes) { semihost(SYS_WRIT
 __attribute__((noinline)) void watch_start(void) { __asm volatile("nop"); }
 __attribute__((noinline)) void watch_stop(void) { __asm volatile("nop; nop"); }
 
-int run_model(void *arena, uint32_t *stack_bytes) {
+int run_model(uint32_t *stack_bytes) {
     volatile uint32_t *sp, *word;
     __asm volatile("mov %0, sp" : "=r"(sp));
     for (word = stack_bottom; word < sp; word++) *word = STACK_PAINT;
     watch_start();
-    int status = MODEL(run)(arena);
+    int status = MODEL(run)(BANKS);
     watch_stop();
     for (word = stack_bottom; word < sp && *word == STACK_PAINT;) word++;
     uint32_t used = (sp - word) * sizeof *word;
@@ -76,12 +76,11 @@ static void prepare_core(void) {
 #define INITSVTOR1 (*(volatile uint32_t *)0x50021114)
 #define CPUWAIT (*(volatile uint32_t *)0x50021118)
 
-extern uint8_t guarded_arena[];
 static uint64_t second_stack[(STACK_BYTES + 1024) / 8];
 
 static void second_core(void) {
     prepare_core();
-    for (;;) MODEL(second_core)(guarded_arena + GUARD_BYTES);
+    for (;;) MODEL(second_core)(BANKS);
 }
 
 static void start_second_core(void) {

@@ -14,9 +14,9 @@ void write_file(File file, const void *data, uint32_t bytes) {
     if (fwrite(data, 1, bytes, files[file]) != bytes) abort();
 }
 
-int run_model(void *arena, uint32_t *stack_bytes) {
+int run_model(uint32_t *stack_bytes) {
     (void)stack_bytes;
-    return MODEL(run)(arena);
+    return MODEL(run)(BANKS);
 }
 
 int main(void) {

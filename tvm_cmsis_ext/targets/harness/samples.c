@@ -10,15 +10,17 @@
 
 enum { GUARD_VALUE = 0xA5 };
 
-uint8_t guarded_arena[GUARD_BYTES + ARENA_BYTES + GUARD_BYTES] __attribute__((aligned(16)));
-static uint8_t *const arena = guarded_arena + GUARD_BYTES;
+uint8_t guarded_arena[GUARDED_BYTES] __attribute__((aligned(16)));
+static const struct span { uint32_t start, end; } banks[] = BANK_SPANS;
+#define EACH_BANK const struct span *bank = banks; bank < banks + sizeof banks / sizeof *banks; bank++
 
-static void fill_with_garbage(uint32_t start) {
+static void fill_with_garbage(uint32_t kept_bytes) {
     uint32_t garbage = 1;
-    for (uint32_t i = start; i < ARENA_BYTES; i++) {
-        garbage = garbage * 1664525 + 1013904223;
-        arena[i] = garbage >> 24;
-    }
+    for (EACH_BANK)
+        for (uint32_t i = bank->start + (bank->start == STATE_START ? kept_bytes : 0); i < bank->end; i++) {
+            garbage = garbage * 1664525 + 1013904223;
+            guarded_arena[i] = garbage >> 24;
+        }
 }
 
 static void prepare_memory(void) {
@@ -26,13 +28,14 @@ static void prepare_memory(void) {
     fill_with_garbage(0);
 #ifdef SANITIZED
     __asan_poison_memory_region(guarded_arena, GUARD_BYTES);
-    __asan_poison_memory_region(arena + ARENA_BYTES, GUARD_BYTES);
+    for (EACH_BANK) __asan_poison_memory_region(guarded_arena + bank->end, GUARD_BYTES);
 #endif
 }
 
 __attribute__((no_sanitize_address)) static int guards_are_intact(void) {
-    for (int i = 0; i < GUARD_BYTES; i++)
-        if (guarded_arena[i] != GUARD_VALUE || arena[ARENA_BYTES + i] != GUARD_VALUE) return 0;
+    for (EACH_BANK)
+        for (int i = 0; i < GUARD_BYTES; i++)
+            if (guarded_arena[bank->start - 1 - i] != GUARD_VALUE || guarded_arena[bank->end + i] != GUARD_VALUE) return 0;
     return 1;
 }
 
@@ -63,7 +66,7 @@ int MODEL(read_input)(int index, void *destination, int first_row, int rows) {
     return 0;
 }
 #else
-static void *place_of_input(int index) { return MODEL(input)(arena, index); }
+static void *place_of_input(int index) { return MODEL(input)(BANKS, index); }
 #endif
 
 int run_samples(void) {
@@ -71,13 +74,13 @@ int run_samples(void) {
     uint32_t samples, stack_bytes = 0;
     read_input(&samples, sizeof samples);
     prepare_memory();
-    if (MODEL(init)(arena)) return INIT_FAILED;
+    if (MODEL(init)(BANKS)) return INIT_FAILED;
     while (samples--) {
         if (STATE_BYTES) fill_with_garbage(STATE_BYTES); /* nothing else may be remembered */
         for (int i = 0; i < INPUTS; i++) read_input(place_of_input(i), input_bytes[i]);
-        if (run_model(arena, &stack_bytes)) return RUN_FAILED;
+        if (run_model(&stack_bytes)) return RUN_FAILED;
         if (!guards_are_intact()) return ARENA_OVERRUN;
-        for (int i = 0; i < OUTPUTS; i++) write_file(OUTPUTS_FILE, MODEL(output)(arena, i), output_bytes[i]);
+        for (int i = 0; i < OUTPUTS; i++) write_file(OUTPUTS_FILE, MODEL(output)(BANKS, i), output_bytes[i]);
     }
     write_file(OUTPUTS_FILE, &stack_bytes, sizeof stack_bytes);
     return SUCCESS;

@@ -35,7 +35,7 @@ static uint64_t blocks_run;
 
 static const Shape code = CODE_CACHE, constants = CONSTANT_CACHE;
 static Cache caches[2], *const code_cache = caches, *const constant_cache = caches + !SHARES_CACHE;
-static struct { double code, constants, unaligned; } stalls[BETWEEN_LAYERS + 1];
+static struct { double code, constants, unaligned, ram; } stalls[BETWEEN_LAYERS + 1];
 static struct { uint64_t on_second_core, waiting; } instructions[BETWEEN_LAYERS + 1];
 
 static inline void pay_for(Read read) {
@@ -84,6 +84,19 @@ static void executed(unsigned cpu, void *data) {
     blocks_run++;
 }
 
+/* Cached RAM shares the cache of constants. A store that misses fills its line too, and writing back is free. */
+static const struct { uint32_t start, bytes; double fill_cycles, wait_cycles; } slow_banks[] = SLOW_BANKS;
+
+static inline void reach_ram(uint32_t address, uint32_t size, bool starts_word) {
+    for (size_t i = 1; i < sizeof slow_banks / sizeof *slow_banks; i++) {
+        if (address - slow_banks[i].start >= slow_banks[i].bytes) continue;
+        Shape cached = constants;
+        cached.fill_cycles = slow_banks[i].fill_cycles * cached.fill_bytes / cached.line_bytes;
+        stalls[layer].ram += read_flash(constant_cache, cached, address, address + size - 1);
+        stalls[layer].ram += starts_word * slow_banks[i].wait_cycles * ((size + 3) / 4);
+    }
+}
+
 /* An unaligned access is split into aligned ones: a word at an odd address into three, and others into two.
  * QEMU makes a vector access one element at a time, so a run of narrow ones is judged by its first address. */
 static void accessed(unsigned cpu, uint32_t access, uint64_t address, void *instruction) {
@@ -98,6 +111,7 @@ static void accessed(unsigned cpu, uint32_t access, uint64_t address, void *inst
     }
     if (size <= 4 && address & (size - 1)) stalls[layer].unaligned += size == 4 && address % 2 ? 2 : 1;
     if (address - FLASH_ORIGIN < FLASH_BYTES) reach_flash(address, address + size - 1, 0);
+    else reach_ram(address, size, size >= 4 || address == run.start || address % 4 == 0);
 }
 
 static void translated(Block *block) {
@@ -128,7 +142,7 @@ static void finished(void) {
     fclose(file);
     file = fopen("stalls.txt", "w");
     for (int i = 0; i <= BETWEEN_LAYERS; i++)
-        fprintf(file, "%.0f %.0f %.0f\n", stalls[i].code, stalls[i].constants, stalls[i].unaligned);
+        fprintf(file, "%.0f %.0f %.0f %.0f\n", stalls[i].code, stalls[i].constants, stalls[i].unaligned, stalls[i].ram);
     fclose(file);
     file = fopen("shares.txt", "w");
     for (int i = 0; i <= BETWEEN_LAYERS; i++)
