@@ -18,10 +18,8 @@ from tvm_cmsis_ext.layers.window import Reach
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BroadcastingLayer(Layer):
     def reach(self, index: int) -> Reach | None:
-        operand, output = self.inputs[index], self.output
-        aligned = (1,) * (len(output.shape) - len(operand.shape)) + operand.shape
-        has_rows = output.row_axis is not None and aligned[output.row_axis] == output.rows
-        return Reach() if has_rows else None
+        taps = None if self.output.row_axis is None else self.taps(self.output.row_axis)
+        return Reach() if taps and taps[index] else None
 
     def taps(self, axis: int) -> list[Taps | None] | None:
         from_end, length = axis - len(self.output.shape), self.output.shape[axis]

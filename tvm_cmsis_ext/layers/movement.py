@@ -33,7 +33,8 @@ class Movement(CodeLayer):
         return along_rows or Reach(stride=0, extent=source.rows)
 
     def _reach_along(self, axis: int) -> Reach | None:
-        return None
+        (taps,) = self.taps(axis) or [None]
+        return Reach(taps.stride, before=taps.before) if taps and taps.source.number == axis else None
 
     def piece(self, axis: int, rows: range, inputs: tuple[Tensor, ...], output: Tensor) -> Layer:
         piece = replace(self, inputs=inputs, output=output)
@@ -59,9 +60,6 @@ class Pad(Movement):
 
     widths: tuple[tuple[int, int], ...]  # (before, after) for each axis
     value: float
-
-    def _reach_along(self, axis: int) -> Reach | None:
-        return Reach(before=self.widths[axis][0])
 
     def taps(self, axis: int) -> list[Taps | None] | None:
         return [self._taps(axis)]
@@ -122,10 +120,6 @@ class Slice(Movement):
 
     ranges: tuple[range, ...]  # inside the input; a step may be negative
 
-    def _reach_along(self, axis: int) -> Reach | None:
-        rows = self.ranges[axis]
-        return Reach(stride=rows.step, before=-rows.start) if rows.step > 0 else None
-
     def taps(self, axis: int) -> list[Taps | None] | None:
         rows = self.ranges[axis]
         return [Taps(Axis(self.input, axis), stride=rows.step, before=-rows.start)] if rows.step > 0 else None
@@ -151,9 +145,6 @@ class Transpose(Movement):
     """Output axis i is input axis `axes[i]`."""
 
     axes: tuple[int, ...]
-
-    def _reach_along(self, axis: int) -> Reach | None:
-        return Reach() if self.axes[axis] == axis else None
 
     def taps(self, axis: int) -> list[Taps | None] | None:
         return Taps.one_each(self.input, self.axes[axis])
