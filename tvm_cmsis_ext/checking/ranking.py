@@ -28,7 +28,7 @@ def _pad(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
 
     def constant(values: list[int]) -> str:
         graph.initializer.append(
-            numpy_helper.from_array(np.int64(values), f"{padded} {len(graph.initializer)}")
+            numpy_helper.from_array(np.array(values, np.int64), f"{padded} {len(graph.initializer)}")
         )
         return graph.initializer[-1].name
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 from tvm.relax import Expr, op
@@ -23,7 +24,7 @@ _NEAR_ZERO = 1 / 32  # below it, four terms of a series fill a float32
 def _clip(node: Node) -> Expr:
     if any(bound is not None and Constant.of(bound) is None for bound in node.inputs[1:]):
         dtype = dtype_of(node.data)
-        limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
+        limits: Any = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
         floor, ceiling = (
             node.number(limit) if bound is None else reshape(bound, ())
             for bound, limit in ((node.optional(1), limits.min), (node.optional(2), limits.max))

@@ -62,6 +62,8 @@ CONVERTERS = {
 
 
 class Importer(onnx_frontend.ONNXGraphImporter):
+    _nodes: dict[str, Expr]  # the value of each name
+
     def __init__(self, opset: int) -> None:
         super().__init__({}, {}, sanitize=False)
         self.opset = opset

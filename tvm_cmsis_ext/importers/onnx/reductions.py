@@ -21,9 +21,14 @@ def _squares(node: Node) -> Expr:
 
 
 def _running_sums(node: Node) -> list[Expr]:
-    (axis,), flags = node.setting(1, "axis"), (bool(node.get("exclusive")), bool(node.get("reverse")))
-    fields = {"axis": node.axis(axis), "is_exclusive": flags[0], "is_reversed": flags[1]}
-    return emit_layer(layers.CumulativeSum, [node.data], [node.data.ty], **fields)
+    return emit_layer(
+        layers.CumulativeSum,
+        [node.data],
+        [node.data.ty],
+        axis=node.axis(*node.setting(1, "axis")),
+        is_exclusive=bool(node.get("exclusive")),
+        is_reversed=bool(node.get("reverse")),
+    )
 
 
 def _top_k(node: Node) -> list[Expr]:

@@ -11,7 +11,7 @@ from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
 from tvm_cmsis_ext.importers.onnx.support import needed_nodes
 from tvm_cmsis_ext.relax.composites import emit_layer
-from tvm_cmsis_ext.relax.expressions import array_of, is_constant, shape_of
+from tvm_cmsis_ext.relax.expressions import is_constant, shape_of, values_of
 
 PADDING = -1  # a valid index, of the last box
 _MIXING = (
@@ -41,7 +41,7 @@ def _suppress(node: Node) -> list[Expr]:
     (most,), (overlap,) = node.setting(2, "max_output") or [0], node.setting(3, "iou_threshold") or [0]
     if most < 1:
         raise ModelError("it keeps no boxes: export it with max_output_boxes_per_class")
-    threshold = np.float32(node.setting(4, "score_threshold"))  # a score must exceed it
+    threshold = np.array(node.setting(4, "score_threshold"), np.float32)  # a score must exceed it
     shape = images * classes * min(most, boxes), 3
     limits.check_shape(node.operator, shape)
     return emit_layer(
@@ -86,8 +86,10 @@ class PaddedValues:
         rows = self._rows[source]
         if rows in shape_of(result) and proto.op_type not in _MIXING:
             return rows
-        if proto.op_type == "Slice" and not array_of(operands[1]).any() and array_of(operands[2]).min() > 0:
-            return shape_of(result)[shape_of(source).index(rows)]  # the first few
+        if proto.op_type == "Slice":
+            starts, ends = (values_of(each) for each in operands[1:3])
+            if not starts.any() and ends.min() > 0:  # the first few
+                return shape_of(result)[shape_of(source).index(rows)]
         raise ModelError(
             "it combines the rows of a NonMaxSuppression's result, some of which are only padding; "
             "cut the model before it, and finish in your own code"

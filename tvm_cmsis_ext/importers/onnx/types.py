@@ -1,6 +1,7 @@
 """ONNX's element types: their names, and the wider types that hold those which C lacks."""
 
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -21,7 +22,7 @@ class _Named(IntEnum):
         return {"FLOAT": "float32", "DOUBLE": "float64"}.get(self.name, self.name.lower())
 
 
-Type = _Named("Type", TensorProto.DataType.items())  # type: ignore[call-arg]
+Type: Any = _Named("Type", TensorProto.DataType.items())  # type: ignore[call-arg, arg-type]
 
 
 def dtype_for(code: int) -> np.dtype:

@@ -38,7 +38,7 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "CONCATENATION": lambda operator, *parts: np.concatenate(
         parts, operator.options("ConcatenationOptions").Axis()
     ),
-    "FILL": lambda operator, shape, value: np.broadcast_to(value, shape),
+    "FILL": _without_options(lambda shape, value: np.broadcast_to(value, shape)),
 }
 
 
