@@ -16,7 +16,8 @@ from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.patterns import PATTERNS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
-QUANTIZED = dict(zip(operators.Quantized, ("yes", "yes", "int8, as a table", "int8", "no"), strict=True))
+REMARKS = "", "", "int8 as a table", "only int8 quantized", "not quantized"
+QUANTIZED = dict(zip(operators.Quantized, REMARKS, strict=True))
 ALL_TYPES = "float32, int8, int16, int32, int64, uint8, uint32, bool"
 
 
@@ -29,19 +30,21 @@ def page() -> str:
         kind: [text for rule in rules_of(kind) if (text := summary(rule)) not in common]
         for kind in sorted(set(kinds) - bases - {layers.Fallback}, key=lambda kind: kind.__name__)
     }
-    uses = Counter(rule for own in rules.values() for rule in own)
+    layers_by_rules = defaultdict(list)
+    for kind, own in rules.items():
+        layers_by_rules[tuple(own)].append(kind.__name__)
+    uses = Counter(rule for own in layers_by_rules for rule in own)
     source = Path(__file__).with_suffix(".md.j2").read_text()
     return Template(source, trim_blocks=True, keep_trailing_newline=True).render(
         common=common,
-        rules=rules,
+        layers_by_rules=layers_by_rules,
         shared=[rule for rule, count in uses.most_common() if count > 1],
         cited=cited,
         all_types=ALL_TYPES,
         requirements=Requirement,
         patterns=PATTERNS,
         tflite_rows=tflite_rows,
-        types=types,
-        quantized=QUANTIZED,
+        types_cell=types_cell,
         tabulated=tables.FUNCTIONS,
         limits=limits,
         summary=summary,
@@ -54,7 +57,7 @@ def summary(documented: object) -> str:
     return " ".join((documented.__doc__ or "").split("\n\n")[0].split())
 
 
-def cited(rules: list[str], shared: list[str]) -> str:
+def cited(rules: tuple[str, ...], shared: list[str]) -> str:
     """The numbers of the shared rules among `rules`, then the others in full."""
     numbers = ", ".join(str(number) for number, rule in enumerate(shared, 1) if rule in rules)
     return " ".join([f"{numbers}."] * bool(numbers) + [rule for rule in rules if rule not in shared])
@@ -68,6 +71,12 @@ def tflite_rows() -> list[tuple[operators.Entry, list[str]]]:
     entries = operators.OPERATORS
     rows = {tuple(name for name in entries if entries[name] == entry): entry for entry in entries.values()}
     return [(entry, list(names)) for names, entry in rows.items()]
+
+
+def types_cell(entry: operators.Entry) -> str:
+    in_both = types(each for each in entry.signatures if each not in entry.relax_only)
+    in_relax = f"*{types(entry.relax_only)}*" if entry.relax_only else ""
+    return "; ".join(filter(None, (in_both, in_relax, QUANTIZED[entry.quantized])))
 
 
 def types(signatures: Iterable[operators.Signature]) -> str:
