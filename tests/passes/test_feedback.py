@@ -81,7 +81,9 @@ def test_state_is_suggested_where_the_names_make_it_plain(names, is_plain, tmp_p
     command = ["inspect", str(recurrent_onnx(tmp_path, names=names)), "--cpu", "host", "--json"]
     for more, is_said in (([], is_plain), (["--state", f"{names[1]}={names[0]}"], False)):
         assert cli.main([*command, *more]) == 0
-        advice = " ".join(json.loads(capsys.readouterr().out)["advice"])
+        facts = json.loads(capsys.readouterr().out)
+        advice = " ".join(facts["advice"])
+        assert [state["name"] for state in facts["states"]] == [names[0]] * bool(more)
         assert (f"{names[1]}={names[0]}" in advice) == is_said
 
 

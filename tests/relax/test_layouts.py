@@ -5,6 +5,7 @@ import pytest
 
 from tvm_cmsis_ext import api, partition_for_cmsisnn
 from tvm_cmsis_ext.layers import Fallback, Transpose
+from tvm_cmsis_ext.reports import summary
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -66,5 +67,6 @@ def test_the_partitioner_converts_on_request_and_keeps_the_entrys_name(tmp_path)
     refused, converted = (partition_for_cmsisnn(mod, convert_layout=each) for each in (False, True))
     assert "forward" in converted and "main" not in converted
     assert any("Found NCHW" in getattr(layer, "reason", "") for layer in api.inspect(refused).layers)
+    assert "convert_layout=True" in " ".join(summary.of_graph(api.inspect(refused))["advice"])
     for each in (converted, mod):
         assert not any(isinstance(layer, Fallback) for layer in api.inspect(each).layers)

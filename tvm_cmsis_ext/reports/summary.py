@@ -25,6 +25,7 @@ Summary = dict[str, Any]
 QUANTIZE_ADVICE = (
     "This model computes in float. Quantizing it with `tvm-cmsis quantize` would make it much faster."
 )
+_LAYOUT_ADVICE = "NCHW layers are in plain C. Partition the module with convert_layout=True, or not at all."
 _WORTH_SAYING = 0.02  # of the arena or the cycles
 
 
@@ -172,13 +173,17 @@ def _graph_facts(graph: Graph, layers: list[Layer]) -> Summary:
         return [_tensor_facts(*pair) for pair in zip(tensors, labels or [""] * len(tensors), strict=True)]
 
     in_float = any(isinstance(layer, Fallback | FloatLayer) and _is_float(layer.output) for layer in layers)
+    is_nchw = any(isinstance(layer, Fallback) and "Found NCHW" in layer.reason for layer in layers)
     is_quantized = any(layer.macs and not isinstance(layer, Fallback | FloatLayer) for layer in layers)
     return {
         "inputs": ends(graph.inputs, graph.input_labels),
         "outputs": ends(graph.outputs, graph.output_labels),
+        "states": [_tensor_facts(state.tensor, state.label) for state in graph.states],
         "macs": sum(layer.macs for layer in layers),
         "layers": [_layer_facts(index, layer) for index, layer in enumerate(layers)],
-        "advice": [QUANTIZE_ADVICE] * (in_float and not is_quantized) + tie_remarks(graph),
+        "advice": [QUANTIZE_ADVICE] * (in_float and not is_quantized)
+        + [_LAYOUT_ADVICE] * is_nchw
+        + tie_remarks(graph),
     }
 
 
