@@ -4,12 +4,16 @@ import json
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tvm_cmsis_ext import api
 from tvm_cmsis_ext.cli import main
+from tvm_cmsis_ext.codegen import budget
 from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.machine.presets import presets
+from tvm_cmsis_ext.reports import summary
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, load_bytes
 
 
@@ -67,6 +71,56 @@ def test_both_budgets_hold_together(model):
     usual = api.compile(load_bytes(model))
     program = api.compile(load_bytes(model), ram=usual.ram_bytes, flash=usual.flash_bytes - 1)
     assert program.ram_bytes <= usual.ram_bytes and program.flash_bytes < usual.flash_bytes
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m0", "cortex-m4"])
+def test_a_model_links_within_its_budget_whatever_the_estimate_misses(cpu, monkeypatch):
+    net = Network(0, "float32")
+    module = net.module(net.softmax(net.dense(net.input((1, 12)), 5)))
+    linked = api.run(module, cpu).profile.flash_bytes
+    monkeypatch.setattr(budget, "flash_bytes", lambda sources: int(0.7 * linked))
+    with pytest.raises(Error, match="does not fit") as refusal:
+        api.compile(module, cpu, flash=linked - 200)
+    least = int(re.search(r"fits in is (\d+)", str(refusal.value))[1])
+    assert api.run(module, cpu, flash=least).profile.flash_bytes <= least <= linked + 100
+
+
+def test_without_the_compiler_a_budget_keeps_a_margin(model, monkeypatch):
+    usual = api.compile(load_bytes(model))
+    monkeypatch.setenv("PATH", "")
+    assert api.compile(load_bytes(model), flash=usual.flash_bytes).flash_bytes < usual.flash_bytes - 768
+
+
+@pytest.fixture(scope="module")
+def thinned():
+    """Its hidden layer is all zeros for an input of -128, and has none for one of 127."""
+    net = Network(0)
+    x = net.input((1, 8), quantization=Quantization(1 / 128, 0))
+    hidden = net.dense(x, 256, "RELU", codes=np.full((256, 8), 99), bias=False)
+    return net.module(net.dense(hidden, 128))
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m0", "cortex-m4", "cortex-m55"])
+def test_the_worst_cycles_are_those_of_an_input_without_zeros(thinned, cpu):
+    best, worst = (api.run(thinned, cpu, np.full((1, 8), code, np.int8), ram="1M") for code in (-128, 127))
+    assert best.profile.cycles < worst.program.estimated_cycles < 0.85 * worst.profile.cycles
+    assert worst.program.worst_cycles == pytest.approx(worst.profile.cycles, rel=0.08)
+    assert f"{worst.program.worst_cycles:,} cycles" in " ".join(summary.of_run(best)["advice"])
+
+
+def test_a_deadline_is_judged_by_the_worst_input(thinned):
+    (usual,) = api.fit(thinned, parts=["rp2040"], cores=1)
+    deadlines = 1.1 * usual.estimated_ms, usual.worst_ms
+    assert [api.fit(thinned, ms, ["rp2040"], cores=1)[0].lacks for ms in deadlines] == [["time"], []]
+
+
+def test_fit_prints_each_part_before_it_starts_the_next(command, monkeypatch, capsys):
+    printed, fit_part = [], api.fit_part
+    monkeypatch.setattr(
+        api, "fit_part", lambda *each: printed.append(capsys.readouterr().out) or fit_part(*each)
+    )
+    assert "apollo510" in command("fit", "--part", "ra8m1", "--part", "apollo510")[1]
+    assert printed[0] == "" and re.fullmatch(r"Part .*\nra8m1 .* yes\n", printed[1])
 
 
 def test_inspect_lists_plans_that_ram_compiles(command, tmp_path):

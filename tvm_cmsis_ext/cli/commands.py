@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tvm_cmsis_ext import api, quantizing
 from tvm_cmsis_ext.cli.arguments import UsageError
+from tvm_cmsis_ext.codegen.fitting import Fit
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
@@ -39,9 +40,14 @@ def fit(arguments: Namespace, progress: Progress) -> Outcome:
     options: Options = {**_model_options(arguments, progress), "input_rows": arguments.input_rows}
     if arguments.cores:
         options["cores"] = arguments.cores
-    fits = api.fit(arguments.model, arguments.ms, arguments.part, **options)
-    facts = summary.of_fits(fits)
-    return Outcome(facts, text.fits(facts), not all(each.lacks for each in fits))
+    heading = [text.fit_heading(arguments.ms)]
+
+    def found(fit: Fit) -> None:
+        arguments.print_now("\n".join([*heading, text.fit(summary.of_fit(fit))]))
+        heading.clear()
+
+    fits = api.fit(arguments.model, arguments.ms, arguments.part, found=found, **options)
+    return Outcome(summary.of_fits(fits), text.FIT_FOOTING, not all(each.lacks for each in fits))
 
 
 def compile(arguments: Namespace, progress: Progress) -> Outcome:

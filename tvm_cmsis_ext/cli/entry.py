@@ -7,12 +7,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from typing import NoReturn
 
 from tvm_cmsis_ext import installed
 from tvm_cmsis_ext.cli.arguments import UsageError, parser
 from tvm_cmsis_ext.errors import Error
-from tvm_cmsis_ext.reports.progress import progress_line
+from tvm_cmsis_ext.reports.progress import print_above, progress_line
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
@@ -22,11 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         arguments = parser().parse_args(words)
+        arguments.print_now = partial(print_above, sys.stderr if arguments.json else sys.stdout)
         imports = nullcontext() if arguments.model.suffix.lower() == ".pt2" else installed.without_torch()
         with imports, progress_line() as progress, redirect_stdout(sys.stderr):  # stdout is for the result
             from tvm_cmsis_ext.cli import commands
 
             outcome = getattr(commands, arguments.command)(arguments, progress)
+    except BrokenPipeError:
+        raise
     except (Exception, KeyboardInterrupt) as error:
         if "--traceback" in words:
             raise

@@ -5,9 +5,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 _CLEAR_LINE = "\r\x1b[K"
 _SECONDS_BETWEEN_UPDATES = 0.25
+
+
+def print_above(file: TextIO, text: str) -> None:
+    """Prints part of a result at once, while the line may still be showing."""
+    if sys.stderr.isatty():
+        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+    print(text, file=file, flush=True)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from tvm_cmsis_ext.data.labels import Score
 from tvm_cmsis_ext.layers import Fallback, FloatElementwise, Graph, Layer, Tensor
 from tvm_cmsis_ext.layers.floats import FloatLayer
 from tvm_cmsis_ext.layers.weighted import Convolution
+from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.reports.stream import remarks as stream_remarks
 from tvm_cmsis_ext.reports.ties import remarks as tie_remarks
 from tvm_cmsis_ext.targets.boards import describe_target
@@ -45,7 +46,7 @@ def of_program(program: Program) -> Summary:
     if stream := program.graph.stream:
         summary["stream"] = asdict(stream)
         summary["advice"] += stream_remarks(stream)
-    summary["advice"] += _excesses(program)
+    summary["advice"] += _worst_input(program) + _excesses(program)
     return {
         "name": program.name,
         "cpu": program.cpu.name,
@@ -59,6 +60,7 @@ def of_program(program: Program) -> Summary:
         "stack_bound_bytes": program.stack_bytes,
         "constant_bytes": program.constant_bytes,
         "estimated_flash_bytes": program.flash_bytes,
+        "worst_cycles": program.worst_cycles,
         **summary,
         "regions": [asdict(region) for region in program.regions],
     }
@@ -113,10 +115,10 @@ def of_front(front: Sequence[Tradeoff]) -> Summary:
 
 
 def of_fits(fits: Sequence[Fit]) -> Summary:
-    return {"deadline_ms": fits[0].deadline_ms, "parts": list(map(_fit_facts, fits))}
+    return {"deadline_ms": fits[0].deadline_ms, "parts": list(map(of_fit, fits))}
 
 
-def _fit_facts(fit: Fit) -> Summary:
+def of_fit(fit: Fit) -> Summary:
     budgets = {"--cores": 2 * (fit.program.cpu.cores > 1), "--ram": fit.ram, "--flash": fit.flash}
     return {
         "part": fit.part.name,
@@ -125,6 +127,8 @@ def _fit_facts(fit: Fit) -> Summary:
         "clock_mhz": fit.part.clock_mhz,
         "estimated_cycles": fit.program.estimated_cycles,
         "estimated_ms": fit.estimated_ms,
+        "worst_cycles": fit.program.worst_cycles,
+        "worst_ms": fit.worst_ms,
         "ram_bytes": fit.program.ram_bytes,
         "part_ram_bytes": fit.part.ram_bytes,
         "estimated_flash_bytes": fit.program.flash_bytes,
@@ -157,15 +161,18 @@ def with_saving(summary: Summary, saving: Saving | None) -> Summary:
 
 def _excesses(program: Program) -> list[str]:
     part = program.cpu.part
-    needs = (
-        ("RAM", program.ram_bytes, part.ram_bytes),
-        ("flash", program.flash_bytes, part.flash_bytes),
-    )
     return [
         f"This does not fit the {part.name}: it needs {needed:,} bytes of {memory}, of {size:,}."
-        for memory, needed, size in needs
-        if size and needed > size
+        for memory, (needed, size) in Fit(part, program).excesses.items()
     ]
+
+
+def _worst_input(program: Program) -> list[str]:
+    if not program.worst_surplus or program.cpu.isa is Isa.HOST:
+        return []
+    cycles, mhz = program.worst_cycles, program.cpu.part.clock_mhz
+    at_clock = f", or {cycles / mhz / 1000:,.3f} ms" if mhz else ""
+    return [f"The time depends on the input. The worst takes an estimated {cycles:,} cycles{at_clock}."]
 
 
 def _graph_facts(graph: Graph, layers: list[Layer]) -> Summary:

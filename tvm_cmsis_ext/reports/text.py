@@ -18,6 +18,8 @@ _LONGEST_NAME = 48
 _LONGEST_OPERATOR = 24
 _WIDTH = 110
 _SPARE_COLUMNS = "Instructions", "Stalls", "MACs", "MACs/cycle", "Output"  # in the order of their going
+_FIT_ROW = "{:<9}  {:<16}  {:>3}  {:>8}  {:>8}  {:>7}  {:>7}  {:>9}  {:>9}  {}"  # of fixed widths
+FIT_FOOTING = "\nSizes are in bytes, and the model's alone: leave room for the rest of your firmware."
 
 
 def inspection(summary: Summary) -> str:
@@ -41,9 +43,16 @@ def inspection(summary: Summary) -> str:
 
 
 def _front(summary: Summary) -> list[str]:
+    front, header = summary["front"], ["RAM", "Est. cycles", "Over the fastest", ""]
+    rows = plans(front)
+    if any(plan["worst_cycles"] > plan["estimated_cycles"] for plan in front):
+        for row, cell in zip(
+            (header, *rows), ("At worst", *(f"{plan['worst_cycles']:,}" for plan in front)), strict=True
+        ):
+            row.insert(2, cell)
     return [
         f"Plans for {processor(summary)}. --ram with a plan's RAM, its stack included, compiles it:",
-        *_table(["RAM", "Est. cycles", "Over the fastest", ""], ">>><", plans(summary["front"])),
+        *_table(header, ">" * (len(header) - 1) + "<", rows),
     ]
 
 
@@ -57,23 +66,20 @@ def plans(front: Sequence[Summary]) -> list[list[str]]:
     return rows
 
 
-def fits(summary: Summary) -> str:
+def fit_heading(deadline_ms: float | None) -> str:
+    question = f"Fits in {deadline_ms:g} ms" if deadline_ms else "Fits"
+    return _FIT_ROW.format("Part", "CPU", "MHz", "Est. ms", "At worst", "RAM", "of", "Flash", "of", question)
+
+
+def fit(facts: Summary) -> str:
     faults = {"RAM": "too little RAM", "flash": "too little flash", "time": "too slow"}
-    rows = []
-    for row in summary["parts"]:
-        how = f"yes, with {' '.join(row['options'])}" if row["options"] else "yes"
-        verdict = f"no: {', '.join(faults[lack] for lack in row['lacks'])}" if row["lacks"] else how
-        time = f"{row['clock_mhz']:g}", f"{row['estimated_ms']:,.2f}"
-        ram = row["ram_bytes"], row["part_ram_bytes"] or "?"
-        flash = row["estimated_flash_bytes"], row["part_flash_bytes"] or "?"
-        rows.append(
-            [printable(row["part"]), row["cpu"] + " x2" * (row["cores"] > 1), *time, *ram, *flash, verdict]
-        )
-    question = f"Fits in {summary['deadline_ms']:g} ms" if summary["deadline_ms"] else "Fits"
-    return _paragraphs(
-        _table(["Part", "CPU", "MHz", "Est. ms", "RAM", "of", "Flash", "of", question], "<<>>>>>><", rows),
-        ["Sizes are in bytes, and the model's alone: leave room for the rest of your firmware."],
-    )
+    how = f"yes, with {' '.join(facts['options'])}" if facts["options"] else "yes"
+    verdict = f"no: {', '.join(faults[lack] for lack in facts['lacks'])}" if facts["lacks"] else how
+    names = printable(facts["part"]), facts["cpu"] + " x2" * (facts["cores"] > 1)
+    times = (f"{facts[key]:,.2f}" for key in ("estimated_ms", "worst_ms"))
+    keys = "ram_bytes", "part_ram_bytes", "estimated_flash_bytes", "part_flash_bytes"
+    sizes = (f"{facts[key]:,}" if facts[key] else "?" for key in keys)
+    return _FIT_ROW.format(*names, f"{facts['clock_mhz']:g}", *times, *sizes, verdict)
 
 
 def compilation(summary: Summary, folder: str) -> str:
