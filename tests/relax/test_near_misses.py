@@ -23,10 +23,13 @@ class Bench(Net):
         super().__init__(opset=21)
         self.feeds = []
 
+    def given(self, values):
+        self.feeds.append(values)
+        return self.input(*values.shape, dtype=values.dtype)
+
     def codes(self, *shape, dtype=np.int8):
         limits = np.iinfo(dtype)
-        self.feeds.append(self.random.integers(limits.min, limits.max, shape, dtype, endpoint=True))
-        return self.input(*shape, dtype=dtype)
+        return self.given(self.random.integers(limits.min, limits.max, shape, dtype, endpoint=True))
 
     def real(self, *shape, dtype=np.int8, size=2):
         return self.DequantizeLinear(self.codes(*shape, dtype=dtype), size / np.iinfo(dtype).max, dtype(5))
@@ -41,7 +44,8 @@ class Bench(Net):
 
 
 def normalizations(net):
-    codes, y = net.codes(1, SIZE, SIZE), net.real(1, SIZE, SIZE)
+    codes, y = net.codes(1, SIZE, SIZE), net.DequantizeLinear(net.codes(1, SIZE, SIZE), 0.02, np.int8(5))
+    by_row = RAMP[:, None]
     x, finer, shifted = (
         net.DequantizeLinear(codes, *each)
         for each in ((0.02, np.int8(5)), (0.01, np.int8(5)), (0.02, np.int8(50)))
@@ -71,12 +75,14 @@ def normalizations(net):
     ]
     numerators += [net.Sub(x, mean(x, keepdims=0)), *(net.Sub(each, mean(x)) for each in (finer, shifted))]
     variances = [raw, mean(square(centred), keepdims=0), mean(net.Pow(centred, 4.0)), mean(net.Abs(centred))]
-    variances += [net.Mul(variance, RAMP), net.Sub(9.0, variance), mean(square(net.Sub(x, mean(y))))]
-    variances += [net.Add(mean(net.Mul(centred, net.Sub(y, mean(y)))), 3.0), net.Add(variance, RAMP)]
+    variances += [net.Mul(variance, by_row), net.Sub(9.0, variance), mean(square(net.Sub(x, mean(y))))]
+    variances += [net.Add(mean(net.Mul(centred, net.Sub(y, mean(y)))), 3.0), net.Add(variance, by_row)]
     variances += [net.Sub(raw, each) for each in (mean(x), square(mean(y)), square(mean(x, [1])))]
     variances += [net.Sub(variance, square(mean(x)))]
-    variances += map(coarse, (net.Add(variance, 2.0), net.Mul(variance, RAMP), net.Sub(6.0, variance)))
+    variances += map(coarse, (net.Add(variance, 2.0), net.Mul(variance, by_row), net.Sub(6.0, variance)))
     results = [scores(each, variance) for each in numerators] + [scores(centred, each) for each in variances]
+    results.append(scores(x, mean(net.Mul(net.Abs(x), 2.66))))  # as large as the square at the largest code
+    results.append(scores(centred, mean(net.Pow(centred, [2.0, 4.0] * 3))))
     results += [scores(y, raw), scores(x, mean(net.Abs(x))), scores(x, mean(net.Pow(x, 4.0)))]
     results += [net.Div(centred, net.Add(variance, 0.5)), net.Mul(centred, net.Div(2.0, net.Sqrt(variance)))]
     results.append(net.Div(centred, net.Sqrt(net.Neg(coarse(net.Mul(variance, -1.0))))))
@@ -146,6 +152,8 @@ def selections(net):
         net.Add(net.Mul(total, 0.5), 1.0),
         net.Mul(total, 0.0),
     ]
+    places = net.Sub(net.Cast(net.given(np.int16([-9, 0, 100, 290])), to=7), -9)
+    in_float.append(net.Neg(net.Gather(net.weights(300), places)))
     return [*in_float, *map(net.rounded, in_codes)]
 
 
@@ -167,6 +175,10 @@ def products(net):
     ]
     results += [net.Mul(net.Reshape(convolved(), [1, 3, 12, SIZE]), RAMP[:3, None, None])]
     results += [net.Add(net.Mul(x, RAMP), RAMP[:, None]), net.Div(1.0, net.Add(x, RAMP + 3))]
+    results += [
+        net.Add(convolved(), np.ones([1] * 5)),
+        net.Div(convolved(), np.reshape([0, 1.0] * 3, (-1, 1, 1))),
+    ]
     padded = {"kernel_shape": [3, 3], "pads": [1] * 4}
     results += [
         net.AveragePool(x, **padded),
@@ -201,6 +213,10 @@ def transposes(net):
         net.Expand(turned(2, 0, 1), [2, 4, 2, 3]),
         net.Add(net.real(2, 3, 4), turned(1, 0, shape=(4, 3))),
     ]
+    results += [net.Gather(turned(2, 0, 1), net.given(np.int64([[0, 1], [1, 1]])), axis=1)]
+    results += [net.ReduceMax(turned(2, 0, 1), [1], keepdims=keeps) for keeps in (0, 1)]
+    weights = net.DequantizeLinear(net.random.integers(-99, 99, (12, 12, 5), np.int8), 0.002)
+    results.append(net.MatMul(net.Reshape(turned(0, 2, 1), [2, 12]), weights))
     square = net.Exp(turned(1, 0, shape=(SIZE, SIZE)))
     return [*map(net.rounded, results), net.QuantizeLinear(square, RAMP / 30, axis=1)]
 
@@ -210,8 +226,7 @@ def indexing(net):
         return net.Cast(net.codes(*shape), to=1)
 
     def indices(*shape):
-        net.feeds.append(net.random.integers(-3, 3, shape))
-        return net.input(*shape, dtype="int64")
+        return net.given(net.random.integers(-3, 3, shape))
 
     x, square = floats(3, 3, 3), floats(3, 3)
     joined, cut = net.Concat(square, floats(3, 3), axis=0), net.Slice(x, [1], [3], [0])

@@ -72,7 +72,7 @@ def _unlisted_operator(operator: OperatorInfo) -> str:
 def _odd_tensors(operator: OperatorInfo, entry: Entry) -> str | None:
     tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor]
     codes = {tensor.dtype for tensor in tensors if tensor.is_quantized and tensor.dtype in CODE_TYPES}
-    known = (*NUMERIC_TYPES, "resource") if operator.name in _ON_VARIABLES else NUMERIC_TYPES
+    known: tuple[str, ...] = (*NUMERIC_TYPES, "resource") if operator.name in _ON_VARIABLES else NUMERIC_TYPES
     known += ("complex64",) * (operator.name in ON_COMPLEX)
     if any(tensor.dtype == "complex64" for tensor in tensors) and "complex64" not in known:
         return "not supported on complex numbers; take their COMPLEX_ABS, REAL or IMAG first"
