@@ -1,8 +1,7 @@
 """What a kernel promises to the planner and the C writer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Generic
 
 from tvm_cmsis_ext.layers.layer import AnyLayer
@@ -58,6 +57,7 @@ class Kernel(ABC, Generic[AnyLayer]):
 
     def __init__(self, layer: AnyLayer, cpu: Cpu) -> None:
         self.layer, self.cpu = layer, cpu
+        self._call_cycles: dict[int, float] = {}
 
     @property
     def stepped_rows(self) -> int:
@@ -101,10 +101,11 @@ class Kernel(ABC, Generic[AnyLayer]):
         """
         return self.cpu.compiled(guesses.LAYER_FRAME) + float(self.trial.cycles(rows))
 
-    @cached_property
-    def call_cycles(self) -> Callable[[int], float]:
+    def call_cycles(self, rows: int) -> float:
         """`cycles`, worked out once for each number of rows."""
-        return cache(self.cycles)
+        if rows not in self._call_cycles:
+            self._call_cycles[rows] = self.cycles(rows)
+        return self._call_cycles[rows]
 
     @property
     def worst_surplus(self) -> float:
