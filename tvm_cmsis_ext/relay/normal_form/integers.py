@@ -56,9 +56,13 @@ def _quantized(call: relay.Call, made: Made) -> relay.Expr | None:
     real = call.args[0]
     if operator_of(real) not in ("nn.relu", "clip"):
         return _layer(real, target, made)
-    bounds = (real.attrs.a_min, real.attrs.a_max) if real.op.name == "clip" else (0, math.inf)
+    low, high = (real.attrs.a_min, real.attrs.a_max) if real.op.name == "clip" else (0, math.inf)
     codes = _layer(real.args[0], target, made)
-    return None if codes is None else relay.clip(codes, *matching.code_bounds(*bounds, *target[1:]))
+    return (
+        None
+        if codes is None
+        else relay.clip(codes, *matching.code_bounds(low, high, target.quantization, target.dtype))
+    )
 
 
 def _layer(real: relay.Expr, target: _Codes, made: Made) -> relay.Expr | None:

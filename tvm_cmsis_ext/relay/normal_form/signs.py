@@ -65,7 +65,9 @@ class _Signer:
     def _cast(self, cast: relay.Call, made: Made) -> relay.Expr | None:
         """PyTorch's layers and averages give int32, which is then clipped or known to fit."""
         last = cast.args[0]
-        inner = last.args[0] if operator_of(last) else None
+        if operator_of(last) not in ("clip", *_AVERAGES):
+            return None
+        inner = last.args[0]
         if operator_of(last) == "clip" and operator_of(inner) == "qnn.requantize":
             *arguments, point = (made[each] for each in inner.args)
             codes = with_operands(inner, [*arguments, _lowered(point)], out_dtype="int8")
