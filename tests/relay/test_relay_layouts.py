@@ -93,7 +93,7 @@ def as_from_onnx(dtype):
 
 
 def as_from_pytorch():
-    """uint8 codes, sums that are clipped as int32, and the prelude's types beside the function."""
+    """uint8 codes, sums that are clipped as int32, and a type of the prelude's kind beside the function."""
     scales, zero = np.linspace(1e-3, 2e-3, 4, dtype=np.float32), m.const(0, "int32")
     x = relay.qnn.quantize(m.image((1, 3, 8, 6), "float32"), *m.ends((0.02, 70)), out_dtype="uint8")
     x = relay.nn.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], 70.0)
@@ -113,7 +113,8 @@ def as_from_pytorch():
     x = relay.maximum(relay.cast(relay.clip(x, 0, 255), "uint8"), relay.cast(m.const(40, "int32"), "uint8"))
     x = relay.nn.adaptive_avg_pool2d(relay.cast(relay.nn.max_pool2d(x, 2, 2), "int32"), (1, 1))
     mod = m.module(relay.qnn.dequantize(relay.cast(x, "uint8"), *m.ends((0.01, 40))))
-    relay.prelude.Prelude(mod)
+    name = relay.GlobalTypeVar("Option")
+    mod[name] = relay.TypeData(name, [], [relay.Constructor("Nothing", [], name)])
     return mod, 0.01
 
 
