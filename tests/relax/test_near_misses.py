@@ -96,6 +96,8 @@ def normalizations(net):
     for axes in ([1], [0, 2], [1, 3], [0]):
         deviations = net.Sub(images, mean(images, axes))
         results.append(scores(deviations, mean(square(deviations), axes)))
+    long, varied = net.real(2, 300), np.linspace(0.5, 2, 300)  # equal gains would be stored once
+    results += [net.LayerNormalization(long, *each) for each in ((varied, varied * 0), (varied**0, varied))]
     wide = net.real(1, SIZE, SIZE, dtype=np.int16)
     results += [net.LayerNormalization(wide, RAMP), net.LayerNormalization(x, net.Reshape(mean(y), [-1]))]
     return [*map(net.rounded, results), net.rounded(plain, dtype=np.int16)]
