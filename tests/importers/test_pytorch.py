@@ -54,6 +54,7 @@ def test_a_file_goes_from_float_to_int8(name, tmp_path):
     result = tvm_cmsis_ext.quantize(path, data.numpy(), tmp_path / "model.onnx")
     plain = {each for layer in result.graph.layers if isinstance(layer, Fallback) for each in layer.operators}
     assert not plain
+    assert "head" in {layer.label for layer in result.layers}  # the module's name
     run = tvm_cmsis_ext.run(result.path, "host", data.numpy())
     assert closeness(model, data, run) > 30
     assert_layers_match(onnxruntime, result.path, [run.inputs[0][0]])

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.quantizing import weights, widening
 from tvm_cmsis_ext.quantizing.channels import Channels
 from tvm_cmsis_ext.quantizing.curves import Curve, curves_of, with_open_curves
@@ -175,6 +176,10 @@ def _observed(
         for tensors in run(counted("Measuring ranges", samples, progress)):
             for name, values in outputs.items():
                 values.append(tensors[name])
+                if np.isnan(values[-1]).any():
+                    raise Error(
+                        f"the float model gives NaN in {name!r}: check that the data is scaled as in training"
+                    )
             yield tensors
 
     statistics = observed(network, axes, runs(), len(samples))

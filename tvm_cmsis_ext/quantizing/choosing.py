@@ -75,7 +75,9 @@ def names_match(wanted: str, names: Iterable[str]) -> bool:
 
 def kept(form: Format, network: Network, keep: Mapping[str, str]) -> dict[str, str]:
     """The precision of the leaders that the named layers read and write."""
-    called = {(name,): [name] for name in network.inputs if name in network.rounded}
+    called: dict[tuple[str, ...], list[str]] = {
+        (name,): [name] for name in network.inputs if name in network.rounded
+    }
     for span in spans_of(network):
         names = [name for operator in span.operators for name in form.names_of(operator)]
         called.setdefault(span.sources + span.results, []).extend(names)

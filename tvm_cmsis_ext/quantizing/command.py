@@ -149,8 +149,19 @@ def quantize(
         compiler.draft.replace(output)
 
     notes += remarks.notes(plan, settings, split, lost)
-    counts = len(arrays[0]), len(fitted), len(held_out)
-    return Quantized(output, form.runtime, settings, graph, program, *counts, *lost, layers, notes)
+    return Quantized(
+        path=output,
+        runtime=form.runtime,
+        settings=settings,
+        graph=graph,
+        program=program,
+        samples=len(arrays[0]),
+        calibration_samples=len(fitted),
+        held_out_samples=len(held_out),
+        layers_in_order=layers,
+        notes=notes,
+        **lost._asdict(),
+    )
 
 
 def _checked(settings: Settings) -> Settings:

@@ -23,7 +23,7 @@ class Curve(NamedTuple):
 
 def curves_of(network: Network) -> Iterator[Curve]:
     """The longest that lead from one rounded tensor to another."""
-    places, taken = {operator: place for place, operator in enumerate(network.operators)}, set()
+    places, taken = {operator: place for place, operator in enumerate(network.operators)}, set[Operator]()
     for last in reversed(network.operators):
         if last in taken or not _is_elementwise(last, network) or last.outputs[0] not in network.rounded:
             continue

@@ -30,7 +30,7 @@ def equalized(
         name: each.scaled(factors[channels.of_tensor[name].ravel()]) if name in channels.of_tensor else each
         for name, each in statistics.extremes.items()
     }
-    patches, constants = dict(statistics.patches), {}
+    patches, constants = dict(statistics.patches), dict[str, np.ndarray]()
     for operator in set(network.operators) - {each for curve in opened for each in curve.operators}:
         constants |= _scaled_constants(operator, channels, factors)
         if operator in channels.read_by and (bias := operator.inputs[2]) in patches:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.options import Options
@@ -51,9 +52,17 @@ class Format(ABC):
         """Whether its 4-bit weights must have one scale for all outputs."""
         return False
 
+    def label_of(self, operator: Operator) -> str:
+        return next(iter(self.names_of(operator)))
+
     def names_of(self, operator: Operator) -> Iterable[str]:
-        """What a user may call it."""
+        """What a user may call it, from the most telling name."""
         return operator.outputs
+
+
+def harmless(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """An input that any model runs on: ones, which can divide, or for integers zeros, which can index."""
+    return np.full(shape, np.dtype(dtype).kind == "f", dtype)
 
 
 class Runner:

@@ -96,8 +96,9 @@ def layer_losses(
         dtype = next(
             (plan.weights[name].dtype if name in plan.weights else "float32" for name in weights), None
         )
+        after = noises.get(result, 0)
         return LayerLoss(
-            kind, label, *map(decibels, (before, noises.get(result, 0), own)), plan.precision(result), dtype
+            kind, label, decibels(before), decibels(after), decibels(own), plan.precision(result), dtype
         )
 
     losses = [loss("Input", name, (), name, ()) for name in network.inputs if name in network.rounded]
@@ -105,7 +106,7 @@ def layer_losses(
         weights = [operator.inputs[1] for operator in span.weighted]
         for result in span.results:
             if result in plan.ranges or weights:
-                label = span.main.outputs[0] if len(span.results) == 1 and weights else result
+                label = form.label_of(span.main) if len(span.results) == 1 and weights else result
                 losses.append(loss(span.main.kind, label, span.sources, result, weights))
     return losses
 

@@ -200,7 +200,7 @@ class Network:
 
     def pruned(self) -> "Network":
         """Without the tensors that nothing uses."""
-        used = {name for each in (self, *self.operators) for name in (*each.inputs, *each.outputs)}
+        used = {*self.inputs, *self.outputs}.union(*(each.inputs + each.outputs for each in self.operators))
         tensors = {name: tensor for name, tensor in self.tensors.items() if name in used}
         return replace(self, tensors=tensors, rounded=self.rounded & tensors.keys())
 

@@ -67,8 +67,5 @@ class Plan:
 def codes_of(tensor: Tensor, values: np.ndarray) -> np.ndarray:
     if not tensor.quantization:
         return values
-    return (
-        (np.rint(values / np.float32(tensor.scale)) + tensor.zero_point)
-        .clip(*tensor.limits)
-        .astype(tensor.dtype)
-    )
+    steps = np.nan_to_num(np.rint(values / np.float32(tensor.scale)))
+    return (steps + tensor.zero_point).clip(*tensor.limits).astype(tensor.dtype)

@@ -14,7 +14,9 @@ from tvm_cmsis_ext.quantizing.network import FLOAT, Network, Operator, Role
 
 def prepared(form: Format, network: Network, samples: Sequence[Values]) -> Network:
     network = _with_products(form, _with_own_constants(network))
-    return with_float_front_end(form.with_quantizers(with_soft_masks(form, network, samples)))
+    network = with_float_front_end(form.with_quantizers(with_soft_masks(form, network, samples)))
+    unread = {name for name in network.given if not network.readers[name]}  # so no file could give its scale
+    return replace(network, rounded=network.rounded - unread)
 
 
 def _with_own_constants(network: Network) -> Network:

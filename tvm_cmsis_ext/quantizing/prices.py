@@ -30,9 +30,7 @@ class Compiler:
         try:
             return api.inspect(self.draft, **self.form.options_to_compile(plan.network))
         except ModelError as error:
-            raise ModelError(
-                f"the quantized model would not compile, so it was not written: {error}"
-            ) from error
+            raise ModelError(f"the model would not compile, so nothing was written: {error}") from error
 
     def cycles(self, layer: Layer) -> float:
         return min(kernel.cost().cycles for kernel in kernels_for(layer, self.cpu))

@@ -91,7 +91,7 @@ def _patches(
     size = np.delete(network.tensors[operator.outputs[0]].shape, operator.axis)  # the batch, then the image
     picks = np.unravel_index(random.choice(size.prod(), min(wanted, size.prod()), replace=False), size)
     offsets = np.indices(window.kernel).reshape(len(window.kernel), 1, taps)
-    index, is_inside = [picks[0][:, None]], np.True_
+    index, is_inside = [picks[0][:, None]], np.ones((1, 1), bool)
     for axis, (kernel, stride, dilation) in enumerate(
         zip(window.kernel, window.strides, window.dilations, strict=True), 1
     ):

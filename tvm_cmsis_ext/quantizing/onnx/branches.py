@@ -5,7 +5,7 @@ from onnx import helper
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.onnx.model import attributes_of, label_of
-from tvm_cmsis_ext.quantizing.onnx.runtime import on_zeros
+from tvm_cmsis_ext.quantizing.onnx.runtime import one_run
 
 
 def take_branches(model: onnx.ModelProto) -> None:
@@ -21,7 +21,7 @@ def take_branches(model: onnx.ModelProto) -> None:
             raise ModelError(
                 f"the If {label_of(node)!r} depends on the data: export by tracing, or give --fix"
             )
-        is_true = on_zeros(model, before, [condition])[condition].all()
+        is_true = one_run(model, before, [condition])[condition].all()
         branch = attributes_of(node)["then_branch" if is_true else "else_branch"]
         ends = (
             helper.make_node("Identity", [own.name], [name])

@@ -69,4 +69,4 @@ class Onnx(Format):
     def names_of(self, operator: Operator) -> Iterable[str]:
         # What spells a recurrent operator is named after it.
         names = [*operator.outputs, *(name.rpartition("/")[0] for name in operator.outputs)]
-        return [alias for name in names for alias in (name, *self._aliases.get(name, ())) if alias]
+        return [alias for name in names for alias in (*self._aliases.get(name, ()), name) if alias]

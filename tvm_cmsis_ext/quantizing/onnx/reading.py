@@ -23,7 +23,7 @@ from tvm_cmsis_ext.quantizing.network import (
     places_of,
 )
 from tvm_cmsis_ext.quantizing.onnx.preparing import simplified
-from tvm_cmsis_ext.quantizing.onnx.runtime import on_zeros
+from tvm_cmsis_ext.quantizing.onnx.runtime import one_run
 from tvm_cmsis_ext.quantizing.ties import as_body
 
 _KINDS = {
@@ -52,7 +52,7 @@ def network_of(model: onnx.ModelProto) -> Network:
     graph = model.graph
     tensors = {each.name: constant(each.name, numpy_helper.to_array(each)) for each in graph.initializer}
     inputs = tuple(each.name for each in graph.input if each.name not in tensors)
-    seen = on_zeros(model, graph.node, [name for node in graph.node for name in node.output if name])
+    seen = one_run(model, graph.node, [name for node in graph.node for name in node.output if name])
     tensors |= {name: Tensor(name, values.shape, values.dtype.name) for name, values in seen.items()}
     operators = (
         _with_body(each, model, tensors) for node in graph.node for each in _operators(node, tensors)

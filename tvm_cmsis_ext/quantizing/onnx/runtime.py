@@ -7,16 +7,17 @@ import onnx
 from onnx import helper
 
 from tvm_cmsis_ext.checking.onnx import running, session_of
+from tvm_cmsis_ext.quantizing.format import harmless
 
 
-def on_zeros(
+def one_run(
     model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], names: Sequence[str]
 ) -> dict[str, np.ndarray]:
-    """The model's inputs, all zero, and what those of its nodes then give the named tensors."""
+    """Harmless inputs of the model, and what those of its nodes then give the named tensors."""
     graph, constants = model.graph, {each.name for each in model.graph.initializer}
     types = {each.name: each.type.tensor_type for each in graph.input if each.name not in constants}
     values = {
-        name: np.zeros(
+        name: harmless(
             [axis.dim_value for axis in kind.shape.dim], helper.tensor_dtype_to_np_dtype(kind.elem_type)
         )
         for name, kind in types.items()

@@ -119,7 +119,7 @@ class Subgraph:
         )
 
     def integer(self, value: int) -> int:
-        return self.constant(replace(_COUNTER, name=f"number {value}"), np.int32([value]))
+        return self.constant(replace(_COUNTER, name=f"number {value}"), np.array([value], np.int32))
 
     def node(self, kind: str, inputs: Sequence[int], outputs: Sequence[int], like: Any = None) -> int:
         """Returns its first output, if it has one."""
@@ -132,6 +132,8 @@ class Subgraph:
             code = table(
                 "OperatorCode", builtinCode=number, deprecatedBuiltinCode=min(number, _LAST_OLD_CODE)
             )
+            listed = (each.version for each in self.file.original.operatorCodes if code_of(each) == number)
+            code.version = max(listed, default=1)
         node.opcodeIndex = self.file.code(code)
         self.table.operators.append(node)
         return next(iter(outputs), -1)

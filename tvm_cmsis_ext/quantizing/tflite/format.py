@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ai_edge_litert.tools import flatbuffer_utils
@@ -14,7 +15,7 @@ from tvm_cmsis_ext.quantizing.format import Format, Step, Values
 from tvm_cmsis_ext.quantizing.network import INT8, Network, Operator, Role
 from tvm_cmsis_ext.quantizing.plan import Plan
 from tvm_cmsis_ext.quantizing.tflite import reading, writing
-from tvm_cmsis_ext.quantizing.tflite.file import File, node_with
+from tvm_cmsis_ext.quantizing.tflite.file import File, node_with, table
 from tvm_cmsis_ext.quantizing.tflite.loops import with_bodies
 from tvm_cmsis_ext.quantizing.tflite.runtime import interpreter_of, one_run, running
 from tvm_cmsis_ext.quantizing.ties import tied
@@ -32,6 +33,8 @@ class TFLite(Format):
         if any(tensor.is_quantized for tensor in checked.tensors):
             raise ModelError(f"{path} is already quantized, wholly or in part: start from the float model")
         self._model = model = flatbuffer_utils.read_model_from_bytearray(file)
+        _add_biases(model)
+        file = bytes(flatbuffer_utils.convert_object_to_bytearray(model))
         values = one_run(file, checked.input_shapes(input_shapes_of(options)))
         network = tied(reading.network_of(model, model.subgraphs[0], values), options)
         self.network = with_bodies(network, model, checked)
@@ -94,3 +97,15 @@ class TFLite(Format):
 
     def shares_int4_scale(self, operator: Operator) -> bool:
         return operator.kind == "FULLY_CONNECTED"
+
+
+def _add_biases(model: Any) -> None:
+    """TFLM runs a convolution that has none, and LiteRT does not."""
+    graph = model.subgraphs[0]
+    for node in graph.operators:
+        axis = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}.get(reading.kind_of(model, node))
+        if axis is not None and min(node.inputs[2:], default=-1) < 0:
+            filters = graph.tensors[node.inputs[1]].shape[axis]
+            node.inputs = [*node.inputs[:2], len(graph.tensors)]
+            graph.tensors.append(table("Tensor", shape=[filters], buffer=len(model.buffers)))
+            model.buffers.append(table("Buffer", data=np.zeros(filters, np.float32).view(np.uint8)))

@@ -100,11 +100,11 @@ def _is_plain(parts: LoopParts) -> bool:
 def _with_rows(cell: Network, lists: list[tuple[int, ...]]) -> Network:
     """Its last outputs, one for each of these shapes, are made rows of those."""
     carried = len(cell.outputs) - len(lists)
-    operators, tensors, rows = list(cell.operators), dict(cell.tensors), []
+    operators, tensors, rows = list(cell.operators), dict(cell.tensors), list[str]()
     for item, shape in zip(cell.outputs[carried:], lists, strict=True):
         rows.append(row := f"{item} as row {len(rows)}")
         tensors[row] = replace(tensors[item], name=row, shape=(1, *shape[1:]))
-        tensors[f"{row} shape"] = constant(f"{row} shape", np.int32(tensors[row].shape))
+        tensors[f"{row} shape"] = constant(f"{row} shape", np.array(tensors[row].shape, np.int32))
         operators.append(Operator("RESHAPE", (item, f"{row} shape"), (row,), table("Operator"), Role.VIEW))
     return replace(
         cell, operators=tuple(operators), tensors=tensors, outputs=(*cell.outputs[:carried], *rows)

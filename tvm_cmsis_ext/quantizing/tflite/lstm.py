@@ -24,7 +24,7 @@ def write_lstm(
 
     def store(place: int, dtype: str, scale: float) -> float:
         tensor = replace(operands[place], dtype=dtype, quantization=Quantization(float(np.float32(scale)), 0))
-        inputs[place] = graph.constant(tensor, codes_of(tensor, np.float64(tensor.data)))
+        inputs[place] = graph.constant(tensor, codes_of(tensor, np.array(tensor.data, float)))
         return tensor.scale
 
     for weights, recurrent, bias in zip(_INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, strict=True):

@@ -54,9 +54,9 @@ def network_of(model: Any, graph: Any, values: Mapping[int, np.ndarray]) -> Netw
         name = names[index]
         tensors[name] = constant(name, each) if index in known else Tensor(name, each.shape, each.dtype.name)
     operators = tuple(_operator(kind_of(model, node), node, names, tensors) for node in nodes)
-    inputs, outputs = (tuple(names[index] for index in side) for side in (graph.inputs, graph.outputs))
+    given, made = (tuple(names[index] for index in side) for side in (graph.inputs, graph.outputs))
     has_variables = any(each.isVariable or each.type == schema.TensorType.RESOURCE for each in graph.tensors)
-    return Network(operators, tensors, inputs, outputs, has_variables=has_variables).pruned()
+    return Network(operators, tensors, given, made, has_variables=has_variables).pruned()
 
 
 def with_quantizers(network: Network) -> Network:
@@ -93,7 +93,7 @@ def _operator(kind: str, node: Any, names: list[str], tensors: Mapping[str, Tens
     operator = Operator(
         kind, tuple(inputs), outputs, node, entry.role, ceiling=ceiling, fixed=FIXED_RESULTS.get(kind, {})
     )
-    constants = [tensors[name].data if name else None for name in inputs]
+    constants: list[Any] = [tensors[name].data if name else None for name in inputs]
     if entry.role is Role.WEIGHTED:
         is_plain = all(
             tensors[name].data is not None and tensors[name].dtype == "float32"

@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.quiet import without_logs
 from tvm_cmsis_ext.importers.tflite.model import read
+from tvm_cmsis_ext.quantizing.format import harmless
 
 
 def interpreter_of(file: bytes, keeps_all: bool = False) -> Interpreter:
@@ -23,14 +24,14 @@ def interpreter_of(file: bytes, keeps_all: bool = False) -> Interpreter:
 
 
 def one_run(file: bytes, shapes: Sequence[Sequence[int]]) -> dict[int, np.ndarray]:
-    """The main graph's tensors on inputs of zeros, which shows their shapes and the values of constants."""
+    """The main graph's tensors on harmless inputs, which shows their shapes and the values of constants."""
     with running():
         interpreter = interpreter_of(file, keeps_all=True)
         for port, shape in zip(interpreter.get_input_details(), shapes, strict=True):
             interpreter.resize_tensor_input(port["index"], shape)
         interpreter.allocate_tensors()
         for port in interpreter.get_input_details():
-            interpreter.set_tensor(port["index"], np.zeros(port["shape"], port["dtype"]))
+            interpreter.set_tensor(port["index"], harmless(port["shape"], port["dtype"]))
         interpreter.invoke()
     values, count = {}, len(read(file).tensors)
     for each in interpreter.get_tensor_details():

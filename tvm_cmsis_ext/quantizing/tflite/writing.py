@@ -12,6 +12,8 @@ from tvm_cmsis_ext.quantizing.tflite.lstm import write_lstm
 from tvm_cmsis_ext.quantizing.tflite.operators import COPYING, LSTM, OPERATORS, Entry
 from tvm_cmsis_ext.quantizing.tflite.reading import data_of, precisions_of
 
+_ABSENT = Tensor("", (), FLOAT)  # an operand that is left out
+
 
 def _works_in(operator: Operator, precision: str) -> str:
     forms = (*precisions_of(operator), FLOAT)
@@ -60,7 +62,8 @@ class Writer:
         floats = [name for name in (*data_of(operator), *operator.outputs) if self.network.is_float(name)]
         precision = _works_in(operator, widest(map(plan.precision, floats)))
         operands = [
-            name and plan.tensor(name, precision if name in floats else FLOAT) for name in operator.inputs
+            plan.tensor(name, precision if name in floats else FLOAT) if name else _ABSENT
+            for name in operator.inputs
         ]
         results = [plan.tensor(name, precision) for name in operator.outputs]
         if operator.kind in COPYING:
@@ -79,7 +82,7 @@ class Writer:
                 *map(self.operand, operands[3:]),
             ]
         else:
-            inputs = [self.operand(each) if each else -1 for each in operands]
+            inputs = [self.operand(each) if each.name else -1 for each in operands]
         order = OPERATORS.get(operator.kind, Entry()).order
         inputs = [inputs[order.index(place)] for place in range(len(order))] or inputs
         self.graph.node(operator.kind, inputs, [self.result(each) for each in results], operator.node)
