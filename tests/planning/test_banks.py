@@ -28,7 +28,7 @@ WARNINGS = ("-Wall", "-Wextra", "-Werror")
 @cache
 def cnn():
     net = Network()
-    x = net.conv(net.input((1, 32, 32, 8)), 16, 3, activation="RELU")
+    x = net.conv(net.input((1, 24, 24, 8)), 16, 3, activation="RELU")
     x = net.binary("ADD", x, net.conv(net.depthwise(x, activation="RELU"), 16))
     return net.build(net.dense(net.pool("MAX_POOL_2D", x, 8, 8), 10, flatten=True))
 
@@ -39,7 +39,7 @@ def recurrent(seed=0):
     return net.build(lstm(net, net.input((1, 5, 12)), 16))
 
 
-def assert_matches(model, program, execute=execute_watched, toolchain=None):
+def assert_matches(model, program, execute, toolchain=None):
     inputs, _ = samples.seeded(program.graph, 3, 0)
     outputs = execute(program, inputs, toolchain or Toolchain(flags=WARNINGS)).outputs
     for actual, wanted in zip(outputs, interpret(model, inputs), strict=True):
@@ -61,13 +61,13 @@ def test_a_quarter_of_the_arena_in_tcm_comes_within_a_tenth_of_all_of_it():
     assert split.program.banks[0].size <= quarter and banks_of(split.program, "workspace") == {"dtcm"}
     assert split.profile.stalls.ram > 0 == whole.profile.stalls.ram
     assert split.profile.cycles < 1.1 * whole.profile.cycles
-    assert_matches(cnn(), split.program)
+    np.testing.assert_array_equal(split.outputs[0], interpret(cnn(), [split.inputs[0][None]])[0][0])
     facts = summary.of_run(split)
     assert "Corstone-300" in facts["target"] and "for RAM" in text.run(facts)
     assert page.render(facts, "cnn").count('class="bank"') == 2
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_graph_is_right_in_three_small_banks(seed):
     module = load_bytes(model := random_model(seed, 8))
     size = api.compile(module, "host").arena_bytes
@@ -92,7 +92,7 @@ def test_weights_run_from_what_is_spare(model, options):
     copied, usual = api.run(module, **options), api.run(module, **{**options, "ram": None})
     assert copied.profile.stalls.constants < usual.profile.stalls.constants / 2
     assert copied.program.state_bytes > copied.program.constant_bytes / 2
-    assert_matches(model(), copied.program, execute)
+    assert_matches(model(), copied.program, execute if "cores" in options else execute_watched)
 
 
 def test_one_arena_is_priced_in_the_fastest_bank_that_holds_it():

@@ -26,7 +26,8 @@ class Layers:
         filters = net.stored(
             weights.swapaxes(0, 3 * is_depthwise).astype(np.int8), scales, 0, 3 * is_depthwise
         )
-        biases = net.stored(np.asarray(bias, "int32" if self.dtype == "int8" else "int64"), scales)
+        is_narrow = self.dtype == "int8" or np.asarray(bias).dtype == "int32"
+        biases = net.stored(np.asarray(bias, "int32" if is_narrow else "int64"), scales)
         y = net.tensor(
             np.zeros((*codes.shape[:2], (codes.shape[2] - weights.shape[2]) // stride + 1, len(weights))),
             self.dtype,

@@ -37,11 +37,11 @@ def chosen_layers(net, **options):
         return net.input(shape, quantization=Quantization(0.1, -128) if net.dtype == "int8" else None)
 
     yield net.dense(thinned(1, 36), 24, "RELU", **options)
-    yield net.conv(thinned(1, 2, 5, 8), 10, 3, activation="RELU6", **options)
+    yield net.conv(thinned(1, 2, 3, 8), 10, 3, activation="RELU6", **options)
     yield net.conv(net.input((1, 1, 3, 41)), 13, **options)
-    yield net.depthwise(net.input((1, 3, 6, 22 if options else 5)), 1, 5 if options else 3, **options)
+    yield net.depthwise(net.input((1, 3, 4, 22 if options else 5)), 1, 5 if options else 3, **options)
     if not options:
-        yield net.depthwise(net.input((1, 1, 15, 6)), 1, (1, 7), padding="VALID")
+        yield net.depthwise(net.input((1, 1, 10, 6)), 1, (1, 7), padding="VALID")
 
 
 @cache

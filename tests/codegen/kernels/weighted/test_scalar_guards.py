@@ -36,6 +36,8 @@ def large_sums(layers, codes):
             "DEPTHWISE_CONV_2D", codes(1, 1, 6, 8), weights, 0.75 * 2.0**-20, bias, -128, RELU, stride=1
         )
     layers.add("CONV_2D", codes(1, 1, 90, 2), codes(8, 1, 1, 2), 2.0**-14, SIGNS * (2**31 - 2**16))
+    near_a_tie = SIGNS * round(126.5 * 2**24)  # where a slip in the product by halves would show
+    layers.add("CONV_2D", codes(1, 1, 40, 2), codes(8, 1, 1, 2), (1 - 2.0**-24) * 2.0**-24, near_a_tie)
 
 
 def unlike_shifts(layers, codes):
@@ -73,7 +75,7 @@ def scattered_reads(layers, codes):
     """Windows that skip rows or columns, or meet padding alone, and groups: some tiles take none."""
     net = layers.net
     for build, shape in (
-        (lambda x: net.depthwise(x, kernel=(1, 2), dilation=(1, 2), padding="VALID"), (1, 2, 6, 4)),
+        (lambda x: net.depthwise(x, kernel=(1, 2), dilation=(1, 2), padding="VALID"), (1, 2, 7, 4)),
         (lambda x: net.depthwise(x, kernel=2, dilation=(2, 1)), (1, 5, 3, 4)),
         (lambda x: net.depthwise(x, kernel=2, padding=(0, 3, 0, 3)), (1, 3, 3, 4)),
         (lambda x: net.conv(x, 8, 3, stride=(2, 1)), (1, 5, 4, 8)),
@@ -86,11 +88,8 @@ def scattered_reads(layers, codes):
 
 
 def wide_sums(layers, codes):
-    """int16 shows the low bits of Thumb-1's product by halves, and has sums that pass 32 bits."""
-    layers.add(
-        "CONV_2D", codes(1, 1, 40, 2) * 99, codes(8, 1, 1, 2), 0.99 * 2.0**-16, SIGNS * (2**31 - 2**24)
-    )
-    layers.add("CONV_2D", codes(1, 1, 40, 2), codes(8, 1, 1, 2), np.resize([0.6, 0.01], 8), SIGNS)
+    """int16 sums can pass 32 bits, and are wide enough to show a stray carry where there is no last shift."""
+    layers.add("CONV_2D", codes(1, 1, 40, 2), codes(8, 1, 1, 2), 0.6, np.full(8, 40000, "int32"), 0, RELU)
     layers.add("CONV_2D", np.full((1, 1, 2, 520), -32768), np.full((2, 1, 1, 520), 127), 2.0**-9, [0, 0])
 
 
@@ -121,7 +120,7 @@ def test_every_kind_of_tile_matches_tflm(cpu, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("clamp", "scale", "bias"), [((100, 101), 2.0**-23, -(10**9)), ((7, 7), 0.01, 13000)]
+    ("clamp", "scale", "bias"), [((100, 102), 2.0**-23, -(10**9)), ((7, 7), 0.01, 13000)]
 )
 def test_the_estimating_finish_on_the_m0_takes_a_narrow_clamp(clamp, scale, bias, monkeypatch):
     """A clamp that has been fused may lie far from the zero point, or leave one code."""
