@@ -10,9 +10,10 @@ onnx = pytest.importorskip("onnx")
 import onnxruntime
 from onnx_models import Net
 
+import tvm_cmsis_ext
 from tvm_cmsis_ext import api
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.layers import Fallback
+from tvm_cmsis_ext.layers import Fallback, Suppress
 
 
 def compiled(net, folder, *outputs, cpu="host", form=None, **options):
@@ -155,6 +156,22 @@ def test_the_boxes_that_are_kept_can_be_gathered(tmp_path):
     net = Net(13)
     run, _ = compiled(net, tmp_path, net.Mul(net.Slice(kept_boxes(net), [0], [5], [1]), 320.0))
     assert run.outputs[0].shape[1:] == (1, 5, 4)
+
+
+def test_a_detector_with_suppression_can_be_quantized(tmp_path):
+    net = Net(18)
+    found = net.Reshape(net.conv(net.input(1, 2, 6, 5), 2, 5, 1, 1), [1, 5, 30])
+    boxes, scores = net.Split(found, [4, 1], axis=1, outputs=2)
+    boxes = net.Transpose(boxes, perm=[0, 2, 1])
+    kept = net.Gather(net.NonMaxSuppression(boxes, net.Sigmoid(scores), [8], [0.4], [0.6]), 2, axis=1)
+    path, data = (
+        net.save(tmp_path / "float.onnx", net.Gather(boxes, kept, axis=1)),
+        net.weights(12, 1, 2, 6, 5) * 9,
+    )
+    tvm_cmsis_ext.quantize(path, data, tmp_path / "model.onnx")
+    run = api.run(tmp_path / "model.onnx", "host", check=True)
+    (layer,) = (entry.layer for entry in run.program.schedule if isinstance(entry.layer, Suppress))
+    assert run.check.passed and all(each.quantization for each in layer.inputs)
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,14 @@ from onnx import helper, numpy_helper
 
 from tvm_cmsis_ext.checking import layerwise
 from tvm_cmsis_ext.checking.difference import FLOAT_TOLERANCE, Comparison, Samples, Tensors
-from tvm_cmsis_ext.checking.ranking import settle_rankings
+from tvm_cmsis_ext.checking.ranking import with_settled_rankings
 from tvm_cmsis_ext.checking.scans import open_scans
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.custom import CustomOperator
 from tvm_cmsis_ext.importers.onnx import custom
 from tvm_cmsis_ext.importers.onnx.model import read
 from tvm_cmsis_ext.importers.onnx.support import needed_nodes
+from tvm_cmsis_ext.importers.onnx.suppression import add_counts
 from tvm_cmsis_ext.importers.onnx.table import DOMAINS
 
 _HALF_TOLERANCE = 2e-3  # of a tensor's largest magnitude: we compute in float32 what the file has in float16
@@ -46,7 +47,7 @@ class _Runtime:
     """Keeps a session for each choice of tensors to show and to replace."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        settle_rankings(model.graph)
+        add_counts(model.graph)
         self.model, self.output_labels = model, [output.name for output in model.graph.output]
         constants = {tensor.name for tensor in model.graph.initializer}
         self._input_labels = [entry.name for entry in model.graph.input if entry.name not in constants]
@@ -117,7 +118,9 @@ def session_of(model: onnx.ModelProto) -> Any:
     options.log_severity_level = 4
     options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2 saturates pairs of products
     with running():
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(
+            with_settled_rankings(model).SerializeToString(), options, ["CPUExecutionProvider"]
+        )
 
 
 @contextmanager

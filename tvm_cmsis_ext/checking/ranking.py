@@ -1,23 +1,30 @@
 """Has onnxruntime give what we define, where the standard leaves an order or a length open."""
 
+import copy
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tvm_cmsis_ext.importers.onnx.suppression import PADDING, add_counts
+from tvm_cmsis_ext.importers.onnx.suppression import PADDING
 
 
-def settle_rankings(graph: onnx.GraphProto) -> None:
-    """Every TopK sorts, and every NonMaxSuppression is padded and counted."""
-    for attribute in (each for node in graph.node if node.op_type == "TopK" for each in node.attribute):
-        attribute.i |= attribute.name == "sorted"
-    for node in add_counts(graph):
-        _pad(graph, node)
-        del graph.value_info[:]
+def with_settled_rankings(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with every TopK sorted, and every NonMaxSuppression padded and counted."""
+    if not any(node.op_type in ("TopK", "NonMaxSuppression") for node in model.graph.node):
+        return model
+    model = copy.deepcopy(model)
+    for node in list(model.graph.node):
+        if node.op_type == "NonMaxSuppression":
+            _pad(model.graph, node)
+            del model.graph.value_info[:]
+        for attribute in node.attribute if node.op_type == "TopK" else ():
+            attribute.i |= attribute.name == "sorted"
+    return model
 
 
 def _pad(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
-    padded, count = node.output
+    padded, *count = node.output
     node.output[:] = [kept := f"{padded} kept"]
 
     def call(operator: str, *operands: str | list[int], output: str = "", **attributes: int) -> str:
@@ -37,4 +44,4 @@ def _pad(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
     slots = call("Mul", call("Mul", images, classes), most)
     padding = call("Expand", [PADDING], call("Concat", slots, [3], axis=0))
     call("Slice", call("Concat", kept, padding, axis=0), [0], slots, output=padded)
-    call("Gather", call("Shape", kept), [0], output=count)
+    call("Gather", call("Shape", kept), [0], output="".join(count))

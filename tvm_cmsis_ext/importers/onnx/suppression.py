@@ -23,15 +23,14 @@ _MIXING = (
 )  # their results can keep the length
 
 
-def add_counts(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Gives each suppression a second result, which is an output of the model. Returns those nodes."""
+def add_counts(graph: onnx.GraphProto) -> None:
+    """Gives each suppression a second result, which is an output of the model."""
     if not any(node.op_type == "NonMaxSuppression" for node in graph.node):
-        return []
+        return
     given = {each.name for each in (*graph.input, *graph.initializer)}
-    nodes = [node for node in needed_nodes(graph, given) if node.op_type == "NonMaxSuppression"]
-    for node in nodes:
-        node.output.append(graph.output.add(name=f"{node.output[0]}_count").name)
-    return nodes
+    for node in needed_nodes(graph, given):
+        if node.op_type == "NonMaxSuppression":
+            node.output.append(graph.output.add(name=f"{node.output[0]}_count").name)
 
 
 def _suppress(node: Node) -> list[Expr]:
