@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import VectorLayer, rule
 from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.rules import Int8Layer
+from tvm_cmsis_ext.layers.tensor import Interval
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -21,11 +23,27 @@ class RescaledSoftmax(VectorLayer, Int8Layer):
 
     @property
     def steps(self) -> float:
-        """Of the output, from 0 to 1."""
+        """The steps of the output from 0 to 1."""
         return 1 / self.output.scale
 
+    def formula(self, code: Formula) -> Formula:
+        """One division a vector, by the top 16 bits of its sum, and one product a value."""
+        place = code + (255 - code.across("maximum"))
+        power = place.known_within(Interval(0, 255)).look_up(self.exponentials())
+        total = power.across("add", self.input.channels)
+        headroom, (fraction, exponent) = total.leading_zeros(), math.frexp(self.steps)
+        top = ((total << headroom) >> 16) & 0xFFFF
+        quotient = Formula(
+            "unsigned_divide", (Formula.of(int(fraction * 2**32)), top), Interval(0, 2**17 - 1)
+        )
+        shift = (31 - exponent - headroom).known_within(Interval(2, 31))
+        steps = power.high_multiply((quotient << 14) >> shift).known_within(
+            Interval(0, math.ceil(self.steps - 0.4))
+        )
+        return (steps + self.output.zero_point).clamp(self.output.limits)
+
     def exponentials(self) -> np.ndarray:
-        """Of each distance below the largest code, from 255 to 0. A vector's sum fits 31 bits."""
+        """exp of each distance below the largest code, from 255 to 0. A vector's sum fits 31 bits."""
         bits = min(20, 31 - math.ceil(math.log2(self.input.channels + 1)))
         return np.rint(np.exp(np.arange(-255, 1) * self.input.scale) * 2**bits).astype(np.int32)
 

@@ -1,5 +1,6 @@
 """Layers from float32 to float32. They share their geometry and its rules with the integer layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -108,10 +109,19 @@ class FloatSoftmax(VectorLayer, FloatLayer):
 
     is_logarithm: bool = False
 
+    def formula(
+        self,
+        value: Formula,
+        exp: Callable[[Formula], Formula] = lambda x: x.apply("exp"),
+        log: Callable[[Formula], Formula] = lambda x: x.apply("log"),
+    ) -> Formula:
+        lowered = value - value.across("maximum")
+        if self.is_logarithm:
+            return (lowered := lowered.kept()) - log(exp(lowered).across("add"))
+        return (power := exp(lowered).kept()) * (Formula.real(1) / power.across("add"))
+
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
-        lowered = inputs[0] - inputs[0].max(-1, keepdims=True)
-        logarithms = lowered - np.log(np.exp(lowered).sum(-1, keepdims=True))
-        return logarithms if self.is_logarithm else np.exp(logarithms)
+        return self.formula(Formula.operand(0)).evaluate(inputs)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -248,17 +248,23 @@ class Formula:
     # Reductions. They repeat "add", "saturating_add", or "maximum", which passes over a NaN.
 
     def across(self, operation: str, count: int = 1, start: "Formula | None" = None) -> "Formula":
-        """One value for a whole run of at most `count`. In numpy, a run is the last axis."""
+        """One value for a whole run: numpy's last axis. At most `count` values meet, those in `start` too."""
         bounds = self.bounds if operation == "maximum" else Interval(*(end * count for end in self.bounds))
-        wraps = bounds != bounds.then(INT32)
+        wraps = operation == "add" and not self.is_real and bounds != bounds.then(INT32)
         arguments = (self, start) if start else (self,)
-        return Formula(
-            "across", arguments, INT32 if wraps or start else bounds, self.is_real, operation, wraps=wraps
-        )
+        bounds = bounds if bounds == bounds.then(INT32) else INT32
+        return Formula("across", arguments, bounds, self.is_real, operation, wraps=wraps)
 
     def pooled(self, operation: str, count: int = 1, start: "Formula | None" = None) -> "Formula":
         """One value for a window of at most `count` cells. In numpy, they are the axis before the run."""
         return replace(self.across(operation, count, start), operation="pooled")
+
+    @property
+    def identity(self) -> "Formula":
+        """What a reduction of no values would give."""
+        if self.is_real:
+            return Formula.real(-math.inf if self.value == "maximum" else 0)
+        return Formula.of(self.bounds.low if self.value == "maximum" else 0)
 
     def kept(self) -> "Formula":
         """The same value. It waits in the output during a reduction, and so is not computed again."""

@@ -10,11 +10,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.rescale import doubling_high_multiply as multiply
-from tvm_cmsis_ext.layers.rescale import quantize_multiplier, rounding_shift, wrap32
+from tvm_cmsis_ext.layers.rescale import quantize_multiplier, rounding_shift
+from tvm_cmsis_ext.layers.tensor import Interval
 
 ONE = 2**31 - 1  # in Q0
-NEWTON_START = round(48 / 17 * 2**29), round(-32 / 17 * 2**29)  # 1 / d is near 48/17 - 32/17 * d, in Q2
+HALF_TO_ONE = Interval(2**30, ONE)
 HALF_ROOT_TWO = round(math.sqrt(2) / 2 * 2**31)
 
 
@@ -28,7 +30,7 @@ def bit_length(values: np.ndarray) -> np.ndarray:
 
 
 def reciprocal(values: np.ndarray) -> np.ndarray:
-    """In Q0, of positive integers that are first scaled by a power of two to lie in [1, 2)."""
+    """The reciprocals, in Q0, of positive integers, each first scaled by a power of two into [1, 2)."""
     return np.minimum(2 * _two_over_one_plus((values << (32 - bit_length(values))) - 2**31), ONE)
 
 
@@ -53,25 +55,19 @@ def exp_of_negative(values: np.ndarray, integer_bits: int) -> np.ndarray:
 
 
 def logistic(values: np.ndarray) -> np.ndarray:
-    """From Q4 to Q0."""
+    """The logistic sigmoid, from Q4 to Q0."""
     upper = np.minimum(2 * _two_over_one_plus(exp_of_negative(-np.abs(values), 4)), ONE)
     return np.where(values == 0, 2**30, np.where(values > 0, upper, ONE - upper))
 
 
-def softmax_shares(exponentials: np.ndarray, bits: int) -> np.ndarray:
-    """From Q0 to steps of 2**-bits of the sum along the last axis, which is below 2**12."""
-    sums = rounding_shift(exponentials, 12).sum(axis=-1, keepdims=True)
-    return rounding_shift(multiply(reciprocal(sums), exponentials), bit_length(sums) + 11 - bits)
-
-
 def tanh(values: np.ndarray) -> np.ndarray:
-    """From Q4 to Q0."""
+    """The hyperbolic tangent, from Q4 to Q0."""
     ratio = _two_over_one_plus(exp_of_negative(-np.abs(values), 5)) - 2**29
     return np.sign(values) * np.clip(4 * ratio, -(2**31), ONE)
 
 
 def hard_swish(steps: np.ndarray, input_scale: float, output_scale: float) -> np.ndarray:
-    """From input steps to output steps, in 16-bit arithmetic."""
+    """Hard swish from input steps to output steps, in 16-bit arithmetic."""
 
     def short_multiplier(real: float) -> tuple[int, int]:
         multiplier, shift = quantize_multiplier(real)
@@ -90,7 +86,7 @@ def hard_swish(steps: np.ndarray, input_scale: float, output_scale: float) -> np
 
 
 def softmax_tables() -> tuple[np.ndarray, np.ndarray]:
-    """For int16: exp over [-10, 0], and 1 / (1 + x) over [0, 1]."""
+    """The tables of an int16 softmax: exp over [-10, 0], and 1 / (1 + x) over [0, 1]."""
     return _interpolation_table(math.exp, 10, 32767), _interpolation_table(lambda x: 1 / (1 + x), 1, -32768)
 
 
@@ -125,9 +121,16 @@ def _q0(real: float) -> int:
 
 
 def _two_over_one_plus(values: np.ndarray) -> np.ndarray:
-    """From Q0 to Q2, by three Newton steps."""
-    half_denominator = (values + ONE + 1) >> 1
-    x = NEWTON_START[0] + multiply(half_denominator, NEWTON_START[1])
+    """2 / (1 + x), from Q0 to Q2."""
+    return newton_reciprocal(Formula.operand(0, HALF_TO_ONE)).evaluate([(values + ONE + 1) >> 1])
+
+
+def newton_reciprocal(divisor: Formula) -> Formula:
+    """1 / d in Q2, by three steps from 48/17 - 32/17 * d. The divisor d is from 1/2 to 1, in Q0."""
+    divisor, near_one_to_two = divisor.known_within(HALF_TO_ONE), Interval(2**28, 2**30 + 2**28)
+    x = divisor.high_multiply(round(-32 / 17 * 2**29)) + round(48 / 17 * 2**29)
     for _ in range(3):
-        x = wrap32(x + 4 * multiply(x, 2**29 - multiply(half_denominator, x)))
-    return x
+        x = x.known_within(near_one_to_two)
+        error = (2**29 - x.high_multiply(divisor)).known_within(Interval(-(2**26), 2**26))
+        x = x.apply("add", error.high_multiply(x) * 4)
+    return x.known_within(near_one_to_two)

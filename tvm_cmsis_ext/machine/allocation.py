@@ -1,33 +1,72 @@
-"""Straight-line scalar code on virtual registers: scheduled first, and given machine registers after.
+"""The register allocator: code on virtual registers is scheduled first, and given machine registers after.
 
 A fixed choice of registers ties a schedule down, as a load must wait for the last use of its register.
 Here an instruction may go early whenever there is a register to spare until its result has been used.
 """
 
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-from tvm_cmsis_ext.machine.assembly import Routine
+from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.core import Core
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.effects import Effects, effects_of
-from tvm_cmsis_ext.machine.instruction import Address, Instruction, Operand, Register
-from tvm_cmsis_ext.machine.scheduler import order_within
+from tvm_cmsis_ext.machine.instruction import Address, Instruction, Past, Register
+from tvm_cmsis_ext.machine.listing import Block, Line, Mark, scheduled
+from tvm_cmsis_ext.machine.opcodes import Kind
+
+_SINGLES = 32  # the float unit's registers, of which four make a vector
+
+
+class Bank(str, Enum):
+    """Where a virtual register may live. Its name is this letter, `%` and a number, as in q%7."""
+
+    CORE = "r"
+    LOW = "l"
+    HIGH = "h"
+    EVEN = "e"
+    ARGUMENT = "a"  # it arrives in the core register of its own number
+    SINGLE = "s"
+    VECTOR = "q"
+
+    @staticmethod
+    def of(register: Register) -> "Bank":
+        return Bank(register.machine[0])
+
+    @property
+    def is_core(self) -> bool:
+        return self not in (Bank.SINGLE, Bank.VECTOR)
+
+
+class OutOfRegisters(Exception):
+    def __init__(self, bank: Bank) -> None:
+        self.bank = bank
+
+
+def part_of(whole: Register, index: int) -> Register:
+    """A lane of a virtual vector, or one of several consecutive singles, as a register of the FPU.
+
+    The scheduler does not know that a lane and its vector overlap, so they need separate blocks.
+    """
+    return Register(f"s{whole.machine[1:]}.{index}", whole.name)
 
 
 class Draft(Routine):
-    """Takes instructions, and no labels or loops. It may mix virtual registers with machine registers."""
+    """A routine that may use virtual registers. Each lives from its first mention to its last, and to the
+    end of any loop that it enters. Machine registers that it names must be kept from the allocator.
+    """
 
-    def __init__(self, isa: Isa) -> None:
-        super().__init__("draft", isa, (), "")
-        self._virtuals = 0
+    def __init__(self, isa: Isa, stem: str = "draft", parameters: Sequence[str] = (), summary: str = ""):
+        super().__init__(stem, isa, parameters, summary)
+        self._virtuals = 3
 
-    def virtual(self, name: str) -> Register:
-        """A register that lives from its first mention to its last."""
+    def virtual(self, name: str, bank: Bank = Bank.CORE) -> Register:
         self._virtuals += 1
-        return Register(f"v{self._virtuals}", name)
+        return Register(f"{bank.value}%{self._virtuals}", name)
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -35,79 +74,212 @@ class Draft(Routine):
 
     @property
     def pressure(self) -> int:
-        """The fewest machine registers that its virtual ones need."""
-        block = list(map(effects_of, self.instructions))
-        return _Lives(block).peak(block)
+        """The fewest core registers that straight-line code needs."""
+        count = len(self.lines)
+        return _RegisterFile.of(list(_lives(self.lines).values()), 0, count, 0).peak(0, range(count))
 
-    def scheduled(self, room: int, core: Core) -> list[Instruction]:
-        """In the best order found that needs at most `room` registers, which is `pressure` or more."""
-        instructions = self.instructions
-        return [instructions[index] for index in _order(tuple(map(effects_of, instructions)), room, core)]
+    def scheduled(self, room: int, core: Core) -> list[Line]:
+        """Straight-line code in the best order found for `room` registers, which is `pressure` or more."""
+        return _ordered([Mark.REORDER, *self.lines, Mark.REORDER_END], room, core)
+
+    def allocate(self, machines: Sequence[str], core: Core) -> None:
+        """Makes it a plain routine on the float unit's registers and the core's `machines`, best first."""
+        lines = _coalesced(self.lines)
+        homes = _homes(lines, machines)
+        with suppress(OutOfRegisters):  # there are enough, but an even one or a list may find no place
+            ordered = _ordered(lines, len(machines), core)
+            lines, homes = ordered, _homes(ordered, machines)
+        self.lines = list(_housed(self, lines, homes))
 
 
-def emit_allocated(code: Routine, block: Sequence[Instruction], machines: Sequence[str]) -> None:
+def emit_allocated(code: Routine, block: Sequence[Line], machines: Sequence[str]) -> None:
     """Emits `block`, with each of its virtual registers in one of `machines`."""
-    lives, free, homes = _Lives(map(effects_of, block)), deque(machines), dict[str, str]()
-
-    def placed(operand: Operand) -> Operand:
-        if isinstance(operand, Address):
-            return replace(operand, base=placed(operand.base), offset=placed(operand.offset))  # type: ignore[arg-type]
-        if isinstance(operand, Register) and operand.machine in homes:
-            return code.register(operand.name, homes[operand.machine])
-        return operand
-
-    for instruction in block:
-        names = _virtuals(effects := effects_of(instruction))
-        lives.take(effects)
-        free.extend(homes[name] for name in names if name in homes and name not in lives.live)
-        for name in names:
-            if name not in homes:
-                homes[name] = free.popleft() if name in lives.live else free[0]
-        code.emit(instruction.mnemonic, *map(placed, instruction.operands))
+    code.lines += _housed(code, block, _homes(block, machines))
 
 
-class _Lives:
-    """Which virtual registers hold a value, as a block's instructions are taken one by one."""
+@dataclass
+class _Life:
+    bank: Bank
+    first: int  # line
+    last: int = 0
+    width: int = 1
+    lingers: dict[int, bool] = field(default_factory=dict)  # by line: no result there can take its place
 
-    def __init__(self, block: Iterable[Effects]) -> None:
-        self.mentions = Counter(name for effects in block for name in _virtuals(effects))
-        self.live: set[str] = set()
-
-    def take(self, effects: Effects) -> None:
-        for name in _virtuals(effects):
-            self.mentions[name] -= 1
-            (self.live.add if self.mentions[name] else self.live.discard)(name)
-
-    def peak(self, coming: Iterable[Effects]) -> int:
-        """The most that would be alive if these came next. A result may take the place of a source."""
-        live, seen, most = set(self.live), dict[str, int](), 0
-        for effects in coming:
-            is_unread = False
-            for name in _virtuals(effects):
-                seen[name] = seen.get(name, 0) + 1
-                if seen[name] < self.mentions[name]:
-                    live.add(name)
-                else:
-                    is_unread |= name not in live
-                    live.discard(name)
-            most = max(most, len(live) + is_unread)
-        return most
-
-
-class _Room(_Lives):
-    def __init__(self, block: Iterable[Effects], room: int) -> None:
-        super().__init__(block)
-        self.room = room
-
-    def admits(self, effects: Effects, overtaken: Iterable[Effects]) -> bool:
-        return self.live.issuperset(_virtuals(effects)) or self.peak([effects, *overtaken]) <= self.room
-
-
-@lru_cache(maxsize=1024)
-def _order(block: tuple[Effects, ...], room: int, core: Core) -> Sequence[int]:
-    return order_within(block, core, lambda: _Room(block, room))
+    @property
+    def span(self) -> int:
+        """Two bits for each line: one while it reads, and one while it writes."""
+        return (2 << 2 * self.last + self.lingers.get(self.last, True)) - (1 << max(2 * self.first + 1, 0))
 
 
 @cache
-def _virtuals(effects: Effects) -> tuple[str, ...]:
-    return tuple(name for name in dict.fromkeys(effects.reads + effects.writes) if name[0] == "v")
+def _parsed(machine: str) -> tuple[Bank, int, int | None]:
+    """The bank, number and part of a virtual register."""
+    number, _, part = machine[2:].partition(".")
+    return Bank(machine[0]), int(number), int(part) if part else None
+
+
+@cache
+def _mentions(effects: Effects) -> list[tuple[Bank, int, int, bool]]:
+    mentions = []
+    for name in dict.fromkeys(name for name in effects.reads + effects.writes if "%" in name):
+        bank, number, part = _parsed(name)
+        lingers = name in effects.writes or effects.kind is Kind.GATHER  # which must spare its offsets
+        mentions.append((bank, number, 4 if bank is Bank.VECTOR else 1 + (part or 0), lingers))
+    return mentions
+
+
+def _lives(lines: Sequence[Line]) -> dict[int, _Life]:
+    lives, labels = dict[int, _Life](), dict[Any, int]()
+    for index, line in enumerate(lines):
+        if isinstance(line, str):
+            labels[line.removesuffix(":")] = index
+        elif isinstance(line, Instruction):
+            for bank, number, width, lingers in _mentions(effects := effects_of(line)):
+                life = lives.setdefault(number, _Life(bank, -1 if bank is Bank.ARGUMENT else index))
+                life.bank = bank if bank is Bank.VECTOR else life.bank
+                life.last, life.width = index, max(life.width, width)
+                life.lingers[index] = lingers or life.lingers.get(index, False)
+            if effects.is_barrier and line.operands and (top := labels.get(line.operands[-1])) is not None:
+                for life in lives.values():
+                    life.last = index if life.first < top < life.last else life.last
+    return lives
+
+
+def _substituted(line: Line, new: Callable[[Register], Register]) -> Line:
+    def substituted(operand: Any) -> Any:
+        if isinstance(operand, Register):
+            return new(operand) if "%" in operand.machine else operand
+        if isinstance(operand, Address):
+            return replace(operand, base=substituted(operand.base), offset=substituted(operand.offset))
+        if isinstance(operand, Past):
+            return Past(substituted(operand.base))
+        return tuple(map(substituted, operand)) if isinstance(operand, tuple) else operand
+
+    return Instruction(line.mnemonic, substituted(line.operands)) if isinstance(line, Instruction) else line
+
+
+def _coalesced(lines: Sequence[Line]) -> list[Line]:
+    """Without the moves out of a register that dies there: the two become one."""
+    lives, merged, kept = _lives(lines), dict[int, Register](), list[Line]()
+
+    def merger(register: Register) -> Register:
+        _, number, part = _parsed(register.machine)
+        whole = merger(merged[number]) if number in merged else None
+        return register if whole is None else whole if part is None else part_of(whole, part)
+
+    for index, line in enumerate(lines):
+        is_move = isinstance(line, Instruction) and line.mnemonic in ("mov", "vmov", "vmov.f32")
+        if is_move and all("%" in getattr(each, "machine", "") for each in line.operands):  # type: ignore[union-attr]
+            target, source = map(merger, line.operands)  # type: ignore[union-attr, arg-type]
+            (bank, new, part), (old_bank, old, old_part) = _parsed(target.machine), _parsed(source.machine)
+            suits = bank is old_bank or (old_bank.is_core and bank is Bank.CORE)
+            suits |= old_bank is Bank.ARGUMENT and bank is Bank.LOW
+            if suits and old_part is None and lives[old].last == index:
+                if part is not None:  # of a list that is being filled
+                    merged[old] = target
+                    continue
+                if lives[new].first == index:
+                    merged[new], lives[old].last = source, lives[new].last
+                    continue
+        kept.append(line)
+    return [_substituted(line, merger) for line in kept]
+
+
+def _homes(lines: Sequence[Line], machines: Sequence[str]) -> dict[int, int]:
+    """The number of each virtual register's first machine register. The choosiest choose first."""
+    core = [CORE_REGISTERS.index(machine) for machine in machines]
+    choices = {
+        Bank.CORE: core,
+        Bank.LOW: [number for number in core if number < 8],
+        Bank.HIGH: [number for number in core if number >= 8],
+        Bank.EVEN: [number for number in core if number % 2 == 0],
+        Bank.VECTOR: range(0, _SINGLES, 4),
+    }
+    lives, homes, busy = _lives(lines), {}, {True: [0] * len(CORE_REGISTERS), False: [0] * _SINGLES}
+    options = {
+        number: [number]
+        if life.bank is Bank.ARGUMENT
+        else choices.get(life.bank, range(_SINGLES + 1 - life.width))
+        for number, life in lives.items()
+    }
+    for number in sorted(lives, key=lambda number: len(options[number])):
+        life = lives[number]
+        span, taken = life.span, busy[life.bank.is_core]
+        for home in options[number]:
+            if not any(each & span for each in taken[home : home + life.width]):
+                break
+        else:
+            raise OutOfRegisters(life.bank)
+        homes[number] = home
+        taken[home : home + life.width] = (each | span for each in taken[home : home + life.width])
+    return homes
+
+
+def _housed(code: Routine, lines: Iterable[Line], homes: dict[int, int]) -> Iterator[Line]:
+    def housed(register: Register) -> Register:
+        bank, number, part = _parsed(register.machine)
+        home = homes[number] + (part or 0)
+        machine = (
+            CORE_REGISTERS[home] if bank.is_core else f"q{home // 4}" if bank is Bank.VECTOR else f"s{home}"
+        )
+        return code.register(register.name, machine)
+
+    return (_substituted(line, housed) for line in lines)
+
+
+class _RegisterFile(NamedTuple):
+    """The core's or the float unit's registers, during one block of instructions.
+
+    A set of instructions is a mask. It has one more bit for all before the block, and one for all after.
+    """
+
+    size: int
+    values: tuple[tuple[int, int], ...]  # the instructions that mention each, and its width
+    mentions: tuple[tuple[tuple[int, int, bool], ...], ...]  # the same by instruction, and if it lingers
+
+    @classmethod
+    def of(cls, lives: Sequence[_Life], start: int, stop: int, size: int) -> "_RegisterFile":
+        values, mentions = [], [list[tuple[int, int, bool]]() for _ in range(start, stop)]
+        for life in (life for life in lives if life.first < stop and life.last >= start):
+            lingers = {line - start: each for line, each in life.lingers.items() if start <= line < stop}
+            outside = (life.first < start) + 2 * (life.last >= stop) << stop - start
+            values.append((mask := outside + sum(1 << index for index in lingers), life.width))
+            for index, each in lingers.items():
+                mentions[index].append((mask, life.width, each))
+        return cls(size, tuple(values), tuple(map(tuple, mentions)))
+
+    def peak(self, done: int, coming: Iterable[int]) -> int:
+        """The most registers in use, if these instructions follow those that are done."""
+        done |= 1 << len(self.mentions)
+        live = most = sum([width for mask, width in self.values if mask & done and mask & ~done])
+        for index in coming:
+            before, done, lingering = done, done | 1 << index, 0
+            for mask, width, lingers in self.mentions[index]:
+                live += width * (not mask & before)
+                if not mask & ~done:
+                    live, lingering = live - width, lingering + width * lingers
+            most = max(most, live + lingering)
+        return most
+
+    def admits(self, done: int, index: int) -> bool:
+        """Whether an instruction can go next, and leave room for all that it overtakes."""
+        if all(mask & (done | 1 << len(self.mentions)) for mask, *_ in self.mentions[index]):
+            return True
+        overtaken = (
+            each for each in range((~done & done + 1).bit_length() - 1, index) if not done >> each & 1
+        )
+        return self.peak(done, [index, *overtaken]) <= self.size
+
+
+def _limits(lives: Iterable[_Life], room: int, start: int, stop: int) -> tuple[_RegisterFile, ...]:
+    """The register files that some order of a block would overfill."""
+    files = (
+        _RegisterFile.of([life for life in lives if life.bank.is_core is is_core], start, stop, size)
+        for is_core, size in ((True, room), (False, _SINGLES))
+    )
+    return tuple(file for file in files if sum(width for _, width in file.values) > file.size)
+
+
+def _ordered(lines: Sequence[Line], room: int, core: Core) -> list[Line]:
+    parts = scheduled(lines, core, partial(_limits, _lives(lines).values(), room))
+    return [line for part in parts for line in (part.instructions if isinstance(part, Block) else [part])]

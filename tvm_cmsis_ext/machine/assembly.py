@@ -252,7 +252,10 @@ class Routine:
 
     @property
     def _saved(self) -> list[str]:
-        return [machine for machine in CALLEE_SAVED if machine in self._used]
+        saved = [machine for machine in CALLEE_SAVED if machine in self._used]
+        if self.isa is Isa.THUMB1 and not self._used.isdisjoint(CALLEE_SAVED[4:]):  # the low ones carry them
+            return list(dict.fromkeys([*CALLEE_SAVED[:4], *saved]))
+        return saved
 
     @property
     def _saved_vectors(self) -> Sequence[str]:
@@ -266,7 +269,6 @@ class Routine:
         low = saved[: len(saved) - len(high)]
         enter, leave = [Instruction("push", ((*low, LR),))], [Instruction("pop", ((*low, Register("pc")),))]
         if high:  # Thumb-1 pushes only low registers
-            assert low == [Register(machine) for machine in CALLEE_SAVED[:4]]
             carriers = tuple(low[: len(high)])
             save = [Instruction("mov", pair) for pair in zip(carriers, high, strict=True)]
             restore = [Instruction("mov", pair) for pair in zip(high, carriers, strict=True)]

@@ -27,6 +27,24 @@ HIGH_PRODUCT = Guess(4, 20)  # `doubling_high_multiply`
 WIDE_PRODUCT = Guess(1, 18)  # of two words, in 64 bits
 BIT_LENGTH = Guess(2, 16)
 
+# Sweeps
+HARD_FLOAT = Guess(2, 2)
+FLOAT_FUNCTION = Guess(25, 25)  # float operations, in exp and its like
+SELECTION = Guess(2, 2)  # a minimum, a maximum or a lookup
+CLAMP = Guess(4, 4)
+QUOTIENT = Guess(6, 60)
+SWEEP_TURN = Guess(3, 3)  # to store, and to loop
+POOLED_WORD = Guess(12, 12)  # a cell of four int8 channels
+POOLED_SPAN = Guess(12, 12)  # to find the corner and the size of some like windows
+ARG_MAX_VALUE = Guess(5, 5)
+SOFTMAX_PAIR = Guess(10, 10)
+MASKED_VECTOR = Guess(30, 30)
+MASKED_VALUE = Guess(2, 2)
+GROUP_STATISTICS = Guess(91, 235)
+CHANNEL_LINE = Guess(24, 56)  # to fold a group's statistics into a gain and an offset
+L2_VECTOR = Guess(164, 500)
+L2_VALUE = Guess(26, 42)
+
 # Weighted layers
 BANDED_CALL = Guess(40, 40)
 BAND = Guess(14, 14)

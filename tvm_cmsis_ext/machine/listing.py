@@ -1,6 +1,6 @@
 """The lines of a routine: instructions, labels and comments, and marks that no listing shows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tvm_cmsis_ext.machine.core import Core
 from tvm_cmsis_ext.machine.effects import Effects, effects_of
 from tvm_cmsis_ext.machine.instruction import Instruction
-from tvm_cmsis_ext.machine.scheduler import order_for
+from tvm_cmsis_ext.machine.scheduler import Limit, order_for
 
 Times = float | str  # how often: a number, or the name of a count that a call gives
 
@@ -37,10 +37,12 @@ class Block(NamedTuple):
     effects: tuple[Effects, ...]
 
 
-def scheduled(lines: Sequence[Line], core: Core) -> Iterator[Block | Line]:
+def scheduled(
+    lines: Sequence[Line], core: Core, limits_of: Callable[[int, int], tuple[Limit, ...]] = lambda *_: ()
+) -> Iterator[Block | Line]:
     """Gathers instructions into blocks, and orders the reorderable ones for `core`.
 
-    Nothing crosses a label, a branch or a predicate.
+    Nothing crosses a label, a branch or a predicate. `limits_of` takes a block's start and stop.
     """
     instructions: list[Instruction] = []
     effects: list[Effects] = []
@@ -49,7 +51,10 @@ def scheduled(lines: Sequence[Line], core: Core) -> Iterator[Block | Line]:
     def gathered(index: int) -> Iterator[Block]:
         if instructions:
             block = Block(instructions.copy(), tuple(effects))
-            yield _in_order(block, core, lines[index : index + _MOST_MARKS]) if depth else block
+            if depth:
+                limits = limits_of(index - len(instructions), index)
+                block = _in_order(block, core, lines[index : index + _MOST_MARKS], limits)
+            yield block
             instructions.clear()
             effects.clear()
 
@@ -82,10 +87,10 @@ def spelled(body: Iterable[Block | Line]) -> Iterator[str]:
             yield part
 
 
-def _in_order(block: Block, core: Core, later: Sequence[Line]) -> Block:
+def _in_order(block: Block, core: Core, later: Sequence[Line], limits: tuple[Limit, ...]) -> Block:
     following = next((effects_of(line) for line in later if isinstance(line, Instruction)), None)
     lead_out = () if not following or following.is_barrier else (following,)
-    order = order_for(block.effects, core, lead_out)
+    order = order_for(block.effects, core, lead_out, limits)
     return Block(
         [block.instructions[index] for index in order], tuple([block.effects[index] for index in order])
     )

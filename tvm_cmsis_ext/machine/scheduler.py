@@ -6,7 +6,7 @@ the same block, nor overwrite what a load reads unless that store or an earlier 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple, Protocol
@@ -32,6 +32,8 @@ class _Node:
     height: int = 0  # the cycles of the longest chain that waits for it
 
 
+_Fits = Callable[[int, _Node], bool]  # whether there are registers for a node, after those with a bit set
+
 # Ranks the instructions that could issue at once, given whether they would open a pair. The multiplier is the
 # scarcest unit. Where two issue together it goes second, since the other completes sooner or must go first.
 _Priority = Callable[[_Node, bool], tuple[int, int]]
@@ -42,8 +44,17 @@ _PRIORITIES: tuple[_Priority, ...] = (
 )
 
 
+class Limit(Protocol):
+    """Keeps code whose registers are not chosen yet within those that there are. Its own order fits."""
+
+    def admits(self, done: int, index: int) -> bool:
+        """Whether an instruction may follow those that have a bit in `done`."""
+
+
 @lru_cache(maxsize=4096)
-def order_for(block: tuple[Effects, ...], core: Core, lead_out: tuple[Effects, ...] = ()) -> Sequence[int]:
+def order_for(
+    block: tuple[Effects, ...], core: Core, lead_out: tuple[Effects, ...] = (), limits: tuple[Limit, ...] = ()
+) -> Sequence[int]:
     """The fastest order found for straight-line code that runs into `lead_out`. It may be the one it has."""
 
     def cycles(order: Sequence[int]) -> int:
@@ -52,37 +63,27 @@ def order_for(block: tuple[Effects, ...], core: Core, lead_out: tuple[Effects, .
     best: Sequence[int] = range(len(block))
     fewest, least_possible = cycles(best), -(-(len(block) + len(lead_out)) // (1 + core.is_dual_issue))
     nodes = _dependency_graph(block, core) if fewest > least_possible else []
-    for priority in _PRIORITIES:
+    is_vector_code = any(core.timings[each.kind].busy > 1 for each in block)
+
+    def fits(done: int, node: _Node) -> bool:
+        return done & (before := (1 << node.index) - 1) == before or all(
+            limit.admits(done, node.index) for limit in limits
+        )
+
+    for priority in _PRIORITIES[: 1 if limits and not (core.is_dual_issue or is_vector_code) else None]:
         if fewest <= least_possible:
             break
-        order = _list_schedule(nodes, core, priority, [block[index] for index in best[-_LEAD_IN:]])
+        order = _list_schedule(nodes, core, priority, [block[index] for index in best[-_LEAD_IN:]], fits)
         if (found := cycles(order)) < fewest:
             best, fewest = order, found
-    is_vector_code = any(core.timings[each.kind].busy > 1 for each in block)
     if (
         is_vector_code
         and fewest > max(least_possible, *_work(block, core).values())
         and len(block) <= _LONGEST_SEARCH
     ):
-        orders = _beam_search(nodes, core, [block[index] for index in best[-_LEAD_IN:]])
+        orders = _beam_search(nodes, core, [block[index] for index in best[-_LEAD_IN:]], fits)
         return min(best, *orders, key=cycles)
     return best
-
-
-class Room(Protocol):
-    """Keeps a schedule within the registers that there are."""
-
-    def admits(self, effects: Effects, overtaken: Iterable[Effects]) -> bool: ...
-
-    def take(self, effects: Effects) -> None: ...
-
-
-def order_within(block: Sequence[Effects], core: Core, new_room: Callable[[], Room]) -> Sequence[int]:
-    """As `order_for`, for code whose registers are not chosen yet. Its own order must fit the room."""
-    nodes, lead_in = _dependency_graph(block, core), list(block[-_LEAD_IN:])
-    priorities = _PRIORITIES if core.is_dual_issue else _PRIORITIES[:1]
-    orders = [_list_schedule(nodes, core, priority, lead_in, new_room()) for priority in priorities]
-    return min(range(len(block)), *orders, key=lambda order: _cycles(block, order, core))
 
 
 def _cycles(
@@ -123,7 +124,7 @@ def _dependency_graph(block: Sequence[Effects], core: Core) -> list[_Node]:
 
 
 def _list_schedule(
-    nodes: list[_Node], core: Core, priority: _Priority, lead_in: list[Effects], room: Room | None = None
+    nodes: list[_Node], core: Core, priority: _Priority, lead_in: list[Effects], fits: _Fits
 ) -> list[int]:
     pipeline, waiting, order = Pipeline(core), list(nodes), []
     pipeline.run(lead_in)
@@ -134,15 +135,15 @@ def _list_schedule(
         opens_a_pair = core.is_dual_issue and start >= pipeline.now
         return start - pipeline.chains(node.effects), priority(node, opens_a_pair)
 
-    def fits(node: _Node) -> bool:
-        overtaken = (each.effects for each in waiting[: waiting.index(node)])
-        return not room or node is waiting[0] or room.admits(node.effects, overtaken)
-
+    done = 0
     while waiting:
         ready = [node for node in waiting[:_WINDOW] if not blockers[node.index]]
-        node = next(filter(fits, sorted(ready, key=rank))) if len(ready) > 1 else ready[0]
-        if room:
-            room.take(node.effects)
+        node = (
+            ready[0]
+            if len(ready) == 1
+            else next(each for each in sorted(ready, key=rank) if fits(done, each))
+        )
+        done |= 1 << node.index
         waiting.remove(node)
         pipeline.issue(node.effects)
         order.append(node.index)
@@ -168,7 +169,7 @@ class _Partial(NamedTuple):
     work: dict[str, int]  # that is left
 
 
-def _beam_search(nodes: list[_Node], core: Core, lead_in: list[Effects]) -> list[Sequence[int]]:
+def _beam_search(nodes: list[_Node], core: Core, lead_in: list[Effects], fits: _Fits) -> list[Sequence[int]]:
     """Where instructions hold their units, taking whatever can issue leaves stalls for later."""
     needs = [sum(1 << earlier.index for earlier in node.earlier) for node in nodes]
     pipeline, work = Pipeline(core), dict(_work([node.effects for node in nodes], core))
@@ -190,7 +191,7 @@ def _beam_search(nodes: list[_Node], core: Core, lead_in: list[Effects]) -> list
         kept: dict[tuple[int, str], _Partial] = {}
         for rank, timing, partial, node in moves:
             done = partial.done | 1 << node.index
-            if (done, timing.unit) not in kept:
+            if (done, timing.unit) not in kept and fits(partial.done, node):
                 pipeline = partial.pipeline.fork()
                 pipeline.issue(node.effects)
                 ready = [each for each in partial.ready if each is not node]

@@ -15,7 +15,7 @@ from tvm_cmsis_ext.checking import stepwise
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.codegen.kernels import floats, kernels_for
-from tvm_cmsis_ext.codegen.kernels.floats.elementwise import FloatSweep, TabulatedFloatSweep
+from tvm_cmsis_ext.codegen.kernels.elementwise.kernel import Elementwise, TabulatedTanh
 from tvm_cmsis_ext.codegen.kernels.weighted import choice
 from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.errors import TargetError
@@ -139,7 +139,7 @@ def test_any_kernel_computes_any_rows(cpu, layers, network, seed, monkeypatch):
     def any_kernel(layer, cpu, library):
         is_weighted = isinstance(layer, FloatConv2D | FloatFullyConnected)
         ways = choice.every_float_kernel(layer, cpu) if is_weighted else []
-        others = floats.candidates(layer, cpu)
+        others = floats.candidates(layer, cpu) if is_weighted else kernels_for(layer, cpu, library)
         kernel = others[-1] if others else draw.choice(ways or kernels_for(layer, cpu, library))
         assert cpu.core == "host" or not is_weighted or kernel.accumulates_rows or ways
         return [InUnevenSteps(kernel) if layer.reach(0) or kernel.accumulates_rows else kernel]
@@ -215,9 +215,7 @@ FUNCTIONS = [  # a formula, its definition in float64, and the relative error al
 @pytest.mark.parametrize("cpu", CPUS)
 def test_functions_are_accurate_and_keep_infinities_and_nan(cpu, monkeypatch):
     def kernel_for(layer, cpu, library):
-        return [
-            (TabulatedFloatSweep if layer.formula in TABULATED and cpu.has_fpu else FloatSweep)(layer, cpu)
-        ]
+        return [(TabulatedTanh if layer.formula in TABULATED and cpu.has_fpu else Elementwise)(layer, cpu)]
 
     monkeypatch.setattr(program, "kernels_for", kernel_for)
     sizes = np.concatenate(

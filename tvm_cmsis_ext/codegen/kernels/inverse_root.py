@@ -1,7 +1,6 @@
 """1 / sqrt(x) in two sweeps, since its whole formula does not fit any core's registers."""
 
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count, block
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
 from tvm_cmsis_ext.layers import InverseRoot, Layer
@@ -37,7 +36,7 @@ class InverseRootKernel(TunedKernel[InverseRoot]):
         return block(
             f"for (int done = 0, all = {values}; done < all; done += {self.batch})",
             f"const int count = all - done < {self.batch} ? all - done : {self.batch};\n"
-            + "".join(write_sweep(unit, sweep, self.isa) for sweep in sweeps),
+            + "".join(write_sweep(unit, sweep) for sweep in sweeps),
         )
 
 

@@ -18,6 +18,7 @@ class Count:
     variable: str = ""
     limit: int = 1
     share: float = 1  # of a call's rows, that the variable counts on average
+    usual: float = 0  # its average, if that does not depend on the rows
 
     @staticmethod
     def rows_of(tensor: Tensor) -> "Count":
@@ -34,7 +35,7 @@ class Count:
 
     @property
     def amount(self) -> Amount:
-        return self.factor * self.share * ROWS if self.variable else self.factor
+        return self.factor * (self.usual or self.share * ROWS) if self.variable else self.factor
 
     def __mul__(self, factor: int) -> "Count":
         return replace(self, factor=self.factor * factor)

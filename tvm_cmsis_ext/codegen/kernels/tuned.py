@@ -3,29 +3,40 @@
 import re
 from functools import cached_property
 
+from tvm_cmsis_ext.layers.floats import FloatLayer
 from tvm_cmsis_ext.layers.layer import AnyLayer
+from tvm_cmsis_ext.layers.unquantized import ToFloatLayer
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.kernel import Kernel
 
-_FORMS = {Isa.HELIUM: "helium", Isa.DSP: "dsp", Isa.THUMB1: "thumb1"}
+_FORMS = {Isa.HELIUM: "helium", Isa.DSP: "dsp", Isa.THUMB2: "portable", Isa.THUMB1: "thumb1"}
+_SOFT_FLOAT_DEPTH = 3  # C frames: a layer's function, a function of <math.h>, and the soft-float routines
 
 
 def has_assembly(isa: Isa) -> bool:
-    """For every unweighted layer. Thumb-1 has it only for sweeps."""
+    """Whether there are routines for more than plain sweeps."""
     return isa in (Isa.HELIUM, Isa.DSP)
 
 
 class TunedKernel(Kernel[AnyLayer]):
+    operator = ""  # the middle of its name, if that is not the layer's own
     variant = ""  # the end of its name
 
     def __init__(self, layer: AnyLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.isa = cpu.isa
         words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", type(layer).__name__).lower()
-        self.operator = f"{words}_s{8 * min(layer.input.itemsize, layer.output.itemsize)}"
+        is_real = isinstance(layer, FloatLayer | ToFloatLayer)
+        dtype = "f32" if is_real else f"s{8 * min(layer.input.itemsize, layer.output.itemsize)}"
+        self.operator = self.operator or f"{words.removeprefix('float_')}_{dtype}"
+        if is_real and not cpu.has_fpu:
+            self.call_depth = _SOFT_FLOAT_DEPTH
 
     @cached_property
     def name(self) -> str:  # type: ignore[override]
-        """Only a trial shows whether a formula fits the registers. One that does not becomes C."""
-        form = _FORMS.get(self.isa) if self.trial.routines else None
-        return f"{form or 'portable'}_{self.operator}{self.variant}"
+        """Only a trial shows which unit can compute a formula. If none can, it becomes C."""
+        forms = (
+            "fpu" if each.stem.startswith("fpu") else _FORMS[each.isa]
+            for each in self.trial.routines.values()
+        )
+        return f"{next(forms, 'portable')}_{self.operator}{self.variant}"

@@ -6,9 +6,9 @@ Boxes are decoded in double precision, as in TFLM: regular anchors make overlaps
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.detection.scores import CORNERS_BYTES, Keys, all_codes, least, real
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
+from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.maths import with_own_maths
-from tvm_cmsis_ext.codegen.kernels.pooling.box import Box
-from tvm_cmsis_ext.codegen.kernels.pooling.writer import write_box
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
@@ -63,12 +63,12 @@ class DetectKernel(TunedKernel[Detect]):
 
     def _top_scores(self, unit: Unit) -> str:
         layer, scores = self.layer, self.layer.inputs[1]
-        box = Box(
-            "top_scores", scores.dtype, scores.dtype, is_sum=False, channels=1, height=1, width=layer.classes,
-            most_cells=layer.classes, row_step=0, column_step=1, pixel_step=scores.channels,
-            formula=Formula.operand(0, scores.limits),
-        )  # fmt: skip
-        return write_box(unit, box, self.isa, "tops", "scores", "BOXES", count=layer.boxes)
+        streams = (
+            Stream("tops", scores.dtype, 0, 1),
+            (Stream("scores", scores.dtype, run_step=scores.channels),),
+        )
+        top = Formula.operand(0, scores.limits).across("maximum")
+        return write_sweep(unit, Sweep("top_scores", top, *streams, Count(layer.classes), Count(layer.boxes)))
 
     def _decoded(self, unit: Unit, position: int) -> str:
         """A double: how far the centre moves, or half of the size, as a share of the anchor's size."""

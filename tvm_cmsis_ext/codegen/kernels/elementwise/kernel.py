@@ -1,17 +1,23 @@
 """Any layer whose output value follows from the input values at the same place."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.elementwise import floats, shortcuts
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import AnyFormula, Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.elementwise import floats, shortcuts, tanh_table
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
-from tvm_cmsis_ext.layers import BinaryLayer, Dequantize, Layer, Lookup, PointwiseLayer, Quantize, UnaryLayer
+from tvm_cmsis_ext.layers import (
+    BinaryLayer,
+    Dequantize,
+    FloatElementwise,
+    Layer,
+    Lookup,
+    PointwiseLayer,
+    Quantize,
+    UnaryLayer,
+)
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
@@ -19,19 +25,25 @@ from tvm_cmsis_ext.machine.unit import Unit
 _SHORT_RUN, _LONGEST_PATTERN = 32, 256
 
 
-class Elementwise(TunedKernel[UnaryLayer | PointwiseLayer]):
-    def __init__(self, layer: UnaryLayer | PointwiseLayer, cpu: Cpu) -> None:
+class Elementwise(TunedKernel[UnaryLayer | PointwiseLayer | FloatElementwise]):
+    def __init__(self, layer: UnaryLayer | PointwiseLayer | FloatElementwise, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.in_place = layer.input.itemsize == layer.output.itemsize
+        sources = layer.inputs if isinstance(layer, FloatElementwise) else [layer.input]
+        self.in_place = all(tensor.itemsize == layer.output.itemsize for tensor in sources)
 
     def write(self, unit: Unit) -> str:
-        formula, dtypes = self._arithmetic()
-        return write_sweeps(
-            unit, self.layer, self.operator, formula, dtypes, partial(write_sweep, isa=self.isa)
-        )
+        """In as few sweeps as the layer's broadcasts allow."""
+        layer, (formula, dtypes) = self.layer, self._arithmetic()
+        pointers = ["output", *(f"input{index}" for index in range(len(layer.inputs)))]
+        loops: list[Loop] = _lengthen_runs(unit, layer, _loops(layer), pointers)
+        *outer, runs, values = loops if len(loops) > 1 else [Loop(Count(1), (0,) * len(pointers)), *loops]
+        output, *operands = map(Stream, stepped(outer, pointers), dtypes, values.steps, runs.steps)
+        sweep = Sweep(self.operator, formula, output, tuple(operands), values.count, runs.count)
+        with unit.repeated(turns(outer)):
+            return nested(outer, write_sweep(unit, sweep))
 
     def _arithmetic(self) -> tuple[Formula, list[str]]:
-        """The formula, and the integer types as which it sees the output and each input."""
+        """The formula, and the types as which it sees the output and each input."""
         layer = self.layer
         if isinstance(layer, Quantize):
             return floats.quantize_formula(layer), [layer.output.dtype, "int32"]
@@ -41,29 +53,20 @@ class Elementwise(TunedKernel[UnaryLayer | PointwiseLayer]):
         if isinstance(layer, Lookup):
             return shortcuts.table_formula(layer.table.astype(layer.output.dtype), layer.input.dtype)
         dtypes = [tensor.dtype.replace("bool", "uint8") for tensor in (layer.output, *layer.inputs)]
+        if isinstance(layer, FloatElementwise):
+            return layer.formula, dtypes
         if isinstance(layer, BinaryLayer):
             return shortcuts.binary_formula(layer), dtypes
         operands = (Formula.operand(index, tensor.limits) for index, tensor in enumerate(layer.inputs))
         return layer.formula(*operands), dtypes
 
 
-def write_sweeps(
-    unit: Unit,
-    layer: Layer,
-    stem: str,
-    formula: AnyFormula,
-    dtypes: Sequence[str],
-    write: Callable[[Unit, Sweep[AnyFormula]], str],
-) -> str:
-    """Applies `formula` to a call's rows, in as few sweeps as the layer's broadcasts allow."""
-    pointers = ["output", *(f"input{index}" for index in range(len(layer.inputs)))]
-    loops: list[Loop] = _lengthen_runs(unit, layer, _loops(layer), pointers)
-    *outer, runs, values = loops if len(loops) > 1 else [Loop(Count(1), (0,) * len(pointers)), *loops]
-    output, *operands = map(Stream, stepped(outer, pointers), dtypes, values.steps, runs.steps)
-    with unit.repeated(turns(outer)):
-        return nested(
-            outer, write(unit, Sweep(stem, formula, output, tuple(operands), values.count, runs.count))
-        )
+class TabulatedTanh(Elementwise):
+    operator = "tabulated_f32"
+
+    def _arithmetic(self) -> tuple[Formula, list[str]]:
+        formula, dtypes = super()._arithmetic()
+        return tanh_table.tabulated(formula), dtypes
 
 
 def _loops(layer: Layer) -> list[Loop]:

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.floats.elementwise import write_float_sweep
-from tvm_cmsis_ext.codegen.kernels.floats.kernel import FloatKernel
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.movement.bilinear import neighbours, write_blends
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -15,9 +14,7 @@ from tvm_cmsis_ext.machine.unit import Unit
 _BLEND = (Formula.operand(1) - Formula.operand(0)) * Formula.operand(2) + Formula.operand(0)
 
 
-class FloatBilinear(FloatKernel[FloatResizeBilinear]):
-    operator = "resize_bilinear"
-
+class FloatBilinear(TunedKernel[FloatResizeBilinear]):
     def __init__(self, layer: FloatResizeBilinear, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.scratch_bytes = 4 * layer.input.shape[2] * layer.input.channels
@@ -31,7 +28,7 @@ class FloatBilinear(FloatKernel[FloatResizeBilinear]):
                 *neighbours(Stream(source, "float32"), places),
                 Stream(f"{weights} + {index}", "float32", step=0),
             )
-            return write_float_sweep(
+            return write_sweep(
                 unit, Sweep("blend", _BLEND, Stream(target, "float32"), operands, Count(length))
             )
 

@@ -1,9 +1,8 @@
 """A float dense layer that takes a flattened image a few rows at a time, so that it need not exist whole."""
 
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.floats.elementwise import write_float_sweep
-from tvm_cmsis_ext.codegen.kernels.floats.kernel import FloatKernel
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.floats import tilings
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import Filters
 from tvm_cmsis_ext.codegen.templates import render
@@ -15,10 +14,10 @@ from tvm_cmsis_ext.machine.unit import ROWS, Unit
 _SHORTEST_ROW = 8  # each costs a call
 
 
-class AccumulatingFloatDense(FloatKernel[FloatFullyConnected]):
+class AccumulatingFloatDense(TunedKernel[FloatFullyConnected]):
     """Each row is a small dense layer of its own, which goes on from the totals in scratch."""
 
-    operator, accumulates_rows = "conv", True
+    operator, variant, accumulates_rows = "conv_f32", "_accumulating", True
 
     def __init__(self, layer: FloatFullyConnected, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
@@ -38,7 +37,7 @@ class AccumulatingFloatDense(FloatKernel[FloatFullyConnected]):
             products = tiles.call(unit, "input0", "totals", weights, 1)
         streams = Stream("output", "float32"), (Stream("totals", "float32"),)
         with unit.repeated(ROWS / rows):  # only the last call finishes
-            clamp = Sweep("conv_end", Formula.operand(0).clamp(layer.activation), *streams, Count(units))
-            finish = write_float_sweep(unit, clamp)
+            clamp = Sweep("conv_f32_end", Formula.operand(0).clamp(layer.activation), *streams, Count(units))
+            finish = write_sweep(unit, clamp)
         bias = unit.constant("bias", layer.bias)
         return render("kernels/floats/dense.c.j2", layer=layer, bias=bias, products=products, finish=finish)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.floats.kernel import FloatKernel, instructions_per_operation
-from tvm_cmsis_ext.codegen.kernels.floats.portable import c_statements
+from tvm_cmsis_ext.codegen.kernels.lanes.portable import c_statements, instructions_per_float
 from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.floats import tilings
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import Filters
 from tvm_cmsis_ext.codegen.templates import render
@@ -14,8 +14,8 @@ from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
 
 
-class FloatProducts(FloatKernel[FloatMatMul]):
-    operator, takes_row_ranges = "matmul", False
+class FloatProducts(TunedKernel[FloatMatMul]):
+    operator, takes_row_ranges = "matmul_f32", False
 
     def __init__(self, layer: FloatMatMul, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
@@ -37,7 +37,7 @@ class FloatProducts(FloatKernel[FloatMatMul]):
 
     def _portable(self, unit: Unit, output: str, first: str, second: str) -> str:
         layer, (height, width) = self.layer, self.layer.output.shape[-2:]
-        unit.compiled(height * width * layer.depth * 2 * instructions_per_operation(self.cpu))
+        unit.compiled(height * width * layer.depth * 2 * instructions_per_float(self.cpu))
         finish = c_statements(unit, Formula.operand(0).clamp(layer.activation), ["sum"])
         return render(
             "kernels/floats/matmul.c.j2", layer=layer, pointers=(output, first, second), finish=finish

@@ -5,8 +5,7 @@ from abc import abstractmethod
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.matmul.routines import dot_products_routine
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
@@ -58,7 +57,7 @@ class MatMulByRows(MatMul):
         with unit.repeated(height):
             # In int8, the zero points take a row and a column more.
             dot_products = self._dot_products(unit, width + is_int8 * (1 + width / height))
-            requantize = is_int8 and write_sweep(unit, self._requantization(), self.isa)
+            requantize = is_int8 and write_sweep(unit, self._requantization())
             unit.compiled(guesses.MATMUL_WIDE_FINISH, 0 if is_int8 else width)
         return render(
             "kernels/matmul/matrices.c.j2",

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_in_c, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Interval, ResizeBilinear
 from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine.cpu import Cpu, Isa
+from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import ROWS, Unit
 
 _WEIGHT = Interval(0, 1023)
@@ -75,13 +74,13 @@ class Bilinear(TunedKernel[ResizeBilinear]):
         across = blend(
             "blend_pixels", self._across(), Stream("output", dtype), line, "column", Count(channels)
         )
-        isa = self.isa if channels >= 4 else Isa.HOST  # a call costs too much for a few channels
+        write = write_sweep if channels >= 4 else write_in_c  # a call costs too much for a few channels
         return write_blends(
             unit,
             layer,
             "int32_t",
-            lambda: write_sweep(unit, down, self.isa),
-            lambda: write_sweep(unit, across, isa),
+            lambda: write_sweep(unit, down),
+            lambda: write(unit, across),
         )
 
     def _across(self) -> Formula:

@@ -44,7 +44,7 @@ class FixedPoint:
         layer = self.layer
         gains = layer.gains / layer.output.scale * 2.0 ** (32 + self.output_bits - self.score_bits)
         offsets = (layer.offsets / layer.output.scale + layer.output.zero_point + 0.5) * 2**self.output_bits
-        return np.pad(np.rint([gains, offsets]), ((0, 0), (0, -len(gains) % 4))).astype(np.int32)
+        return np.rint([gains, offsets]).astype(np.int32)
 
     @property
     def mean_rescale(self) -> tuple[int, int]:

@@ -1,19 +1,18 @@
 """Layer, RMS, group and instance normalization: a pass for each group's sums, and one for its outputs."""
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.formulas.portable import high_multiply_instructions
+from tvm_cmsis_ext.codegen.kernels.lanes import Cells, Stream, Sweep, several, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.normalization.fixed_point import MEAN_BITS, ROOT_GUESSES, FixedPoint
-from tvm_cmsis_ext.codegen.kernels.normalization.scaling import Scaling, write_scaling
-from tvm_cmsis_ext.codegen.kernels.normalization.sums import Parts, write_sums
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Normalize
+from tvm_cmsis_ext.layers.formula import INT32, Formula
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.unit import Unit
 
 _BATCH = 16  # vectors that share the calls of both passes
-_PER_GROUP, _PER_CHANNEL = 55, 16  # instructions of C, without its high products
 _LARGEST_32_BIT_GROUP = 2**16
 
 
@@ -24,27 +23,42 @@ class _Normalize(TunedKernel[Normalize]):
     def __init__(self, layer: Normalize, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.numbers, output = FixedPoint(layer), layer.output
+        self.code, self.channels = Formula.operand(0, layer.input.limits), len(layer.gains)
         self.items = Count(output.size // layer.item_size)
         if layer.reach(0):
             self.items = Count.rows_of(output) * (self.items.factor // output.rows)
 
     def _statistics(self, unit: Unit) -> str:
         add_arithmetic(unit)
-        unit.compiled(self.layer.groups * (_PER_GROUP + 9 * high_multiply_instructions(self.isa)))
+        unit.compiled(guesses.GROUP_STATISTICS, self.layer.groups)
         tables = {}
         if self.layer.rounded_variance:
             tables = {
                 name: unit.constant(name, getattr(self.numbers, name)) for name in ("thresholds", "factors")
             }
         else:
-            guesses = unit.constant("root_guesses", ROOT_GUESSES)
-            unit.helper(render("kernels/normalization/inverse_root.c.j2", guesses=guesses))
+            roots = unit.constant("root_guesses", ROOT_GUESSES)
+            unit.helper(render("kernels/normalization/inverse_root.c.j2", guesses=roots))
         return render(
             "kernels/normalization/statistics.c.j2", layer=self.layer, numbers=self.numbers, **tables
         )
 
-    def _scaling(self, has_scores: bool) -> Scaling:
-        return Scaling(len(self.layer.gains), self.numbers.output_bits, has_scores)
+    def _moments(self, unit: Unit, parts: Count, width: int, window: tuple[Cells, ...] = ()) -> str:
+        """Fills `sums` and `squares` for parts of `width` neighbouring channels."""
+        is_along, cells = width > 1, self.layer.positions * width
+        terms = self.code, self.code * self.code
+        totals = several(*((term.across if is_along else term.pooled)("add", cells) for term in terms))
+        sums, squares = (Stream(name, "int32", int(not is_along), 1) for name in ("sums", "squares"))
+        length, runs = (Count(width), parts) if is_along else (parts, Count(1))
+        source = Stream("input0", "int8", run_step=width)
+        return write_sweep(unit, Sweep("moments", totals, sums, (source,), length, runs, window, (squares,)))
+
+    def _outputs(self, unit: Unit, line: Formula, table: str, vectors: Count, *more: Stream) -> str:
+        """`line` takes a code, its channel's gain and offset from `table`, and `more`."""
+        output, source = (Stream(name, "int8", run_step=self.channels) for name in ("output", "input0"))
+        operands = source, Stream(table, "int32"), Stream(f"{table} + {self.channels}", "int32"), *more
+        formula = (line >> self.numbers.output_bits).clamp(self.layer.output.limits)
+        return write_sweep(unit, Sweep("scale", formula, output, operands, Count(self.channels), vectors))
 
 
 class NormalizeVectors(_Normalize):
@@ -56,8 +70,12 @@ class NormalizeVectors(_Normalize):
         self.scratch_bytes = 8 * self.batch
 
     def write(self, unit: Unit) -> str:
-        depth = self.layer.group_size
-        parameters = unit.constant("gains", self.numbers.parameters)
+        gain, offset, factor, shift = (Formula.operand(index, INT32) for index in range(1, 5))
+        line = (self.code * factor + shift).apply("high_word", gain) + offset
+        scores = Stream("sums", "int32", 0, 1), Stream("squares", "int32", 0, 1)
+        count = Count(
+            1, "count", self.items.most, self.items.factor, 0 if self.items.variable else self.items.factor
+        )
         with unit.repeated(self.items.amount):
             statistics = self._statistics(unit)
         return render(
@@ -66,9 +84,9 @@ class NormalizeVectors(_Normalize):
             batch=self.batch,
             mean_bits=MEAN_BITS,
             vectors=self.items,
-            add_up=write_sums(unit, Parts(depth, 1, depth), "count", self.items.amount),
+            add_up=self._moments(unit, count, self.channels),
             statistics=statistics,
-            scale=write_scaling(unit, self._scaling(True), parameters, "count", self.items.amount),
+            scale=self._outputs(unit, line, unit.constant("gains", self.numbers.parameters), count, *scores),
         )
 
 
@@ -79,27 +97,29 @@ class NormalizeGroups(_Normalize):
 
     def __init__(self, layer: Normalize, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.channels = len(layer.gains)
         self.width = self.channels // layer.groups
         fills_lanes = self.isa is not Isa.HELIUM or self.width > 4
         by_groups = fills_lanes and layer.group_size <= _LARGEST_32_BIT_GROUP
-        self.parts = Parts(self.width if by_groups else 1, layer.positions, self.channels)
-        self.scratch_bytes = 16 * self._scaling(False).offsets
+        self.part_width = self.width if by_groups else 1
+        self.scratch_bytes = 16 * self.channels
 
     def write(self, unit: Unit) -> str:
-        layer, scaling, parts = self.layer, self._scaling(False), self.channels // self.parts.width
+        layer, parts = self.layer, self.channels // self.part_width
+        line = self.code * Formula.operand(1, INT32) + Formula.operand(2, INT32)
         with unit.repeated(self.items.amount):
-            unit.compiled(self.channels * (_PER_CHANNEL + 2 * high_multiply_instructions(self.isa)))
+            unit.compiled(guesses.CHANNEL_LINE, self.channels)
             return render(
                 "kernels/normalization/groups.c.j2",
                 layer=layer,
                 mean_bits=MEAN_BITS,
                 width=self.width,
                 parts=parts // layer.groups,
-                offsets=scaling.offsets,
+                channels=self.channels,
                 items=self.items,
                 parameters=unit.constant("gains", self.numbers.parameters),
-                add_up=write_sums(unit, self.parts, str(parts), parts),
+                add_up=self._moments(
+                    unit, Count(parts), self.part_width, (Cells(Count(layer.positions), self.channels),)
+                ),
                 statistics=self._statistics(unit),
-                scale=write_scaling(unit, scaling, "lines", str(layer.positions), layer.positions),
+                scale=self._outputs(unit, line, "lines", Count(layer.positions)),
             )

@@ -4,11 +4,10 @@ from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.pooling.geometry import Geometry
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import ArgMax
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
-
-_PER_VALUE = 5  # instructions
 
 
 class PortableArgMax(Kernel[ArgMax]):
@@ -22,5 +21,5 @@ class PortableArgMax(Kernel[ArgMax]):
         layer, g = self.layer, Geometry.of(self.layer)
         rows = Count.rows_of(layer.output) if g.row_is == "row" else Count(1)
         groups = rows * (g.width // layer.count)
-        unit.compiled(groups.amount * g.channels * layer.count * _PER_VALUE)
+        unit.compiled(guesses.ARG_MAX_VALUE, groups.amount * g.channels * layer.count)
         return render("kernels/pooling/arg_max.c.j2", layer=layer, groups=groups, stride=g.channels)

@@ -3,10 +3,11 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.kernels.lanes import Cells
+from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.layers import Window
 from tvm_cmsis_ext.layers.pooling import PoolingWindow, Reduction, window_cells
 
@@ -57,18 +58,15 @@ class Geometry:
         """Whether the input's `rows` can be taken a few at a time."""
         return self.is_global and rows > 1 and self.most_cells % rows == 0
 
-    def box_shape(self, height: int | None, width: int | None) -> dict[str, Any]:
-        """The sizes and steps of a `Box` of so many cells. Rows that follow one another become one."""
-        window, channels = self.window, self.channels
-        row_step, column_step = window.dilation[0] * self.width * channels, window.dilation[1] * channels
-        if height and width and row_step == width * column_step:
-            height, width = 1, height * width
-        sizes = {"channels": channels, "height": height, "width": width, "most_cells": self.most_cells}
-        return sizes | {
-            "row_step": row_step,
-            "column_step": column_step,
-            "pixel_step": window.stride[1] * channels,
-        }
+    def cells(self, height: Count, width: Count) -> tuple[Cells, ...]:
+        """The axes of a window of that size. Rows that follow one another become one."""
+        down, across = (
+            self.window.dilation[0] * self.width * self.channels,
+            self.window.dilation[1] * self.channels,
+        )
+        if not height.variable and down == width.factor * across:
+            height, width = Count(1), width * height.factor
+        return tuple(axis for axis in (Cells(height, down), Cells(width, across)) if axis.count != Count(1))
 
     def spans(self) -> list[tuple[int, int, int]]:
         """Splits an output row into runs of like windows: their first column, their number, their width."""

@@ -1,74 +1,28 @@
 """Max and average pooling, and the reductions that are the same thing."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import AnyFormula, Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes import Cells, Stream, Sweep, write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.portable import c_statements
 from tvm_cmsis_ext.codegen.kernels.loops import Count
-from tvm_cmsis_ext.codegen.kernels.pooling.box import Box
 from tvm_cmsis_ext.codegen.kernels.pooling.geometry import Geometry
-from tvm_cmsis_ext.codegen.kernels.pooling.writer import write_box
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
-from tvm_cmsis_ext.layers import AveragePool, Interval, Layer, MaxPool, ReduceMax
+from tvm_cmsis_ext.layers import AveragePool, FloatPool, FloatReduce, Interval, MaxPool, ReduceMax
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.pooling import SummingReduction, reciprocal_of
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
-from tvm_cmsis_ext.machine.unit import ROWS, Amount, Unit
+from tvm_cmsis_ext.machine.unit import ROWS, Unit
 
-PoolingLayer = AveragePool | MaxPool | SummingReduction | ReduceMax
+PoolingLayer = AveragePool | MaxPool | SummingReduction | ReduceMax | FloatPool | FloatReduce
 _LONGEST_TABLE = 256
-_PER_SPAN = 12  # instructions, to find its corner and its size
-
-
-def write_windows(
-    unit: Unit,
-    layer: Layer,
-    g: Geometry,
-    box_of: Callable[[int | None, int | None], Box[AnyFormula]],
-    write: Callable[..., str],
-) -> str:
-    """Walks the windows of a call's rows. `box_of` takes a height and width; `write` is like `write_box`."""
-    add_arithmetic(unit)
-    spans = g.spans()
-    height, width = int(g.heights.max()), int(g.widths.max())
-    is_uniform = g.heights.min() == height and g.widths.min() == width
-    clipped = None if is_uniform else box_of(None, None)
-
-    # One entry for each call of a routine, in one image.
-    calls = np.array([(pixels, rows, columns) for rows in g.heights for _, pixels, columns in spans])
-    is_whole = (calls[:, 1:] == (height, width)).all(axis=1)
-    images = ROWS if g.row_is == "image" else ROWS / layer.output.rows
-
-    def call(box: Box[AnyFormula], sizes: np.ndarray) -> str:
-        typical = dict(zip(("count", "height", "width"), sizes.mean(axis=0).tolist(), strict=True))
-        with unit.repeated(images * len(sizes)):
-            unit.compiled(_PER_SPAN)
-            return write(unit, box, "output", "corner", "pixels", **typical)
-
-    return render(
-        "kernels/pooling/windows.c.j2",
-        g=g,
-        element=c_type(layer.input.dtype),
-        spans=spans,
-        span_table=len(spans) > 1 and unit.constant("spans", np.array(spans, np.int32)),
-        whole_size=(height, width),
-        whole=call(box_of(height, width), calls[is_whole]),
-        clipped=clipped and call(clipped, calls[~is_whole]),
-        scalars=clipped.scalars if clipped else (),
-        reciprocals=clipped and clipped.scalars and _reciprocals(unit, g),
-    )
-
-
-def _reciprocals(unit: Unit, geometry: Geometry) -> str | None:
-    """A table by number of cells, unless the window is so large that a division does not show."""
-    cells = np.arange(1, geometry.most_cells + 1)
-    return unit.constant("reciprocals", reciprocal_of(cells)) if len(cells) <= _LONGEST_TABLE else None
+_SHORTEST_RUN = 8  # of neighbouring cells, that is worth taking along the lanes
+_CLIPPED_SIZES = Stream("&cells", "int32", step=0), Stream("&reciprocal", "int32", step=0)
 
 
 class Pooling(TunedKernel[PoolingLayer]):
@@ -76,44 +30,89 @@ class Pooling(TunedKernel[PoolingLayer]):
 
     def __init__(self, layer: PoolingLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.geometry = Geometry.of(layer)
-        if self.geometry.channels % 16:
+        self.geometry, self.is_real = Geometry.of(layer), isinstance(layer, FloatPool | FloatReduce)
+        self.is_sum = isinstance(layer, AveragePool | SummingReduction)
+        if isinstance(layer, FloatPool | FloatReduce):
+            self.operator = f"{layer.operation}{'_pool' * isinstance(layer, FloatPool)}_f32"
+            self.is_sum = layer.operation != "max"
+        elif self.geometry.channels % 16:
             self.overread_bytes = {Isa.HELIUM: 15, Isa.DSP: 3}.get(cpu.isa, 0)
+        self.cell = Formula.operand(0, None if self.is_real else layer.input.limits)
+        self.operation = "add" if self.is_sum else "maximum"
 
     def write(self, unit: Unit) -> str:
-        def write(
-            unit: Unit, box: Box[Formula], output: str, source: str, pixels: str, **usual: Amount
-        ) -> str:
-            return write_box(unit, box, self.isa, output, source, pixels, **usual)
+        add_arithmetic(unit)
+        g, spans = self.geometry, self.geometry.spans()
+        # One entry for each call of a routine, in one image.
+        calls = np.array([(pixels, rows, columns) for rows in g.heights for _, pixels, columns in spans])
+        whole_size = calls[:, 1:].max(axis=0).tolist()
+        is_whole = (calls[:, 1:] == whole_size).all(axis=1)
 
-        return write_windows(unit, self.layer, self.geometry, self._box, write)
+        def call(sizes: np.ndarray, is_clipped: bool) -> tuple[Sweep, str]:
+            pixels, *lengths = (
+                Count(1, name, limit, usual=usual)
+                for name, limit, usual in zip(
+                    ("pixels", "height", "width"),
+                    (sizes[:, 0].sum(), *whole_size),
+                    sizes.mean(axis=0).tolist(),
+                    strict=True,
+                )
+            )
+            sweep = self._windows(
+                pixels, g.cells(*(lengths if is_clipped else map(Count, whole_size))), is_clipped
+            )
+            with unit.repeated((ROWS if g.row_is == "image" else ROWS / self.layer.output.rows) * len(sizes)):
+                unit.compiled(guesses.POOLED_SPAN)
+                return sweep, write_sweep(unit, sweep)
 
-    def _box(self, height: int | None, width: int | None) -> Box[Formula]:
-        layer = self.layer
-        formula = self._formula(is_whole=bool(height and width))
-        operands = {node.value for node in formula.nodes() if node.operation == "operand"}
-        return Box(
-            stem=self.operator,
-            dtype=layer.input.dtype,
-            output_dtype=layer.output.dtype,
-            is_sum=isinstance(layer, AveragePool | SummingReduction),
-            formula=formula,
-            scalars=("reciprocal", "cells")[: max(operands, default=0)],
-            **self.geometry.box_shape(height, width),
+        clipped, clipped_call = (None, "") if is_whole.all() else call(calls[~is_whole], True)
+        sizes = [clipped.operands[node.value] for node in clipped.having("operand")] if clipped else []
+        has_table = (
+            _CLIPPED_SIZES[1] in sizes and g.most_cells <= _LONGEST_TABLE
+        )  # or a division hardly shows
+        return render(
+            "kernels/pooling/windows.c.j2",
+            g=g,
+            element=c_type(self.layer.input.dtype),
+            spans=spans,
+            span_table=len(spans) > 1 and unit.constant("spans", np.array(spans, np.int32)),
+            whole_size=whole_size,
+            whole=call(calls[is_whole], False)[1],
+            clipped=clipped_call,
+            sizes=[stream.pointer for stream in sizes if not stream.step],
+            reciprocals=has_table
+            and unit.constant("reciprocals", reciprocal_of(np.arange(g.most_cells) + 1)),
         )
 
-    def _formula(self, is_whole: bool) -> Formula:
-        layer, limits, most = self.layer, self.layer.input.limits, self.geometry.most_cells
-        if isinstance(layer, MaxPool | ReduceMax):
-            activation = layer.activation if isinstance(layer, MaxPool) else limits
-            return Formula.operand(0, limits).clamp(activation)
-        total = Formula.operand(0, Interval(limits.low * most, limits.high * most).then(INT32))
-        if isinstance(layer, SummingReduction):
-            return layer.formula(total)
-        if is_whole:
-            return layer.formula(total, Formula.of(most), Formula.of(int(reciprocal_of(most))))
-        reciprocal, cells = Formula.operand(1, Interval(0, INT32.high)), Formula.operand(2, Interval(1, most))
-        return layer.formula(total, cells, reciprocal)
+    def _windows(self, pixels: Count, window: tuple[Cells, ...], is_clipped: bool) -> Sweep:
+        g, layer = self.geometry, self.layer
+        output = Stream("output", layer.output.dtype, run_step=g.channels)
+        source = Stream("corner", layer.input.dtype, run_step=g.window.stride[1] * g.channels)
+        if window == (Cells(Count(g.most_cells), 1),) and g.most_cells >= _SHORTEST_RUN:
+            formula = self._finish(self.cell.across(self.operation, g.most_cells))
+            return Sweep(
+                self.operator, formula, replace(output, step=0), (source,), Count(g.most_cells), pixels
+            )
+        formula = self._finish(self.cell.pooled(self.operation, g.most_cells), is_clipped)
+        operands = (source, *_CLIPPED_SIZES)[
+            : 1 + max(node.value for node in formula.nodes() if node.operation == "operand")
+        ]
+        return Sweep(self.operator, formula, output, operands, Count(g.channels), pixels, window)
+
+    def _finish(self, total: Formula, is_clipped: bool = False) -> Formula:
+        layer, most = self.layer, self.geometry.most_cells
+        cells = Formula.operand(1, Interval(1, most))
+        match layer:
+            case FloatPool() | FloatReduce():
+                share = Formula.real(1) / cells.as_real() if is_clipped else 1 / most
+                return (total * share if layer.operation == "mean" else total).clamp(layer.activation)
+            case AveragePool() if is_clipped:
+                return layer.formula(total, cells, Formula.operand(2, Interval(0, INT32.high)))
+            case AveragePool():
+                return layer.formula(total, Formula.of(most), Formula.of(int(reciprocal_of(most))))
+            case SummingReduction():
+                return layer.formula(total)
+        return total.clamp(layer.activation) if isinstance(layer, MaxPool) else total
 
 
 class AccumulatingPooling(Pooling):
@@ -124,27 +123,42 @@ class AccumulatingPooling(Pooling):
 
     def __init__(self, layer: PoolingLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        whole, channels = self._box(self.geometry.most_cells, 1), self.geometry.channels
-        self.finish = whole.formula
-        self.box = replace(
-            whole.by_rows(layer.input.rows),
-            output_dtype="int32" if whole.is_sum else whole.dtype,
-            formula=Formula.operand(0, INT32),
-        )
-        self.scratch_bytes = -(-channels * np.dtype(self.box.output_dtype).itemsize // 16) * 16
+        self.totals = Stream("totals", "int32" if self.is_sum and not self.is_real else layer.input.dtype)
+        size = self.geometry.channels * self.totals.itemsize
+        self.scratch_bytes = size if self.is_real else size + -size % 16
 
     def write(self, unit: Unit) -> str:
-        box, output = self.box, Stream("output", self.layer.output.dtype)
-        totals = Stream("totals", box.output_dtype)
-        finish = Sweep(f"{self.operator}_end", self.finish, output, (totals,), Count(box.channels))
-        with unit.repeated(ROWS / self.layer.input.rows):  # only the last call finishes
-            last = write_sweep(unit, finish, self.isa)
+        layer, channels, cells = self.layer, Count(self.geometry.channels), self.geometry.most_cells
+        width = cells // layer.input.rows
+        window = (
+            Cells(Count(1, "rows", layer.input.rows), width * channels.factor),
+            Cells(Count(width), channels.factor),
+        )
+        whole = self.cell.pooled(self.operation, cells)
+        so_far = Formula.operand(1, None if self.is_real else whole.bounds)
+        operands = Stream("input0", layer.input.dtype), self.totals
+        formula = self.cell.pooled(self.operation, cells, start=so_far)
+        accumulate = write_sweep(
+            unit, Sweep(self.operator, formula, self.totals, operands, channels, window=window)
+        )
+        finish = self._finish(replace(so_far, value=0))
+        with unit.repeated(ROWS / layer.input.rows):  # only the last call finishes
+            last = write_sweep(
+                unit,
+                Sweep(
+                    f"{self.operator}_end",
+                    finish,
+                    Stream("output", layer.output.dtype),
+                    (self.totals,),
+                    channels,
+                ),
+            )
         return render(
             "kernels/pooling/accumulating.c.j2",
-            box=box,
-            layer=self.layer,
-            element=c_type(box.output_dtype),
-            start=0 if box.is_sum else self.layer.input.limits.low,
-            accumulate=write_box(unit, box, self.isa, "totals", "input0", "1", height=ROWS),
+            layer=layer,
+            channels=channels,
+            element=c_type(self.totals.dtype),
+            start=c_statements(unit, whole.identity, []),
+            accumulate=accumulate,
             finish=last,
         )

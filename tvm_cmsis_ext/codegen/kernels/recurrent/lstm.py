@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count, total
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.layers.formula import Formula
@@ -32,9 +31,7 @@ class _LstmKernel(TunedKernel[AnyLayer]):
         output, *sources = streams
         formula = compute(*(Formula.operand(index, GATE_SUM.limits) for index in range(len(sources))))
         length, runs = Count(gates * self.units), Count(self.batch)
-        return write_sweep(
-            unit, Sweep(f"lstm_{stem}", formula, output, tuple(sources), length, runs), self.isa
-        )
+        return write_sweep(unit, Sweep(f"lstm_{stem}", formula, output, tuple(sources), length, runs))
 
 
 class Gates(_LstmKernel[LstmGates]):

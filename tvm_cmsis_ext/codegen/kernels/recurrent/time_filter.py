@@ -11,9 +11,8 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.counted import counted
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
-from tvm_cmsis_ext.codegen.kernels.formulas.compiler import scalar_load
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.compiler import scalar_load
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, write_runs
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
@@ -63,9 +62,7 @@ class ShiftingDotProducts(TunedKernel[TimeFilter]):
                 scatter=write_runs(unit, runs, self.isa, "memory + LENGTH", "input0") if filters > 1 else "",
                 products=products,
                 finish=write_sweep(
-                    unit,
-                    Sweep("svdf_output", formula, Stream("output", "int8"), addends, Count(units)),
-                    self.isa,
+                    unit, Sweep("svdf_output", formula, Stream("output", "int8"), addends, Count(units))
                 ),
             )
 

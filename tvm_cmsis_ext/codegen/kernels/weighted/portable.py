@@ -3,8 +3,8 @@
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.floats.kernel import FloatKernel, instructions_per_operation
-from tvm_cmsis_ext.codegen.kernels.floats.portable import c_statements, instructions_of
+from tvm_cmsis_ext.codegen.kernels.lanes.portable import c_statements, instructions_of, instructions_per_float
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.to_float import finish_of
 from tvm_cmsis_ext.codegen.templates import render
@@ -41,10 +41,10 @@ class PortableConvolution(Kernel[WeightedLayer]):
         )
 
 
-class PortableFloatConvolution(FloatKernel[FloatWeightedLayer]):
+class PortableFloatConvolution(TunedKernel[FloatWeightedLayer]):
     """For cores with no FPU. Those cannot convert halves either, so the weights are widened here."""
 
-    operator = "conv"
+    operator = "conv_f32"
 
     def __init__(self, layer: FloatWeightedLayer, cpu: Cpu, geometry: Geometry) -> None:
         super().__init__(layer, cpu)
@@ -53,7 +53,7 @@ class PortableFloatConvolution(FloatKernel[FloatWeightedLayer]):
     def write(self, unit: Unit) -> str:
         layer = self.layer
         add_arithmetic(unit)
-        _count_products(unit, layer, 2 * instructions_per_operation(self.cpu) * layer.weights[0].size)
+        _count_products(unit, layer, 2 * instructions_per_float(self.cpu) * layer.weights[0].size)
         return render(
             "kernels/weighted/portable.c.j2",
             g=self.geometry,
@@ -64,8 +64,8 @@ class PortableFloatConvolution(FloatKernel[FloatWeightedLayer]):
         )
 
 
-class PortableToFloat(FloatKernel[Conv2DToFloat | FullyConnectedToFloat]):
-    operator = "conv_to"
+class PortableToFloat(TunedKernel[Conv2DToFloat | FullyConnectedToFloat]):
+    operator = "conv_to_f32"
 
     def write(self, unit: Unit) -> str:
         layer = self.layer

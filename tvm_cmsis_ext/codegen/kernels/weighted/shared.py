@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.elementwise.writer import write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.weighted.partial_sums import InParts, Tilings
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
@@ -59,4 +58,4 @@ class SharedDense(InParts):
         finish = Sweep(
             "dense_end", formula, Stream("output", layer.output.dtype), tuple(operands), Count(self.units)
         )
-        return f"{sums}\n{write_sweep(unit, finish, self.cpu.isa)}"
+        return f"{sums}\n{write_sweep(unit, finish)}"

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.elementwise.sweep import Stream, Sweep
-from tvm_cmsis_ext.codegen.kernels.floats.elementwise import write_float_sweep
-from tvm_cmsis_ext.codegen.kernels.floats.kernel import FloatKernel
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution, Order
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
 from tvm_cmsis_ext.codegen.templates import render
@@ -20,10 +19,10 @@ def finish_of(layer: ToFloatLayer) -> Formula:
     return (total * gain + bias).clamp(layer.activation)
 
 
-class Conversion(FloatKernel[ToFloatLayer]):
+class Conversion(TunedKernel[ToFloatLayer]):
     """Turns the sums of raw codes at `reals` into the layer's outputs, in place."""
 
-    operator = "scale"
+    operator = "scale_f32"
 
     def write(self, unit: Unit) -> str:
         layer, output = self.layer, self.layer.output
@@ -39,7 +38,7 @@ class Conversion(FloatKernel[ToFloatLayer]):
         pixels = output.size // output.channels
         runs = Count.rows_of(output) * (pixels // output.rows) if layer.reach(0) else Count(pixels)
         reals = Stream("reals", "float32", run_step=output.channels)
-        return write_float_sweep(
+        return write_sweep(
             unit, Sweep(self.operator, finish_of(layer), reals, operands, Count(output.channels), runs)
         )
 

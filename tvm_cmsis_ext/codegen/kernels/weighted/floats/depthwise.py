@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 
-from tvm_cmsis_ext.codegen.cursor import Cursor
-from tvm_cmsis_ext.codegen.kernels.floats.arithmetic import Arithmetic
-from tvm_cmsis_ext.codegen.kernels.floats.fpu import PRODUCTS
+from tvm_cmsis_ext.codegen.cursor import Cursor, advancing
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Staging
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles, in_words
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, grouped, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -67,7 +66,7 @@ class FloatDepthwise(FloatTiles):
     @cached_property
     def _pieces(self) -> list[tuple[int, range]]:
         """The taps that are in registers together, as a kernel row and some of its columns."""
-        spare = len(self.kind.machines) - self.width - _INPUTS - PRODUCTS * (self.kind.lanes == 1)
+        spare = len(self.kind.machines) - self.width - _INPUTS - self.kind.products
         (height, width), most = self.band.geometry.window.kernel, min(spare, _LONGEST_ROW)
         return [
             (row, range(width)[start : start + most])
@@ -96,7 +95,10 @@ class FloatDepthwise(FloatTiles):
         )
         patch, output, stream, left = code.registers(patch="r4", output="r5", stream="r6", left="r7")
         code.ldr(LR, code.stack_argument(4))
-        with unit.each(LR, 1, Cursor(code, patches), Cursor(code, outputs)):
+        with (
+            unit.channel_loop(),
+            advancing({Cursor(code, each): 4 * unit.lanes for each in (patches, outputs)}),
+        ):
             for copy, original in ((patch, patches), (output, outputs), (left, pixels)):
                 code.mov(copy, original)
             for count in self._pixel_tiles(code, left, run_lengths):
@@ -106,13 +108,13 @@ class FloatDepthwise(FloatTiles):
             code.mov(weights, stream)
         return code
 
-    def _tile(self, unit: Arithmetic, pixels: int, patch: Cursor, output: Cursor, stream: Cursor) -> None:
+    def _tile(self, unit: FloatUnit, pixels: int, patch: Cursor, output: Cursor, stream: Cursor) -> None:
         band, stride = self.band, self.band.geometry.pixel_step
         totals = self._start(unit, stream, pixels, 1)
-        spare = unit.take_several("input", _INPUTS)
-        inputs = cycle(spare)
+        inputs = cycle(*unit.temporaries(input=_INPUTS))
         for row, columns in self._pieces:
-            self._load_weights(unit, weights := unit.take_several("weight", len(columns)), stream)
+            _, weights = unit.temporaries(input=_INPUTS, weight=len(columns))
+            self._load_weights(unit, weights, stream)
             weight_at = dict(zip(columns, weights, strict=True))
             for column in sorted({pixel * stride + column for pixel in range(pixels) for column in columns}):
                 unit.load(
@@ -120,7 +122,5 @@ class FloatDepthwise(FloatTiles):
                 )
                 taps = ((total, column - pixel * stride) for pixel, (total,) in enumerate(totals))
                 unit.accumulate([(total, weight_at[tap], value) for total, tap in taps if tap in columns])
-            unit.release(*weights)
-        unit.release(*spare)
         self._finish(unit, totals, output, unit.lanes)
         patch.move_to(pixels * band.pixel_bytes)

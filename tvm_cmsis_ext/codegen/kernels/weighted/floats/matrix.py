@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, unroll
-from tvm_cmsis_ext.codegen.kernels.floats.arithmetic import Arithmetic
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles, in_words
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32, Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -106,7 +106,7 @@ class FloatMatrix(FloatTiles):
 
     @staticmethod
     @contextmanager
-    def _repeat(unit: Arithmetic, times: int) -> Iterator[None]:
+    def _repeat(unit: FloatUnit, times: int) -> Iterator[None]:
         """A loop whose count lives in the frame."""
         code = unit.code
         if times == 1:
@@ -118,7 +118,7 @@ class FloatMatrix(FloatTiles):
             yield
             code.ldr(unit.scalar, slot)
 
-    def _tile(self, unit: Arithmetic, pixels: int, size: int, output: Cursor, stream: Cursor) -> None:
+    def _tile(self, unit: FloatUnit, pixels: int, size: int, output: Cursor, stream: Cursor) -> None:
         code = unit.code
         patches = [Cursor(code, each) for each in code.numbered("patch", _PATCHES[:pixels])]
 
@@ -147,7 +147,7 @@ class FloatMatrix(FloatTiles):
             self._finish(unit, totals, output, size)
 
     def _weights_of(
-        self, unit: Arithmetic, weights: list[Register], stream: Cursor, tap: int, offset: int = 0
+        self, unit: FloatUnit, weights: list[Register], stream: Cursor, tap: int, offset: int = 0
     ) -> None:
         if self.plan.is_matrix:
             unit.load(weights, stream, 4 * self.filters * tap + offset)
@@ -155,11 +155,11 @@ class FloatMatrix(FloatTiles):
             self._load_weights(unit, weights, stream)
 
     @abstractmethod
-    def _depth(self, unit: Arithmetic, size: int) -> int:
+    def _depth(self, unit: FloatUnit, size: int) -> int:
         """The taps of a step, once the totals have their registers."""
 
     @abstractmethod
     def _step(
-        self, unit: Arithmetic, totals: Totals, patches: list[Cursor], stream: Cursor, taps: range
+        self, unit: FloatUnit, totals: Totals, patches: list[Cursor], stream: Cursor, taps: range
     ) -> None:
         """Adds the products of `taps`, and moves each pointer past them."""

@@ -1,13 +1,13 @@
 """The three inner loops of a float matrix tile."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor
-from tvm_cmsis_ext.codegen.kernels.floats.arithmetic import Arithmetic
-from tvm_cmsis_ext.codegen.kernels.floats.fpu import PRODUCTS
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.matrix import FloatMatrix, Totals
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit, Vectors
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT16, Layout
 from tvm_cmsis_ext.machine.instruction import Register
 
@@ -22,13 +22,13 @@ class ChannelVectors(FloatMatrix):
     Each multiply leaves time for one load. Registers take turns, so that loads can go early.
     """
 
-    def _depth(self, unit: Arithmetic, size: int) -> int:
+    def _depth(self, unit: FloatUnit, size: int) -> int:
         return 1
 
     def _step(
-        self, unit: Arithmetic, totals: Totals, patches: list[Cursor], stream: Cursor, taps: range
+        self, unit: FloatUnit, totals: Totals, patches: list[Cursor], stream: Cursor, taps: range
     ) -> None:
-        (tap,), code, vectors = taps, unit.code, unit.take_several("weights", 2)
+        (tap,), code, (vectors,) = taps, unit.code, unit.temporaries(weights=2)
         scalars = code.numbered("input", _INPUTS)
         for column, sums in enumerate(zip(*totals, strict=True)):
             weights = vectors[(tap * len(totals[0]) + column) % len(vectors)]
@@ -38,7 +38,6 @@ class ChannelVectors(FloatMatrix):
                 if not column:
                     code.ldr(scalar, patches[pixel].step(4))
                 unit.accumulate([(total, weights, scalar)])
-        unit.release(*vectors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +50,7 @@ class TapVectors(FloatMatrix):
     def _values(self, size: int) -> int:
         return size
 
-    def _depth(self, unit: Arithmetic, size: int) -> int:
+    def _depth(self, unit: FloatUnit, size: int) -> int:
         return unit.lanes
 
     def _layout(self, size: int) -> Layout:
@@ -68,10 +67,9 @@ class TapVectors(FloatMatrix):
         return np.pad(bias[:, None], ((0, 0), (0, self.kind.lanes - 1))).ravel()
 
     def _step(
-        self, unit: Arithmetic, totals: Totals, patches: list[Cursor], stream: Cursor, taps: range
+        self, unit: FloatUnit, totals: Totals, patches: list[Cursor], stream: Cursor, taps: range
     ) -> None:
-        spare = unit.take_several("vector", min(len(unit.free), len(patches) + 2))
-        weights, inputs = spare[:2], spare[2:]
+        weights, inputs = unit.temporaries(weights=2, inputs=len(patches))
         for column, sums in enumerate(zip(*totals, strict=True)):
             vector = weights[(taps.start // unit.lanes * len(totals[0]) + column) % len(weights)]
             self._load_weights(unit, [vector], stream)
@@ -81,33 +79,32 @@ class TapVectors(FloatMatrix):
                     patch.move_to(4 * (taps.stop - unit.lanes))
                     unit.load([value], patch)
                 unit.accumulate([(total, vector, value)])
-        unit.release(*spare)
 
-    def _finish(self, unit: Arithmetic, totals: Totals, output: Cursor, floats: int) -> None:
+    def _finish(self, unit: FloatUnit, totals: Totals, output: Cursor, floats: int) -> None:
         for total in (total for values in totals for total in values):
-            unit.across("add", total)
+            cast(Vectors, unit).add_lanes(total)
         super()._finish(unit, totals, output, floats)
 
     def _store(
-        self, unit: Arithmetic, floats: int, values: list[Register], output: Cursor, offset: int
+        self, unit: FloatUnit, floats: int, values: list[Register], output: Cursor, offset: int
     ) -> None:
         for index, value in enumerate(values):
-            unit.store_first_lane(value, output, offset + 4 * index)
+            cast(Vectors, unit).store_first_lane(value, output, offset + 4 * index)
 
 
 @dataclass(frozen=True, eq=False)
 class RegisterLists(FloatMatrix):
     """The FPU: as many taps as the free registers hold, since a load of n of them takes n + 1 cycles."""
 
-    def _depth(self, unit: Arithmetic, size: int) -> int:
-        depth = min((len(unit.free) - PRODUCTS) // (size + 1), _LONGEST_LIST // size)
+    def _depth(self, unit: FloatUnit, size: int) -> int:
+        depth = min((len(unit.spare) - unit.products) // (size + 1), _LONGEST_LIST // size)
         return depth - (self.plan.encoding is FLOAT16 and depth * size % 2)
 
     def _step(
-        self, unit: Arithmetic, totals: Totals, patches: list[Cursor], stream: Cursor, taps: range
+        self, unit: FloatUnit, totals: Totals, patches: list[Cursor], stream: Cursor, taps: range
     ) -> None:
         size = len(totals[0])
-        weights, inputs = unit.take_several("weight", len(taps) * size), unit.take_several("input", len(taps))
+        weights, inputs = unit.temporaries(weight=len(taps) * size, input=len(taps))
         rows = [weights[start : start + size] for start in range(0, len(weights), size)]
         for tap, row in zip(taps, rows if self.plan.is_matrix else [weights], strict=False):
             self._weights_of(unit, row, stream, tap)
@@ -115,4 +112,3 @@ class RegisterLists(FloatMatrix):
             unit.load(inputs, patch)
             terms = zip(rows, inputs, strict=True)
             unit.accumulate([(*pair, x) for row, x in terms for pair in zip(sums, row, strict=True)])
-        unit.release(*weights, *inputs)

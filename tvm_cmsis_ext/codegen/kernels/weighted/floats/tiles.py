@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor
-from tvm_cmsis_ext.codegen.kernels.floats.arithmetic import STACK_BYTES, Arithmetic
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT16, FLOAT32, Format
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine
-from tvm_cmsis_ext.layers.formula import Bounds, Formula
+from tvm_cmsis_ext.layers.formula import Bounds
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Register
 
@@ -32,10 +32,10 @@ class Filters:
 @dataclass(frozen=True, eq=False)
 class FloatTiles(Tiles):
     requantization: Filters  # type: ignore[assignment]
-    kind: type[Arithmetic]
+    kind: type[FloatUnit]
     width: int  # the pixels of a full tile
 
-    stack_bytes = STACK_BYTES
+    stack_bytes = 124  # every register that a routine may save, and a few slots
 
     @property
     def plan(self) -> Filters:
@@ -82,9 +82,9 @@ class FloatTiles(Tiles):
             if name == "full" and rests:
                 code.adds(left, width)
 
-    def _start(self, unit: Arithmetic, stream: Cursor, pixels: int, values: int) -> list[list[Register]]:
+    def _start(self, unit: FloatUnit, stream: Cursor, pixels: int, values: int) -> list[list[Register]]:
         """Each pixel's totals, which start at the bias."""
-        totals = [unit.take_several("total", values) for _ in range(pixels)]
+        totals = unit.totals(pixels, values)
         if self.plan.bias is None and not self.plan.resumes:
             for total in totals[0]:
                 unit.fill(total, 0)
@@ -95,27 +95,22 @@ class FloatTiles(Tiles):
                 unit.copy(other, total)
         return totals
 
-    def _load_weights(self, unit: Arithmetic, weights: Sequence[Register], stream: Cursor) -> None:
+    def _load_weights(self, unit: FloatUnit, weights: Sequence[Register], stream: Cursor) -> None:
         (unit.load if self.plan.encoding is FLOAT32 else unit.load_halves)(weights, stream)
 
-    def _finish(self, unit: Arithmetic, totals: list[list[Register]], output: Cursor, floats: int) -> None:
+    def _finish(self, unit: FloatUnit, totals: list[list[Register]], output: Cursor, floats: int) -> None:
         """Clamps and stores the first `floats` lanes of each pixel, and moves on to the next tile's."""
-        formula, step = (
-            unit.spelled(Formula.operand(0).clamp(self.plan.activation)),
-            self.band.geometry.output_step,
-        )
-        with unit.holding(formula, in_place=True):
-            for pixel, values in enumerate(totals):
-                results = [unit.compute(formula, [total], spent=[total]) for total in values]
-                assert results == values, "a clamp works in place"
-                self._store(unit, floats, values, output, pixel * step)
-        unit.release(*(total for values in totals for total in values))
+        step, limits = self.band.geometry.output_step, unit.limits(self.plan.activation)
+        for pixel, values in enumerate(totals):
+            for total in values:
+                unit.clamp(total, self.plan.activation, *limits)
+            self._store(unit, floats, values, output, pixel * step)
         output.move_to(len(totals) * step)
 
     def _store(
-        self, unit: Arithmetic, floats: int, values: list[Register], output: Cursor, offset: int
+        self, unit: FloatUnit, floats: int, values: list[Register], output: Cursor, offset: int
     ) -> None:
-        unit.store_first(floats, values, output, offset)
+        unit.store(floats, values, output, offset)
 
 
 def in_words(weights: np.ndarray) -> np.ndarray:

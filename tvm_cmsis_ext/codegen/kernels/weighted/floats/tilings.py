@@ -4,14 +4,12 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from tvm_cmsis_ext.codegen.kernels.floats.fpu import Fpu
-from tvm_cmsis_ext.codegen.kernels.floats.helium import Helium
-from tvm_cmsis_ext.codegen.kernels.floats.units import units_of
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import depthwise_bands, plain_band
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.depthwise import FloatDepthwise, TallBand
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.matrix import FloatMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.multiplies import ChannelVectors, RegisterLists, TapVectors
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import Filters
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import Singles, Vectors, unit_of
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.layers import Window
@@ -25,14 +23,14 @@ _SHAPES: dict[type[FloatMatrix], tuple[tuple[int, int], ...]] = {
     RegisterLists: ((6, 4), (5, 4), (4, 4), (3, 4), (2, 8), (1, 8)),
 }
 _MOST_TAPS = {ChannelVectors: (4, 12), TapVectors: (8, 32), RegisterLists: (2, 4, 8)}
-_DEPTHWISE_WIDTHS = {Helium: (2, 3, 4), Fpu: (2, 4, 6, 8)}
+_DEPTHWISE_WIDTHS = {Vectors: (2, 3, 4), Singles: (2, 4, 6, 8)}
 _MOST_DEPTHWISE_PRODUCTS = 128
 _DEPTHWISE_LINES = (2, 4)
 
 
 def matrix(geometry: Geometry, plan: Filters, cpu: Cpu) -> Iterator[FloatMatrix]:
-    unit, band = units_of(cpu)[0], plain_band(geometry, cpu)
-    kinds: list[type[FloatMatrix]] = [ChannelVectors if unit is Helium else RegisterLists]
+    unit, band = unit_of(cpu), plain_band(geometry, cpu)
+    kinds: list[type[FloatMatrix]] = [ChannelVectors if unit is Vectors else RegisterLists]
     leaves_lanes_idle = band.filters % unit.lanes or band.filters == unit.lanes > 1 == geometry.output_width
     if leaves_lanes_idle and plan.bias is not None and plan.filters.shape[1] >= unit.lanes:
         kinds.append(TapVectors)
@@ -49,12 +47,12 @@ def matrix(geometry: Geometry, plan: Filters, cpu: Cpu) -> Iterator[FloatMatrix]
 
 
 def depthwise(geometry: Geometry, plan: Filters, cpu: Cpu) -> Iterator[FloatDepthwise]:
-    unit, window, bands = units_of(cpu)[0], geometry.window, depthwise_bands(geometry, cpu)
+    unit, window, bands = unit_of(cpu), geometry.window, depthwise_bands(geometry, cpu)
     if window.stride[0] == window.dilation[0] == 1 < window.kernel[0]:
         heights = [lines for lines in _DEPTHWISE_LINES if lines <= geometry.output_height]
         bands += [TallBand(geometry, cpu, band.channels, rows=lines) for band in bands for lines in heights]
     widths = {min(width, geometry.output_width) for width in _DEPTHWISE_WIDTHS[unit]}
-    if unit is Helium:  # a full tile and a shorter one must lie within the reach of its loop's branch
+    if unit is Vectors:  # a full tile and a shorter one must lie within the reach of its loop's branch
         widths = {
             min(width, max(_MOST_DEPTHWISE_PRODUCTS // math.prod(window.kernel), 1)) for width in widths
         }

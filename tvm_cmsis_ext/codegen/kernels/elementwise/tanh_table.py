@@ -1,18 +1,14 @@
-"""tanh from a table: half the cycles of the formula, for 2 kB of flash and an error of up to 2e-6.
-
-It adds the primitive look_up(a), the entry that the low bits of a's select. Any bits select one.
-"""
+"""tanh from a table: half the cycles of the formula, for 2 kB of flash and an error of up to 2e-6."""
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.floats.functions import ROUNDER
+from tvm_cmsis_ext.codegen.kernels.lanes.functions import ROUNDER
 from tvm_cmsis_ext.layers.formula import Bounds, Formula
 
-INDEX_BITS = 9
 _STEPS = 32  # entries to a unit
-_MIDDLE = 1 << INDEX_BITS - 1
+_MIDDLE = 256
 _PLACES = np.arange(-_MIDDLE, _MIDDLE) / _STEPS
-TABLE = np.array([-1, *np.tanh(_PLACES[1:-1]), 1], np.float32)
+_TABLE = np.array([-1, *np.tanh(_PLACES[1:-1]), 1], np.float32)
 
 
 def has_tanh(formula: Formula) -> bool:
@@ -28,6 +24,7 @@ def _tanh(x: Formula) -> Formula:
     x = x.clamp(Bounds(_PLACES[0], _PLACES[-1]))
     rounder = (ROUNDER + _MIDDLE) / _STEPS
     rounded = x + rounder
-    entry, rest = rounded.apply("look_up"), x - (rounded - rounder)
+    entry = (rounded.reinterpreted() & len(_TABLE) - 1).look_up(_TABLE.view(np.int32)).reinterpreted()
+    rest = x - (rounded - rounder)
     bend = rest.apply("multiply_add", 1 / 3, entry).apply("multiply_add", rest, -1) * rest
     return entry.apply("multiply_add", entry, -1).apply("multiply_add", bend, entry)

@@ -4,10 +4,6 @@ Those are the plain ones of `Formula`, and:
 
     multiply_add(a, b, c)   a * b + c, rounded once or twice
     quotient(a, b)          a / b within an ulp or two, for 1 <= b < 2^126
-    rectify(a)              the larger of a and 0
-    to_exponent(a)          the float whose exponent field holds the low bits of a's
-    significand(a)          a positive normal a, divided by the power of two that brings it nearest to 1
-    binade(a)               the exponent of that power
 """
 
 import math
@@ -20,8 +16,9 @@ from tvm_cmsis_ext.layers.formula import Bounds, Formula, Term
 
 _LN2_HIGH = 0.693359375  # short enough that its product with any exponent is exact
 ROUNDER = 1.5 * 2**23  # added to a small number, it leaves the nearest integer in the low bits
-EXP_RANGE = Bounds(-87.4, 89.5)  # beyond it the power of two is 0 or infinite, and so is the result
-LEAST_SIGNIFICAND = 0x3F3504F3  # the bits of sqrt(1/2)
+_EXP_RANGE = Bounds(-87.4, 89.5)  # beyond it the power of two is 0 or infinite, and so is the result
+_FRACTION_BITS = 23
+_LEAST_SIGNIFICAND = 0x3F3504F3  # the bits of sqrt(1/2)
 _SATURATED = 18  # from here on, e^x + 2 rounds to within an ulp of e^x
 _ERF_LIMIT = 4  # from here on, erf rounds to 1
 
@@ -42,14 +39,14 @@ def _hard_swish_by_reciprocal(node: Formula) -> Formula:
 
 def _spelled(node: Formula) -> Formula:
     match node.operation, node.arguments:
-        case "clamp", (x, low, high):
+        case "clamp", (x, low, high) if node.is_real:
             return _clamped(x, Bounds(low.value, high.value))
         case "exp", (x,):
-            return exp(x, EXP_RANGE)
+            return _exp(x, _EXP_RANGE)
         case "log", (x,):
             return _log(x)
         case "sigmoid", (x,):
-            power = exp(x, EXP_RANGE._replace(high=_SATURATED))
+            power = _exp(x, _EXP_RANGE._replace(high=_SATURATED))
             return power.apply("quotient", power + 1)
         case "tanh", (x,):
             return _tanh_of_half(x + x)
@@ -68,8 +65,13 @@ def _has_exact_reciprocal(value: float) -> bool:
 
 def _clamped(x: Formula, bounds: Bounds) -> Formula:
     low, high = bounds
-    x = x.apply("rectify") if low == 0 else x if low == -math.inf else x.maximum(low)
+    x = _rectified(x) if low == 0 else x if low == -math.inf else x.maximum(low)
     return x if high == math.inf else x.minimum(high)
+
+
+def _rectified(x: Formula) -> Formula:
+    """As integers, negative floats are negative too."""
+    return x.reinterpreted().maximum(0).reinterpreted()
 
 
 def _polynomial(x: Formula, descending: Sequence[float]) -> Formula:
@@ -85,25 +87,38 @@ def _reduced(x: Formula, lowered_by: int) -> tuple[Formula, Formula]:
     rounded = x.apply("multiply_add", 1 / math.log(2), rounder)
     steps = rounded - rounder
     rest = steps.apply("multiply_add", -_LN2_HIGH, x)
-    return steps.apply("multiply_add", _LN2_HIGH - math.log(2), rest), rounded.apply("to_exponent")
+    return steps.apply("multiply_add", _LN2_HIGH - math.log(2), rest), (
+        rounded.reinterpreted() << _FRACTION_BITS
+    ).reinterpreted()
 
 
-def exp(x: Formula, bounds: Bounds) -> Formula:
-    """Of x clamped to `bounds`, a part of `EXP_RANGE`. The power is halved: the largest has no float."""
+def _exp(x: Formula, bounds: Bounds) -> Formula:
+    """Of x clamped to `bounds`, a part of `_EXP_RANGE`. The power is halved: the largest has no float."""
     rest, half_power = _reduced(_clamped(x, bounds), lowered_by=1)
     return _polynomial(rest, [2 / math.factorial(n) for n in range(6, -1, -1)]) * half_power
 
 
-def log_of_normal(x: Formula, binades: Term = 0) -> Formula:
+def exp_of_negative(x: Formula) -> Formula:
+    return _exp(x, _EXP_RANGE._replace(high=math.inf))
+
+
+def _log_of_normal(x: Formula, binades: Term = 0) -> Formula:
     """Of x * 2^`binades`, for a positive, normal and finite x."""
-    excess, power = x.apply("significand") - 1, x.apply("binade")
+    bits = x.reinterpreted()
+    binade = (bits - _LEAST_SIGNIFICAND) >> _FRACTION_BITS  # dividing by its power brings x nearest to 1
+    excess, power = (bits - (binade << _FRACTION_BITS)).reinterpreted() - 1, binade.as_real()
     near_one = (_polynomial(excess, _log_series()) * excess).apply("multiply_add", excess, excess)
     return (power + binades if binades else power).apply("multiply_add", math.log(2), near_one)
 
 
+def log_of_sum(x: Formula) -> Formula:
+    """For an x of at least 1, or NaN."""
+    return x.if_at_least(1, _log_of_normal(x), x)
+
+
 def _log(x: Formula) -> Formula:
     if_subnormal = partial(Formula.real(2**-126).if_greater, x)
-    usual = log_of_normal(x * if_subnormal(2**24, 1), if_subnormal(-24, 0))
+    usual = _log_of_normal(x * if_subnormal(2**24, 1), if_subnormal(-24, 0))
     return x.if_greater(
         0, Formula.real(math.inf).if_greater(x, usual, x), x.if_at_least(0, -math.inf, math.nan)
     )

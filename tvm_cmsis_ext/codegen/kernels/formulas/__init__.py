@@ -1,1 +1,0 @@
-"""Compiles a `Formula` to C, to Thumb-2 or to Helium."""
