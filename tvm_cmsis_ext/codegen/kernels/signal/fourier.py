@@ -12,12 +12,9 @@ import numpy as np
 from tvm_cmsis_ext.codegen.kernels.signal.bands import weighed_sums
 from tvm_cmsis_ext.codegen.kernels.signal.butterflies import Butterflies
 from tvm_cmsis_ext.codegen.kernels.signal.dsp import DspButterflies
-from tvm_cmsis_ext.codegen.kernels.signal.floats import (
-    FloatButterflies,
-    FpuButterflies,
-    HeliumFloatButterflies,
-    PairingFpuButterflies,
-)
+from tvm_cmsis_ext.codegen.kernels.signal.floats.fpu import FpuButterflies, PairingFpuButterflies
+from tvm_cmsis_ext.codegen.kernels.signal.floats.helium import HeliumFloatButterflies
+from tvm_cmsis_ext.codegen.kernels.signal.floats.rounds import FloatButterflies
 from tvm_cmsis_ext.codegen.kernels.signal.helium import HeliumButterflies
 from tvm_cmsis_ext.codegen.kernels.signal.kernel import SignalKernel, table
 from tvm_cmsis_ext.codegen.writers import literals

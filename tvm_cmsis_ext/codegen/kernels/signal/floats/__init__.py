@@ -1,0 +1,1 @@
+"""The steps of a float32 Fourier transform in assembly."""
