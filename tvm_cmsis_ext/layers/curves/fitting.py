@@ -128,13 +128,13 @@ def _gated_within(radius: float, response: Response, gates: np.ndarray | None) -
     units_per_step = 16 if response.limits.high - response.limits.low < 2**9 else 8
     finest = np.maximum(1 / response.factors / units_per_step, np.abs(response.live_ends).max(axis=0) / 32767)
     powers = np.ceil(np.log2(finest / radius * 2**15)).astype(int)
-    # A stretch has 15 bits. A channel that would need a smaller one has steps too fine to matter, or fails.
+    # Shifted codes must fit 32 bits. A channel with a lower power has steps too fine to matter, or fails.
     powers = powers.clip(min(powers.max(), 14) - 14, 14)
     shift, units = max(-int(powers.min()), 0), radius * 2.0 ** (powers - 15)
     return Fit.of(
         Ruler(units, np.zeros_like(units), _HALFWORDS),
         Gated(shift, gates),
-        stretch=2 ** (powers + shift),
+        power=powers,
         factor=np.minimum(units * response.factors * 2**15, 2**15 - 1),
         term=response.terms,
     )

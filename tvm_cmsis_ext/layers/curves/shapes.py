@@ -28,8 +28,8 @@ class Gated(CurveShape):
     shift: int
     gates: np.ndarray | None  # from -radius to radius, in 15 bits; None for a straight ramp
 
-    def formula(self, code: Formula, stretch: Formula, factor: Formula, term: Formula) -> Formula:
-        place = (code * stretch >> self.shift).clamp(_INT16) + 2**15
+    def formula(self, code: Formula, power: Formula, factor: Formula, term: Formula) -> Formula:
+        place = (code << (power + self.shift) >> self.shift).clamp(_INT16) + 2**15
         if self.gates is None:
             gate = place >> 1
         else:
@@ -46,7 +46,7 @@ class Ramped(CurveShape):
 
     def formula(self, code: Formula, gain: Formula, term: Formula) -> Formula:
         whole = 2**self.gate_bits
-        gate = (code.high_multiply(gain) + whole // 2).clamp(Interval(0, whole - 1))
+        gate = (gain.high_multiply(code) + whole // 2).clamp(Interval(0, whole - 1))
         return code.high_multiply(gate << 31 - self.gate_bits).rounding_shift(self.fraction_bits) + term
 
 

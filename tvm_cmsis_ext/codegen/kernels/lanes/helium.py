@@ -18,6 +18,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
     Way,
     bits_of,
 )
+from tvm_cmsis_ext.codegen.kernels.lanes.halfwords import HalfwordForm
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Pass, Stream, Sweep
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
 from tvm_cmsis_ext.codegen.kernels.loops import Count
@@ -156,6 +157,8 @@ class Helium(Compiler):
                 elif node.table is not None:
                     index = node.arguments[0]
                     is_short = node.table.itemsize <= 2 and index.bounds.low >= 0 and self._is_short(index)
+                elif (form := HalfwordForm.of(node)) and all(map(self._is_short, (form.first, form.second))):
+                    is_short = True
                 else:
                     operation = node.value if node.operation == "pooled" else node.operation
                     is_short = operation in _ON_HALFWORDS and all(map(self._is_short, node.arguments))
@@ -298,8 +301,25 @@ class Helium(Compiler):
         return self._fetched(place.dtype, self._address(place, size))
 
     def store(self, formula: Formula, ways: Sequence[Way], place: Place) -> None:
-        self._is_partial = ways[0].size < self.lanes
-        super().store(formula, ways, place)
+        (way,), self._is_partial = ways, ways[0].size < self.lanes
+        limits = tuple(limit.value for limit in formula.arguments[1:]) if formula.operation == "clamp" else ()
+        is_half = 16 * place.dtype.itemsize == self.bits and (self.bits == 32 or self._is_short(formula))
+        if is_half and place.dtype.kind == "i" and limits == Interval.of_type(place.dtype.name):
+            self._store(self._saturated(formula.arguments[0], way.known), place, way.size)
+        else:
+            super().store(formula, ways, place)
+
+    def _saturated(self, value: Formula, known: Known) -> Register:
+        """The value, clamped into the low half of each lane, which is all that a narrowing store keeps."""
+        shift = value.constant_of("shift_right") or 0
+        rounds = 0 < shift <= self.bits // 2 and value.arguments[0].constant_of("add") == 1 << shift - 1
+        rounds = rounds and not value.arguments[0].wraps and not HalfwordForm.of(value)
+        wide = value.arguments[0].arguments[0] if rounds else value
+        result = self._vector("vmov", self.compute(wide, known), typed=False)
+        self.code.emit(
+            f"{'vqrshrnb' if rounds else 'vqmovnb'}.s{self.bits}", result, result, *[shift] * rounds
+        )
+        return result
 
     def _store(self, value: Register, place: Place, size: int) -> None:
         address, stem = self._address(place, size), f"vstr{VECTOR_ACCESS_SUFFIXES[place.dtype.itemsize]}"
@@ -361,7 +381,16 @@ class Helium(Compiler):
         """The last operand of most instructions may be a core register."""
         return self._scalar(node) if self._is_scalar(node) else self._value(node)
 
+    def _fused(self, form: HalfwordForm) -> Register:
+        if not form.mnemonic.endswith("mlash"):
+            return self._vector(f"{form.mnemonic}.s", self._value(form.first), self._value(form.second))
+        factor, total = self._value(form.second), self._owned(form.first)
+        self.code.emit(f"{form.mnemonic}.s16", total, factor, self._scalar(Formula.of(form.addend)))
+        return total
+
     def _emit(self, node: Formula) -> Register:
+        if self.bits == 16 and (form := HalfwordForm.of(node)) and not self._is_short(node.arguments[0]):
+            return self._fused(form)
         match node.operation, node.arguments:
             case "lookup", (index, base) if (table := node.table) is not None:
                 shift = f"uxtw #{table.itemsize // 2}" * (table.itemsize > 1)
