@@ -90,6 +90,25 @@ def test_every_radix_and_direction(tmp_path, cpu):
     assert not [name for name in kernels if "fallback" in name or "conv" in name]
 
 
+@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4"])
+def test_a_logarithm_with_a_floor_is_accurate_and_keeps_infinities_and_nan(tmp_path, cpu):
+    sizes = np.append(np.geomspace(1e-30, 3e38, 300), [0, 1, np.inf, np.nan])
+    x, net = np.float32([*sizes, *-sizes]), Net(20)
+    given = net.input(len(x))
+    arguments = (
+        net.Add(net.Abs(given), 1e-6),
+        net.Max(given, 1e-10),
+        net.Add(given, 1e-6),
+        net.Clip(given, 0.0),
+    )
+    run = api.run(net.save(tmp_path / "model.onnx", *map(net.Log, arguments)), cpu, [x], profile=False)
+    values = abs(x) + np.float32(1e-6), x.clip(1e-10), x + np.float32(1e-6)
+    for actual, each in zip(run.outputs[:3], values, strict=True):
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(actual, np.log(each.astype(float)), 3e-7)
+    assert np.isneginf(run.outputs[3][x <= 0]).all()
+
+
 @pytest.mark.parametrize(("signals", "more"), [(1, 300), (6, 40)])
 def test_frames_and_signals_are_computed_a_few_at_a_time(tmp_path, signals, more):
     net = Cases()

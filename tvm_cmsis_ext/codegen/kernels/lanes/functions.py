@@ -24,7 +24,7 @@ _ERF_LIMIT = 4  # from here on, erf rounds to 1
 
 
 def in_primitives(formula: Formula) -> Formula:
-    return formula.rewritten(_hard_swish_by_reciprocal).rewritten(_spelled)
+    return formula.rewritten(_hard_swish_by_reciprocal).rewritten(_log_without_cases).rewritten(_spelled)
 
 
 def _hard_swish_by_reciprocal(node: Formula) -> Formula:
@@ -35,6 +35,30 @@ def _hard_swish_by_reciprocal(node: Formula) -> Formula:
         ):
             return gated * (1 / 6)
     return node
+
+
+def _log_without_cases(node: Formula) -> Formula:
+    """The logarithm of what has a floor. The vanishing term only passes an infinity or a NaN on."""
+    if node.operation != "log" or _least(x := node.arguments[0]) < 2**-126:
+        return node
+    return (x * 2**-100).apply("multiply_add", 2**-100, _log_of_normal(x))
+
+
+def _least(node: Formula) -> float:
+    """A bound below every value of a real but NaN."""
+    match node.operation, node.arguments:
+        case "constant", _:
+            return node.value
+        case "abs" | "sqrt" | "exp", _:
+            return 0
+        case "multiply", (x, y) if x is y:
+            return 0
+        case "clamp", (_, low, _):
+            return low.value
+        case "add", (x, y):
+            bounds = _least(x), _least(y)
+            return max(bounds) if all(each >= 0 for each in bounds) else -math.inf
+    return -math.inf
 
 
 def _spelled(node: Formula) -> Formula:

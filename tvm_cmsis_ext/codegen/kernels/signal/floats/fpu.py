@@ -145,7 +145,10 @@ class FpuButterflies(FloatButterflies):
 
 
 class PairingFpuButterflies(FpuButterflies):
-    """For a core that issues two loads at once, but a list alone. A pointer moves once, as a turn ends."""
+    """For a core that issues two loads at once but a list alone, and fuses a product with a sum for nothing.
+
+    A pointer moves once, as a turn ends.
+    """
 
     @cached_property
     def cursors(self) -> Counter[Register]:
@@ -165,3 +168,14 @@ class PairingFpuButterflies(FpuButterflies):
         for index, part in enumerate(parts):
             self.code.emit(f"{stem}r", part, at(pointer, offset + 4 * index))
         self.cursors[pointer] += POINT_BYTES * moves
+
+    def _twiddled(self, value: Register) -> Register:
+        if self.layer.follows_tflm:
+            return super()._twiddled(value)
+        twiddle, (real, imaginary) = self._load(self.table, moves=True), self._parts(value)
+        self._by_one(product := self._take("product"), twiddle, real)
+        (cosine, sine), totals = self._parts(twiddle), self._parts(product)
+        self.code.vfms_f32(totals[0], sine, imaginary)
+        self.code.vfma_f32(totals[1], cosine, imaginary)
+        self._release(value, twiddle)
+        return product
