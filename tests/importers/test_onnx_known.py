@@ -97,6 +97,13 @@ def test_empty_parts_vanish(tmp_path):
     checked_layers(net, tmp_path, net.Reshape(joined, shape))
 
 
+def test_a_check_allows_for_float16_arithmetic(tmp_path):
+    net = Net(21)
+    checked_layers(
+        net, tmp_path, net.Mul(*(net.Cast(net.input(9), to=TensorProto.FLOAT16) for _ in range(2)))
+    )
+
+
 def test_float16_inside_a_model(tmp_path):
     net = Net(21)
     x, codes = net.input(7), net.input(4, dtype="int8")

@@ -35,12 +35,18 @@ def run(path: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
     runtime = _Runtime(read(path))
-    has_halves = any(each.data_type == onnx.TensorProto.FLOAT16 for each in runtime.model.graph.initializer)
-    share = _HALF_TOLERANCE if has_halves else FLOAT_TOLERANCE
+    share = _HALF_TOLERANCE if _has_halves(runtime.model.graph) else FLOAT_TOLERANCE
     for inputs in samples:
         yield partial(
             layerwise.compare, partial(runtime.evaluate, inputs), runtime.output_labels, share=share
         )
+
+
+def _has_halves(graph: onnx.GraphProto) -> bool:
+    attributes = [each for node in graph.node for each in node.attribute]
+    tensors = *graph.initializer, *(each.t for each in attributes)
+    named = (each.i for each in attributes if each.name in ("to", "output_dtype"))
+    return onnx.TensorProto.FLOAT16 in (*named, *(tensor.data_type for tensor in tensors))
 
 
 class _Runtime:

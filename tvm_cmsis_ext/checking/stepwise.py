@@ -152,7 +152,3 @@ class Stepper:
 def _rounds(operator: OperatorInfo) -> bool:
     tensors = (*operator.inputs, *operator.outputs)
     return operator.name in _ROUNDING and any(each and each.dtype in CODE_TYPES for each in tensors)
-
-
-def in_litert(file: bytes, samples: Samples, operator: str) -> list[list[np.ndarray]]:
-    return list(map(litert.Interpreter(file, operator).invoke, samples))

@@ -11,7 +11,7 @@ import pytest
 from kernel_calls import InUnevenSteps
 
 from tvm_cmsis_ext import api, frontend
-from tvm_cmsis_ext.checking import stepwise
+from tvm_cmsis_ext.checking import litert
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.codegen.kernels import floats, kernels_for
@@ -109,7 +109,7 @@ def case_of(layers, network=Network):
 
 
 def in_litert(file, inputs):
-    results = stepwise.in_litert(file, zip(*inputs, strict=True), "the model")
+    results = map(litert.Interpreter(file, "the model").invoke, zip(*inputs, strict=True))
     return [np.stack(values) for values in zip(*results, strict=True)]
 
 

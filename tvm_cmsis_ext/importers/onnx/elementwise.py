@@ -149,6 +149,12 @@ def _abs(node: Node) -> Expr:
     return op.where(op.less(node.data, node.number(0)), _negative(node), node.data)
 
 
+def _sign(node: Node) -> Expr:
+    return (
+        op.minimum(node.data, node.number(1)) if dtype_of(node.data).startswith("u") else op.sign(node.data)
+    )
+
+
 def _prelu(node: Node) -> Expr:
     if "float" in dtype_of(node.data):
         return operators.prelu(node.data, node.operand(1))
@@ -165,6 +171,7 @@ CONVERTERS: dict[str, Converter] = {
     "PRelu": _prelu,
     "Neg": _negative,
     "Abs": _abs,
+    "Sign": _sign,
     "ThresholdedRelu": _thresholded_relu,
     "Celu": _celu,
     "Swish": _swish,

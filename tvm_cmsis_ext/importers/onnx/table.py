@@ -80,7 +80,7 @@ _ELEMENTWISE = {
     "PRelu": Signature(SUMMABLE),
     "Selu": Signature(FLOAT32, {**_ALPHA, "gamma": Like(0.5)}),
     "Shrink": Signature(NUMBERS, {"bias": Like(0.25), "lambd": Like(1.5)}),
-    "Sign": Signature((*FLOATS, *SIGNED, "uint8")),
+    "Sign": Signature(NUMBERS),
     "Where": Signature(ALL, typed=1),
 }
 
@@ -220,7 +220,7 @@ _WINDOWS = {
     ),
     "Upsample": Signature((*FLOAT32, *BYTES, "int32"), {**_RESIZING, "scales": Like([1.0, 1.0, 2.0, 1.5])}),
     "Resize": Signature(
-        (*FLOATS, *BYTES, "int32"),
+        (*FLOATS, *BYTES, *SIGNED[1:]),
         {
             **_RESIZING,
             "antialias": OneOf(0),
