@@ -37,7 +37,13 @@ def test_weighted_layers_change_the_type(tmp_path, cpu):
 def test_weighted_layers_give_floats_from_integer_sums(tmp_path, cpu):
     net = QdqNet()
     net.results += [y for source in TYPES for y in products(net, source)]
-    assert kinds_in(net.checked_run(tmp_path, cpu)) == {"Conv2DToFloat", "FullyConnectedToFloat"}
+    net.results.append(net.Relu(net.weighted("Gemm", net.source("int16", 1, 1500), 5, 1500, transB=1)))
+    assert kinds_in(net.checked_run(tmp_path, cpu)) == {
+        "Conv2DToFloat",
+        "FullyConnectedToFloat",
+        "FullyConnected",
+        "FloatElementwise",
+    }
 
 
 @pytest.mark.parametrize("cpu", CORES)
@@ -58,6 +64,9 @@ def test_pools_and_movement_change_the_type_and_scale(tmp_path, cpu):
     window = {"kernel_shape": [3, 2], "strides": [2, 1]}
     for (source, x), result in itertools.product(images.items(), TYPES):
         net.quantized(net.AveragePool(x, **window), result)
+        net.quantized(net.AveragePool(x, pads=[1] * 4, **window), result)
+        net.quantized(net.GlobalAveragePool(x), result)
+        net.quantized(net.ReduceMean(x, [2]), result)
         net.quantized(net.MaxPool(x, **window), result)
         if source != result:
             net.quantized(x, result)

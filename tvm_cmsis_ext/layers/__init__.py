@@ -47,7 +47,16 @@ from tvm_cmsis_ext.layers.movement import (
     Transpose,
 )
 from tvm_cmsis_ext.layers.normalization import L2Normalize, Normalize
-from tvm_cmsis_ext.layers.pooling import ArgMax, AveragePool, MaxPool, Mean, Pool, ReduceMax, Sum
+from tvm_cmsis_ext.layers.pooling import (
+    ArgMax,
+    AveragePool,
+    MaxPool,
+    Mean,
+    Pool,
+    ReduceMax,
+    RescaledAveragePool,
+    Sum,
+)
 from tvm_cmsis_ext.layers.products import BatchMatMul, TransposeConv2D
 from tvm_cmsis_ext.layers.ranking import Suppress, TopK
 from tvm_cmsis_ext.layers.recurrent import Lstm, LstmCell, Svdf, TimeFilter
@@ -142,6 +151,7 @@ __all__ = [
     "Relu",
     "Requantize",
     "Rescale",
+    "RescaledAveragePool",
     "RescaledSoftmax",
     "Reshape",
     "Resize",

@@ -138,9 +138,11 @@ class FloatElementwise(BroadcastingLayer, FloatLayer):
 
     @rule
     def types_are_float32(self) -> str | None:
-        """The output is float32, and so is each input but the int16 codes of a merged dequantize."""
+        """The output is float32, and so is each input but the wide codes of a merged dequantize."""
         types = [tensor.dtype for tensor in (*self.inputs, self.output)]
-        is_codes = [tensor.dtype == "int16" and bool(tensor.quantization) for tensor in self.inputs]
+        is_codes = [
+            tensor.dtype in ("int16", "int32") and bool(tensor.quantization) for tensor in self.inputs
+        ]
         fits = all(
             dtype == "float32" or coded for dtype, coded in zip(types, [*is_codes, False], strict=True)
         )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tvm_cmsis_ext.layers.formula import INT32, Formula
-from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, WindowLayer, rule
+from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, MixingLayer, WindowLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale, quantize_multiplier
 from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
@@ -67,6 +67,28 @@ class AveragePool(Pool):
         """A window holds fewer than 2^22 cells (2^14 for int16)."""
         cells = math.prod(map(min, self.window.kernel, self.input.shape[1:3]))
         return None if cells << 8 * self.input.itemsize < 2**30 else f"{cells} cells"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RescaledAveragePool(AveragePool, MixingLayer, ScaledLayer):
+    """Average pooling to another scale or type, where a window's cells vary in number."""
+
+    @property
+    def fraction_bits(self) -> int:
+        """How many a mean keeps, before it is rescaled."""
+        return 30 - 8 * self.input.itemsize - math.prod(self.window.kernel).bit_length()
+
+    def formula(self, total: Formula, cells: Formula, reciprocal: Formula) -> Formula:
+        mean = ((total + cells * -self.input.zero_point) << self.fraction_bits).high_multiply(reciprocal)
+        rescale = Rescale.of(self.input.scale / self.output.scale / 2**self.fraction_bits)
+        return mean.requantize(rescale, self.output.zero_point, self.activation)
+
+    @rule
+    def quantization_is_kept(self) -> str | None:
+        """The format is ONNX or NNEF, and the output's steps are coarse enough for a mean in 30 bits."""
+        if self.is_tflm or self.fraction_bits < 1:
+            return f"a window of {self.window.kernel} in {self.rounding.name}"
+        return beyond(self.input.scale / self.output.scale, self.fraction_bits - 1)
 
 
 def reciprocal_of(cells: ArrayLike) -> np.ndarray:
@@ -136,7 +158,7 @@ class AxesReduction(AlongAxes, IntegerLayer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SummingReduction(AxesReduction, ScaledLayer):
+class SummingReduction(AxesReduction, MixingLayer, ScaledLayer):
     def formula(self, total: Formula) -> Formula:
         """The output code for a sum of input codes."""
         steps, ratio = total - self.input.zero_point * self.count, self.input.scale / self.output.scale

@@ -33,12 +33,16 @@ class ToFloatLayer(FilterLayer, ClampedLayer):
             None if types[0] in ("int8", "int16") and types[1:] == ("int8", "float32") else ", ".join(types)
         )
 
+    @property
+    def largest_sum(self) -> int:
+        farthest = -self.input.limits.low + abs(self.input.zero_point)
+        return int(farthest * np.abs(self.filters).sum(axis=1).max())
+
     @rule
     def sums_fit(self) -> str | None:
-        """Sums fit 32 bits."""
-        farthest = -self.input.limits.low + abs(self.input.zero_point)
-        largest = farthest * np.abs(self.filters).sum(axis=1).max()
-        return None if largest < 2**31 else f"sums of up to {largest}"
+        """Sums fit 32 bits, or 40 in a dense layer of int16 codes."""
+        bits = 40 if isinstance(self, Dense) and self.input.dtype == "int16" else 31
+        return None if self.largest_sum < 2**bits else f"sums of up to {self.largest_sum}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

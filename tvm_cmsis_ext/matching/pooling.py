@@ -16,7 +16,7 @@ def pool(
     **fields: Any,
 ) -> Pool:
     """`attrs` are those of a 2-D pool, which Relay and Relax name alike."""
-    window = pool_window(source.shape, output.shape, attrs, is_average=kind is AveragePool)
+    window = pool_window(source.shape, output.shape, attrs, is_average=issubclass(kind, AveragePool))
     activation = activation or output.limits
     return kind(inputs=(source,), output=output, window=window, activation=activation, **fields).checked()
 

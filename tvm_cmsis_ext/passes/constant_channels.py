@@ -8,7 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_cmsis_ext.layers import Conv2D, Graph, Layer, Lookup, Pool, Tensor, WeightedLayer
+from tvm_cmsis_ext.layers import (
+    Conv2D,
+    Graph,
+    Layer,
+    Lookup,
+    Pool,
+    RescaledAveragePool,
+    Tensor,
+    WeightedLayer,
+)
 
 ChannelBounds = tuple[np.ndarray, np.ndarray]  # the least and greatest code of each channel
 
@@ -19,6 +28,8 @@ def fold_constant_channels(graph: Graph) -> Graph:
     for layer in graph.layers:
         if isinstance(layer, WeightedLayer):
             layer, known[layer.output.name] = _folded(layer, known)
+        elif isinstance(layer, RescaledAveragePool):
+            pass  # any code may come of it
         elif isinstance(layer, Pool | Lookup) and layer.output.dtype != "float32":
             known[layer.output.name] = _carried(layer, _bounds(layer.input, layer.input.channels, known))
         layers.append(layer)

@@ -9,14 +9,17 @@ from tvm_cmsis_ext.layers import (
     BatchMatMul,
     Concatenate,
     Dequantize,
+    FloatElementwise,
     FloatTransposeConv2D,
     FullyConnected,
+    FullyConnectedToFloat,
     Graph,
     Layer,
     Lookup,
     PointwiseLayer,
     Quantization,
     Quantize,
+    Rescale,
     Reshape,
     Select,
     Tensor,
@@ -25,7 +28,7 @@ from tvm_cmsis_ext.layers import (
     TransposeConv2D,
     UnaryLayer,
 )
-from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.pooling import AlongAxes
 from tvm_cmsis_ext.passes.transposed import as_convolutions
 
@@ -45,6 +48,8 @@ def _lowered(layer: Layer) -> Iterator[Layer]:
         yield from as_convolutions(layer)
     elif isinstance(layer, FullyConnected) and layer.input.dtype == "int16" and layer.input.zero_point:
         yield _with_zero_point_in_bias(layer)
+    elif isinstance(layer, FullyConnectedToFloat) and layer.largest_sum > INT32.high:
+        yield from _through_scaled_sums(layer)
     elif isinstance(layer, BatchMatMul):
         yield from _as_dot_products(layer)
     elif isinstance(layer, AlongAxes):
@@ -82,6 +87,31 @@ def _with_zero_point_in_bias(layer: FullyConnected) -> Layer:
     """The int16 kernels know no input zero point."""
     source = replace(layer.input, quantization=Quantization(layer.input.scale, 0))
     return replace(layer, inputs=(source,), bias=layer.folded_bias.astype(layer.bias.dtype))
+
+
+def _through_scaled_sums(layer: FullyConnectedToFloat) -> Iterator[Layer]:
+    """Sums that need 64 bits drop a few, since a float could not hold them anyway."""
+    unit = 2.0 ** (layer.largest_sum.bit_length() - 30)
+    sums = replace(layer.output.another("sums"), dtype="int32", quantization=Quantization(1, 0))
+    product = FullyConnected(
+        inputs=layer.inputs,
+        output=sums,
+        rounding=layer.rounding,
+        weights=layer.weights,
+        bias=np.zeros(len(layer.weights), np.int64),
+        rescale=replace(Rescale.of(1 / unit), rounds_once=True),
+        activation=INT32,
+    )
+    yield from _lowered(product)
+    constants = (each.astype(np.float32) for each in (layer.gains * unit, layer.bias))
+    total, gain, bias = map(Formula.operand, range(3))
+    yield FloatElementwise(
+        inputs=(sums, *(layer.output.another("constant", each.shape, each) for each in constants)),
+        output=layer.output,
+        label=layer.label,
+        formula=(total * gain + bias).clamp(layer.activation),
+        operators=("multiply", "add"),
+    )
 
 
 def _in_groups(layer: Concatenate) -> Iterator[Layer]:

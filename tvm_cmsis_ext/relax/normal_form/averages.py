@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from tvm.relax import Call, Expr, op
 
@@ -22,11 +23,11 @@ def lower(call: Call, target: Coding) -> Quantized | None:
     name, source = operator_of(call), Quantized.of(call.args[0]) if call.args else None
     if source is None:
         return None
-    if (
-        "int16" in (source.coding.dtype, target.dtype)
-        and name != "sum"
-        and not _suits_int16(call, source, target)
-    ):
+    has_int16 = "int16" in (source.coding.dtype, target.dtype)
+    if has_int16 and name not in (
+        "sum",
+        "nn.avg_pool2d",
+    ):  # TFLM's int16 softmax and resize are steps from exact
         return None
     if name == "nn.softmax":
         return _softmax(source, axes_of(call)[0], target)
@@ -48,15 +49,13 @@ def lower(call: Call, target: Coding) -> Quantized | None:
     return Quantized(codes, target)
 
 
-def _suits_int16(call: Call, source: Quantized, target: Coding) -> bool:
-    """No wider type holds its fractions, and TFLM's int16 softmax and resize are steps from exact."""
-    return operator_of(call) == "nn.avg_pool2d" and (source.coding == target or not window_of(call).needs_pad)
-
-
 def _pool(source: Quantized, window: Window, target: Coding) -> Expr:
     _, height, width, channels = shape_of(source.codes)
-    if window.needs_pad or source.coding == target:
-        return _blend(source, lambda real: op.nn.avg_pool2d(real, **qdq.pool_attributes(window)), target)
+    pool = partial(op.nn.avg_pool2d, **qdq.pool_attributes(window))
+    if source.coding == target or (window.needs_pad and "int16" in (source.coding.dtype, target.dtype)):
+        return target.quantize(pool(source.real))
+    if window.needs_pad:
+        return _blend(source, pool, target)
     if window.kernel == window.extent == (height, width):
         return target.quantize(op.mean(source.real, [1, 2], keepdims=True))
     filters = weighted.Filters.uniform(channels, window.kernel, 1 / math.prod(window.kernel))

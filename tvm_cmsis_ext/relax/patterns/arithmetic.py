@@ -82,9 +82,13 @@ _average_of_codes = call("astype", call("nn.avg_pool2d", call("astype")))
 def qnn_avg_pool2d(match: Match) -> Layer:
     """quantize(clip?(nn.avg_pool2d(dequantize(x)))) or astype(nn.avg_pool2d(astype(x))), then clip?"""
     pool = match.call("nn.avg_pool2d")
+    source, output = match.operand(pool.args[0]), match.output
+    is_kept = (source.dtype, source.quantization) == (output.dtype, output.quantization)
     return matching.pool(
-        layers.AveragePool,
-        match.operand(pool.args[0]),
+        layers.AveragePool
+        if is_kept or not match.rounding.only_at_quantizers
+        else layers.RescaledAveragePool,
+        source,
         match.output,
         pool.attrs,
         match.activation,
