@@ -20,7 +20,7 @@ from tvm_cmsis_ext.layers.tensor import Interval
 
 Term = Union["Formula", float]
 INT32 = Interval.of_type("int32")
-_OPERATIONS: dict[str, Callable[..., np.ndarray]] = {  # any other is numpy's of the same name
+_OPERATIONS: dict[str, Callable[..., Any]] = {  # any other is numpy's of the same name
     "saturating_add": lambda a, b: np.clip(a + b, *INT32),
     "high_multiply": doubling_high_multiply,
     "high_word": lambda a, b: a * b >> 32,

@@ -99,9 +99,12 @@ class Cpu:
 
     def compiled(self, work: Guess | float) -> float:
         """The cycles of some C, from a guess or a count of its instructions."""
+        return self.timing.compiled(self.instructions(work))
+
+    def instructions(self, work: Guess | float) -> float:
         if isinstance(work, Guess):
-            work = work.thumb1 if self.isa is Isa.THUMB1 else work.thumb2
-        return self.timing.compiled(work)
+            return work.thumb1 if self.isa is Isa.THUMB1 else work.thumb2
+        return work
 
     @classmethod
     def parse(cls, name: str | None, part: Part | None = None) -> "Cpu":

@@ -6,7 +6,7 @@ the same block, nor overwrite what a load reads unless that store or an earlier 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple, Protocol
@@ -44,7 +44,7 @@ _PRIORITIES: tuple[_Priority, ...] = (
 )
 
 
-class Limit(Protocol):
+class Limit(Hashable, Protocol):
     """Keeps code whose registers are not chosen yet within those that there are. Its own order fits."""
 
     def admits(self, done: int, index: int) -> bool:

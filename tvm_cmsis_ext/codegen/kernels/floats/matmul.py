@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.lanes.portable import c_statements, instructions_per_float
+from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements, instructions_per_float
 from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.floats import tilings

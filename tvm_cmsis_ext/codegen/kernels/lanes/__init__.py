@@ -6,7 +6,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler
 from tvm_cmsis_ext.codegen.kernels.lanes.fpu import Fpu
 from tvm_cmsis_ext.codegen.kernels.lanes.helium import FloatHelium, Helium
 from tvm_cmsis_ext.codegen.kernels.lanes.portable import write_in_c
-from tvm_cmsis_ext.codegen.kernels.lanes.routine import cheapest_routine, counts_of, lowered
+from tvm_cmsis_ext.codegen.kernels.lanes.routine import cheapest_routine, lowered
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Cells, Stream, Sweep, several
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb1 import Thumb1
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
@@ -28,7 +28,7 @@ def write_sweep(unit: Unit, sweep: Sweep) -> str:
                 for node in assembled.having("table")
                 if node.table is not None
             ]
-            pointers, counts = (stream.pointer for stream in sweep.streams), counts_of(sweep)
+            pointers, counts = (stream.pointer for stream in sweep.streams), sweep.counts
             amounts = {name: count.amount for name, count in counts.items()}
             return unit.call(routine, *pointers, *counts.values(), *tables, **amounts)
     return write_in_c(unit, sweep)

@@ -77,6 +77,10 @@ class SweepDraft(Draft):
         self.lines.append(mark := f"gap {len(self._gaps)}")
         self._gaps |= dict.fromkeys((*after, mark), (mark, []))
 
+    def define(self, uniforms: Known) -> None:
+        self.uniforms |= uniforms
+        self.leave_gap(*uniforms)
+
     def close_gaps(self) -> None:
         gaps: dict[Line, list[Line]] = dict(self._gaps.values())
         self.lines = [each for line in self.lines for each in gaps.get(line, [line])]
@@ -101,7 +105,7 @@ class SweepDraft(Draft):
 
 
 class Compiler(ABC):
-    """An instruction set. `routine.py` walks a sweep, and has one of these emit each step."""
+    """An instruction set. `walk.py` goes through a sweep, and has one of these emit each step."""
 
     name: ClassVar[str]
     machines: ClassVar[Sequence[str]]  # the core registers that it may have, the cheapest first

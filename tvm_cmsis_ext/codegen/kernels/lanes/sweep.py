@@ -1,5 +1,6 @@
 """A formula applied to runs of values: the description of every kernel that has no weights."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,8 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.layers.formula import Formula
+
+UNROLLED_CELLS = 9
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Stream:
 class Cells(NamedTuple):
     """One axis of a window."""
 
-    count: Count
+    length: Count
     step: int
 
 
@@ -78,6 +81,18 @@ class Sweep:
     def streams(self) -> tuple[Stream, ...]:
         """The outputs, the operands, and the output again if a kept value is read back from it."""
         return *self.outputs, *self.operands, *(self.output for _ in self.having("kept"))
+
+    @cached_property
+    def counts(self) -> dict[str, Count]:
+        """The numbers that its routine takes. A lone run with no reduction has a routine for any length."""
+        is_open = self.length.variable or not self.having("across", "pooled")
+        count = {"count": self.runs} if self.has_runs else {"count": self.length} if is_open else {}
+        return count | {length.variable: length for length, _ in self.window if length.variable}
+
+    def has_few_cells(self, axis: int = 0) -> bool:
+        """Whether the window, from this axis on, is small enough to unroll."""
+        lengths = (math.inf if length.variable else length.factor for length, _ in self.window[axis:])
+        return math.prod(lengths) <= UNROLLED_CELLS
 
     def having(self, *operations: str) -> list[Formula]:
         return [node for node in self.nodes if node.operation in operations]

@@ -209,9 +209,9 @@ class Thumb2(Compiler):
             case "minimum" | "maximum", (first, second):
                 return self._extreme(node.operation, self._value(first), first, second)
             case operation, (first, second) if operation in _WITH_IMMEDIATE:
-                value = self._value(first)
+                source = self._value(first)
                 last = [self._operand(second)] if operation.startswith("shift") else self._shifted(second)
-                return self._result(_WITH_IMMEDIATE[operation], value, *last)
+                return self._result(_WITH_IMMEDIATE[operation], source, *last)
             case operation, arguments if operation in _ON_REGISTERS:
                 return self._result(_ON_REGISTERS[operation], *map(self._value, arguments))
         raise CannotCompute

@@ -66,7 +66,7 @@ class Geometry:
         )
         if not height.variable and down == width.factor * across:
             height, width = Count(1), width * height.factor
-        return tuple(axis for axis in (Cells(height, down), Cells(width, across)) if axis.count != Count(1))
+        return tuple(axis for axis in (Cells(height, down), Cells(width, across)) if axis.length != Count(1))
 
     def spans(self) -> list[tuple[int, int, int]]:
         """Splits an output row into runs of like windows: their first column, their number, their width."""

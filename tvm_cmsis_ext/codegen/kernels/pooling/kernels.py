@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.lanes import Cells, Stream, Sweep, write_sweep
-from tvm_cmsis_ext.codegen.kernels.lanes.portable import c_statements
+from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.pooling.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel

@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_cmsis_ext.codegen.kernels.lanes.portable import c_statements, instructions_of
+from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements, instructions_of
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import CumulativeSum, Interval
@@ -30,7 +30,7 @@ class RunningSums(Kernel[CumulativeSum]):
         if layer.input.quantization:
             formula = layer.finish(Formula.operand(0, Interval(-255 * length, 255 * length)))
             finish = c_statements(unit, formula, ["sum"])
-            unit.compiled(instructions_of(formula, self.cpu), values)
+            unit.compiled(instructions_of(formula.nodes(), self.cpu), values)
         elif self.is_float and not self.cpu.has_fpu:
             unit.compiled(guesses.SOFT_FLOAT, values)
         unit.compiled(guesses.RUNNING_SUM, values)

@@ -3,7 +3,11 @@
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.lanes.portable import c_statements, instructions_of, instructions_per_float
+from tvm_cmsis_ext.codegen.kernels.lanes.expressions import (
+    c_statements,
+    instructions_of,
+    instructions_per_float,
+)
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.to_float import finish_of
@@ -71,7 +75,7 @@ class PortableToFloat(TunedKernel[Conv2DToFloat | FullyConnectedToFloat]):
         layer = self.layer
         add_arithmetic(unit)
         finish = finish_of(layer)
-        _count_products(unit, layer, instructions_of(finish, self.cpu))
+        _count_products(unit, layer, instructions_of(finish.nodes(), self.cpu))
         constants = {"gains": layer.gains, "bias": layer.bias}
         gain, bias = (unit.constant(name, each.astype(np.float32)) for name, each in constants.items())
         return render(
