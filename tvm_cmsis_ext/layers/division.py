@@ -76,24 +76,10 @@ class InverseRoot(UnaryLayer, IntegerLayer, ScaledLayer):
         return 1 / (math.sqrt(self.input.scale) * self.output.scale)
 
     def formula(self, code: Formula) -> Formula:
-        return self.finish(code, self.normalised(code))
-
-    def normalised(self, code: Formula) -> Formula:
-        """The inverse root of the value times a power of four, in Q6, by five Newton steps from 1."""
-        value = (code - self.input.zero_point).maximum(1)
-        power, bounds = _normalising_power(value), Interval(2**25, 2**26)
-        half = ((value * power * power) >> 2).known_within(Interval(2**25, 2**27))
-        root = (Formula.of(3 << 24) - (half >> 3)).known_within(bounds)
-        for _ in range(4):
-            x = root * 8
-            cube = (x.high_multiply(x).high_multiply(x) * 64).known_within(Interval(0, 2**31 - 1))
-            root = (root + root.rounding_shift(1) - half.high_multiply(cube)).known_within(bounds)
-        return root
-
-    def finish(self, code: Formula, normalised: Formula) -> Formula:
         steps = code - self.input.zero_point
-        power = _normalising_power(steps.clamp(Interval(0, 2**15 - 1)))
-        root = (normalised * 8).high_multiply(functions.HALF_ROOT_TWO).high_multiply(power * 512)
+        power = _normalising_power(value := steps.clamp(Interval(1, 2**15 - 1)))
+        root = functions.newton_inverse_root((value * power * power) >> 2)
+        root = root.high_multiply(functions.HALF_ROOT_TWO).high_multiply(power * 512)
         excess = ((steps - 1) >> 31) * -(2**16)
         scaled = root.rescale(Rescale.of(self.ratio / 2**20))
         return (scaled + excess + self.output.zero_point).clamp(self.output.limits)

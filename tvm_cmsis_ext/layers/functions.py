@@ -125,6 +125,17 @@ def _two_over_one_plus(values: np.ndarray) -> np.ndarray:
     return newton_reciprocal(Formula.operand(0, HALF_TO_ONE)).evaluate([(values + ONE + 1) >> 1])
 
 
+def newton_inverse_root(half: Formula) -> Formula:
+    """1 / sqrt(x) in Q3, by five steps from 1. `half` is x / 2 in Q3, from 1/8 to 1/2."""
+    half, bounds = half.known_within(Interval(2**25, 2**27)), Interval(2**25, 2**26)
+    root = ((3 << 24) - half.rounding_shift(3)).known_within(bounds)  # in Q6
+    for _ in range(4):
+        x = root * 8
+        cube = (x.high_multiply(x).high_multiply(x) * 64).known_within(Interval(0, 2**31 - 1))
+        root = (root + root.rounding_shift(1) - half.high_multiply(cube)).known_within(bounds)
+    return root * 8
+
+
 def newton_reciprocal(divisor: Formula) -> Formula:
     """1 / d in Q2, by three steps from 48/17 - 32/17 * d. The divisor d is from 1/2 to 1, in Q0."""
     divisor, near_one_to_two = divisor.known_within(HALF_TO_ONE), Interval(2**28, 2**30 + 2**28)

@@ -7,16 +7,34 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_cmsis_ext.layers import functions
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import VectorLayer, rule
 from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.rules import Int8Layer, beyond
-from tvm_cmsis_ext.layers.tensor import Quantization
+from tvm_cmsis_ext.layers.tensor import Interval, Quantization
 from tvm_cmsis_ext.layers.window import Reach
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class L2Normalize(VectorLayer, Int8Layer):
     """Divides each vector along the last axis by its length."""
+
+    def formula(self, code: Formula) -> Formula:
+        steps = code - self.input.zero_point
+        squares = (
+            (steps * steps).known_within(Interval(0, 255**2)).across("add", self.input.channels).maximum(1)
+        )
+        fours = squares.leading_zeros() - 3 >> 1  # the power of four that takes it to 28 or 29 bits
+        normal = (squares << fours.maximum(0) * 2 >> (-fours).maximum(0) * 2).known_within(
+            Interval(2**27, 2**29)
+        )
+        root = functions.newton_inverse_root((normal >> 1).rounding_shift(1))
+        scaled = (steps << (fours - 4).maximum(0)).high_multiply(root.high_multiply(functions.HALF_ROOT_TWO))
+        right = (4 - fours).maximum(0)
+        half = (Formula.of(1) << right) >> 1
+        away = (scaled >> 31) & -right.minimum(1)  # turns a negative tie away from zero
+        return ((scaled + away + half) >> right).clamp(self.output.limits)
 
     @rule
     def output_spans_minus_one_to_one(self) -> str | None:

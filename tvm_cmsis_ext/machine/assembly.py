@@ -29,6 +29,11 @@ def _register(machine: str, name: str) -> Register:
     return Register(machine, name)
 
 
+def is_immediate(value: int) -> bool:
+    """Whether Thumb-2 arithmetic can take an unsigned constant: a byte shifted left, or four times over."""
+    return value >= 0 and (value < 256 * (value & -value or 1) or value == (value & 255) * 0x01010101)
+
+
 class Routine:
     """One function, called from C. It saves whichever callee-saved registers it has named.
 
@@ -127,8 +132,10 @@ class Routine:
                     self.adds(target, byte)
         elif value >= 0xFFFFFF00:
             self.mvn(target, value ^ 0xFFFFFFFF)
+        elif is_immediate(value):
+            self.mov(target, value)
         else:
-            self.emit("mov" if value < 256 else "movw", target, value & 0xFFFF)
+            self.movw(target, value & 0xFFFF)
             if value >> 16:
                 self.movt(target, value >> 16)
 

@@ -42,8 +42,6 @@ MASKED_VECTOR = Guess(30, 30)
 MASKED_VALUE = Guess(2, 2)
 GROUP_STATISTICS = Guess(91, 235)
 CHANNEL_LINE = Guess(24, 56)  # to fold a group's statistics into a gain and an offset
-L2_VECTOR = Guess(164, 500)
-L2_VALUE = Guess(26, 42)
 
 # Weighted layers
 BANDED_CALL = Guess(40, 40)

@@ -8,7 +8,6 @@ from tvm_cmsis_ext.codegen.kernels import (
     floats,
     indices,
     input_rows,
-    inverse_root,
     matmul,
     movement,
     normalization,
@@ -30,7 +29,6 @@ from tvm_cmsis_ext.machine.kernel import Kernel
 LIBRARIES = ("generated", "cmsis-nn")
 _FAMILIES = (
     weighted,
-    inverse_root,
     elementwise,
     pooling,
     softmax,

@@ -25,7 +25,7 @@ class TunedKernel(Kernel[AnyLayer]):
     def __init__(self, layer: AnyLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.isa = cpu.isa
-        words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", type(layer).__name__).lower()
+        words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=\d)(?=[A-Z])", "_", type(layer).__name__).lower()
         is_real = isinstance(layer, FloatLayer | ToFloatLayer)
         dtype = "f32" if is_real else f"s{8 * min(layer.input.itemsize, layer.output.itemsize)}"
         self.operator = self.operator or f"{words.removeprefix('float_')}_{dtype}"

@@ -65,6 +65,7 @@ def cheapest_routine(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> Routine:
     def price(routine: Routine) -> float:
         estimate = routine.estimate(cpu)
         cycles = estimate.cycles(**{name: count.most for name, count in sweep.counts.items()})
+        cycles += cpu.part.code.stalls(estimate.code_bytes)
         return Cost(cycles, 0, estimate.code_bytes, cpu.flash_price).price
 
     # A plain loop waits for its results from turn to turn, which the estimate misses. Where that wait is much

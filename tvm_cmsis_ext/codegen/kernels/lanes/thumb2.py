@@ -15,7 +15,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Pass, Sweep
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, CALLEE_SAVED
+from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, CALLEE_SAVED, is_immediate
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Address, Operand, Register, at
 
@@ -175,7 +175,7 @@ class Thumb2(Compiler):
         return lanes
 
     def _operand(self, node: Formula) -> int | Register:
-        is_small = node.is_constant and self.lanes == 1 and 0 <= node.value < 256
+        is_small = node.is_constant and self.lanes == 1 and is_immediate(node.value)
         return node.value if is_small else self._value(node)
 
     def _shifted(self, node: Formula) -> list[Operand]:

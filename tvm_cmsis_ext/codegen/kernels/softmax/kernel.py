@@ -4,7 +4,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, functions, write_
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.layers import FloatSoftmax, LogSoftmax, RescaledSoftmax, Softmax
+from tvm_cmsis_ext.layers import FloatSoftmax, L2Normalize, LogSoftmax, RescaledSoftmax, Softmax
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -13,8 +13,10 @@ from tvm_cmsis_ext.machine.unit import Unit
 SoftmaxLayer = Softmax | LogSoftmax | RescaledSoftmax | FloatSoftmax
 
 
-class Shares(TunedKernel[SoftmaxLayer]):
-    def __init__(self, layer: SoftmaxLayer, cpu: Cpu) -> None:
+class Shares(TunedKernel[SoftmaxLayer | L2Normalize]):
+    """Gives each value of a vector its share of some total."""
+
+    def __init__(self, layer: SoftmaxLayer | L2Normalize, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.in_place = layer.input.dtype == layer.output.dtype
         self.vectors = Count.vectors_of(layer.output)
