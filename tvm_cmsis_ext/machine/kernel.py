@@ -107,6 +107,10 @@ class Kernel(ABC, Generic[AnyLayer]):
             self._call_cycles[rows] = self.cycles(rows)
         return self._call_cycles[rows]
 
+    def refetches(self, rows: int) -> tuple[float, float]:
+        """How many times more than once a call brings its first input, and its output, into a data cache."""
+        return 0, 0
+
     @property
     def worst_surplus(self) -> float:
         """The cycles that the worst input adds to all its calls, if its time depends on the data."""

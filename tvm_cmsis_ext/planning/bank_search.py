@@ -16,9 +16,13 @@ _CACHE_DOUBT = 1.03
 def plans_in(banks: Banks, routes_for: Callable[[FastBank | None], list[Route]]) -> list[Plan]:
     """The best first. If none fits, that is the one that comes nearest."""
     fast, *slow = banks.by_speed
-    plans = _sampled(routes_for(None), banks)  # a large workspace in a slow bank may beat a small, fast one
-    if slow and (extra := slow[0].slowness - fast.slowness):
-        plans += _sampled(routes_for(FastBank(fast.bytes, extra / 4)), banks)
+    plans = _sampled(routes_for(None), banks)
+    kernels = plans[0].flow.kernels
+    if kernels and slow and (extra := slow[0].slowness - fast.slowness):
+        # A workspace that the cache holds, in a slow bank, may beat a smaller one in the fast bank.
+        cached = kernels[0][0].cpu.part.constants.room * bool(slow[0].fill_cycles)
+        for room in dict.fromkeys((fast.bytes, max(fast.bytes, cached))):
+            plans += _sampled(routes_for(FastBank(room, extra / 4)), banks)
     return sorted(
         plans, key=lambda plan: (plan.excess_bytes, _doubt(plan, fast) * plan.cycles - _saved_by_copies(plan))
     )

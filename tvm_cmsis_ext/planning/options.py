@@ -1,7 +1,7 @@
 """Lists the ways to run each run of layers as a stage, with their bytes and estimated cycles."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.pricing import CopyCycles, Offers, Pricing
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
 from tvm_cmsis_ext.planning.stream import RowStream
+from tvm_cmsis_ext.planning.traffic import refetched_bytes
 
 LONG_STAGE = 20  # layers. Only a stage that starts at a narrow point grows longer: it keeps planning linear
 MOST_OUTPUTS = 6  # whole tensors that a stage writes: with more, its layers have little to pass on
@@ -92,14 +93,19 @@ class StageOptions:
             scratch = aligned(kernel.scratch_bytes)
             peak = self.flow.whole_bytes(index) + scratch - _saving(self._in_place(index, kernel))
             effort = self._offers.effort(kernel, ((kernel.stepped_rows, 1),))
-            stalls = self._ram_stalls(whole, scratch)
+            stalls = self._ram_stalls(whole, scratch, (kernel,), 1)
             yield Option(
                 peak, effort.warm_cycles, effort.flash_bytes, index, (kernel,), 0, False, scratch, stalls
             )
 
-    def _ram_stalls(self, whole: Iterable[Buffer], workspace: int) -> float:
+    def _ram_stalls(
+        self, whole: Iterable[Buffer], workspace: int, kernels: Sequence[Kernel], steps: int
+    ) -> float:
         room, price = self.fast
-        return price and price * sum(buffer.size for buffer in whole if buffer.size + workspace > room)
+        if not price:
+            return 0
+        again = refetched_bytes(self.flow, kernels, steps)
+        return price * sum(each.size + again.get(each, 0) for each in whole if each.size + workspace > room)
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:
         output = self.flow.buffer(kernel.layer.output)
@@ -113,6 +119,7 @@ class StageOptions:
     def _in_steps(self, start: int, rows_per_step: int) -> Iterator[Option]:
         """Grows a stream layer by layer, for as long as a longer one might be of use."""
         stream, before = RowStream(self.flow, start, rows_per_step), self.flow.bytes_before[start]
+        steps = -(-self.flow.stepping_kernels[start][0].stepped_rows // rows_per_step)
         pricing = Pricing(stream, self.copy_cycles, self._offers)
         while stream.extend() and len(stream.outputs) <= MOST_OUTPUTS:
             pricing.update()
@@ -121,7 +128,7 @@ class StageOptions:
             room = min(self.ceiling - whole, self.fast.bytes + 1)
             for workspace, cycles, flash, kernels, stashes in pricing.prices(room):
                 peak, slack = whole + workspace, workspace + lead
-                stalls = self._ram_stalls(stream.whole_buffers(), workspace)
+                stalls = self._ram_stalls(stream.whole_buffers(), workspace, kernels, steps)
                 yield Option(peak, cycles, flash, start, kernels, rows_per_step, stashes, slack, stalls)
             # A new stage would be rid of the kept rows, but accumulating them is cheaper still.
             kept = sum(line.kept_size for line in stream.lines)

@@ -119,7 +119,14 @@ def place(route: Route, given: Banks = ONE_ARENA) -> Plan:
     state = [block for buffer, block in blocks.items() if buffer.name == STATE_BUFFER]
     passing = [block for block in (*workspaces, *blocks.values()) if block.size and block not in state]
     state_bank = _state_bank(banks, flow.state_bytes, max((block.size for block in workspaces), default=0))
-    packed = _packed(route, given.by_speed, state_bank, passing, overlaps, _heat(workspaces, uses))
+    packed = _packed(
+        route,
+        given.by_speed,
+        state_bank,
+        passing,
+        overlaps,
+        _heat(workspaces, [[blocks[each] for each in used] for used in uses]),
+    )
     homes = {block: bank for bank in packed for block in packed[bank]}
     within = {
         block: packed[bank][block] + flow.state_bytes * (bank == state_bank) for block, bank in homes.items()
@@ -143,7 +150,11 @@ def place(route: Route, given: Banks = ONE_ARENA) -> Plan:
     prices = {bank: _priced(bank, sizes[bank], flow) for bank in banks}
     stalls = sum(
         stage_stalls(
-            stage, option.cycles, prices[homes[own]], [(each.size, prices[homes[each]]) for each in used]
+            flow,
+            stage,
+            option.cycles,
+            prices[homes[own]],
+            {each: prices[homes[blocks[each]]] for each in used},
         )
         for stage, option, own, used in zip(stages, route.stages, workspaces, uses, strict=True)
     )
@@ -198,10 +209,10 @@ def _priced(bank: Bank, size: int, flow: Flow) -> Bank:
     return flow.kernels[0][0].cpu.part.bank_for(size)._replace(name=bank.name, bytes=bank.bytes)
 
 
-def _whole_operands(flow: Flow, stage: Stage, blocks: dict[Buffer, Block]) -> list[Block]:
+def _whole_operands(flow: Flow, stage: Stage, blocks: dict[Buffer, Block]) -> list[Buffer]:
     tensors = (each for kernel in stage.kernels for each in (*kernel.layer.inputs, *kernel.layer.outputs))
     buffers = dict.fromkeys(flow.buffer(tensor) for tensor in tensors if tensor.data is None)
-    return [blocks[buffer] for buffer in buffers if buffer in blocks]
+    return [buffer for buffer in buffers if buffer in blocks]
 
 
 def _directions(stages: list[Stage], spare_bytes: int) -> list[Stage]:

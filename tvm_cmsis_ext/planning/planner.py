@@ -96,7 +96,7 @@ class Planner:
     def _in_banks(self, banks: Banks) -> list[Plan]:
         if banks.by_speed[0].bytes == UNLIMITED:  # only the state is set apart
             return [place(self.plan().route, banks)]
-        return bank_search.plans_in(banks, self._routes)
+        return bank_search.plans_in(banks, lambda fast: self._routes(fast) if fast else self.routes)
 
     def _rule(self, ram: Ram) -> Score:
         """Who takes a second core wants speed, so its share of RAM need only save 1% of the cycles."""

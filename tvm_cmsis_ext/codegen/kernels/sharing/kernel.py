@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
+from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.mailbox import JOB_INPUTS
 from tvm_cmsis_ext.layers import Fallback, Layer, UserFunction
@@ -74,7 +75,8 @@ class ByRows(SharedKernel):
         return is_plain and has_room and not carries and bool(stepping_kernels([kernel]))
 
     def cycles(self, rows: int) -> float:
-        return super().cycles(-(-rows // 2))
+        drifts = isinstance(self.kernel, BandedConvolution) and rows > 1 and self.kernel.drift_stalls(rows)
+        return super().cycles(-(-rows // 2)) + drifts
 
     def write(self, unit: Unit) -> str:
         add_arithmetic(unit)

@@ -1,5 +1,6 @@
 """The loop structure that all assembly kernels share: for each run of pixels, stage a band and run tiles."""
 
+import math
 from enum import Enum, auto
 from functools import cached_property
 
@@ -91,8 +92,36 @@ class BandedConvolution(Kernel[FilterLayer]):
             self.code_bytes - guesses.BANDED_BYTES // 2
         )
         stalls = refetching + (min(rereading, 0) if part.constants.holds(in_use) else rereading)
+        if self.halves is Halves.COLUMNS:
+            stalls += self.drift_stalls(rows * self.geometry.row_pixels or self.geometry.output_width)
         own_blocks = -(-blocks // 2) if self.halves is Halves.CHANNELS else blocks
         return self.cpu.compiled(guesses.BANDED_CALL) + own_blocks * block_cycles + stalls
+
+    def refetches(self, rows: int) -> tuple[float, float]:
+        """Each block touches a line of every pixel, which the next finds only if the cache holds all."""
+        geometry, band, cache = self.geometry, self.band, self.cpu.part.constants
+        bands = geometry.bands(rows, self.run, band.lines)
+        areas = (
+            pixels * lines * (1 if self.order is Order.PIXELS else count) for pixels, lines, count in bands
+        )
+        outputs = max(areas) if self.order is Order.PIXELS else sum(areas)
+        read, written = band.channels * geometry.activation.bytes, self.tiles.filters * geometry.output.bytes
+        touched = math.prod(geometry.window.stride) * max(read, cache.line_bytes) + max(
+            written, cache.line_bytes
+        )
+        if cache.holds(outputs * touched):
+            return 0, 0
+        blocks = len(self.tiles.blocks)
+        readers, writers = (min(max(cache.line_bytes / size, 1), blocks) for size in (read, written))
+        return (readers if band.blocks > 1 else blocks) - 1, writers - 1
+
+    def drift_stalls(self, units: int) -> float:
+        """What two cores lose if they halve an odd number of `units`, and so drift to different blocks."""
+        cache, lag = self.cpu.part.constants, units % 2 * 2 / (units + 1)
+        keep_step = not lag or self.order is not Order.WEIGHTS or len(self.tiles.blocks) == 1
+        if keep_step or cache.holds(self.tiles.block_bytes + lag * self.constant_bytes):
+            return 0
+        return cache.stalls(self.constant_bytes) * (1 if cache.holds(2 * self.tiles.block_bytes) else 2)
 
     @cached_property
     def worst_surplus(self) -> float:
