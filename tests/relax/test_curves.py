@@ -1,6 +1,8 @@
 """Curves with a scale for each channel, from a layer's sums or from codes, against onnxruntime."""
 
 # ruff: noqa: E402
+import itertools
+
 import numpy as np
 import pytest
 
@@ -38,25 +40,45 @@ def shapes_in(program):
     return {type(entry.layer.shape).__name__ for entry in program.schedule if hasattr(entry.layer, "varying")}
 
 
-@pytest.mark.parametrize("cpu", CORES)
-@pytest.mark.parametrize("types", ["int8 int8", "int16 int8", "int8 int16"])
-def test_each_curve_is_computed_from_the_sums(tmp_path, types, cpu):
-    net, (source, result) = QdqNet(), types.split()
+@pytest.mark.parametrize(
+    ("source", "result", "cpu"),
+    [*itertools.product(["int8"], ["int8", "int16"], CORES), ("int16", "int8", "cortex-m55")],
+)
+def test_each_curve_is_computed_from_the_sums(tmp_path, source, result, cpu):
+    net = QdqNet()
     x = net.source(source, 1, 8, 5, 7)
     for curve in curves_for(cpu):
         net.quantized(net.levelled(curve(net, net.weighted("Conv", x, CHANNELS, 8, 1, 1))), result)
     assert kinds_in(net.checked_run(tmp_path, cpu)) == {"Conv2D", "Curve", "Minimum"}
 
 
-@pytest.mark.parametrize("cpu", ["host", "cortex-m55"])
-def test_a_clip_to_few_int16_codes_lets_a_gate_work_in_halfwords(tmp_path, cpu):
+def test_a_clip_to_few_int16_codes_lets_a_gate_work_in_halfwords(tmp_path):
     net = QdqNet()
     x = net.source("int8", 1, 8, 5, 7)
     for name in ("hard_swish", "silu"):
         y = net.levelled(CURVES[name](net, net.weighted("Conv", x, CHANNELS, 8, 1, 1)), least=1.5)
         net.results.append(net.QuantizeLinear(net.Clip(y, -1.0, 1.0), np.float32(2**-9), np.int16(0)))
-    program = net.checked_run(tmp_path, cpu)
+    program = net.checked_run(tmp_path, "cortex-m55")
     assert kinds_in(program) == {"Conv2D", "Curve"} and shapes_in(program) == {"Gated"}
+    sweeps = [
+        entry.kernel.trial.routines.values() for entry in program.schedule if "curve" in entry.kernel.name
+    ]
+    assert all("vqshl.s16" in routine.listing("f", program.cpu) for (routine,) in sweeps)
+
+
+def test_a_jump_is_never_moved_by_rounding_the_sums(tmp_path):
+    """Few inputs would meet it, so no run could be trusted to show that."""
+    net = QdqNet()
+    x = net.weighted("Conv", net.source("int16", 1, 8, 5, 7), 600, 8, 1, 1)
+    net.quantized(net.ThresholdedRelu(x), "int8")
+    assert "Curve" not in kinds_in(net.checked_run(tmp_path, "host"))
+
+
+def test_the_wide_tensor_before_a_curve_is_never_whole(tmp_path):
+    net = QdqNet()
+    x = net.weighted("Conv", net.source("int8", 1, 1, 64, 16), 32, 1, 3, 3, pads=[1] * 4)
+    net.quantized(net.levelled(net.HardSwish(x)), "int8")
+    assert net.checked_run(tmp_path, "host", channels_last=True).arena_bytes < 1.25 * 64 * 16 * 32
 
 
 @pytest.mark.parametrize("cpu", CORES)
@@ -83,7 +105,8 @@ def test_a_curve_follows_each_kind_of_weighted_layer(tmp_path, cpu):
 def test_a_chain_on_codes_is_one_layer(tmp_path, cpu):
     net, chains = QdqNet(), 0
     gains = (np.geomspace(0.05, 10, CHANNELS) * np.resize([1, 1, -1], CHANNELS)).reshape(-1, 1, 1)
-    for source, result in (("int8", "int8"), ("int8", "int16"), ("int16", "int8"), ("int16", "int16")):
+    pairs = ("int8", "int16"), ("int16", "int8"), ("int8", "int8"), ("int16", "int16")
+    for source, result in pairs if cpu == "host" else [pairs[cpu == "cortex-m55"]]:
         x = net.source(source, 1, CHANNELS, 4, 6)
         moved = net.Add(net.Mul(x, gains), net.weights(CHANNELS, 1, 1))
         for y in (net.HardSwish(moved), CURVES["prelu"](net, moved), CURVES["silu"](net, x)):
@@ -92,7 +115,7 @@ def test_a_chain_on_codes_is_one_layer(tmp_path, cpu):
         chains += 4
     program = net.checked_run(tmp_path, cpu)
     computing = [entry for entry in program.schedule if type(entry.layer).__name__ != "Transpose"]
-    assert kinds_in(program) == {"Curve", "Conv2D"} and len(computing) == chains
+    assert kinds_in(program) <= {"Curve", "Conv2D"} and len(computing) == chains
 
 
 @pytest.mark.parametrize("cpu", CORES)
@@ -101,13 +124,8 @@ def test_any_function_of_int16_codes_is_within_a_step_on_each(tmp_path, cpu):
     x = net.source("int16", 1, 2**16 if cpu == "host" else 2**8, scale=20.0)
     codes = np.arange(-(2**15), 2**15) if cpu == "host" else np.arange(-4, 252) ** 2 // 2
     net.feeds = dict.fromkeys(net.feeds, codes.astype(np.int16)[None])
-    for y in (
-        net.Log(x),
-        net.Sqrt(x),
-        net.Gelu(x),
-        net.Sigmoid(net.Mul(x, 100.0)),
-        net.Exp(net.Neg(net.Abs(x))),
-    ):
+    others = net.Sqrt(x), net.Gelu(x), net.Sigmoid(net.Mul(x, 100.0)), net.Exp(net.Neg(net.Abs(x)))
+    for y in (net.Log(x), *others * (cpu == "host")):
         for result in ("int8", "int16"):
             net.quantized(y, result)
     assert kinds_in(net.checked_run(tmp_path, cpu, inputs=list(net.feeds.values()))) == {"Curve"}

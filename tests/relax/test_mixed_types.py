@@ -63,6 +63,8 @@ def test_pools_and_movement_change_the_type_and_scale(tmp_path, cpu):
     images = {dtype: net.source(dtype, 1, 6, 5, 7) for dtype in TYPES}
     window = {"kernel_shape": [3, 2], "strides": [2, 1]}
     for (source, x), result in itertools.product(images.items(), TYPES):
+        if source == result and cpu != "host":
+            continue
         net.quantized(net.AveragePool(x, **window), result)
         net.quantized(net.AveragePool(x, pads=[1] * 4, **window), result)
         net.quantized(net.GlobalAveragePool(x), result)

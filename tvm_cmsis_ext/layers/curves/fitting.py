@@ -57,22 +57,23 @@ class Fit:
 
 def fit_to_codes(response: Response, ruler: Ruler) -> Fit | None:
     """For codes that the model has."""
-    reals = ruler.reals(ruler.codes(_probes(response)))
+    reals = ruler.reals(ruler.codes(_probes(response, ruler)))
     if reals.shape[1] * (ruler.limits.high - ruler.limits.low) < 2 * _PROBES:
         reals = ruler.reals(np.arange(ruler.limits.low, ruler.limits.high + 1)[:, None])
     return _first_close(_general(response, ruler), response, reals)
 
 
-def fit_to_sums(response: Response, sums: Ruler) -> Fit | None:
-    """For a weighted layer's sums, which that layer will round to the codes that the fit chooses."""
+def fit_to_sums(response: Response, sums: Ruler, most_gain: float) -> Fit | None:
+    """For a weighted layer's sums. It will round them to the fit's codes, up to `most_gain` codes a sum."""
+    finest = sums.units / most_gain
 
     def fits() -> Iterator[Fit]:
-        yield from _gated(response)
+        yield from _gated(response, finest)
         for limits in (_HALFWORDS, _FINE_CODES):
             yield from _general(response, _spanning(response, sums, limits))
 
-    reals = sums.reals(np.rint((_probes(response) - sums.origins) / sums.units))
-    return _first_close(fits(), response, reals)
+    reals = sums.reals(np.rint((_probes(response, sums) - sums.origins) / sums.units))
+    return _first_close((fit for fit in fits() if (fit.ruler.units >= finest).all()), response, reals)
 
 
 def _first_close(fits: Iterator[Fit], response: Response, reals: np.ndarray) -> Fit | None:
@@ -80,13 +81,14 @@ def _first_close(fits: Iterator[Fit], response: Response, reals: np.ndarray) -> 
     return next((fit for fit in fits if all(fit.error(response, x) <= _FARTHEST for x in trials)), None)
 
 
-def _probes(response: Response) -> np.ndarray:
-    """Values of x for each channel: across its live stretch, and at landmarks over its whole range."""
+def _probes(response: Response, ruler: Ruler) -> np.ndarray:
+    """Values of x for each channel: across its live stretch, at landmarks, and on both sides of each jump."""
     (low, high), channels = response.live_ends, len(response.factors)
     count = max(_PROBES // channels, _FEWEST_PROBES)
     shares = (np.arange(count)[:, None] + np.random.default_rng(0).random((count, channels))) / count
     landmarks = LANDMARKS[:: 1 + 4 * _FEWEST_PROBES // count, None].clip(*response.ends)
-    return np.vstack([low + (high - low) * shares, landmarks, response.ends])
+    sides = ((response.jumps[:, None] + side * ruler.units).clip(*response.ends) for side in (-1, 0, 1))
+    return np.vstack([low + (high - low) * shares, landmarks, *sides, response.ends])
 
 
 def _spanning(response: Response, sums: Ruler, limits: Interval) -> Ruler:
@@ -102,8 +104,10 @@ def _spanning(response: Response, sums: Ruler, limits: Interval) -> Ruler:
     return Ruler(np.maximum(np.maximum(high - origins, origins - low) / limits.high, finest), origins, limits)
 
 
-def _gated(response: Response) -> Iterator[Fit]:
+def _gated(response: Response, finest: np.ndarray) -> Iterator[Fit]:
     if np.ptp(response.terms) or response.terms[0] % 1 or response.factors.min() <= 0:
+        return
+    if response.heights(np.zeros(1)).any():
         return
 
     def gates(reals: np.ndarray) -> np.ndarray:
@@ -116,7 +120,7 @@ def _gated(response: Response) -> Iterator[Fit]:
     if (slope := np.diff(gates(np.array([-0.5, 0.5]))).item()) > 0:
         if fits_halfwords:
             yield _gated_within(0.5 / slope, response, None)
-        yield from _ramped(slope, response)
+        yield from _ramped(slope, response, finest)
     for size in _GATE_TABLES if fits_halfwords else ():
         table = np.rint(gates(((np.arange(size) + 0.5) * 2 / size - 1) * radius) * 2**15)
         table[[0, -1]] = np.rint(settled[[0, -1]] * 2**15)  # these stand for all that lies beyond
@@ -140,9 +144,10 @@ def _gated_within(radius: float, response: Response, gates: np.ndarray | None) -
     )
 
 
-def _ramped(slope: float, response: Response) -> Iterator[Fit]:
+def _ramped(slope: float, response: Response, finest: np.ndarray) -> Iterator[Fit]:
     """The codes hold every sum, so the layer before need not clamp them."""
     bits = 28 - math.frexp((np.abs(response.ends) * response.factors).max())[1]
+    bits = min(bits, -math.frexp((finest * response.factors).max())[1])
     units = 2.0**-bits / response.factors
     gate_bits = min(-math.frexp(slope * units.max())[1], 30)
     if bits > 0 and gate_bits > 0:
@@ -190,7 +195,9 @@ def _straight(ruler: Ruler, gain_bits: int, left: np.ndarray, right: np.ndarray,
 
 def _tabulated(response: Response, ruler: Ruler, gain_bits: int) -> Fit | None:
     if np.ptp(ruler.units) or np.ptp(ruler.origins) or ruler.dtype == "int32":
-        start, span = response.live_ends.min(), np.ptp(response.live_ends) or 1.0
+        # Whole sixteenths of the span put a knot at 0, where many activations have a corner.
+        sixteenth = (np.ptp(response.live_ends) or 1.0) / 15
+        start, span = math.floor(response.live_ends.min() / sixteenth) * sixteenth, 16 * sixteenth
         bits = min(_spare_bits(ruler, 1 / span, start / span), 30)
         unit = span / 2.0**bits
         constants = _line(ruler, gain_bits, np.full_like(ruler.units, 1 / unit), -start / unit)

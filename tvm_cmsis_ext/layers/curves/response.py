@@ -70,6 +70,20 @@ class Response:
         ends = np.sort([reals[first - 1, channels], reals[-from_last, channels]], axis=0)
         return np.where(first > 0, ends, np.clip(0, *self.ends))
 
+    @cached_property
+    def jumps(self) -> np.ndarray:
+        """Where the function leaps, as at a threshold. Each interval is halved towards its larger change."""
+        spread = np.linspace(self.live_ends.min(), self.live_ends.max(), 2**11)
+        edges = np.union1d(spread, LANDMARKS.clip(*spread[[0, -1]]))
+        low, high = edges[:-1], edges[1:]
+        with np.errstate(invalid="ignore"):
+            for _ in range(24):
+                middle = (low + high) / 2
+                before, at, after = map(self.heights, (low, middle, high))
+                is_lower = np.abs(at - before) > np.abs(after - at)
+                low, high = np.where(is_lower, low, middle), np.where(is_lower, middle, high)
+            return low[np.abs(after - before) * self.steps_per_unit(at) > _UNNOTICED]
+
     def steps_per_unit(self, heights: np.ndarray) -> np.ndarray:
         """At most how many steps of any output one unit of the function makes, where it has these heights.
 

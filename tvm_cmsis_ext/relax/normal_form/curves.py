@@ -20,6 +20,11 @@ from tvm_cmsis_ext.relax.normal_form.weighted import Product, affine, varying_ax
 from tvm_cmsis_ext.relax.operands import Coding, Quantized, quantization_of
 from tvm_cmsis_ext.relax.rewriting import emit, producer
 
+_MOST_GAIN = {
+    "int8": 2**20,
+    "int16": 2**6,
+}  # within what a weighted layer's rules let it multiply its sums by
+
 
 def after_product(real: Expr, target: Coding) -> Expr | None:
     """The codes of a function of a weighted layer's sums, which are not rounded to one scale on the way."""
@@ -44,7 +49,7 @@ def after_product(real: Expr, target: Coding) -> Expr | None:
         codes = np.sort(np.rint(response.codes(np.nan_to_num(bounds))), axis=0).astype(target.dtype)
         return linear.codes(target, partial(_clamped, *codes))
     sums = Ruler(product.units, product.filters.offsets, Interval.of_type("int32"))
-    if (fit := fit_to_sums(response, sums)) is None:
+    if (fit := fit_to_sums(response, sums, _MOST_GAIN[product.source.coding.dtype])) is None:
         return None
     (units, origins, held), between = fit.ruler, Coding(1, 0, fit.ruler.dtype)
 
