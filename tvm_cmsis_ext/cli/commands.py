@@ -64,7 +64,6 @@ def compile(arguments: Namespace, progress: Progress) -> Outcome:
         **options,
     )
     facts = summary.with_saving(summary.of_program(program), api.saving_of(program, **options))
-    facts["files"] = list(program.package or ())
     _write_report(arguments, facts, program)
     return Outcome(facts, text.compilation(facts, str(arguments.output)))
 

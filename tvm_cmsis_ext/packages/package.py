@@ -44,8 +44,9 @@ class Package:
         if not re.fullmatch(r"(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}", self.version):
             raise Error(f"a package's version is three numbers, such as 1.2.0, not {self.version!r}")
 
-    def files(self, program: Program) -> Files:
-        return program.files
+    def files(self, program: Program) -> Files | None:
+        """What to write in place of the program's own files, if anything."""
+        return None
 
     def filled(self, path: str, template: str, **values: Any) -> dict[str, str]:
         """The signed file at `path`, from a template of this package."""

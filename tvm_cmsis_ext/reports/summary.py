@@ -52,7 +52,7 @@ def of_program(program: Program) -> Summary:
         "cpu": program.cpu.name,
         "part": program.cpu.part.name,
         "cores": program.cpu.cores,
-        "files": list(program.files),
+        "files": list(program.package or program.files),
         "arena_bytes": program.arena_bytes,
         "banks": [{"name": bank.name, "offset": bank.start, "bytes": bank.size} for bank in program.banks],
         "state_bank": next(bank.name for bank in program.banks if bank.start == program.state_offset),
