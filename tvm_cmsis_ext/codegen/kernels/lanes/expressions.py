@@ -39,6 +39,7 @@ _GUESSES = dict.fromkeys(("minimum", "maximum", "lookup"), guesses.SELECTION) | 
     "leading_zeros": guesses.BIT_LENGTH,
     "unsigned_divide": guesses.QUOTIENT,
 }
+_MOST_INLINED = 3  # long products in code that runs once a run, where Thumb-1 builds each from four
 _LONGEST_EXPRESSION = 50  # characters
 
 
@@ -95,15 +96,16 @@ class Printer:
             [*list(roots) * (1 + once), *(argument for node in nodes for argument in node.arguments)]
         )
         texts, statements = dict(names), ""
+        is_bulky = once and sum(node.operation == "high_multiply" for node in nodes) > _MOST_INLINED
         for node in nodes:
-            texts[node] = text = self._expression(node, [texts[each] for each in node.arguments], once)
+            texts[node] = text = self._expression(node, [texts[each] for each in node.arguments], is_bulky)
             # A real has a statement of its own, so that no compiler rounds two operations as one.
             if node.arguments and (node.is_real or uses[node] > 1 or len(text) > _LONGEST_EXPRESSION):
                 statements += self.declaration(node, text, texts)
                 names |= {node: texts[node]} if once else {}
         return with_own_maths(statements, self.unit), [texts[root] for root in roots]
 
-    def _expression(self, node: Formula, arguments: list[str], is_seldom: bool) -> str:
+    def _expression(self, node: Formula, arguments: list[str], is_bulky: bool) -> str:
         if node.is_real:
             self.unit.include("<math.h>")
         else:
@@ -117,7 +119,7 @@ class Printer:
             value, low, high = arguments
             result = value if node.arguments[2].value == np.inf else f"{value} > {high} ? {high} : {value}"
             return result if node.arguments[1].value == -np.inf else f"{low} > {value} ? {low} : {result}"
-        if node.operation == "high_multiply" and is_seldom and self.unit.cpu.isa is Isa.THUMB1:
+        if node.operation == "high_multiply" and is_bulky and self.unit.cpu.isa is Isa.THUMB1:
             return f"shared_high_multiply({', '.join(arguments)})"
         if form := _EXPRESSIONS.get(node.operation):
             return form.format(*(map(bracketed, arguments) if "){}" in form else arguments))

@@ -37,7 +37,7 @@ class Thumb2(Compiler):
     name, machines = "dsp", ("r0", "r1", "r2", "r3", "r12", "lr", *CALLEE_SAVED)
     narrow_operations = frozenset({"minimum", "maximum", "clamp", "xor"})
     _sums_bytes = False  # a total of four channels is two registers: the even ones, and the odd ones
-    _walks = True  # or else accesses take offsets, with which they overlap, and one addition follows
+    _walks = True  # if not, loads take offsets: two that move the same pointer would not overlap
 
     @classmethod
     def lowered(cls, node: Formula, sweep: Sweep) -> Formula:
@@ -67,7 +67,7 @@ class Thumb2(Compiler):
 
     def begin(self, step: Pass, unrolled: int) -> int:
         super().begin(step, unrolled)
-        self._walks = unrolled <= 2
+        self._walks = unrolled <= 2 or len(step.loads) > 1
         sums = [node for node in step.pooled if node.value == "add" and node.is_within(_INT16)]
         has_bytes = {self.sweep.streams[index].dtype for index in step.loads.values()} == {"int8"}
         self._sums_bytes = (
@@ -84,11 +84,12 @@ class Thumb2(Compiler):
     # Loads and stores
 
     def _address(self, place: Place, size: int) -> Address:
-        if place.walks and self._walks:
+        if place.walks:
             return place.cursor.stream(place.offset, self.cpu.timing, size * place.dtype.itemsize)
         return place.cursor.at(place.offset, scalar_reach(Isa.DSP, 4))
 
     def _load(self, place: Place, size: int) -> Register:
+        place = place._replace(walks=place.walks and self._walks)
         return self._result(scalar_load(place.dtype) if size == 1 else "ldr", self._address(place, size))
 
     def _store(self, value: Register, place: Place, size: int) -> None:
