@@ -7,6 +7,8 @@ from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
 from tvm_cmsis_ext.codegen.kernels.matmul.kernel import MatMul
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish, UniformFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import BatchMatMul
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -16,7 +18,6 @@ from tvm_cmsis_ext.machine.unit import Unit
 
 _DEEPEST = 1024  # as a load reaches a tile's second row by its offset
 _LONGEST_BODY = 16  # steps of two products, which the M4's cache holds twice over
-_WIDEST_SHIFT = 23  # that leaves room for the zero point
 
 
 class DspMatMul(MatMul):
@@ -27,14 +28,17 @@ class DspMatMul(MatMul):
 
     @classmethod
     def candidates(cls, layer: BatchMatMul, cpu: Cpu) -> list[MatMul]:
-        fits = layer.input.dtype == "int8" and layer.depth <= _DEEPEST and layer.output.channels < 4096
-        if not fits or cpu.isa is not Isa.DSP or not 2 <= layer.rescale.right_shifts[0] <= _WIDEST_SHIFT:
+        fits = cpu.isa is Isa.DSP and layer.depth <= _DEEPEST and layer.output.channels < 4096
+        plan = Requantization.of_products(layer)
+        if not (fits and plan) or plan.left:
             return []
         width = layer.output.channels
-        return [cls(layer, cpu, block) for block in sorted({min(width, most) for most in (8, 32)})]
+        finish = ScaledFinish.of(plan, 0) or UniformFinish.of(plan) or ScalarFinish(plan)
+        return [cls(layer, cpu, block, finish) for block in sorted({min(width, most) for most in (8, 32)})]
 
-    def __init__(self, layer: BatchMatMul, cpu: Cpu, block: int) -> None:
+    def __init__(self, layer: BatchMatMul, cpu: Cpu, block: int, finish: ScalarFinish) -> None:
         super().__init__(layer, cpu)
+        self.finish = finish
         self.block, self.padded_depth = block, layer.depth + -layer.depth % 4
         self.scratch_bytes = 2 * self.padded_depth * (2 + block)
 
@@ -48,7 +52,7 @@ class DspMatMul(MatMul):
                 return ""
             with unit.repeated(blocks * times):
                 widened = unit.call(first, "pair", "first", count, count=count)
-                tiles = _Tiles(self.layer, count).code
+                tiles = _Tiles(self.layer, count, self.finish).code
                 return widened + unit.call(
                     tiles, "products", "pair", "columns", "count", count=self.width / blocks
                 )
@@ -97,7 +101,8 @@ def _widen(depth: int, zero_point: int) -> Routine:
 class _Tiles:
     """One or two rows, times `count` columns."""
 
-    def __init__(self, layer: BatchMatMul, rows: int) -> None:
+    def __init__(self, layer: BatchMatMul, rows: int, finish: ScalarFinish) -> None:
+        self.finish = finish
         self.layer, self.height, self.steps = layer, rows, 2 * -(-layer.depth // 4)
         parameters = ("int8_t *output", "const int16_t *rows", "const int16_t *columns", "int count")
         code = self.code = Routine(
@@ -107,10 +112,10 @@ class _Tiles:
         self.first, self.second = Cursor(code, first), Cursor(code, second)
         self.sums = code.numbered("sum", ("r4", "r5", "r6", "r7"))
         self.words = code.numbered("word", ("r8", "r9", "r10", "r11"))
-        self.multiplier, self.addend = code.register("multiplier", "r12"), code.register("addend", "lr")
-        self.right = int(layer.rescale.right_shifts[0])
-        code.load_constant(self.multiplier, layer.rescale.multipliers[0] << (not layer.rescale.rounds_once))
-        self._load_addend()
+        self.constants = dict(
+            zip(code.numbered("constant", ("r12", "lr")), finish.parameters().values(), strict=True)
+        )
+        self._load_constants(*self.constants)
         top, test = code.new_label("pairs"), code.new_label("test")
         code.b(test)
         with code.repeated("count"), code.repeated(1 / 2), code.reorderable():
@@ -126,10 +131,9 @@ class _Tiles:
                 self._tile(1)
             code.place(done)
 
-    def _load_addend(self) -> None:
-        """The zero point and the half that rounds, where the last shift finds them."""
-        shift = self.right - self.layer.rescale.rounds_once
-        self.code.load_constant(self.addend, (2 * self.layer.output.zero_point + 1) << (shift - 1))
+    def _load_constants(self, *registers: Register) -> None:
+        for register in registers:
+            self.code.load_constant(register, self.constants[register][0])
 
     def _tile(self, width: int) -> None:
         code, size, reach = self.code, 4 * self.steps, scalar_reach(Isa.DSP, 4)
@@ -143,7 +147,7 @@ class _Tiles:
                 advancing({self.first: 4 * body, self.second: 4 * body}, times),
             ):
                 yield
-            self._load_addend()
+            self._load_constants(list(self.constants)[-1])
 
         self.first.position = self.second.position = 0
         for steps in unroll(self.steps, _LONGEST_BODY, loop, peeled=int(self.steps > _LONGEST_BODY)):
@@ -154,7 +158,7 @@ class _Tiles:
                 for total, (y, x) in zip(self.sums, places, strict=False):
                     code.emit("smlad" if step else "smuad", total, rows[y], columns[x], *[total] * bool(step))
         for total in self.sums[: len(places)]:
-            self._requantize(total)
+            self.finish.apply(code, total, list(self.constants))
         for total, (y, x) in reversed(list(zip(self.sums, places, strict=False))):
             code.strb(
                 total,
@@ -162,13 +166,3 @@ class _Tiles:
             )
         self.first.move_to(0)
         self.second.move_to(width * size)
-
-    def _requantize(self, total: Register) -> None:
-        code, rounds_once = self.code, self.layer.rescale.rounds_once
-        if rounds_once:
-            code.smmla(total, total, self.multiplier, self.addend)
-        else:  # twice the multiplier, read as signed, falls short by 2^32; ties go away from zero
-            code.smmlar(total, total, self.multiplier, total)
-            code.add(total, total, total, "asr #31")
-            code.add(total, total, self.addend)
-        code.ssat(total, 8, total, f"asr #{self.right - rounds_once}")

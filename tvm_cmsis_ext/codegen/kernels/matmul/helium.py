@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing
 from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.codegen.kernels.matmul.kernel import MatMul
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import VectorFinish, parameter_values
+from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.layers import BatchMatMul
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
@@ -26,21 +28,22 @@ class HeliumMatMul(MatMul):
 
     @classmethod
     def candidates(cls, layer: BatchMatMul, cpu: Cpu) -> list[MatMul]:
-        fits = layer.input.dtype == "int8" and layer.depth <= _DEEPEST and layer.output.channels >= _COLUMNS
-        return [cls(layer, cpu)] if fits and cpu.isa is Isa.HELIUM and layer.rescale.shifts[0] < 0 else []
+        fits = cpu.isa is Isa.HELIUM and layer.depth <= _DEEPEST and layer.output.channels >= _COLUMNS
+        return [cls(layer, cpu, plan)] if fits and (plan := Requantization.of_products(layer)) else []
 
-    def __init__(self, layer: BatchMatMul, cpu: Cpu) -> None:
+    def __init__(self, layer: BatchMatMul, cpu: Cpu, plan: Requantization) -> None:
         super().__init__(layer, cpu)
-        self.scratch_bytes = 4 * self.height
+        self.plan, self.scratch_bytes = plan, 4 * self.height
 
     def _product(self, unit: Unit, pointers: list[str]) -> str:
-        return unit.call(_Product(self.layer).code, *pointers, "scratch")
+        return unit.call(_Product(self.layer, self.plan).code, *pointers, "scratch")
 
 
 class _Product:
     """The last 16 bytes of each column stay in a register, with zeros past its end."""
 
-    def __init__(self, layer: BatchMatMul) -> None:
+    def __init__(self, layer: BatchMatMul, plan: Requantization) -> None:
+        self.finish = VectorFinish.of(plan)
         self.layer, self.depth, (self.height, self.width) = layer, layer.depth, layer.output.shape[-2:]
         self.p, self.q = (tensor.zero_point for tensor in layer.inputs)
         self.is_widened = self.depth <= 8  # halfwords hold b - q, so rows need no terms
@@ -52,8 +55,8 @@ class _Product:
         self.output, self.first, self.second = (
             Cursor(code, each) for each in code.registers(output="r0", first="r1", second="r2")
         )
-        self.terms, self.multiplier, self.zero_point, self.work, groups = code.registers(
-            row_terms="r3", multiplier="r5", zero_point="r7", work="r12", groups="r9"
+        self.terms, self.zero_point, self.work, groups = code.registers(
+            row_terms="r3", zero_point="r7", work="r12", groups="r9"
         )
         self.dots = code.numbered("dot", ("r4", "r6", "r8", "r10"))
         self.held = code.numbered("held", ("q0", "q1", "q2", "q3"))
@@ -65,7 +68,13 @@ class _Product:
             code.emit(f"vctp.{self.bits}", LR)
         if self.has_row_terms:
             self._row_terms()
-        code.load_constant(self.multiplier, layer.rescale.multipliers[0])
+        _, *constants = parameter_values(plan).items()
+        self.constants = {
+            name: code.register(name, machine)
+            for (name, _), machine in zip(constants, ("r5", "r11", "r12"), strict=False)
+        }
+        for name, (value,) in constants:
+            code.load_constant(self.constants[name], value)
         code.load_constant(self.zero_point, layer.output.zero_point)
         steps = {self.output: _COLUMNS, self.first: 0, self.second: _COLUMNS * self.depth}
         with counted(code, "columns", -(-self.width // _COLUMNS), groups):
@@ -151,22 +160,19 @@ class _Product:
                 code.vmladava_s8(self.dots[index], self.row, self.column)
 
     def _finish(self) -> None:
-        code, sums, rescale = self.code, self.sums, self.layer.rescale
-        right = int(rescale.right_shifts[0])
-        code.vadd_i32(sums, sums, self.column_terms)
+        code, sums = self.code, self.sums
         if self.has_row_terms:
             code.ldr(self.work, post(self.terms, 4))
             code.vadd_i32(sums, sums, self.work)
-        code.emit("vqdmulh.s32" if rescale.rounds_once else "vqrdmulh.s32", sums, sums, self.multiplier)
-        if not rescale.rounds_once:  # ties go away from zero
-            code.vshr_s32(self.column, sums, 31)
-            code.vadd_i32(sums, sums, self.column)
-        if right <= 16:
-            code.vqrshrnb_s32(sums, sums, right)
-        else:  # what is left fits 16 bits
-            code.vrshr_s32(sums, sums, right)
-        code.vqadd_s16(sums, sums, self.zero_point)
-        code.vqmovnb_s16(sums, sums)
+
+        def fetch(name: str) -> Register:
+            if name in ("left", "right"):
+                code.vdup_32(self.row, self.constants[name])
+                return self.row
+            return self.constants.get(name, self.column_terms)
+
+        self.finish.requantize(code, [sums], fetch, self.zero_point, self.column)
+        self.finish.clamp(code, [sums], self.column, self.work)
         code.vstrb_32(
             sums, self.output.step(self.width) if self.width in VECTOR_REACH else at(self.output.register)
         )

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8, INT32, Format
-from tvm_cmsis_ext.layers import Interval, WeightedLayer
+from tvm_cmsis_ext.layers import BatchMatMul, Interval, WeightedLayer
 
 INT32_MAX = 2**31 - 1
 
@@ -68,6 +68,17 @@ class Requantization:
         zeros, bound = np.zeros(len(filters), np.int64), -codes.low * np.abs(filters).sum(axis=1)
         int32 = Interval.of_type("int32")
         return cls(filters, zeros, zeros, zeros, zeros, -bound, bound, True, 0, int32, INT32)
+
+    @classmethod
+    def of_products(cls, layer: BatchMatMul) -> "Requantization | None":
+        """The plan of an int8 matmul, as one channel with no bias; None if a sum could overflow."""
+        rescale, bound = layer.rescale, np.array([255 * 255 * layer.depth])
+        right = np.maximum(-rescale.shifts, int(rescale.rounds_once))
+        found = cls(
+            np.zeros((1, 0)), 0 * bound, rescale.shifts + right, rescale.multipliers, right, -bound, bound,
+            not rescale.rounds_once, layer.output.zero_point, layer.output.limits, INT8,
+        )  # fmt: skip
+        return None if layer.input.dtype != "int8" or found.is_raw or found.needs_saturation else found
 
     @cached_property
     def limits(self) -> Interval:
@@ -146,13 +157,15 @@ class Requantization:
         return None if (tipped & (largest >= exact)).any() else np.minimum(exact + tipped, INT32_MAX)
 
     def offsets(self, scale: int | np.ndarray) -> np.ndarray | None:
-        """For sums that arrive shifted left by `scale`, 2 or more: one addend for both roundings and the
+        """For sums that arrive shifted left by `scale`: one addend for both roundings and the
         zero point. The output is then `((sum * multiplier >> 32) + addend) >> (right + scale - 1)`.
         """
         shift = self.right + scale - 1
         most = 30 - max(abs(self.zero_point), 128).bit_length()
         if self.is_raw or self.left.any() or self.has_negative_ties.any() or (shift > most).any():
             return None
-        first_half = int(self.rounds_twice) << (scale - 2)
-        second_half = (1 << self.right >> 1) << (scale - 1)
+        if np.any(scale + self.right * (not self.rounds_twice) < 2):  # a half would be lost
+            return None
+        first_half = int(self.rounds_twice) << scale >> 2
+        second_half = (1 << self.right >> 1) << scale >> 1
         return first_half + second_half + (self.zero_point << shift)

@@ -94,3 +94,23 @@ class ScaledFinish(ScalarFinish):
         if right:
             code.asr(total, total, right[0])
         self._clamp(code, total, 0 if right else int(self._shifts[0]))
+
+
+class UniformFinish(ScalarFinish):
+    """Two roundings of sums that all take one shift, which then is part of the clamp."""
+
+    @classmethod
+    def of(cls, plan: Requantization) -> "UniformFinish | None":
+        has_room = plan.fits(1).all() and 0 < plan.right[0] < 30 - abs(plan.zero_point).bit_length()
+        return cls(plan) if plan.rounds_twice and plan.is_uniform and has_room else None
+
+    def parameters(self) -> dict[str, np.ndarray]:
+        plan = self.plan
+        return {"multiplier": 2 * plan.multipliers, "offset": (2 * plan.zero_point + 1) << plan.right - 1}
+
+    def apply(self, code: Routine, total: Register, constants: Sequence[Register]) -> None:
+        multiplier, offset = constants
+        code.smmlar(total, total, multiplier, total)
+        code.add(total, total, total, "asr #31")  # turns a negative tie away from zero
+        code.add(total, total, offset)
+        self._clamp(code, total, int(self.plan.right[0]))
