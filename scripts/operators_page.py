@@ -14,6 +14,7 @@ from tvm_cmsis_ext.layers import signal
 from tvm_cmsis_ext.layers.layer import rules_of
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.patterns import PATTERNS
+from tvm_cmsis_ext.testing.flatbuffer import option_names
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
 REMARKS = "", "", "int8 as a table", "only int8 quantized", "not quantized"
@@ -44,7 +45,7 @@ def page() -> str:
         requirements=Requirement,
         patterns=PATTERNS,
         tflite_rows=tflite_rows,
-        types_cell=types_cell,
+        fixed_options=fixed_options,
         tabulated=tables.FUNCTIONS,
         limits=limits,
         summary=summary,
@@ -67,16 +68,25 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in sorted(names))
 
 
-def tflite_rows() -> list[tuple[operators.Entry, list[str]]]:
-    entries = operators.OPERATORS
-    rows = {tuple(name for name in entries if entries[name] == entry): entry for entry in entries.values()}
-    return [(entry, list(names)) for names, entry in rows.items()]
+def tflite_rows() -> dict[str, list[str]]:
+    """The operators that take each list of types."""
+    rows = defaultdict(list)
+    for name, entry in operators.OPERATORS.items():
+        rows[types_cell(entry)].append(name)
+    return rows
+
+
+def fixed_options() -> str:
+    """The options that must keep their defaults."""
+    fixed = {name: option_names(name) - set(entry.options) for name, entry in operators.OPERATORS.items()}
+    return "; ".join(f"{listed(options)} of `{name}`" for name, options in fixed.items() if options)
 
 
 def types_cell(entry: operators.Entry) -> str:
     in_both = types(each for each in entry.signatures if each not in entry.relax_only)
     in_relax = f"*{types(entry.relax_only)}*" if entry.relax_only else ""
-    return "; ".join(filter(None, (in_both, in_relax, QUANTIZED[entry.quantized])))
+    remark = QUANTIZED[entry.quantized] if "int" in in_both + in_relax else ""
+    return "; ".join(filter(None, (in_both, in_relax, remark)))
 
 
 def types(signatures: Iterable[operators.Signature]) -> str:

@@ -140,7 +140,7 @@ class ModelWriter:
             inputs=[-1 if value is None else value.index for value in inputs],
             outputs=[value.index for value in outputs],
         )
-        table = _OPTIONS.get(name, name.title().replace("_", "")) + "Options"
+        table = _options_table(name)
         if options or hasattr(tflite.BuiltinOptions, table):
             operator.builtinOptionsType = getattr(tflite.BuiltinOptions, table)
             operator.builtinOptions = _table(table, **options)
@@ -209,6 +209,16 @@ def load_bytes(model: bytes, input_shapes: Any = None) -> Any:
         path = Path(folder, "model.tflite")
         path.write_bytes(model)
         return importers.load(path, input_shapes)
+
+
+def option_names(operator: str) -> set[str]:
+    """Every option that the schema gives a builtin operator."""
+    table = _options_table(operator)
+    return set(vars(_table(table))) if hasattr(tflite.BuiltinOptions, table) else set()
+
+
+def _options_table(operator: str) -> str:
+    return _OPTIONS.get(operator, operator.title().replace("_", "")) + "Options"
 
 
 def _table(kind: str, /, **fields: Any) -> Any:
