@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
     Way,
     bits_of,
 )
-from tvm_cmsis_ext.codegen.kernels.lanes.halfwords import HalfwordForm
+from tvm_cmsis_ext.codegen.kernels.lanes.halfwords import HalfwordForm, Halfwords, Narrowing
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Pass, Stream, Sweep
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
 from tvm_cmsis_ext.codegen.kernels.loops import Count
@@ -45,32 +44,7 @@ _ON_VECTORS = _WITH_SCALAR | {
     "shift_left": "vshl.s",
     "leading_zeros": "vclz.i",
 }
-_ON_HALFWORDS = {"add", "subtract", "multiply", "shift_right", "minimum", "maximum", "clamp", "and", "xor"}
 _ACROSS = {"add": "vaddva.s", "maximum": "vmaxv.s"}
-
-
-class Narrowing(NamedTuple):
-    """clamp(rounding_shift(wide, shift) + zero_point), which can go on in halfwords after the shift."""
-
-    wide: Formula
-    shift: int
-    zero_point: int
-    bounds: Interval  # before the clamp
-    limits: Interval
-
-    @classmethod
-    def match(cls, formula: Formula) -> "Narrowing | None":
-        shifted = formula.arguments[0] if formula.operation == "clamp" else formula
-        shift = shifted.constant_of("shift_right")
-        offset = shifted.arguments[0].constant_of("add") if shift else None
-        if not shift or shift > 16 or offset is None or offset % 2**shift != 2 ** (shift - 1):
-            return None
-        limits = _INT16 if formula is shifted else Interval(*(limit.value for limit in formula.arguments[1:]))
-        if not (formula - (offset >> shift)).is_within(_INT16):  # the narrowing would saturate too soon
-            return None
-        return cls(
-            shifted.arguments[0].arguments[0], shift, offset >> shift, shifted.bounds.then(_INT16), limits
-        )
 
 
 class Helium(Compiler):
@@ -109,9 +83,9 @@ class Helium(Compiler):
 
     def begin(self, step: Pass, unrolled: int) -> int:
         super().begin(step, unrolled)
-        self.step, self._widens = step, False
-        if self.bits == 32 and self._suits_halfwords():
-            self.bits, self._widens = 16, not all(self._is_short(node) for node, _ in step.stores)
+        self.step, self._halfwords, self._widens = step, Halfwords(self.sweep, step), False
+        if self.bits == 32 and self._halfwords.are_worthwhile:
+            self.bits, self._widens = 16, not all(self._halfwords.is_short(node) for node, _ in step.stores)
         # Shifts go to the multiplier if the integer pipe would have far more to do.
         work = Counter(node.operation for node in step.nodes if node not in step.loads and not node.is_real)
         elsewhere = work["multiply"] + work["high_multiply"] + work["lookup"]
@@ -120,74 +94,18 @@ class Helium(Compiler):
             return 1 if self.sweep.length.factor % self.lanes else min(unrolled, 2)
         return unrolled
 
-    # Eight lanes, of which the even and the odd ones widen in turn where a value needs 32 bits
-
-    def _suits_halfwords(self) -> bool:
-        step, streams = self.step, self.sweep.streams
-        if (
-            step.reductions
-            or self.sweep.length.most <= 4
-            or any(streams[index].itemsize > 2 for _, index in step.stores)
-        ):
-            return False
-        if not all(
-            self._is_short(node)
-            for node in step.nodes
-            if node in step.loads or node.operation in ("pooled", "lookup")
-        ):
-            return False
-        has_product = any(map(self._is_widening_product, step.nodes))
-        return all(
-            self._is_short(node) or step.pooled or (has_product and Narrowing.match(node))
-            for node, _ in step.stores
-        )
-
-    def _is_short(self, node: Formula) -> bool:
-        """Whether a node can be computed on halfwords alone."""
-        return node in self._short_nodes(self.step) or (
-            not self.sweep.varies(node) and node.is_within(_INT16)
-        )
-
-    def _short_nodes(self, step: Pass) -> set[Formula]:
-        if getattr(self, "_short_of", None) is not step:
-            self._short_of, self._short = step, set[Formula]()
-            for node in (node for node in step.nodes if node.is_within(_INT16)):
-                if node in step.loads:
-                    is_short = self.sweep.streams[step.loads[node]].itemsize <= 2
-                elif node.table is not None:
-                    index = node.arguments[0]
-                    is_short = node.table.itemsize <= 2 and index.bounds.low >= 0 and self._is_short(index)
-                elif (form := HalfwordForm.of(node)) and all(map(self._is_short, (form.first, form.second))):
-                    is_short = True
-                else:
-                    operation = node.value if node.operation == "pooled" else node.operation
-                    is_short = operation in _ON_HALFWORDS and all(map(self._is_short, node.arguments))
-                    is_short &= (node.constant_of("shift_right") or 0) <= 16
-                self._short |= {node} if is_short else set()
-        return self._short
-
-    def _is_widening_product(self, node: Formula) -> bool:
-        factors = node.arguments if node.operation == "multiply" and not self._is_short(node) else ()
-        return bool(factors) and all(self._is_short(each) and not each.is_constant for each in factors)
-
     def compute(self, formula: Formula, known: Known) -> Register:
-        if self.bits != 16 or not self._widens or self._is_short(formula):
+        """On eight lanes, the even and the odd ones widen in turn where a value needs 32 bits."""
+        if self.bits != 16 or not self._widens or self._halfwords.is_short(formula):
             return super().compute(formula, known)
         code, narrowing = self.code, Narrowing.match(formula)
-        wide, sources = narrowing.wide if narrowing else formula, {}
-        for node in filter(
-            self.sweep.varies,
-            wide.nodes(lambda each: self._is_short(each) or self._is_widening_product(each)),
-        ):
-            if self._is_short(node) or self._is_widening_product(node):
-                factors = [node] if self._is_short(node) else node.arguments
-                sources[node] = [self.compute(factor, known) for factor in factors]
+        wide = narrowing.wide if narrowing else formula
+        sources = self._halfwords.sources_of(wide).items()
+        shorts = {node: [self.compute(factor, known) for factor in factors] for node, factors in sources}
         halves: list[Register] = []
         for half in "bt":
-            words = {
-                node: self._vector(f"{'vmull' if each[1:] else 'vmovl'}{half}.s", *each)
-                for node, each in sources.items()
-            }
+            widening = {1: f"vmovl{half}.s", 2: f"vmull{half}.s"}
+            words = {node: self._vector(widening[len(each)], *each) for node, each in shorts.items()}
             with self.in_lanes_of(32):
                 halves.append(self._vector("vmov", self.compute(wide, words), typed=False))
             if narrowing:
@@ -303,7 +221,9 @@ class Helium(Compiler):
     def store(self, formula: Formula, ways: Sequence[Way], place: Place) -> None:
         (way,), self._is_partial = ways, ways[0].size < self.lanes
         limits = tuple(limit.value for limit in formula.arguments[1:]) if formula.operation == "clamp" else ()
-        is_half = 16 * place.dtype.itemsize == self.bits and (self.bits == 32 or self._is_short(formula))
+        is_half = 16 * place.dtype.itemsize == self.bits and (
+            self.bits == 32 or self._halfwords.is_short(formula)
+        )
         if is_half and place.dtype.kind == "i" and limits == Interval.of_type(place.dtype.name):
             self._store(self._saturated(formula.arguments[0], way.known), place, way.size)
         else:
@@ -389,7 +309,11 @@ class Helium(Compiler):
         return total
 
     def _emit(self, node: Formula) -> Register:
-        if self.bits == 16 and (form := HalfwordForm.of(node)) and not self._is_short(node.arguments[0]):
+        if (
+            self.bits == 16
+            and (form := HalfwordForm.of(node))
+            and not self._halfwords.is_short(node.arguments[0])
+        ):
             return self._fused(form)
         match node.operation, node.arguments:
             case "lookup", (index, base) if (table := node.table) is not None:
@@ -446,9 +370,9 @@ class Helium(Compiler):
         else:
             total = self._owned(first) if products else self._value(first)
         for term in products:
-            value, factor = term.arguments
+            value, scalar = term.arguments
             self.code.emit(
-                f"{fused[term.operation]}.s{self.bits}", total, self._value(value), self._scalar(factor)
+                f"{fused[term.operation]}.s{self.bits}", total, self._value(value), self._scalar(scalar)
             )
         for term in others + scalars:
             total = self._vector("vadd.i", total, self._last(term))
@@ -553,20 +477,14 @@ class FloatHelium(Helium):
             case "multiply_add" | "fused_multiply_add", (first, second, addend):
                 return self._multiply_add(first, second, addend)
             case "if_greater" | "if_at_least" as test, (left, right, then, otherwise):
-                choices, compared = (
-                    (self._value(then), self._value(otherwise)),
-                    (self._value(left), self._last(right)),
-                )
+                choices = self._value(then), self._value(otherwise)
+                compared = self._value(left), self._last(right)
                 self.code.vcmp_f32("gt" if test == "if_greater" else "ge", *compared)
                 return self._vector("vpsel", *choices, typed=False)
             case "divide", arguments if not self.sweep.varies(node):
-                quotient, lanes = (
-                    self.code.virtual("t", Bank.SINGLE),
-                    [part_of(self._value(each), 0) for each in arguments],
-                )
+                lanes = [part_of(self._value(each), 0) for each in arguments]
                 with self.code.reorderable():
-                    self.code.vdiv_f32(quotient, *lanes)
-                    bits = self._result("vmov", quotient)
+                    bits = self._result("vmov", self._result("vdiv.f32", *lanes, bank=Bank.SINGLE))
                 return self._spread(bits)
         raise CannotCompute
 
