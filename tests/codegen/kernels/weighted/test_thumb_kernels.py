@@ -76,6 +76,15 @@ def test_estimates_match_tflm_on_every_sum_between_the_clamps(monkeypatch):
     assert_computes(*layers.case(), "cortex-m0")
 
 
+def test_pairs_take_the_exact_finish_if_sums_shift_left(monkeypatch):
+    layers, rng = Layers("int8"), np.random.default_rng(0)
+    for columns, scales in ((7, [0.1, 1.5, 3.0]), (12, 2.5)):
+        codes, weights = rng.integers(-6, 7, (1, 2, columns, 5)), rng.integers(-3, 4, (3, 1, 1, 5))
+        layers.add("CONV_2D", codes, weights, scales, [-4, 0, 9])
+    take_any(ThumbPairs, monkeypatch)
+    assert_computes(*layers.case(), "cortex-m0", execute=execute_watched)
+
+
 @pytest.mark.parametrize(("weights", "is_offered"), [((-128, -127), True), ((-128, -128), False)])
 def test_pairs_are_multiplied_only_if_their_sum_fits_a_half(weights, is_offered, monkeypatch):
     layers = Layers("int8")

@@ -34,7 +34,7 @@ class _Lines(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EstimatingFinish(ThumbFinish):
-    """Leaves r0 alone as well."""
+    takes_r0 = False
 
     @staticmethod
     def suits(plan: Requantization) -> bool:

@@ -1,6 +1,7 @@
 """Turns a sum into an output with the eight low registers and a 32-bit multiplier."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class ThumbFinish:
     """Takes every low register but r1, the output, and r2, the weights."""
 
     plan: Requantization
+    takes_r0: ClassVar[bool] = True
 
     @property
     def bias(self) -> np.ndarray:

@@ -17,7 +17,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.estimating import EstimatingFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.thumb.finish import SUM_REGISTERS
+from tvm_cmsis_ext.codegen.kernels.weighted.thumb.finish import SUM_REGISTERS, ThumbFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.loops import Variable, until
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, side_by_side, words
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -45,8 +45,9 @@ class ThumbPairs(Tiles):
         return self.width
 
     @cached_property
-    def finish(self) -> EstimatingFinish:
-        return EstimatingFinish(self.requantization)
+    def finish(self) -> ThumbFinish:
+        plan = self.requantization
+        return EstimatingFinish(plan) if EstimatingFinish.suits(plan) else ThumbFinish(plan)
 
     @cached_property
     def column_values(self) -> int:
@@ -270,7 +271,7 @@ class _Run:
         code.movs(self.patch, self.pairs)
         self.first_output.load(self.output)
         self.next_output.set(self.output)
-        code.adds(value, self.output, 1)
+        code.adds(value, self.output, finish.plan.output.bytes)
         self.first_output.set(value)
         code.add(self.output, self.run_bytes.read(spare))
         self.output_end.set(self.output)
@@ -279,6 +280,9 @@ class _Run:
             self._tile()
             self.constants.load(self.stream)
             self.next_output.load(self.output)
+            if finish.takes_r0:
+                self.end.set(self.patch)
+            finish.begin_channels(code)
             finish.begin_channel(code, self.sums)
             output = Cursor(code, self.output, spare)
             for pixel, total in enumerate(self.sums):
@@ -290,6 +294,8 @@ class _Run:
                 finish.store(code, total, output, pixel * self.output_step)
             output.move_to(len(self.sums) * self.output_step)
             self.next_output.set(self.output)
+            if finish.takes_r0:
+                self.end.load(self.patch)
             code.cmp(self.output, self.output_end.read(spare))
             code.branch("ne", top)
         code.place(done)

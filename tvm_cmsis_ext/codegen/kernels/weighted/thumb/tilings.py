@@ -9,7 +9,6 @@ from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.depthwise import ThumbDepthwise
-from tvm_cmsis_ext.codegen.kernels.weighted.thumb.estimating import EstimatingFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.matrix import GROUP, ThumbMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.pairs import ThumbPairs
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.sparse import ThumbListing, ThumbSkipping
@@ -32,7 +31,7 @@ def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles
         yield from (ThumbSkipping(band, plan, taps) for taps in _UNROLLED_TAPS)
         if geometry.group_filters > GROUP:
             yield from (ThumbListing(band, plan, entries) for entries in _UNROLLED_ENTRIES)
-    if geometry.activation is INT8 and geometry.output_width > 1 and EstimatingFinish.suits(plan):
+    if geometry.activation is INT8 and geometry.output_width > 1:
         columns = geometry.window.kernel[1]
         spans = {1, columns} if geometry.pixel_step == 1 and columns <= _WIDEST_SPAN else {1}
         widths = {min(width, geometry.output_width) for width in TILE_WIDTHS}
