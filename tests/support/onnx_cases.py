@@ -266,7 +266,8 @@ def _batch_normalization(c):
 def _pow(c):
     if "int" in c.dtype:
         return [[c.x, Typed(np.array(3, c.dtype))]]
-    return [[c.x, c.y], [c.x, Typed(np.array(2, c.dtype))]] + [[c.x, np.int64(3)]] * (c.opset >= 12)
+    constants = [[c.x, Typed(np.array(exponent, c.dtype))] for exponent in (2, 0.3, -0.5)]
+    return [[c.x, c.y], *constants] + [[c.x, np.int64(3)]] * (c.opset >= 12)
 
 
 def _mod(c):

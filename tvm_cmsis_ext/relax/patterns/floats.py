@@ -178,11 +178,16 @@ def float_select(match: Match) -> Layer:
 
 
 @pattern("power", call("power", wildcard(), is_const()))
-def float_square(match: Match) -> Layer:
-    """power(x, 2)"""
-    base, exponent = match.calls[0].args
-    Requirement.FORMULA.check(match.scalar(exponent) == 2, "another exponent")
-    return _elementwise(match, "square", lambda x: x * x, [base])
+def float_power(match: Match) -> Layer:
+    """power(x, c), where c is 2 or a fraction from -1 to 1"""
+    base, exponent = match.calls[0].args[0], match.scalar(match.calls[0].args[1])
+    Requirement.FORMULA.check(exponent == 2 or 0 < abs(exponent) < 1, "another exponent")
+
+    def power(x: Formula) -> Formula:
+        """Of the negative numbers, only minus infinity has one."""
+        return (x.if_greater(-math.inf, x, -x).apply("log") * exponent).apply("exp")
+
+    return _elementwise(match, *(("square", lambda x: x * x) if exponent == 2 else ("power", power)), [base])
 
 
 @pattern(" ".join(_FORMULAS), call(_UNARY) | call(_BINARY, wildcard(), wildcard()))
