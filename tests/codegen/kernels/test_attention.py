@@ -60,6 +60,14 @@ def test_normalizations(cpu, tmp_path):
     assert_matches(net, list(map(net.codes, normalizations(net))), cpu, tmp_path / "model.onnx", "Normalize")
 
 
+def test_a_group_whose_squares_outgrow_a_word(tmp_path):
+    net = Codes(opset=21)
+    x = net.GroupNormalization(net.real(1, 8, 35000), net.weights(8), net.weights(8), num_groups=1)
+    path, (codes,) = net.save(tmp_path / "model.onnx", net.codes(x)), net.samples()
+    errors = api.run(path, "host", [codes[2]]).outputs[0].astype(int) - onnxruntime.run(path, [codes[2]])[0]
+    assert np.abs(errors).max() <= 1
+
+
 def spelled_out(net):
     x = net.real(4, 24)
     centred = net.Sub(x, net.mean(x))

@@ -165,7 +165,7 @@ def beyond_shortcuts():
             lambda x, y, z=zero_point: ((x * y + 4096 >> 13) + z).clip(*INT16),
             "int16",
             halves,
-            others,
+            np.full((2, 21), 12000, np.int16) + codes,
         )
     yield case(
         "an odd run of widened lanes",

@@ -12,6 +12,7 @@ from tvm_cmsis_ext.codegen.kernels.elementwise.shortcuts import binary_formula
 from tvm_cmsis_ext.codegen.program import generate
 from tvm_cmsis_ext.errors import Unsupported
 from tvm_cmsis_ext.layers import Graph, Interval, Quantization, Sides, Tensor, Window
+from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.passes.lowering import lower_to_kernels
@@ -91,6 +92,36 @@ def test_prelu_of_every_code_at_slopes_of_either_sign(cpu):
     assert_model_matches(net, outputs, [every_code("int8").reshape(256, 1)] * len(outputs), cpu)
 
 
+@pytest.mark.parametrize(
+    ("kind", "scales", "zero_points"),
+    [
+        (layers.Divide, (0.057, 0.0068, 0.95), (28, -109, -125)),
+        (layers.PRelu, (0.0022, 0.091, 0.0032), (-45, -57, -47)),
+    ],
+)
+def test_constants_that_a_search_finds_are_dropped_if_a_pair_goes_wrong(kind, scales, zero_points):
+    *inputs, output = map(tensor, "abc", [(4,)] * 3, ["int8"] * 3, scales, zero_points)
+    layer, codes = kind(inputs=tuple(inputs), output=output, activation=INT8), every_code("int8")
+    general = layer.formula(Formula.operand(0, INT8), Formula.operand(1, INT8))
+    pairs = codes[:, None], codes[None]
+    np.testing.assert_array_equal(binary_formula(layer).evaluate(pairs), general.evaluate(pairs))
+
+
+@pytest.mark.relax
+@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4"])
+def test_a_matmul_at_the_ends_of_each_finish(cpu):
+    """No shift, a shift of one, ties in plenty, and a shift that leaves no room for the zero point."""
+    net, codes = Network(), np.random.default_rng(0).integers(-128, 128, (2, 9, 8)).astype(np.int8)
+    codes[:, :4] >>= 5
+    x, y = (net.input((9, 8), quantization=quantized(1)) for _ in range(2))
+    results = (quantized(scale, 100) for scale in (0.3, 1.5, 2.5, 8, 5000, 1.5 * 2**26))
+    outputs = [
+        net.operator("BATCH_MATMUL", [x, y], net.tensor(np.zeros((9, 9)), "int8", each), adjY=True)
+        for each in results
+    ]
+    assert_model_matches(net, outputs, list(codes), cpu)
+
+
 def test_an_add_is_linear_unless_near_ties_prevent_it():
     def is_linear(first, second, result):
         operands = tensor("a", (4,), scale=first), tensor("b", (4,), scale=second)
@@ -137,7 +168,7 @@ def test_softmax_of_more_equal_values_than_tflm_allows_is_all_zero(cpu):
         )
         return layers.Softmax(inputs=(source,), output=target), np.full((1, depth), 7, np.int8), -128
 
-    assert_layers_give(map(case, (513, 4096, 8191, 9000)), cpu)
+    assert_layers_give(map(case, (513, 4096, 8191, 8193)), cpu)
 
 
 @pytest.mark.parametrize("float_abi", [None, "soft"])
@@ -149,7 +180,8 @@ def test_quantize_at_the_floats_around_every_tie(cpu, float_abi):
             np.float32
         )
         reals = np.append(around, np.float32([0, -0.0, 1e-42, -1e-30, 1e30, -1e30, np.inf, -np.inf]))
-        steps = (reals / np.float32(scale)).astype(np.float64)
+        with np.errstate(over="ignore"):
+            steps = (reals / np.float32(scale)).astype(np.float64)
         rounded = np.rint(steps) if ties_to_even else np.sign(steps) * np.floor(np.abs(steps) + 0.5)
         target = tensor(f"y{name}", reals.shape, dtype, scale, zero_point)
         source = tensor(f"x{name}", reals.shape, "float32")
@@ -164,6 +196,7 @@ def test_quantize_at_the_floats_around_every_tie(cpu, float_abi):
         ("int8", 0.25, 127),
         ("uint8", 13.7, 30),
         ("int16", 0.3, 0),
+        ("int8", 1e-39, 0),  # its steps are subnormal
     ]
     options = itertools.product(kinds, (False, True))
     cases = [case(name, *kind, even) for name, (kind, even) in enumerate(options)]
