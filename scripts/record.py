@@ -3,6 +3,7 @@
 
 It prints each line that changed, and fails if any did. If a change is meant, --write records it.
 Another gcc compiles other code, so with one only the outputs must agree.
+The last column names any estimate of the planner's that is not close to the profile, so that shows too.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from tvm_cmsis_ext.targets.toolchain import ARM_GCC
 RECORD = Path(__file__).with_name("record.txt")
 CORES = ("m55", "m7", "m4", "m0")
 COSTS = ("cycles", "ram", "flash")
+CLOSE = {"cycles": (0.8, 1.25), "flash": (0.98, 1.2)}  # an estimate, over the profile's figure
 
 
 class Line(NamedTuple):
@@ -33,22 +35,22 @@ class Line(NamedTuple):
     ram: int  # bytes of arena, static data and measured stack
     flash: int
     outputs: str  # their digest
+    estimates: str
 
     def __str__(self) -> str:
-        return "{:<24}{:<6}{:>10}{:>8}{:>8}  {}".format(*self)
+        return "{:<24}{:<6}{:>10}{:>8}{:>8}  {:<10}{}".format(*self)
 
     def changes_from(self, old: "Line") -> str:
         ratios = {cost: getattr(self, cost) / getattr(old, cost) for cost in COSTS}
         changes = [f"{cost} {ratio - 1:+.2%}" for cost, ratio in ratios.items() if ratio != 1]
-        return ", ".join(changes + ["OTHER OUTPUTS"] * (self.outputs != old.outputs))
+        changes += ["OTHER OUTPUTS"] * (self.outputs != old.outputs)
+        return ", ".join(changes + [f"estimates were {old.estimates}"] * (self.estimates != old.estimates))
 
 
 def read_record() -> tuple[str, dict[tuple[str, str], Line]]:
     """The compiler that it was made with, and its lines by model and core."""
     compiler, _, *rows = RECORD.read_text().splitlines()
-    lines = (
-        Line(model, core, *map(int, costs), outputs) for model, core, *costs, outputs in map(str.split, rows)
-    )
+    lines = (Line(*cells[:2], *map(int, cells[2:5]), *cells[5:]) for cells in map(str.split, rows))
     return compiler, {line[:2]: line for line in lines}
 
 
@@ -71,7 +73,19 @@ def line_of(model: str, core: str, run: api.Run) -> Line:
     if not (costs := run.profile):
         sys.exit(f"error: {run.why_no_profile}")
     digest = hashlib.sha256(b"".join(values.tobytes() for values in run.outputs)).hexdigest()[:8]
-    return Line(model, core, costs.cycles, costs.ram_bytes, costs.flash_bytes, digest)
+    program = run.program
+    ratios = {
+        "cycles": program.estimated_cycles / costs.cycles,
+        "flash": program.flash_bytes / costs.flash_bytes,
+    }
+    misses = [
+        f"{cost}={ratios[cost]:.2f}x"
+        for cost, (low, high) in CLOSE.items()
+        if not low <= ratios[cost] <= high
+    ]
+    return Line(
+        model, core, costs.cycles, costs.ram_bytes, costs.flash_bytes, digest, ",".join(misses) or "close"
+    )
 
 
 def layers_of(run: api.Run) -> str:

@@ -108,6 +108,23 @@ def test_the_worst_cycles_are_those_of_an_input_without_zeros(thinned, cpu):
     assert f"{worst.program.worst_cycles:,} cycles" in " ".join(summary.of_run(best)["advice"])
 
 
+@pytest.mark.relax
+@pytest.mark.parametrize("cpu", ["cortex-m0", "cortex-m55"])
+def test_a_detectors_worst_cycles_cover_boxes_that_all_overlap(cpu):
+    net, boxes = Network(0, "float32"), 40
+    inputs = [net.input((1, boxes, 4)), net.input((1, boxes, 3)), net.stored(np.ones((boxes, 4), np.float32))]
+    outputs = [net.tensor(np.zeros(shape), "float32") for shape in ((1, 3, 4), (1, 3), (1, 3), (1,))]
+    net.custom(
+        "TFLite_Detection_PostProcess", inputs, *outputs, max_detections=3, max_classes_per_detection=1,
+        num_classes=2, nms_score_threshold=0.3, nms_iou_threshold=0.5,
+        y_scale=10.0, x_scale=10.0, h_scale=5.0, w_scale=5.0,
+    )  # fmt: skip
+    alike = [net.rng.uniform(0.4, 0.6, each.shape).astype(np.float32) for each in inputs[:2]]
+    run = api.run(net.module(*outputs), cpu, alike)
+    assert 2 * run.program.estimated_cycles < run.profile.cycles <= run.program.worst_cycles
+    assert run.program.worst_cycles < 1.5 * run.profile.cycles
+
+
 def test_a_deadline_is_judged_by_the_worst_input(thinned):
     (usual,) = api.fit(thinned, parts=["rp2040"], cores=1)
     deadlines = 1.1 * usual.estimated_ms, usual.worst_ms

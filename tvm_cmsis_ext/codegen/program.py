@@ -12,10 +12,11 @@ from tvm_cmsis_ext.codegen.row_copy import copy_cycles
 from tvm_cmsis_ext.codegen.writers.folder import Files, write_folder
 from tvm_cmsis_ext.codegen.writers.mailbox import with_mailbox
 from tvm_cmsis_ext.codegen.writers.names import check_name
-from tvm_cmsis_ext.codegen.writers.seal import with_seal
+from tvm_cmsis_ext.codegen.writers.seal import hashed_words, with_seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id
 from tvm_cmsis_ext.codegen.writers.sources import Sources
 from tvm_cmsis_ext.layers import Graph, Layer, Slice, Tensor
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.passes.input_rows import read_inputs_by_rows
@@ -98,7 +99,7 @@ class Program:
     @cached_property
     def front(self) -> tuple[Tradeoff, ...]:
         """What more or less RAM would give, from the smallest plan to the fastest."""
-        return _tradeoffs(self._draft.planner)
+        return _tradeoffs(self._draft.planner, self.cpu)
 
     @property
     def constant_bytes(self) -> int:
@@ -155,7 +156,7 @@ def generate(
             regions=tuple(_regions(sources)),
             banks=plan.banks,
             stack_bytes=plan.stack_bytes,
-            estimated_cycles=round(plan.cycles),
+            estimated_cycles=_cycles(plan, cpu),
             worst_surplus=_worst_surplus(plan),
             flash_bytes=draft.flash_bytes,
             _draft=draft,
@@ -177,7 +178,7 @@ def front_of(
     graph: Graph, cpu: Cpu, kernels: str = "generated", input_rows: bool = False
 ) -> tuple[Tradeoff, ...]:
     """`Program.front`, without writing any source."""
-    return _tradeoffs(_planner_for(_completed(graph), kernels, input_rows, cpu))
+    return _tradeoffs(_planner_for(_completed(graph), kernels, input_rows, cpu), cpu)
 
 
 def _completed(graph: Graph) -> Graph:
@@ -199,12 +200,21 @@ def _planner_for(
     return Planner(graph, candidates, partial(copy_cycles, cpu))
 
 
-def _tradeoffs(planner: Planner) -> tuple[Tradeoff, ...]:
+def _tradeoffs(planner: Planner, cpu: Cpu) -> tuple[Tradeoff, ...]:
     default = planner.plan()
     return tuple(
-        Tradeoff(plan.ram_bytes, cycles := round(plan.cycles), plan is default, cycles + _worst_surplus(plan))
+        Tradeoff(plan.ram_bytes, cycles := _cycles(plan, cpu), plan is default, cycles + _worst_surplus(plan))
         for plan in planner.front()
     )
+
+
+def _cycles(plan: Plan, cpu: Cpu) -> int:
+    """The layers' cycles, those of `run` itself, and the first fetch of the library's routines."""
+    words = hashed_words(plan) if plan.flow.graph.states else 0
+    own = cpu.compiled(guesses.RUN_FRAME) + words * cpu.compiled(guesses.SEALED_WORD)
+    library = max((kernel.library_bytes for stage in plan.stages for kernel in stage.kernels), default=0)
+    fetched = (guesses.SEALED_RUN_BYTES if words else guesses.RUN_BYTES) + guesses.LIBRARY_SHARE * library
+    return round(plan.cycles + own + cpu.part.code.stalls(fetched))
 
 
 def _worst_surplus(plan: Plan) -> int:

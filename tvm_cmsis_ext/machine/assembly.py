@@ -235,7 +235,9 @@ class Routine:
 
     def estimate(self, cpu: Cpu) -> Estimate:
         if cpu not in self._estimates:
-            self._estimates[cpu] = estimate(self._body(cpu), cpu.timing, cpu.part.code)
+            self._estimates[cpu] = estimate(
+                self._body(cpu), cpu.timing, cpu.part.code, self.isa is Isa.THUMB1
+            )
         return self._estimates[cpu]
 
     def prototype(self, symbol: str) -> str:

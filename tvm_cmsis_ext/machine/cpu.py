@@ -97,6 +97,11 @@ class Cpu:
             raise Error(f"the part {self.part.name} has one core: a part file of your own can say cores = 2")
         return replace(self, cores=cores)
 
+    @property
+    def has_doubles(self) -> bool:
+        """Whether the FPU that gcc takes it to have computes in double precision."""
+        return self.has_fpv5 and self.core not in ("cortex-m33", "cortex-m35p")
+
     def compiled(self, work: Guess | float) -> float:
         """The cycles of some C, from a guess or a count of its instructions."""
         return self.timing.compiled(self.instructions(work))

@@ -41,7 +41,7 @@ class Estimate:
         return replace(turn, terms={names: cycles * times for names, cycles in turn.terms.items()})
 
 
-def estimate(body: Iterable[Block | Line], core: Core, cache: Cache) -> Estimate:
+def estimate(body: Iterable[Block | Line], core: Core, cache: Cache, is_thumb1: bool) -> Estimate:
     """A branch counts as taken if it goes back, or has no condition."""
     pending, labels, remaining = Pending(), set(), iter(body)
 
@@ -56,7 +56,8 @@ def estimate(body: Iterable[Block | Line], core: Core, cache: Cache) -> Estimate
                     last.mnemonic == "b" or last.operands[-1] in labels
                 )
                 spent, pending = advance(core, pending, part.effects, is_taken or "pc" in effects.results)
-                cycles, size = cycles + spent, size + sum(map(attrgetter("size"), part.effects))
+                sizes = [2] * len(part.effects) if is_thumb1 else map(attrgetter("size"), part.effects)
+                cycles, size = cycles + spent, size + sum(sizes) + 2 * (is_thumb1 and last.mnemonic == "bl")
             elif isinstance(part, Repeat):
                 loops += region().repeated(part.times, cache)
             elif part is Mark.REPEAT_END:

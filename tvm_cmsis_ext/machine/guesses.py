@@ -1,6 +1,6 @@
 """Every guess at what gcc -O2 makes of our C. Assembly needs none: it is priced from its instructions.
 
-Each is a count of instructions, which `Core.compiled` turns into cycles. scripts/record.py holds the
+Most are counts of instructions, which `Core.compiled` turns into cycles. scripts/record.py holds the
 kernels that use them to their profiles.
 """
 
@@ -13,7 +13,10 @@ class Guess(NamedTuple):
 
 
 # Around the layers
-LAYER_FRAME = Guess(10, 10)  # to call a layer's function, enter it and leave it
+RUN_FRAME = Guess(12, 12)  # to enter and leave the model's `run`
+SEALED_WORD = Guess(10, 10)  # to hash a word of the state, before the run and after
+RUN_BYTES, SEALED_RUN_BYTES = 20, 90  # of its code beside the calls, without a state and with one
+LAYER_FRAME = Guess(8, 13)  # to call a layer's function, enter it and leave it
 STEP_TURN = Guess(11, 11)  # to see whether a layer has rows in a step, and to call it
 STEP_POINTER = Guess(5, 5)  # to find one of its tensors in that step
 SHARING = Guess(75, 95)  # to offer half of a call to the second core, and to see that it is done
@@ -22,78 +25,136 @@ MEMMOVE_BYTE = Guess(5, 5)
 READ_ROWS = Guess(6, 6)  # what the user's function takes is not the model's
 
 # The library's arithmetic
-SOFT_FLOAT = Guess(40, 80)  # an addition or a multiplication, without an FPU
+SOFT_FLOAT = Guess(40, 88)  # an addition or a multiplication, without an FPU
+SOFT_COMPARISON = Guess(20, 30)
+SOFT_CONVERSION = Guess(20, 52)
+SOFT_QUOTIENT = Guess(110, 300)
+SOFT_DOUBLE = Guess(65, 230)  # an addition or a multiplication
+LIBRARY_SHARE = 0.35  # of a routine's bytes, that usual values run
+ZERO_OPERAND = 0.45  # the share of a soft product and its sum that a factor of zero saves
 HIGH_PRODUCT = Guess(4, 20)  # `doubling_high_multiply`
 WIDE_PRODUCT = Guess(1, 18)  # of two words, in 64 bits
-BIT_LENGTH = Guess(2, 16)
+BIT_LENGTH = Guess(2, 26)
 
 # Sweeps
 HARD_FLOAT = Guess(2, 2)
-FLOAT_FUNCTION = Guess(25, 25)  # float operations, in exp and its like
+FLOAT_FUNCTION = Guess(25, 29)  # float operations, in exp and its like
+FLOAT_ROOT = Guess(9, 9)  # float operations
 SELECTION = Guess(2, 2)  # a minimum, a maximum or a lookup
 CLAMP = Guess(4, 4)
-QUOTIENT = Guess(6, 60)
+QUOTIENT = Guess(6, 100)
+QUANTIZED_VALUE = Guess(30, 40)  # without the library's arithmetic
+DEQUANTIZED_VALUE = Guess(8, 16)
 SWEEP_TURN = Guess(3, 3)  # to store, and to loop
 POOLED_WORD = Guess(12, 12)  # a cell of four int8 channels
-POOLED_SPAN = Guess(12, 12)  # to find the corner and the size of some like windows
+POOLED_SPAN = Guess(6, 16)  # to find the corner and the size of some like windows
 ARG_MAX_VALUE = Guess(5, 5)
-SOFTMAX_PAIR = Guess(10, 10)
+SOFTMAX_PAIR = Guess(11, 15)
 MASKED_VECTOR = Guess(30, 30)
 MASKED_VALUE = Guess(2, 2)
-GROUP_STATISTICS = Guess(91, 235)
+GROUP_STATISTICS = Guess(70, 400)
 CHANNEL_LINE = Guess(24, 56)  # to fold a group's statistics into a gain and an offset
 
 # Weighted layers
-BANDED_CALL = Guess(40, 40)
+BANDED_CALL = Guess(25, 32)
 BAND = Guess(14, 14)
 PADDED_BAND = Guess(30, 30)
 PAIR_BAND = Guess(60, 60)  # of a DSP depthwise layer
 PAIR_FILL = Guess(16, 16)  # for each of its rows that is padded at the sides
 WINOGRAD_CALL = Guess(12, 12)
-BANDED_BYTES, WINOGRAD_LOOP_BYTES = 300, 100  # of code: too many of these kernels are weighed to write each
-PORTABLE_PRODUCT = Guess(6, 6)
-PORTABLE_FINISH = Guess(30, 30)
+WINOGRAD_LOOP_BYTES = 100
+# The bytes of a layer's C. Too many of these kernels are weighed for each to be written and measured.
+IN_PLACE_BYTES, STAGED_BYTES, PADDED_BYTES = 30, 70, 220
+PORTABLE_PRODUCT = Guess(6, 8)
+PORTABLE_FINISH = Guess(25, 40)
 PARTIAL_SUM = Guess(5, 5)  # to add one to its 64-bit total
 CMSIS_NN_PRODUCT = Guess(1, 1)  # the library's code is not known here
 CMSIS_NN_FINISH = Guess(20, 20)
 
 # Products of activations, and recurrent layers
-MATMUL_PRODUCT = Guess(4, 4)
+MATMUL_PRODUCT = Guess(4, 5.6)
 MATMUL_WIDE_FINISH = Guess(25, 25)
-TIME_FILTER_PRODUCT = Guess(8, 8)
+TIME_FILTER_PRODUCT = Guess(8, 11)
 RING_ROW = Guess(6, 6)  # to step round the ring
 
 # Movement
-RUN = Guess(4, 4)
-RUN_UNIT = Guess(3, 3)  # a byte, halfword or word of a run
-GATHERED_INDEX = Guess(8, 8)
+RUN = Guess(2, 3.5)
+RUN_UNIT = Guess(2, 3)  # a byte, halfword or word of a run
+GATHERED_INDEX = Guess(6, 6)
 RUNNING_SUM = Guess(6, 6)  # without its finish
 
-# Detection, for a typical image
-DETECTION_SCORE = Guess(5, 5)
+# Detection and ranking
+DETECTION_SCORE = Guess(7, 8)
 DETECTION_BOX = Guess(12, 12)
 RANKED_SCORE = Guess(9, 11)
-HEAP_LEVEL = Guess(16, 22)  # to move a key of 32 bits down by one
-INDEX = Guess(8, 12)
-INDEX_BY_LIBRARY = Guess(70, 150)  # to divide one, or make it a float
-DETECTION = Guess(3000, 3000)
+HEAP_LEVEL = Guess(14, 22)  # to move a key of 32 bits down by one
+INDEX = Guess(6, 9)
+INDEX_BY_LIBRARY = Guess(40, 52)  # to divide one, or make it a float, if the core cannot
+KEPT_BOX = Guess(70, 90)  # to take one from the heap, and to store it, without its arithmetic
+SOFT_BOX_OPERATION = Guess(30, 55)  # half of them only compare
+CORNER_FLOATS, DECODING_DOUBLES, EXPONENTIAL_DOUBLES = 10, 9, 40  # operations
+DECODING_BYTES = 3000  # of code, that a small cache fetches again for each box
+MISSING_FLOATS, OVERLAPPING_FLOATS = 3, 14  # operations, to compare two boxes that lie apart or do not
 
 # Signal operators, for each value, without their wide products and bit lengths
 SCALED_SAMPLE = Guess(14, 14)
-SQUARED_BIN = Guess(8, 8)
+SQUARED_BIN = Guess(9, 9)
 CLEARED_BIN = Guess(3, 3)
 BAND_SUM = Guess(10, 10)
-BAND_WEIGHT = Guess(6, 6)
-SQUARE_ROOT = Guess(72, 260)
+BAND_WEIGHT = Guess(5.5, 7)
+SQUARE_ROOT = Guess(58, 225)
 DENOISED_BAND = Guess(24, 24)
 CONTROLLED_GAIN = Guess(32, 32)
-LOGARITHM = Guess(30, 30)
+LOGARITHM = Guess(23, 24)
 OVERLAPPED_SAMPLE = Guess(8, 8)
 TRANSFORM = Guess(25, 40)  # to step to a frame, and to make its first and last bin
-INT16_POINT = Guess(28, 28)  # in one round of a Fourier transform
+INT16_POINT = Guess(28, 34)  # in one round of a Fourier transform
 INT32_POINT = Guess(50, 250)
 FLOAT_POINT = Guess(14, 14)
 
 # What TVM wrote
-FALLBACK_VALUE = Guess(16, 16)
-FALLBACK_PRODUCT = Guess(6, 6)
+FALLBACK_VALUE = Guess(4, 5)  # to loop
+USER_VALUE = Guess(16, 16)  # of a user's function that gives no cycles
+TAKEN_SHARE = 0.6  # of the instructions in its text: some lie on other branches
+
+INSTRUCTION_BYTES = Guess(3, 2)  # on average
+# The bytes of code for each thing that c_size.py counts. They lean high.
+C_BYTES = {
+    "function": Guess(4, 6),
+    "call": Guess(2.6, 1.4),
+    "argument": Guess(4.3, 5.5),
+    "loop": Guess(18, 19),
+    "branch": Guess(6.5, 1),
+    "access": Guess(0.5, 1),
+    "operator": Guess(2, 3.6),
+    "large constant": Guess(1.5, 7),
+    "wide type": Guess(3, 3),
+    "real": Guess(8.5, 3),
+    "soft float": Guess(10, 20),
+    "soft double": Guess(29, 17),
+}
+
+# The bytes of libgcc's and newlib's routines, as gcc 12 links them
+LIBRARY_BYTES = {
+    "float add": Guess(540, 830),
+    "float subtract": Guess(540, 810),
+    "float multiply": Guess(360, 640),
+    "float divide": Guess(320, 700),
+    "float compare": Guess(240, 520),
+    "float to integer": Guess(72, 64),
+    "to float": Guess(540, 152),
+    "double add": Guess(890, 1790),
+    "double subtract": Guess(890, 1800),
+    "double multiply": Guess(600, 1420),
+    "double divide": Guess(470, 1940),
+    "double compare": Guess(270, 720),
+    "double to integer": Guess(80, 120),
+    "to double": Guess(890, 240),
+    "double to float": Guess(160, 280),
+    "divide": Guess(0, 470),
+    "unsigned divide": Guess(0, 280),
+    "wide multiply": Guess(0, 90),
+    "wide divide": Guess(880, 800),
+    "__builtin_clz": Guess(0, 60),
+    "rounding": Guess(140, 140),
+}

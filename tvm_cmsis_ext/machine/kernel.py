@@ -1,16 +1,15 @@
 """What a kernel promises to the planner and the C writer."""
 
+import math
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Generic
 
 from tvm_cmsis_ext.layers.layer import AnyLayer
-from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine import c_size, guesses
 from tvm_cmsis_ext.machine.cost import Cost
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
-
-C_BYTES = 300  # of code, for the C of a layer's function
 
 
 class Kernel(ABC, Generic[AnyLayer]):
@@ -64,11 +63,14 @@ class Kernel(ABC, Generic[AnyLayer]):
         """The rows that its calls share out."""
         return (self.layer.input if self.accumulates_rows else self.layer.output).rows
 
-    @cached_property
+    @property
     def trial(self) -> Unit:
         """What it would add to a model that had nothing else."""
-        self.write(unit := Unit("trial", self.cpu))
-        return unit
+        return self._written[0]
+
+    @cached_property
+    def _written(self) -> tuple[Unit, str]:
+        return (unit := Unit("trial", self.cpu)), self.write(unit)
 
     @cached_property
     def stack_bytes(self) -> int:
@@ -78,14 +80,28 @@ class Kernel(ABC, Generic[AnyLayer]):
 
     @cached_property
     def code_bytes(self) -> int:
-        return C_BYTES + sum(
-            routine.estimate(self.cpu).code_bytes for routine in self.trial.routines.values()
-        )
+        routines = sum(routine.estimate(self.cpu).code_bytes for routine in self.trial.routines.values())
+        return routines + c_size.c_bytes(self._written[1], "\n".join(self.trial.helpers), self.cpu)
+
+    @cached_property
+    def library_bytes(self) -> int:
+        """The routines of libgcc that its C calls, which all layers share."""
+        return c_size.library_bytes(self._written[1], "\n".join(self.trial.helpers), self.cpu)
 
     @cached_property
     def constant_bytes(self) -> int:
         operands = sum(tensor.nbytes for tensor in self.layer.inputs if tensor.data is not None)
         return operands + sum(values.nbytes for values in self.trial.constants.values())
+
+    @cached_property
+    def fetched_bytes(self) -> float:
+        """The bytes of its constants that a run reads. A few lookups leave most of a table in flash."""
+        if self.layer.macs:
+            return self.constant_bytes
+        values = max(each.size for each in (*self.layer.inputs, self.layer.output))
+        reach, tables = values * self.cpu.part.constants.fill_bytes, self.trial.constants.values()
+        unread = sum(table.nbytes * math.exp(-reach / table.nbytes) for table in tables if table.size)
+        return max(self.constant_bytes - unread, 0)
 
     def cost(self, rows_per_call: int | None = None) -> Cost:
         """Of all its rows, if each call finds nothing of its own in the caches."""

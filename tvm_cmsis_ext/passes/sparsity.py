@@ -4,6 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from tvm_cmsis_ext.layers import Add, Clamp, Graph, Layer, MaxPool, Minimum, Relu, WeightedLayer
+from tvm_cmsis_ext.layers.floats import FloatWeightedLayer
 from tvm_cmsis_ext.layers.movement import Movement
 
 _NEGATIVE = 0.5  # the share of sums that a ReLU zeroes, if they are centred
@@ -15,12 +16,14 @@ def expect_zeros(graph: Graph) -> Graph:
     for layer in graph.layers:
         shares = [zeros.get(tensor.name, 0) for tensor in layer.inputs]
         zeros[layer.output.name] = _of_output(layer, shares)
-        is_told = isinstance(layer, WeightedLayer) and shares[0]
+        is_told = isinstance(layer, WeightedLayer | FloatWeightedLayer) and shares[0]
         layers.append(replace(layer, input_zeros=shares[0]) if is_told else layer)
     return replace(graph, layers=tuple(layers))
 
 
 def _rectifies(layer: Layer) -> bool:
+    if isinstance(layer, FloatWeightedLayer):
+        return layer.activation.low == 0
     if isinstance(layer, WeightedLayer | Add | Clamp):
         return layer.activation.low == layer.output.zero_point
     return isinstance(layer, Relu)

@@ -9,8 +9,6 @@ from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.part import Cache, Part
 
-_INSTRUCTION_BYTES = 3  # on average, in Thumb
-
 Calls = tuple[tuple[int, int], ...]  # each number of rows, and the calls that have it
 
 
@@ -33,9 +31,10 @@ class Effort(NamedTuple):
     def of(cls, kernel: Kernel, calls: Calls, call_cycles: Callable[[int], float]) -> "Effort":
         part, count = kernel.cpu.part, sum(times for _, times in calls)
         pointers, compiled = len(kernel.layer.inputs) + 1, kernel.cpu.compiled
-        turn = compiled(guesses.STEP_TURN) + pointers * compiled(guesses.STEP_POINTER)
-        code_bytes = kernel.code_bytes + round(_INSTRUCTION_BYTES * turn / compiled(1))
-        code, constants = part.code.stalls(code_bytes), part.constants.stalls(kernel.constant_bytes)
+        turn = (count > 1) * (compiled(guesses.STEP_TURN) + pointers * compiled(guesses.STEP_POINTER))
+        size = kernel.cpu.instructions(guesses.INSTRUCTION_BYTES)
+        code_bytes = kernel.code_bytes + round(size * (pointers + 2 + turn / compiled(1)))
+        code, constants = part.code.stalls(code_bytes), part.constants.stalls(kernel.fetched_bytes)
         work = sum(times * call_cycles(rows) for rows, times in calls)
         warm = work + count * turn + code + constants
         return cls(warm, code_bytes, kernel.constant_bytes, (count - 1) * code, (count - 1) * constants)

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from tvm_cmsis_ext.codegen.flash import ENTRY_POINTS
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.targets import elf
@@ -31,7 +32,7 @@ def flash_bound(program: Program, budget: int) -> int:
 def linked_flash(program: Program) -> int:
     """Functions that the firmware defines are left undefined."""
     name, command = program.name, Toolchain().compile_command(program.cpu)
-    kept = (f"-Wl,--undefined={name}_{function}" for function in ("init", "input", "output", "second_core"))
+    kept = (f"-Wl,--undefined={name}_{function}" for function in ENTRY_POINTS)
     flags = "-nostartfiles", f"-Wl,--gc-sections,--entry={name}_run,--unresolved-symbols=ignore-all", *kept
     with tempfile.TemporaryDirectory(prefix="tvm-cmsis-") as folder:
         for path, text in program.files.items():

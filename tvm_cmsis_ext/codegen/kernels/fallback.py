@@ -1,8 +1,10 @@
 """The C that TVM wrote for operators that no pattern matched."""
 
 from tvm_cmsis_ext.codegen.kernels.maths import with_own_maths
+from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers import Fallback, Layer
 from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.c_size import instructions
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
@@ -20,10 +22,15 @@ class TvmKernel(Kernel[Fallback]):
 
     def write(self, unit: Unit) -> str:
         layer = self.layer
-        unit.compiled(guesses.FALLBACK_VALUE, max(tensor.size for tensor in (*layer.inputs, layer.output)))
-        unit.compiled(guesses.FALLBACK_PRODUCT, layer.macs)
         unit.include("<math.h>")
-        return with_own_maths(layer.body, unit)
+        body = with_own_maths(layer.body, unit)
+        declared = "".join(f"{c_type(each.dtype)} *input{index};" for index, each in enumerate(layer.inputs))
+        with unit.repeated(max(layer.macs, *(each.size for each in (*layer.inputs, layer.output)))):
+            unit.compiled(guesses.FALLBACK_VALUE)
+            unit.compiled(
+                instructions(declared + body, "\n".join(unit.helpers), self.cpu), guesses.TAKEN_SHARE
+            )
+        return body
 
 
 def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:

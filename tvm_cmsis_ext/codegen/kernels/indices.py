@@ -5,7 +5,7 @@ from tvm_cmsis_ext.codegen.writers import literals
 from tvm_cmsis_ext.layers import IndexArithmetic, Layer
 from tvm_cmsis_ext.layers.indices import DIVISIONS
 from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
@@ -58,7 +58,11 @@ class Indices(Kernel[IndexArithmetic]):
         result = (
             f"({result}) != 0" if output.dtype == "bool" else f"({literals.c_type(output.dtype)})({result})"
         )
-        is_slow = layer.operation in DIVISIONS or (layer.operation, output.dtype) == ("astype", "float32")
+        is_slow = (layer.operation in DIVISIONS and self.cpu.isa is Isa.THUMB1) or (
+            layer.operation == "astype"
+            and "float32" in (layer.input.dtype, output.dtype)
+            and not self.cpu.has_fpu
+        )
         unit.compiled(guesses.INDEX_BY_LIBRARY if is_slow else guesses.INDEX, turns(loops))
         return nested(loops, f"{body}output[{place}] = {result};\n")
 

@@ -18,8 +18,6 @@ from tvm_cmsis_ext.planning.planner import Planner
 from tvm_cmsis_ext.planning.stack import kernel_stack
 from tvm_cmsis_ext.planning.state import with_safe_updates
 
-IN_A_LOOP = "/* In a loop:"  # begins the helper that is a body's layer
-
 
 class Transfer(NamedTuple):
     """One of the loop's tensors, and the place in the body's arena that it is copied to or from."""
@@ -45,6 +43,7 @@ class LoopKernel(Kernel[Loop]):
         self.kernels = [kernel for stage in self.plan.stages for kernel in stage.kernels]
         self.working = [kernel for kernel in self.kernels if not isinstance(kernel, NoCopy)]
         self.takes_mailbox = any(kernel.takes_mailbox for kernel in self.kernels)
+        self.library_bytes = max((kernel.library_bytes for kernel in self.working), default=0)
         self.scratch_bytes = self.plan.arena_bytes
         self.stack_bytes = max(map(kernel_stack, self.kernels), default=0) + 8 * len(self.kernels)
         self.accumulates_rows = (
@@ -60,6 +59,10 @@ class LoopKernel(Kernel[Loop]):
     def constant_bytes(self) -> int:
         operands = sum(tensor.nbytes for tensor in self.layer.inputs if tensor.data is not None)
         return operands + sum(kernel.constant_bytes for kernel in self.working)
+
+    @cached_property
+    def fetched_bytes(self) -> float:
+        return self.constant_bytes
 
     def cycles(self, rows: int) -> float:
         def copying(*tensors: Tensor) -> float:
@@ -112,5 +115,5 @@ class LoopKernel(Kernel[Loop]):
         if isinstance(kernel, NoCopy):
             return function
         function = replace(function, name=f"{unit.prefix}_step_{len(unit.helpers)}")
-        unit.helper(render("kernels/loop_layer.c.j2", heading=IN_A_LOOP, function=function, c=literals))
+        unit.helper(render("kernels/loop_layer.c.j2", function=function, c=literals))
         return function

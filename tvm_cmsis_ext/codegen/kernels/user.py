@@ -21,7 +21,7 @@ class UserCall(Kernel[UserFunction]):
     def write(self, unit: Unit) -> str:
         layer = self.layer
         if layer.cycles is None:
-            unit.compiled(guesses.FALLBACK_VALUE, max(each.size for each in (*layer.inputs, *layer.outputs)))
+            unit.compiled(guesses.USER_VALUE, max(each.size for each in (*layer.inputs, *layer.outputs)))
         else:
             unit.cycles += layer.cycles
         arguments = {f"input{at}": f"const {literals.c_type(x.dtype)} *" for at, x in enumerate(layer.inputs)}

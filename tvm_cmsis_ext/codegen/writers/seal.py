@@ -31,10 +31,16 @@ class Seal(NamedTuple):
         identity = zlib.crc32(f"{unit.prefix} {build_id(plan)}".encode())
         for values in unit.constants.values():
             identity = zlib.crc32(values.tobytes(), identity)
-        hashed = max(_FEWEST_WORDS, int(plan.cycles // _RUN_CYCLES_PER_WORD))
         has_mailbox = plan.flow.graph.states[-1].tensor is MAILBOX  # which changes between runs
         words = (plan.offset(MAILBOX) - plan.state_offset if has_mailbox else plan.state_bytes) // 4 - 1
-        return cls(identity | 1, words, -(-words // hashed))  # never 0, which a cleared arena would match
+        return cls(
+            identity | 1, words, -(-words // hashed_words(plan))
+        )  # never 0, which a cleared arena would match
+
+
+def hashed_words(plan: Plan) -> int:
+    """At most how many words of the state a run hashes."""
+    return min(max(_FEWEST_WORDS, int(plan.cycles // _RUN_CYCLES_PER_WORD)), plan.state_bytes // 4)
 
 
 def with_seal(graph: Graph, may_have_copies: bool = False) -> Graph:

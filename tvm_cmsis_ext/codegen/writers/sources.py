@@ -3,6 +3,7 @@
 import math
 import re
 import zlib
+from copy import copy as shallow_copy
 from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
@@ -73,21 +74,31 @@ class Sources:
 
     def files(self, example: Example | None = None) -> dict[str, str]:
         """The text of each file of the output folder, by path. An example adds a self-test."""
-        name, graph = self.name, self.plan.flow.graph
+        name = self.name
         templates = {f"{name}.h": "header.h", f"{name}.c": "source.c"}
         if self.unit.routines:
             templates[f"{name}_kernels.S"] = "kernels.S"
         if example:
             templates[f"{name}_self_test.c"] = "self_test.c"
-        compiled = [path for path in templates if not path.endswith(".h")]
+        values = self._values(example) | {"compiled": [path for path in templates if not path.endswith(".h")]}
         templates |= {"CMakeLists.txt": "CMakeLists.txt", "zephyr/module.yml": "module.yml"}
+        return {path: signed(path, render(f"writers/{t}.j2", **values)) for path, t in templates.items()}
+
+    def code(self) -> str:
+        """The C without its constants, which are slow to write."""
+        bare = shallow_copy(self.unit)
+        bare.constants = {}
+        return render("writers/source.c.j2", **self._values(None) | {"unit": bare})
+
+    def _values(self, example: Example | None) -> dict[str, object]:
+        name, graph = self.name, self.plan.flow.graph
         as_read = {layer.index: layer.output for layer in graph.layers if isinstance(layer, InputRows)}
         in_state = {
             each.tensor: self.plan.offset(each.tensor) - self.plan.state_offset
             for each in graph.states
             if each.tensor in (SEAL, MAILBOX)
         }
-        values = {
+        return {
             "name": name,
             "cpu": self.cpu,
             "library": self.library,
@@ -104,7 +115,6 @@ class Sources:
             "has_floats": any(map(_computes_in_float, innermost(graph.layers))),
             "NAME": name.upper(),
             "c": literals,
-            "compiled": compiled,
             "example": example,
             "tolerances": example and tolerances(graph, example),
             "build_id": build_id(self.plan),
@@ -114,7 +124,6 @@ class Sources:
                 "output": self._ports(graph.outputs, graph.output_labels, {}),
             },
         }
-        return {path: signed(path, render(f"writers/{t}.j2", **values)) for path, t in templates.items()}
 
     def _write_layers(self, in_ram: dict[str, str]) -> None:
         self.unit = Unit(self.name, self.cpu, in_ram)

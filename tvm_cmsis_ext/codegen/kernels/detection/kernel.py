@@ -38,11 +38,28 @@ class DetectKernel(TunedKernel[Detect]):
         self.scratch_bytes = self.tops_at + layer.boxes * layer.inputs[1].itemsize * self.pools_scores
         self.overread_bytes = {Isa.HELIUM: 15, Isa.DSP: 3}.get(cpu.isa, 0) * self.pools_scores
 
+    @property
+    def worst_surplus(self) -> float:
+        return self._suppression(is_worst=True) - self._suppression(is_worst=False)
+
+    def _suppression(self, is_worst: bool) -> float:
+        layer, cpu = self.layer, self.cpu
+        rounds, most = (layer.classes, self.rivals) if self.rivals else (1, layer.most)
+        kept = (
+            most if is_worst else min(most, 2 * layer.most / rounds)
+        )  # a later class soon scores too little
+        doubles = guesses.DECODING_DOUBLES + 2 * guesses.EXPONENTIAL_DOUBLES * (layer.input.itemsize > 1)
+        decoding = doubles * cpu.compiled(guesses.HARD_FLOAT if cpu.has_doubles else guesses.SOFT_DOUBLE)
+        decoding += cpu.part.code.repeated_stalls(guesses.DECODING_BYTES)
+        return rounds * self.keys.suppression_cycles(cpu, layer.boxes, kept, is_worst, decoding)
+
     def write(self, unit: Unit) -> str:
         layer, scores = self.layer, self.layer.inputs[1]
         unit.compiled(guesses.DETECTION_BOX, layer.boxes)
         unit.compiled(guesses.DETECTION_SCORE, 0 if self.pools_scores else layer.boxes * layer.classes)
-        unit.compiled(guesses.DETECTION, layer.most)
+        if not scores.quantization and not self.cpu.has_fpu:
+            unit.compiled(guesses.SOFT_COMPARISON, layer.boxes * layer.classes)
+        unit.wait(self._suppression(is_worst=False))
         unit.include("<math.h>")
         self.keys.add_helpers(unit)
         source = render(

@@ -67,10 +67,24 @@ class SuppressKernel(Kernel[Suppress]):
         )  # after those of the kept boxes
         self.scratch_bytes = self.heap_at + self.boxes * self.keys.bits // 8
 
+    @property
+    def worst_surplus(self) -> float:
+        return self._suppression(is_worst=True) - self._suppression(is_worst=False)
+
+    def _suppression(self, is_worst: bool) -> float:
+        most = min(self.layer.most_of_a_class, self.boxes)
+        return (
+            self.layer.inputs[1].size
+            / self.boxes
+            * self.keys.suppression_cycles(self.cpu, self.boxes, most, is_worst)
+        )
+
     def write(self, unit: Unit) -> str:
         layer, (boxes, given) = self.layer, self.layer.inputs
         unit.compiled(guesses.RANKED_SCORE, given.size)
-        unit.compiled(guesses.DETECTION, layer.output.shape[0])
+        if not given.quantization and not self.cpu.has_fpu:
+            unit.compiled(guesses.SOFT_COMPARISON, given.size)
+        unit.wait(self._suppression(is_worst=False))
         unit.include("<math.h>")
         self.keys.add_helpers(unit)
         return render(

@@ -1,10 +1,14 @@
 """Scores as C sees them: their real values, and as keys in a heap."""
 
+import math
+
 import numpy as np
 
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
 from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
 
 CORNERS_BYTES = 16  # of a box
@@ -19,6 +23,22 @@ class Keys:
         self.number_bits = min(self.bits - score_bits, 31)
         self.type, self.last_number = f"uint{self.bits}_t", f"0x{2**self.number_bits - 1:X}u"
         self.sift_down = f"sift_down_{self.bits}"
+
+    def suppression_cycles(
+        self, cpu: Cpu, boxes: int, kept: float, is_worst: bool, decoding: float = 0
+    ) -> float:
+        """Usually half of the boxes score enough, and the best `kept` lie apart.
+
+        At worst every box is taken from the heap and decoded, and the last of its rivals rejects it.
+        """
+        candidates = boxes if is_worst else boxes / 2
+        taken = candidates if is_worst else min(candidates, kept)
+        rivals = (kept - 1) * guesses.OVERLAPPING_FLOATS if is_worst else taken / 2 * guesses.MISSING_FLOATS
+        floats = guesses.CORNER_FLOATS + rivals
+        levels = (2 * candidates + taken * math.log2(candidates + 1)) * self.bits / 32
+        each = cpu.compiled(guesses.KEPT_BOX) + decoding
+        each += floats * cpu.compiled(guesses.HARD_FLOAT if cpu.has_fpu else guesses.SOFT_BOX_OPERATION)
+        return levels * cpu.compiled(guesses.HEAP_LEVEL) + taken * each
 
     def rank(self, score: str) -> str:
         """An unsigned word in the same order as the scores."""

@@ -9,7 +9,7 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Interval, Quantize
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.cpu import Isa
-from tvm_cmsis_ext.machine.kernel import C_BYTES, Kernel
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 _FAR_BEYOND_CODES = Interval(-(2**23), 2**23 - 1)
@@ -45,7 +45,9 @@ class FloatUnitQuantize(Kernel[Quantize]):
         self.otherwise, self.codes, self.reciprocal = otherwise, self.layer.output, reciprocal
         self.name = f"{self.cpu.isa.value}_quantize_s{8 * self.codes.itemsize}"
         self.call_depth, self.constant_bytes = otherwise.call_depth, 0
-        self.code_bytes = C_BYTES + next(iter(self.trial.routines.values())).estimate(self.cpu).code_bytes
+        self.code_bytes -= sum(
+            each.estimate(self.cpu).code_bytes for each in otherwise.trial.routines.values()
+        )
 
     def write(self, unit: Unit) -> str:
         count = Count.rows_of(self.codes) * (self.codes.size // self.codes.rows)

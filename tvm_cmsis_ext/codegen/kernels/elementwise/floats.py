@@ -7,13 +7,12 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Dequantize, Interval, Quantize
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.functions import round_half_away
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 _BINADES = 12  # of magnitudes, from well under half a step to over 256 steps
-# Instructions, by whether the layer quantizes and whether there is an FPU.
-_PER_VALUE = {(True, True): 30, (True, False): 200, (False, True): 8, (False, False): 70}
 
 
 def has_integer_form(layer: Quantize | Dequantize, isa: Isa) -> bool:
@@ -67,7 +66,17 @@ class FloatConversion(Kernel[Quantize | Dequantize]):
     def write(self, unit: Unit) -> str:
         codes = self.codes
         length = Count.rows_of(codes) * (codes.size // codes.rows)
-        unit.compiled(length.amount * _PER_VALUE[isinstance(self.layer, Quantize), self.cpu.has_fpu])
+        quantizes = isinstance(self.layer, Quantize)
+        unit.compiled(guesses.QUANTIZED_VALUE if quantizes else guesses.DEQUANTIZED_VALUE, length.amount)
+        if not self.cpu.has_fpu:
+            arithmetic = (
+                (guesses.SOFT_QUOTIENT, *[guesses.SOFT_COMPARISON] * 2)
+                if quantizes
+                else (guesses.SOFT_FLOAT,)
+            )
+            unit.compiled(
+                sum(map(self.cpu.instructions, (*arithmetic, guesses.SOFT_CONVERSION))), length.amount
+            )
         return render(
             f"kernels/elementwise/{type(self.layer).__name__.lower()}.c.j2",
             layer=self.layer,

@@ -40,6 +40,12 @@ _GUESSES = dict.fromkeys(("minimum", "maximum", "lookup"), guesses.SELECTION) | 
     "unsigned_divide": guesses.QUOTIENT,
 }
 _MOST_INLINED = 3  # long products in code that runs once a run, where Thumb-1 builds each from four
+_SOFT_GUESSES = {
+    **dict.fromkeys(("minimum", "maximum", "clamp", "if_greater", "if_at_least"), guesses.SOFT_COMPARISON),
+    **dict.fromkeys(("negative", "abs"), guesses.HARD_FLOAT),
+    "as_real": guesses.SOFT_CONVERSION,
+    "divide": guesses.SOFT_QUOTIENT,
+}
 _LONGEST_EXPRESSION = 50  # characters
 
 
@@ -55,16 +61,19 @@ def instructions_of(nodes: Iterable[Formula], cpu: Cpu) -> float:
 
     def of(node: Formula) -> float:
         if node.is_real and node.arguments and node.operation != "kept":
-            operations = cpu.instructions(guesses.FLOAT_FUNCTION) if node.operation in _FUNCTIONS else 1
-            return operations * instructions_per_float(cpu)
+            if node.operation in _FUNCTIONS:
+                operations = guesses.FLOAT_ROOT if node.operation == "sqrt" else guesses.FLOAT_FUNCTION
+                return cpu.instructions(operations) * instructions_per_float(cpu)
+            operation = node.value if node.operation in ("pooled", "across") else node.operation
+            return instructions_per_float(cpu, _SOFT_GUESSES.get(str(operation), guesses.SOFT_FLOAT))
         return cpu.instructions(_GUESSES.get(node.operation, 0 if node.is_constant else 1))
 
     return sum(map(of, nodes))
 
 
-def instructions_per_float(cpu: Cpu) -> float:
+def instructions_per_float(cpu: Cpu, soft: guesses.Guess = guesses.SOFT_FLOAT) -> float:
     """For one operation on floats. Without an FPU it is a call into libgcc."""
-    return cpu.instructions(guesses.HARD_FLOAT if cpu.has_fpu or cpu.isa is Isa.HOST else guesses.SOFT_FLOAT)
+    return cpu.instructions(guesses.HARD_FLOAT if cpu.has_fpu or cpu.isa is Isa.HOST else soft)
 
 
 def type_of(node: Formula) -> str:

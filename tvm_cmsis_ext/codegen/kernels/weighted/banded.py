@@ -34,6 +34,8 @@ class Halves(Enum):
 
 
 class BandedConvolution(Kernel[FilterLayer]):
+    library_bytes = 0
+
     def __init__(
         self,
         layer: FilterLayer,
@@ -63,9 +65,15 @@ class BandedConvolution(Kernel[FilterLayer]):
         """The routines that stage a band or copy weights need less than its C may."""
         return self.tiles.routine_stack(self.run_lengths)
 
+    @property
+    def c_bytes(self) -> int:
+        if self.geometry.window.needs_pad or self.band.lines > 1:
+            return guesses.PADDED_BYTES
+        return guesses.STAGED_BYTES if self.scratch_bytes else guesses.IN_PLACE_BYTES
+
     @cached_property
     def code_bytes(self) -> int:
-        return guesses.BANDED_BYTES + self.band.code_bytes + self.tiles.estimate(self.run_lengths).code_bytes
+        return self.c_bytes + self.band.code_bytes + self.tiles.estimate(self.run_lengths).code_bytes
 
     @cached_property
     def constant_bytes(self) -> int:
@@ -88,9 +96,7 @@ class BandedConvolution(Kernel[FilterLayer]):
         elif self.copies:
             block_cycles += copy_cycles(self.cpu, tiles.block_bytes, 1, 1)
         rereading = 0 if self.copies else (weight_reads - 1) * part.constants.stalls(self.constant_bytes)
-        refetching = (blocks * bands - 1) * part.code.repeated_stalls(
-            self.code_bytes - guesses.BANDED_BYTES // 2
-        )
+        refetching = (blocks * bands - 1) * part.code.repeated_stalls(self.code_bytes - self.c_bytes // 2)
         stalls = refetching + (min(rereading, 0) if part.constants.holds(in_use) else rereading)
         if self.halves is Halves.COLUMNS:
             stalls += self.drift_stalls(rows * self.geometry.row_pixels or self.geometry.output_width)
@@ -125,7 +131,7 @@ class BandedConvolution(Kernel[FilterLayer]):
 
     @cached_property
     def worst_surplus(self) -> float:
-        if not self.geometry.zeros:
+        if not self.tiles.skips_zeros:
             return 0
         usual, worst = (
             BandedConvolution(self.layer, tiles, self.run, self.order, self.halves).cycles(self.stepped_rows)

@@ -52,12 +52,17 @@ class PortableFloatConvolution(TunedKernel[FloatWeightedLayer]):
 
     def __init__(self, layer: FloatWeightedLayer, cpu: Cpu, geometry: Geometry) -> None:
         super().__init__(layer, cpu)
-        self.geometry = geometry
+        self.geometry, self._saved_share = geometry, layer.input_zeros * guesses.ZERO_OPERAND
+
+    @property
+    def worst_surplus(self) -> float:
+        return 2 * self.layer.macs * self.cpu.compiled(instructions_per_float(self.cpu)) * self._saved_share
 
     def write(self, unit: Unit) -> str:
         layer = self.layer
         add_arithmetic(unit)
-        _count_products(unit, layer, 2 * instructions_per_float(self.cpu) * layer.weights[0].size)
+        per_product = 2 * instructions_per_float(self.cpu) * (1 - self._saved_share)
+        _count_products(unit, layer, per_product * layer.weights[0].size)
         return render(
             "kernels/weighted/portable.c.j2",
             g=self.geometry,

@@ -42,6 +42,7 @@ class Tiles(ABC):
     split: int | None = field(default=None, kw_only=True)  # a block's filters, if fewer than read one band
 
     operator: ClassVar[str] = "conv"
+    skips_zeros: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -133,7 +134,7 @@ class Tiles(ABC):
     def without_zeros(self) -> "Tiles":
         """The same code, priced for an input that it can skip nothing of."""
         band = replace(self.band, geometry=replace(self.band.geometry, zeros=0))
-        return replace(self, band=band) if self.band.geometry.zeros else self
+        return replace(self, band=band) if self.skips_zeros else self
 
     def write_row(self, unit: Unit) -> str:
         """For a band that is staged a row at a time: the C that takes over row `ky`."""

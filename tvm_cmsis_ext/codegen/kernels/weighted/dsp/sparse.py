@@ -41,6 +41,7 @@ class DspSkipping(Tiles):
     unrolled: int
 
     operator = "sparse_dense"
+    skips_zeros = True
 
     @classmethod
     def variants(cls, band: Band, plan: Requantization) -> Iterator["DspSkipping"]:

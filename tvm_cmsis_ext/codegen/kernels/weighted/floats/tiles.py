@@ -35,8 +35,6 @@ class FloatTiles(Tiles):
     kind: type[FloatUnit]
     width: int  # the pixels of a full tile
 
-    stack_bytes = 124  # every register that a routine may save, and a few slots
-
     @property
     def plan(self) -> Filters:
         return self.requantization

@@ -38,6 +38,7 @@ _MOST_TAPS = 2**16 // LINE_BYTES  # a gather's offsets are halfwords
 @dataclass(frozen=True, eq=False)
 class HeliumSkipping(Tiles):
     operator = "sparse_dense"
+    skips_zeros = True
 
     @staticmethod
     def suits(band: Band, plan: Requantization) -> bool:

@@ -26,6 +26,8 @@ _ENTRY_BYTES = 8
 class ThumbSkipping(ThumbMatrix):
     """Each tile tests each input."""
 
+    skips_zeros = True
+
     @staticmethod
     def suits(geometry: Geometry) -> bool:
         """One extension must turn a code less the zero point into its value."""

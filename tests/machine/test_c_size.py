@@ -1,0 +1,37 @@
+"""What some C is said to need of libgcc, against what gcc links for it."""
+
+import pytest
+
+from tvm_cmsis_ext.machine.c_size import c_bytes, library_bytes
+from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.targets import elf
+from tvm_cmsis_ext.targets.process import call
+from tvm_cmsis_ext.targets.toolchain import Toolchain
+
+HELPERS = """
+static inline float squared(float x) { return x * x; }
+static inline float never_called(float x) { return x / (x - 1.0f); }
+"""
+
+
+@pytest.mark.parametrize(
+    ("cpu", "statement"),
+    [
+        ("cortex-m0", "reals[i] = reals[i + 8];"),
+        ("cortex-m0", "reals[i] = squared(reals[2 * i + 1]);"),
+        ("cortex-m0", "codes[i] = (int)(reals[i] > 3.0f ? reals[i] / reals[8] : 0.0f);"),
+        ("cortex-m0", "codes[i] = codes[i] / 10 + codes[8] / 16;"),
+        ("cortex-m3", "reals[i] = (float)codes[i] - reals[i] + reals[8];"),
+        ("cortex-m4", "reals[i] = (float)((double)reals[i] * 0.3);"),
+        ("cortex-m7", "reals[i] = (float)((double)reals[i] * 0.3);"),
+    ],
+)
+def test_the_estimate_is_near_what_is_linked(cpu, statement, tmp_path):
+    target = Cpu.parse(cpu)
+    loop = f"    for (int i = 0; i < count; i++) {statement}"
+    source = f"{HELPERS}void work(float *reals, int *codes, int count) {{\n{loop}\n}}\n"
+    (tmp_path / "work.c").write_text(source)
+    flags = "-nostartfiles", "-fno-builtin", "-Wl,--gc-sections,--entry=work"
+    call(*Toolchain().compile_command(target), *flags, "work.c", "-o", "work.elf", cwd=tmp_path)
+    estimate = c_bytes("work();", source, target) + library_bytes("work();", source, target)
+    assert estimate == pytest.approx(elf.footprint(tmp_path / "work.elf").flash_bytes, rel=0.15, abs=60)

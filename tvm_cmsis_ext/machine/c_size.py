@@ -1,0 +1,176 @@
+"""The flash that gcc -O2 makes of some C, with what it needs of libgcc and newlib, from its text alone."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.cpu import Cpu, Isa
+
+_FOR_THUMB1 = re.compile(r"(?s)#if defined\(__thumb__\) && !defined\(__thumb2__\)(.*?)#else(.*?)#endif")
+_NO_CODE = re.compile(
+    r"(?sm)/\*.*?\*/|__attribute__\(\(.*?\)\)(?!\))|^[ \t]*#(?!pragma GCC unroll)[^\n]*|\(void\)\w+"
+    r"|^[ \t]*[A-Z]\w+_LAYER_\w+\([^\n]*|static const struct step.*?\n    \};|\((?:const )?\w+ \*\)"
+)
+_WITHOUT_FLOAT_UNIT = re.compile(r"(?sm)^( *)if \(HAS_FLOAT_UNIT\) \{(.*?)^\1\} else \{.*?^\1\}")
+_FUNCTION = re.compile(r"(?sm)^(\w[^\n(;]*?)\b(\w+)(\([^;{}]*\))\s*\{([^\n]*\}$|.*?^\})")
+_TABLE = re.compile(r"static const (\w+) \w+\[\w*\] = \{([^;]*)\};")
+_UNROLLED = re.compile(r"(?sm)^( *)#pragma GCC unroll (\d+)\n *(for \(.*?;(.*?);.*?\)) (\{.*?^\1\}|.*?;)")
+_ROW_RANGE = re.compile(r"const int [^;]*\bfirst_row\b[^;]*;|\(first \* [^;]*")
+_CONSTRUCTS = {
+    "loop": r"\bwhile\b|\bfor\b(?! \(int \w+ = 0; \w+ < 1;)",
+    "branch": r"\bif\b|\?|&&|\|\|",
+    "access": r"\[|->",
+    "operator": r" (?:[-+*/%&|^<>]|<<|>>)=? (?![01]\b)",
+    "large constant": r"\b\d{4,}|\b0x",
+    "wide type": r"\bu?int64_t\b",
+}
+_REAL_OPERATORS = {
+    "add": r" \+=? ",
+    "subtract": r" -=? ",
+    "multiply": r" \*=? ",
+    "divide": r" /=? ",
+    "compare": r" (?:[<>]=?|[=!]=) |\bisnan\b|\(bool\)",
+    "to integer": r"\(u?int(?:\d+_t)?\)",
+}
+_ROUNDINGS = ("floorf", "ceilf", "roundf", "nextafterf")
+
+
+class Function(NamedTuple):
+    is_inline: bool
+    parameters: str
+    body: str
+
+
+def c_bytes(statements: str, definitions: str, cpu: Cpu) -> int:
+    """The code of a function with these statements, and of all that it calls among `definitions`."""
+    counts = constructs(statements, definitions, cpu)
+    code = sum(counts[name] * cpu.instructions(size) for name, size in guesses.C_BYTES.items())
+    return round(code + counts["table byte"])
+
+
+def library_bytes(statements: str, definitions: str, cpu: Cpu) -> int:
+    """The routines that gcc calls for arithmetic that the core lacks, and those of <math.h>."""
+    counts = constructs(statements, definitions, cpu)
+    needed = {name for name in guesses.LIBRARY_BYTES if counts[name]}
+    if not cpu.has_fpv5 and any(counts[name] for name in _ROUNDINGS):
+        needed |= {"rounding"} if cpu.has_fpu else {"rounding", "float add", "float compare"}
+    if cpu.isa is not Isa.THUMB1:  # these are one object there
+        together = {"float subtract": "float add", "to float": "float add", "double subtract": "double add"}
+        needed = {(together | {"to double": "double add"}).get(name, name) for name in needed}
+    return round(sum(cpu.instructions(guesses.LIBRARY_BYTES[name]) for name in needed))
+
+
+def instructions(statements: str, definitions: str, cpu: Cpu) -> float:
+    """The instructions that run if each statement does once, the library's arithmetic included."""
+    counts = constructs(statements, definitions, cpu)
+    slow = {"soft float": guesses.SOFT_FLOAT, "soft double": guesses.SOFT_DOUBLE}
+    size = c_bytes(statements, definitions, cpu) - counts["loop"] * cpu.instructions(guesses.C_BYTES["loop"])
+    soft = sum(counts[name] * cpu.instructions(guess) for name, guess in slow.items())
+    return size / cpu.instructions(guesses.INSTRUCTION_BYTES) + soft
+
+
+@lru_cache(maxsize=2)
+def constructs(statements: str, definitions: str, cpu: Cpu) -> Counter[str]:
+    """How often each thing that takes code occurs, once helpers are inlined."""
+    functions, reached = _functions(definitions, cpu.isa is Isa.THUMB1), set[str]()
+
+    def count(function: Function) -> Counter[str]:
+        counts = Counter(_own_constructs(function, cpu))
+        for name, arguments in re.findall(r"\b(\w+)\((?=([^;]*))", function.body):
+            if name in functions and functions[name].is_inline:
+                counts += count(functions[name])
+                continue
+            counts[name] += 1
+            if name not in ("sizeof", "fabsf", "fabs", "isnan"):
+                counts.update({"call": 1, "argument": arguments.count(",") + 1})
+            if name in functions and name not in reached:
+                reached.add(name)
+                callee = functions[name]
+                if re.search(r", 0, \d+\)+$", arguments):  # a layer's one call, so its rows are constants
+                    callee = callee._replace(body=_ROW_RANGE.sub("", callee.body))
+                counts += count(callee) + Counter(function=1)
+        return counts
+
+    return count(Function(False, "", _live(statements, cpu.isa is Isa.THUMB1))) + Counter(function=1)
+
+
+def _live(source: str, is_thumb1: bool) -> str:
+    """Without what takes no code in a usual build."""
+    source = _WITHOUT_FLOAT_UNIT.sub(r"\2", _FOR_THUMB1.sub(r"\1" if is_thumb1 else r"\2", source))
+    return _NO_CODE.sub("", source)
+
+
+@lru_cache(maxsize=64)
+def _functions(definitions: str, is_thumb1: bool) -> dict[str, Function]:
+    found = _FUNCTION.findall(_live(definitions, is_thumb1))
+    return {name: Function("inline" in kind.lower(), *parts) for kind, name, *parts in found}
+
+
+@lru_cache(maxsize=1024)
+def _own_constructs(function: Function, cpu: Cpu) -> Counter[str]:
+    tables, body = _TABLE.findall(function.body), _TABLE.sub("", function.body)
+    mentioned = re.findall(r"\w+_\d+\b", body)  # the model's constants and routines
+    named = dict(re.findall(r"\b([A-Z_]+) = (\d+)", body))
+    body = re.sub(r"\b[A-Z_]{3,}\b", lambda name: named.get(name[0], "4"), re.sub(r"enum \{.*?\}", "", body))
+    body = _UNROLLED.sub(_unrolled, body) * (2 if "int64_t *" in function.parameters else 1)
+    counts = Counter({name: len(re.findall(pattern, body)) for name, pattern in _CONSTRUCTS.items()})
+    for kind, items in tables:
+        bits = re.search(r"\d+", kind)
+        size = int(bits[0]) // 8 if bits else 8 if kind == "double" else 4
+        counts["table byte"] += (items.count(",") + 1) * size
+    counts.update(mentioned)
+    counts.update(_arithmetic(function.parameters, body, cpu))
+    return counts
+
+
+def _unrolled(loop: re.Match[str]) -> str:
+    """With a count that is not known, gcc also writes out each turn that may be left over."""
+    _, times, header, condition, body = loop.groups()
+    return header + body * int(times) * (1 if condition[-1].isdigit() else 2)
+
+
+def _arithmetic(parameters: str, body: str, cpu: Cpu) -> Iterator[str]:
+    """Each operation on reals, and each one on integers that takes a routine.
+
+    A statement computes in the widest type that it mentions outside its subscripts.
+    """
+    mentions = {real: _mention_of(real, f"{parameters};{body}") for real in ("double", "float")}
+    is_soft = {"float": not cpu.has_fpu, "double": not cpu.has_doubles}
+    for statement in re.split(r"[;{}]", re.sub(r"\[[^\[\]]*\]", "[]", body)):
+        real = next((real for real, mention in mentions.items() if mention.search(statement)), None)
+        if not real:
+            yield from _integer_routines(statement, cpu.isa is Isa.THUMB1)
+            continue
+        for name, pattern in _REAL_OPERATORS.items():
+            for _ in re.findall(pattern, statement):
+                yield from (f"{real} {name}", f"soft {real}") if is_soft[real] else ("real",)
+        if is_soft[real] and re.search(rf"\({real}\)", statement):
+            yield f"to {real}"
+        if is_soft[real] and real == "double" and "(float)" in statement:
+            yield "double to float"
+
+
+def _mention_of(real: str, text: str) -> re.Pattern[str]:
+    """Matches a literal, a variable, an element or a cast of the type `real`."""
+    kind = r"(?:float|\w+_f32)" if real == "float" else real
+    declarators = [each for listed in re.findall(rf"\b{kind} ([^;]*)", text) for each in _declarators(listed)]
+    values = [rf"\b{name}\[|(?<!\w )\*{name}\b" if stars else rf"\b{name}\b" for stars, name in declarators]
+    literal = r"\d\.\d*(?:e[-+]?\d+)?" + ("f" if real == "float" else r"(?![\w.])")
+    return re.compile("|".join([literal, rf"\({real}\)", *values]))
+
+
+def _declarators(listed: str) -> list[tuple[str, str]]:
+    """The stars and the name of each, up to one that has a type of its own."""
+    return re.findall(r"(?:^|, )(\*?)(?:const )?([a-z]\w*)(?= =|[,)\[]|$)", re.sub(r"\([^()]*\)", "", listed))
+
+
+def _integer_routines(statement: str, is_thumb1: bool) -> Iterator[str]:
+    divisors = re.findall(r" [/%]=? (\w+|\()", statement)
+    divides = any(not each[0].isdigit() or int(each.rstrip("ul"), 0).bit_count() > 1 for each in divisors)
+    if "int64_t" in statement:
+        yield from ["wide divide"] * divides + ["wide multiply"] * (is_thumb1 and " * " in statement)
+    elif divides and is_thumb1 and "step" not in divisors:
+        yield "unsigned divide" if "uint32_t" in statement else "divide"
