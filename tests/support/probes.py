@@ -31,6 +31,10 @@ class Probe(Kernel):
         self.contents, self.slowness = contents, slowness
         vars(self).update(promises)
 
+    @property
+    def fetched_bytes(self):
+        return self.constant_bytes
+
     def cycles(self, rows):
         tensor = self.layer.input if self.accumulates_rows else self.layer.output
         return 60 + self.slowness * 200 * rows * tensor.row_bytes

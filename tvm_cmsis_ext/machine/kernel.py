@@ -96,7 +96,7 @@ class Kernel(ABC, Generic[AnyLayer]):
     @cached_property
     def fetched_bytes(self) -> float:
         """The bytes of its constants that a run reads. A few lookups leave most of a table in flash."""
-        if self.layer.macs:
+        if self.layer.macs or not self.constant_bytes:
             return self.constant_bytes
         values = max(each.size for each in (*self.layer.inputs, self.layer.output))
         reach, tables = values * self.cpu.part.constants.fill_bytes, self.trial.constants.values()
