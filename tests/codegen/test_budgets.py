@@ -14,6 +14,7 @@ from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.machine.presets import presets
 from tvm_cmsis_ext.reports import summary
+from tvm_cmsis_ext.targets.linking import linked_flash
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, load_bytes
 
 
@@ -55,6 +56,11 @@ def test_the_estimates_are_near_the_profile(model, cpu, ram):
     for entry, cost in zip(program.schedule, profile.layers, strict=True):
         assert entry.estimated_cycles == pytest.approx(cost.cycles, rel=0.2, abs=0.02 * profile.cycles)
     assert program.flash_bytes == pytest.approx(profile.flash_bytes, rel=0.1)
+
+
+def test_the_flash_of_layers_that_two_cores_share_is_counted(model):
+    program = api.compile(load_bytes(model), part="rp2040", cores=2)
+    assert 0.98 <= program.flash_bytes / linked_flash(program) <= 1.2
 
 
 def test_a_flash_budget_is_met_or_the_least_is_named(model):

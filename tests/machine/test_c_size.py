@@ -35,3 +35,14 @@ def test_the_estimate_is_near_what_is_linked(cpu, statement, tmp_path):
     call(*Toolchain().compile_command(target), *flags, "work.c", "-o", "work.elf", cwd=tmp_path)
     estimate = c_bytes("work();", source, target) + library_bytes("work();", source, target)
     assert estimate == pytest.approx(elf.footprint(tmp_path / "work.elf").flash_bytes, rel=0.15, abs=60)
+
+
+def test_a_users_c_may_be_recursive_and_spell_numbers_in_any_way():
+    source = """
+static inline int depth(int n) { return n ? depth(n / 10UL) + 1 : 0; }
+void work(int *codes) {
+    #pragma GCC unroll 2
+    for (;;) codes[0] = depth(codes[1] / 1e3f) % 010;
+}
+"""
+    assert 0 < c_bytes("work();", source, Cpu.parse("cortex-m0")) < 500

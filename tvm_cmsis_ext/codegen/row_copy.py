@@ -23,7 +23,7 @@ def copy_function(unit: Unit, row_bytes: int) -> str:
 
 
 def counted_copy(unit: Unit, row_bytes: int, rows: int = 1, calls: int = 1) -> str:
-    """As `copy_function`, and counts `calls` calls that copy `rows` rows between them."""
+    """Names the function that copies rows, and counts `calls` calls that copy `rows` between them."""
     unit.wait(copy_cycles(unit.cpu, row_bytes, rows, calls))
     return copy_function(unit, row_bytes)
 

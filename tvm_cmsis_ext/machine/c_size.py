@@ -10,6 +10,7 @@ from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 
 _FOR_THUMB1 = re.compile(r"(?s)#if defined\(__thumb__\) && !defined\(__thumb2__\)(.*?)#else(.*?)#endif")
+# Comments, attributes, directives, unused names, hooks, the tables of steps, and casts of pointers.
 _NO_CODE = re.compile(
     r"(?sm)/\*.*?\*/|__attribute__\(\(.*?\)\)(?!\))|^[ \t]*#(?!pragma GCC unroll)[^\n]*|\(void\)\w+"
     r"|^[ \t]*[A-Z]\w+_LAYER_\w+\([^\n]*|static const struct step.*?\n    \};|\((?:const )?\w+ \*\)"
@@ -17,6 +18,7 @@ _NO_CODE = re.compile(
 _WITHOUT_FLOAT_UNIT = re.compile(r"(?sm)^( *)if \(HAS_FLOAT_UNIT\) \{(.*?)^\1\} else \{.*?^\1\}")
 _FUNCTION = re.compile(r"(?sm)^(\w[^\n(;]*?)\b(\w+)(\([^;{}]*\))\s*\{([^\n]*\}$|.*?^\})")
 _TABLE = re.compile(r"static const (\w+) \w+\[\w*\] = \{([^;]*)\};")
+# Its indent, its count, the loop's header, the condition in that, and the body.
 _UNROLLED = re.compile(r"(?sm)^( *)#pragma GCC unroll (\d+)\n *(for \(.*?;(.*?);.*?\)) (\{.*?^\1\}|.*?;)")
 _ROW_RANGE = re.compile(r"const int [^;]*\bfirst_row\b[^;]*;|\(first \* [^;]*")
 _CONSTRUCTS = {
@@ -35,6 +37,7 @@ _REAL_OPERATORS = {
     "compare": r" (?:[<>]=?|[=!]=) |\bisnan\b|\(bool\)",
     "to integer": r"\(u?int(?:\d+_t)?\)",
 }
+_NOT_CALLS = ("sizeof", "fabsf", "fabs", "isnan")
 _ROUNDINGS = ("floorf", "ceilf", "roundf", "nextafterf")
 
 
@@ -77,18 +80,17 @@ def constructs(statements: str, definitions: str, cpu: Cpu) -> Counter[str]:
     """How often each thing that takes code occurs, once helpers are inlined."""
     functions, reached = _functions(definitions, cpu.isa is Isa.THUMB1), set[str]()
 
-    def count(function: Function) -> Counter[str]:
-        counts = Counter(_own_constructs(function, cpu))
-        for name, arguments in re.findall(r"\b(\w+)\((?=([^;]*))", function.body):
-            if name in functions and functions[name].is_inline:
-                counts += count(functions[name])
-                continue
-            counts[name] += 1
-            if name not in ("sizeof", "fabsf", "fabs", "isnan"):
-                counts.update({"call": 1, "argument": arguments.count(",") + 1})
-            if name in functions and name not in reached:
+    def count(function: Function, inlining: frozenset[str] = frozenset()) -> Counter[str]:
+        counts = Counter(own := _own_constructs(function, cpu))
+        calls = re.findall(r"\b(\w+)\((?=([^;]*))", function.body)
+        for name, arguments in calls:
+            if name in functions and functions[name].is_inline and name not in inlining:
+                counts += count(functions[name], inlining | {name})
+            elif name not in _NOT_CALLS:
+                counts.update({name: 1, "call": 1, "argument": arguments.count(",") + 1})
+        for name, arguments in (*calls, *((name, "") for name in own)):  # the latter may be pointed at
+            if (callee := functions.get(name)) and not callee.is_inline and name not in reached:
                 reached.add(name)
-                callee = functions[name]
                 if re.search(r", 0, \d+\)+$", arguments):  # a layer's one call, so its rows are constants
                     callee = callee._replace(body=_ROW_RANGE.sub("", callee.body))
                 counts += count(callee) + Counter(function=1)
@@ -98,7 +100,7 @@ def constructs(statements: str, definitions: str, cpu: Cpu) -> Counter[str]:
 
 
 def _live(source: str, is_thumb1: bool) -> str:
-    """Without what takes no code in a usual build."""
+    """The source without what takes no code in a usual build."""
     source = _WITHOUT_FLOAT_UNIT.sub(r"\2", _FOR_THUMB1.sub(r"\1" if is_thumb1 else r"\2", source))
     return _NO_CODE.sub("", source)
 
@@ -112,7 +114,7 @@ def _functions(definitions: str, is_thumb1: bool) -> dict[str, Function]:
 @lru_cache(maxsize=1024)
 def _own_constructs(function: Function, cpu: Cpu) -> Counter[str]:
     tables, body = _TABLE.findall(function.body), _TABLE.sub("", function.body)
-    mentioned = re.findall(r"\w+_\d+\b", body)  # the model's constants and routines
+    mentioned = re.findall(r"\w+_\d+\b", body)  # the model's constants, routines and layers
     named = dict(re.findall(r"\b([A-Z_]+) = (\d+)", body))
     body = re.sub(r"\b[A-Z_]{3,}\b", lambda name: named.get(name[0], "4"), re.sub(r"enum \{.*?\}", "", body))
     body = _UNROLLED.sub(_unrolled, body) * (2 if "int64_t *" in function.parameters else 1)
@@ -129,7 +131,7 @@ def _own_constructs(function: Function, cpu: Cpu) -> Counter[str]:
 def _unrolled(loop: re.Match[str]) -> str:
     """With a count that is not known, gcc also writes out each turn that may be left over."""
     _, times, header, condition, body = loop.groups()
-    return header + body * int(times) * (1 if condition[-1].isdigit() else 2)
+    return header + body * int(times) * (1 if condition[-1:].isdigit() else 2)
 
 
 def _arithmetic(parameters: str, body: str, cpu: Cpu) -> Iterator[str]:
@@ -163,14 +165,15 @@ def _mention_of(real: str, text: str) -> re.Pattern[str]:
 
 
 def _declarators(listed: str) -> list[tuple[str, str]]:
-    """The stars and the name of each, up to one that has a type of its own."""
+    """The star and the name of each variable in a declaration's list."""
     return re.findall(r"(?:^|, )(\*?)(?:const )?([a-z]\w*)(?= =|[,)\[]|$)", re.sub(r"\([^()]*\)", "", listed))
 
 
 def _integer_routines(statement: str, is_thumb1: bool) -> Iterator[str]:
     divisors = re.findall(r" [/%]=? (\w+|\()", statement)
-    divides = any(not each[0].isdigit() or int(each.rstrip("ul"), 0).bit_count() > 1 for each in divisors)
+    numbers = (each.rstrip("uUlL") for each in divisors)
+    divides = any(not each.isdecimal() or int(each).bit_count() > 1 for each in numbers)
     if "int64_t" in statement:
         yield from ["wide divide"] * divides + ["wide multiply"] * (is_thumb1 and " * " in statement)
-    elif divides and is_thumb1 and "step" not in divisors:
+    elif divides and is_thumb1 and "step" not in divisors:  # that is a constant once it is inlined
         yield "unsigned divide" if "uint32_t" in statement else "divide"

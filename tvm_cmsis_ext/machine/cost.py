@@ -15,14 +15,14 @@ class Cost(NamedTuple):
 
     @property
     def price(self) -> float:
-        """Its cycles and its flash, as one figure."""
+        """The cycles and the flash, as one figure."""
         return self.cycles + self.flash_price * self.flash_bytes
 
 
 def undominated(
     choices: Iterable[Choice], cost_of: Callable[[Choice], Cost], gain: float = 0
 ) -> list[Choice]:
-    """Those that no other beats in both price and RAM, cheapest first.
+    """The choices that no other beats in both price and RAM, cheapest first.
 
     A choice that takes more RAM than another must save more than the share `gain` of its price.
     """

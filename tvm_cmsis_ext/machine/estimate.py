@@ -14,7 +14,7 @@ from tvm_cmsis_ext.machine.pipeline import Pending, advance
 
 @dataclass(frozen=True)
 class Estimate:
-    """It leaves out the stalls on constants, and the first fetch of each instruction in a call."""
+    """A routine's cycles, without the stalls on constants and the first fetch of each instruction."""
 
     terms: dict[tuple[str, ...], float]  # cycles, by the counts whose product multiplies them
     code_bytes: int
@@ -31,7 +31,7 @@ class Estimate:
         return Estimate(terms, self.code_bytes + later.code_bytes, self.charged_bytes + later.charged_bytes)
 
     def repeated(self, times: Times, cache: Cache) -> "Estimate":
-        """As the body of a loop."""
+        """The estimate of a loop that has this code for its body."""
         turn = self
         if times != 1 and not cache.holds(self.code_bytes):
             uncharged = self.code_bytes - self.charged_bytes

@@ -104,14 +104,14 @@ class Kernel(ABC, Generic[AnyLayer]):
         return max(self.constant_bytes - unread, 0)
 
     def cost(self, rows_per_call: int | None = None) -> Cost:
-        """Of all its rows, if each call finds nothing of its own in the caches."""
+        """What all its rows cost, if each call finds nothing of its own in the caches."""
         rows, part = min(rows_per_call or self.stepped_rows, self.stepped_rows), self.cpu.part
         fetching = part.code.stalls(self.code_bytes) + part.constants.stalls(self.constant_bytes)
         cycles = (self.call_cycles(rows) + fetching) * self.stepped_rows / rows
         return Cost(cycles, self.scratch_bytes, self.code_bytes + self.constant_bytes, self.cpu.flash_price)
 
     def cycles(self, rows: int) -> float:
-        """Of one call on `rows` rows. The first fetch of each byte of code and constants is left out.
+        """The cycles of one call on `rows` rows, without the first fetch of its code and constants.
 
         Unless a kernel knows better, it is what `write` has counted on its unit.
         """

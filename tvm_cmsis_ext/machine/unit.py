@@ -64,7 +64,8 @@ class Unit:
 
     def compiled(self, work: Guess | Amount, times: Amount = 1) -> None:
         """Counts C that runs `times` times: a row of guesses.py, or instructions counted from a formula."""
-        self.wait(times * self.cpu.compiled(work))  # type: ignore[arg-type]
+        each = work * self.cpu.compiled(1) if isinstance(work, Polynomial) else self.cpu.compiled(work)
+        self.wait(each * times)  # type: ignore[operator]
 
     def wait(self, cycles: Amount) -> None:
         self.cycles += self._times * cycles
