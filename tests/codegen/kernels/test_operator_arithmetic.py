@@ -13,6 +13,7 @@ from tvm_cmsis_ext.codegen.program import generate
 from tvm_cmsis_ext.errors import Unsupported
 from tvm_cmsis_ext.layers import Graph, Interval, Quantization, Sides, Tensor, Window
 from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.layers.pooling import reciprocal_of
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.passes.lowering import lower_to_kernels
@@ -38,7 +39,7 @@ def every_code(dtype):
 
 def assert_model_matches(net, outputs, inputs, cpu):
     inputs = [values[None] for values in inputs]
-    assert_outputs(net.module(*outputs), inputs, interpret(net.build(*outputs), inputs), cpu)
+    return assert_outputs(net.module(*outputs), inputs, interpret(net.build(*outputs), inputs), cpu)
 
 
 def assert_layers_give(cases, cpu, toolchain=None):
@@ -111,15 +112,16 @@ def test_constants_that_a_search_finds_are_dropped_if_a_pair_goes_wrong(kind, sc
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4"])
 def test_a_matmul_at_the_ends_of_each_finish(cpu):
     """No shift, a shift of one, ties in plenty, and a shift that leaves no room for the zero point."""
-    net, codes = Network(), np.random.default_rng(0).integers(-128, 128, (2, 9, 8)).astype(np.int8)
-    codes[:, :4] >>= 5
-    x, y = (net.input((9, 8), quantization=quantized(1)) for _ in range(2))
+    net, codes = Network(), np.random.default_rng(0).integers(-128, 128, (2, 30, 16)).astype(np.int8)
+    codes[:, :15] >>= 5
+    x, y = (net.input((30, 16), quantization=quantized(1)) for _ in range(2))
     results = (quantized(scale, 100) for scale in (0.3, 1.5, 2.5, 8, 5000, 1.5 * 2**26))
     outputs = [
-        net.operator("BATCH_MATMUL", [x, y], net.tensor(np.zeros((9, 9)), "int8", each), adjY=True)
+        net.operator("BATCH_MATMUL", [x, y], net.tensor(np.zeros((30, 30)), "int8", each), adjY=True)
         for each in results
     ]
-    assert_model_matches(net, outputs, list(codes), cpu)
+    schedule = assert_model_matches(net, outputs, list(codes), cpu).program.schedule
+    assert sum(entry.kernel.variant in ("_1x4", "_2x2") for entry in schedule) >= 5
 
 
 def test_an_add_is_linear_unless_near_ties_prevent_it():
@@ -196,7 +198,7 @@ def test_quantize_at_the_floats_around_every_tie(cpu, float_abi):
         ("int8", 0.25, 127),
         ("uint8", 13.7, 30),
         ("int16", 0.3, 0),
-        ("int8", 1e-39, 0),  # its steps are subnormal
+        ("int8", 1.5e-38, 0),  # half a step is subnormal
     ]
     options = itertools.product(kinds, (False, True))
     cases = [case(name, *kind, even) for name, (kind, even) in enumerate(options)]
@@ -222,6 +224,17 @@ def windows_of(values, window):
             each[(each >= 0) & (each < size)] for each, size in zip(taps, values.shape[1:3], strict=True)
         )
         yield values[0][np.ix_(rows, columns)].reshape(-1, values.shape[3]).astype(np.int64)
+
+
+def test_an_average_of_many_large_codes_is_right_beside_each_tie():
+    cells, source = 31 * 31, tensor("x", (1, 31, 31, 1), "int16")
+    layer = layers.AveragePool(
+        inputs=(source,), output=source, window=Window((31, 31)), activation=source.limits
+    )
+    totals = np.arange(32000 * cells, 32767 * cells)
+    total = Formula.operand(0, Interval(-32768 * cells, 32767 * cells))
+    means = layer.formula(total, Formula.of(cells), Formula.of(reciprocal_of(cells))).evaluate([totals])
+    np.testing.assert_array_equal(means, (totals + cells // 2) // cells)
 
 
 @on_each_form
