@@ -15,6 +15,7 @@ from tvm_cmsis_ext.layers import Graph, Interval, Layer, Tensor
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.rescale import Rescale
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.unit import Unit
 from tvm_cmsis_ext.targets.accesses import execute_watched
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
@@ -164,8 +165,8 @@ def beyond_shortcuts():
             lambda x, y, z=zero_point: ((x * y).rounding_shift(13) + z).clamp(INT16),
             lambda x, y, z=zero_point: ((x * y + 4096 >> 13) + z).clip(*INT16),
             "int16",
-            halves,
-            np.full((2, 21), 12000, np.int16) + codes,
+            values_in("int16", (2, 48)),
+            values_in("int16", (2, 48), (11000, 13000)),
         )
     yield case(
         "an odd run of widened lanes",
@@ -277,3 +278,10 @@ def test_each_instruction_set_matches_numpy(cpu, monkeypatch):
         assert [
             entry.layer.output.name for entry in generated.schedule if "portable" in entry.kernel.name
         ] == []
+
+
+def test_a_long_float_formula_stays_on_helium():
+    formula = ((Formula.operand(0).apply("log") * 0.3).apply("exp") + Formula.operand(1)).apply("erf")
+    unit, streams = Unit("model", Cpu.parse("cortex-m55")), [Stream(name, "float32") for name in "yab"]
+    write_sweep(unit, Sweep("long", formula, streams[0], tuple(streams[1:]), Count(64)))
+    assert list(unit.routines) == ["model_helium_long_0"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import filterfalse
 
 import numpy as np
 
@@ -465,6 +466,8 @@ class FloatHelium(Helium):
     def _emit(self, node: Formula) -> Register:
         if not node.is_real and not node.arguments[0].is_real:
             return super()._emit(node)
+        for argument in filterfalse(self._is_scalar, node.arguments):  # before any spilled constant is made
+            self._value(argument)
         match node.operation, node.arguments:
             case operation, (first, second) if operation in _REAL_WITH_SCALAR:
                 if self._is_scalar(first) and operation != "subtract":

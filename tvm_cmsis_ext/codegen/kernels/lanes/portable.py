@@ -76,7 +76,8 @@ class _SweepPrinter(Printer):
         self._count(nodes_of(step.pooled, step.loads.__contains__), length.amount * self.cells, turns=1)
         starts = self._starts(step, step.pooled, names, "i")
         cell = self._lane(step._replace(stores=[], reductions=step.pooled), names, self._in_cell("i"))
-        return block(loop, starts + self._over_cells(cell, 4) + self._lane(step, names, "i"))
+        cells = self._over_cells(cell) if sweep.formula.is_real else self._over_cells(cell, 4, UNROLLED_CELLS)
+        return block(loop, starts + cells + self._lane(step, names, "i"))
 
     def _starts(self, step: Pass, reductions: list[Formula], names: Names, index: str) -> str:
         text = ""
@@ -113,14 +114,14 @@ class _SweepPrinter(Printer):
         steps = (axis.step // values for axis in self.sweep.window)
         return total(*(scaled(f"cell{number}", step) for number, step in enumerate(steps)), index)
 
-    def _over_cells(self, body: str, longest: int = 0) -> str:
-        """A small window of integers is unrolled, and a long row of them by `longest`."""
-        window, is_pooled = self.sweep.window, self.sweep.having("pooled") and not self.sweep.formula.is_real
-        for number, (length, _) in reversed(list(enumerate(window))):
-            is_row = number == len(window) - 1 and not length.variable
-            unrolled = UNROLLED_CELLS if self.sweep.has_few_cells(number) else longest * is_row
+    def _over_cells(self, body: str, longest: int = 0, most: int = 0) -> str:
+        """Axes of up to `most` cells are unrolled in a small window, and a long row by `longest`."""
+        for number, (length, _) in reversed(list(enumerate(self.sweep.window))):
+            is_row = number == len(self.sweep.window) - 1 and not length.variable
+            is_small = self.sweep.has_few_cells(number) and length.factor <= most
             body = block(f"for (int cell{number} = 0; cell{number} < {length}; cell{number}++)", body)
-            body = f"#pragma GCC unroll {unrolled}\n{body}" if unrolled and is_pooled else body
+            if unrolled := most if is_small else longest * is_row:
+                body = f"#pragma GCC unroll {unrolled}\n{body}"
         return body
 
     def _suits_words(self, step: Pass) -> bool:
@@ -142,7 +143,7 @@ class _SweepPrinter(Printer):
             word=self._aliasing("uint32"),
             is_sum=pooled.value == "add",
             resumes=len(pooled.arguments) > 1,
-            over_cells=lambda caller: self._over_cells(caller()),
+            over_cells=lambda caller: self._over_cells(caller(), most=4),
             cell=self._in_cell("", values=4),
             cells=" * ".join(str(axis.length) for axis in sweep.window),
             finish=not is_plain and self._lane(step, self.uniforms | {pooled: "total"}, "i + lane"),
