@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.layers import FullyConnected, Interval, Quantization, Rescale, Tensor
 from tvm_cmsis_ext.layers.rescale import doubling_high_multiply, wrap32
@@ -83,6 +84,8 @@ def shortcuts(plan, products):
         yield "narrowed", general.astype(np.int16)
     if short := plan.fractions():
         yield "fractions", doubling_high_multiply(wrap32(sums << short[0]), wrap32(short[1]))
+    if short := ScalarFinish(plan).fractions:
+        yield "undoubled", wrap32(sums << short[0]).astype(np.int64) * wrap32(short[1]) + 2**31 >> 32
     if (divisors := plan.divisors()) is not None:
         unshifted = doubling_high_multiply(wrap32(sums), plan.multipliers) if plan.rounds_twice else y
         yield "divisors", doubling_high_multiply(unshifted, wrap32(divisors)) + plan.zero_point
@@ -106,4 +109,4 @@ def test_each_shortcut_is_exact_wherever_it_is_offered():
         for name, outputs in shortcuts(plan, products):
             offered[name] += 1
             assert np.array_equal(outputs.clip(*plan.activation), layer.requantize(sums)), (name, layer)
-    assert len(offered) == 6 and min(offered.values()) > 20
+    assert len(offered) == 7 and min(offered.values()) > 20

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,15 +21,32 @@ class ScalarFinish:
 
     plan: Requantization
 
+    @cached_property
+    def fractions(self) -> tuple[int, np.ndarray] | None:
+        """The plan's fractions for `smmulr`, which does not double: the sums or the fractions must."""
+        if self.plan.is_raw or not (short := self.plan.fractions()):
+            return None
+        shift, fractions = short
+        if fractions.max() < 2**30:
+            return shift, 2 * fractions
+        return (shift + 1, fractions) if self.plan.fits(shift + 1).all() else None
+
     def parameters(self) -> dict[str, np.ndarray]:
         """Each channel's constants, in the order that they are loaded."""
         plan = self.plan
+        if self.fractions:
+            return {"multiplier": self.fractions[1]}
         left = {"left": plan.left} if plan.left.any() else {}
         return {} if plan.is_raw else {**left, "multiplier": 2 * plan.multipliers, "right": plan.right}
 
     def apply(self, code: Routine, total: Register, constants: Sequence[Register]) -> None:
         if self.plan.is_raw:
             return
+        if self.fractions:
+            if shift := self.fractions[0]:
+                code.lsl(total, total, shift)
+            code.smmulr(total, total, constants[0])
+            return self._clamp(code, total)
         plan, (*left, multiplier, right) = self.plan, constants
         if left:
             code.lsl(total, total, left[0])
@@ -51,7 +69,7 @@ class ScalarFinish:
         bits, shifted = limits.high.bit_length(), [f"asr #{shift}"] if shift else []
         if low == 0:
             code.usat(total, bits, total, *shifted)
-        else:
+        elif bits < 31 or shift:
             code.ssat(total, bits + 1, total, *shifted)
         if low not in (0, limits.low):
             _keep(code, "bic", total, low)
