@@ -54,9 +54,8 @@ def after_product(real: Expr, target: Coding) -> Expr | None:
     (units, origins, held), between = fit.ruler, Coding(1, 0, fit.ruler.dtype)
 
     def curve(codes: Expr) -> Expr:
-        return _emit_curve(
-            Quantized(_clamped(*np.array(held)[:, None], codes), between), -1, fit, response, target
-        )
+        low, high = np.array(held)[:, None]
+        return _emit_curve(Quantized(_clamped(low, high, codes), between), -1, fit, response, target)
 
     return product.then(1 / units, -origins / units).codes(between, curve)
 

@@ -187,6 +187,27 @@ class Tiles(ABC):
         return np.pad(weights, ((0, 0), (0, -len(taps) % multiple)))
 
 
+@dataclass(frozen=True, eq=False)
+class SparseDense(Tiles):
+    """Lists those inputs of one vector that are not zero, and reads only their weights."""
+
+    operator = "sparse_dense"
+    skips_zeros = True
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return (*ARGUMENTS, "workspace")
+
+    @property
+    def may_split(self) -> bool:
+        """Copying a block would fetch the weights that are skipped."""
+        return False
+
+    @property
+    def taps(self) -> int:
+        return len(self.band.taps())
+
+
 def overlapping_blocks(count: int, size: int) -> list[range]:
     """Blocks of one size: the last goes back over the one before, and computes some channels again."""
     return [range(start := min(each, count - size), start + size) for each in range(0, count, size)]

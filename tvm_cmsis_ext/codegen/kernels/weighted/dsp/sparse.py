@@ -25,7 +25,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8, Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, grouped, words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import SparseDense, grouped, words
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.instruction import Past, Register, at, post
 
@@ -36,12 +36,9 @@ _UNROLLS = (1, 4)
 
 
 @dataclass(frozen=True, eq=False)
-class DspSkipping(Tiles):
+class DspSkipping(SparseDense):
     span: int  # channels whose weights for one tap lie together: what the cache fills at once
     unrolled: int
-
-    operator = "sparse_dense"
-    skips_zeros = True
 
     @classmethod
     def variants(cls, band: Band, plan: Requantization) -> Iterator["DspSkipping"]:
@@ -58,19 +55,6 @@ class DspSkipping(Tiles):
         ):
             spans = [size for size in (32, 16, _GROUP) if size <= span and geometry.filters % size == 0]
             yield from (cls(band, plan, size, unrolled) for size in spans[:1] for unrolled in _UNROLLS)
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "workspace")
-
-    @property
-    def may_split(self) -> bool:
-        """A block would have to be whole spans, and copying it would fetch the weights that are skipped."""
-        return False
-
-    @property
-    def taps(self) -> int:
-        return len(self.band.taps())
 
     @property
     def column_bytes(self) -> int:

@@ -110,8 +110,8 @@ class _DotProducts(Groups):
 
     def _point_at(self, address: Register) -> None:
         for words, offsets in zip(self.words, self.first_words.tolist(), strict=True):
-            for lane, offset in zip(self.sums, offsets, strict=True):
-                self.code.add_constant(lane, address, offset)
+            for word, offset in zip(self.sums, offsets, strict=True):
+                self.code.add_constant(word, address, offset)
             for lane in range(2):
                 self.code.vmov(
                     Lane(words.register, lane + 2), Lane(words.register, lane), *self.sums[lane::2]

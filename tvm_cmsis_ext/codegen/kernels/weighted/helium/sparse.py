@@ -26,7 +26,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import (
     parameter_values,
 )
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, grouped
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import SparseDense, grouped
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Lane, Register, at, post
 from tvm_cmsis_ext.machine.part import LINE_BYTES
@@ -36,10 +36,7 @@ _MOST_TAPS = 2**16 // LINE_BYTES  # a gather's offsets are halfwords
 
 
 @dataclass(frozen=True, eq=False)
-class HeliumSkipping(Tiles):
-    operator = "sparse_dense"
-    skips_zeros = True
-
+class HeliumSkipping(SparseDense):
     @staticmethod
     def suits(band: Band, plan: Requantization) -> bool:
         geometry = band.geometry
@@ -47,19 +44,6 @@ class HeliumSkipping(Tiles):
         is_thinned = geometry.zeros > 0 and geometry.activation is INT8 and geometry.zero_point == -128
         fits = len(band.taps()) <= _MOST_TAPS and geometry.filters % LANES == 0 and not plan.is_raw
         return isinstance(band, InPlace) and is_one_vector and is_thinned and fits
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "workspace")
-
-    @property
-    def may_split(self) -> bool:
-        """Copying a block would fetch the weights that are skipped."""
-        return False
-
-    @property
-    def taps(self) -> int:
-        return len(self.band.taps())
 
     @property
     def expected(self) -> float:
