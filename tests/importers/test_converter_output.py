@@ -9,7 +9,7 @@ import pytest
 from tvm_cmsis_ext import api, frontend
 from tvm_cmsis_ext.checking.stepwise import Stepper
 from tvm_cmsis_ext.checking.tflm import interpret
-from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
+from tvm_cmsis_ext.codegen.kernels import lanes
 from tvm_cmsis_ext.errors import Error, ModelError
 from tvm_cmsis_ext.layers import Lookup, Quantization
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, assert_offloaded, assert_outputs
@@ -132,7 +132,8 @@ def test_a_formula_that_outgrows_the_registers_is_reported_as_c(monkeypatch):
     net = Network()
     module = net.module(net.binary("ADD", net.input(IMAGE), net.input(IMAGE)))
     assert api.compile(module, "cortex-m4").schedule[0].kernel.name == "dsp_add_s8"
-    monkeypatch.setattr(Thumb2, "machines", Thumb2.machines[:4])
+    cramped = type("Cramped", (lanes.Thumb2,), {"machines": lanes.Thumb2.machines[:4]})
+    monkeypatch.setattr(lanes, "_compilers", lambda *_: [cramped])
     assert api.compile(module, "cortex-m4").schedule[0].kernel.name == "portable_add_s8"
 
 

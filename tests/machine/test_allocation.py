@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tvm_cmsis_ext.machine.allocation import Draft, emit_allocated
+from tvm_cmsis_ext.machine.allocation import Bank, Draft, OutOfRegisters, emit_allocated
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.core import CORES
 from tvm_cmsis_ext.machine.cpu import Isa
@@ -46,3 +46,28 @@ def test_every_store_keeps_its_value(core, spare):
         emit_allocated(code, draft.scheduled(len(machines), CORES[core]), machines)
         assert stored_expressions(code.lines) == stored_expressions(draft.instructions)
         assert {line.operands[0].machine for line in code.lines} <= set(machines)
+
+
+def looping_draft():
+    """A constant is last named halfway through a loop, and a copy is made of one value that dies there."""
+    draft = Draft(Isa.DSP)
+    constant, counter, value, copy, other = map(
+        draft.virtual, ("constant", "counter", "value", "copy", "other")
+    )
+    draft.mov(constant, 3)
+    draft.mov(counter, 9)
+    with draft.countdown("turns", counter):
+        draft.mov(value, constant)
+        draft.mov(copy, value)
+        draft.mov(other, 1)
+        draft.add(total := draft.virtual("total", Bank.EVEN), copy, other)
+        draft.emit("str", total, at(Register("r0")))
+    return draft
+
+
+def test_a_value_keeps_its_register_to_the_end_of_a_loop_and_a_needless_move_goes():
+    (draft := looping_draft()).allocate(["r1", "r2", "r3", "r4"], CORES["cortex-m4"])
+    constant, _, value, other, total = (each.operands[0].machine for each in draft.instructions[:5])
+    assert constant not in (value, other, total) and total in ("r2", "r4")
+    with pytest.raises(OutOfRegisters):
+        looping_draft().allocate(["r1", "r2", "r3"], CORES["cortex-m4"])

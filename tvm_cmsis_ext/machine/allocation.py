@@ -80,21 +80,22 @@ class Draft(Routine):
 
     def scheduled(self, room: int, core: Core) -> list[Line]:
         """Straight-line code in the best order found for `room` registers, which is `pressure` or more."""
-        return _ordered([Mark.REORDER, *self.lines, Mark.REORDER_END], room, core)
+        lines = [Mark.REORDER, *self.lines, Mark.REORDER_END]
+        return _ordered(lines, _lives(lines), room, core)
 
     def allocate(self, machines: Sequence[str], core: Core) -> None:
         """Makes it a plain routine on the float unit's registers and the core's `machines`, best first."""
         lines = _coalesced(self.lines)
-        homes = _homes(lines, machines)
+        homes = _homes(lives := _lives(lines), machines)
         with suppress(OutOfRegisters):  # there are enough, but an even one or a list may find no place
-            ordered = _ordered(lines, len(machines), core)
-            lines, homes = ordered, _homes(ordered, machines)
+            ordered = _ordered(lines, lives, len(machines), core)
+            lines, homes = ordered, _homes(_lives(ordered), machines)
         self.lines = list(_housed(self, lines, homes))
 
 
 def emit_allocated(code: Routine, block: Sequence[Line], machines: Sequence[str]) -> None:
     """Emits `block`, with each of its virtual registers in one of `machines`."""
-    code.lines += _housed(code, block, _homes(block, machines))
+    code.lines += _housed(code, block, _homes(_lives(block), machines))
 
 
 @dataclass
@@ -135,7 +136,8 @@ def _lives(lines: Sequence[Line]) -> dict[int, _Life]:
             labels[line.removesuffix(":")] = index
         elif isinstance(line, Instruction):
             for bank, number, width, lingers in _mentions(effects := effects_of(line)):
-                life = lives.setdefault(number, _Life(bank, -1 if bank is Bank.ARGUMENT else index))
+                if not (life := lives.get(number)):
+                    life = lives[number] = _Life(bank, -1 if bank is Bank.ARGUMENT else index)
                 life.bank = bank if bank is Bank.VECTOR else life.bank
                 life.last, life.width = index, max(life.width, width)
                 life.lingers[index] = lingers or life.lingers.get(index, False)
@@ -182,10 +184,10 @@ def _coalesced(lines: Sequence[Line]) -> list[Line]:
                     merged[new], lives[old].last = source, lives[new].last
                     continue
         kept.append(line)
-    return [_substituted(line, merger) for line in kept]
+    return [_substituted(line, merger) for line in kept] if merged else kept
 
 
-def _homes(lines: Sequence[Line], machines: Sequence[str]) -> dict[int, int]:
+def _homes(lives: dict[int, _Life], machines: Sequence[str]) -> dict[int, int]:
     """The number of each virtual register's first machine register. The choosiest choose first."""
     core = [CORE_REGISTERS.index(machine) for machine in machines]
     choices = {
@@ -195,7 +197,7 @@ def _homes(lines: Sequence[Line], machines: Sequence[str]) -> dict[int, int]:
         Bank.EVEN: [number for number in core if number % 2 == 0],
         Bank.VECTOR: range(0, _SINGLES, 4),
     }
-    lives, homes, busy = _lives(lines), {}, {True: [0] * len(CORE_REGISTERS), False: [0] * _SINGLES}
+    homes, busy = {}, {True: [0] * len(CORE_REGISTERS), False: [0] * _SINGLES}
     options = {
         number: [number]
         if life.bank is Bank.ARGUMENT
@@ -280,6 +282,6 @@ def _limits(lives: Iterable[_Life], room: int, start: int, stop: int) -> tuple[_
     return tuple(file for file in files if sum(width for _, width in file.values) > file.size)
 
 
-def _ordered(lines: Sequence[Line], room: int, core: Core) -> list[Line]:
-    parts = scheduled(lines, core, partial(_limits, _lives(lines).values(), room))
+def _ordered(lines: Sequence[Line], lives: dict[int, _Life], room: int, core: Core) -> list[Line]:
+    parts = scheduled(lines, core, partial(_limits, lives.values(), room))
     return [line for part in parts for line in (part.instructions if isinstance(part, Block) else [part])]

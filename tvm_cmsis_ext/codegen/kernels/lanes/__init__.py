@@ -1,12 +1,15 @@
 """The language of the kernels that have no weights: a `Sweep`, written as assembly or as C."""
 
 from contextlib import suppress
+from typing import cast
+
+import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler
 from tvm_cmsis_ext.codegen.kernels.lanes.fpu import Fpu
 from tvm_cmsis_ext.codegen.kernels.lanes.helium import FloatHelium, Helium
 from tvm_cmsis_ext.codegen.kernels.lanes.portable import write_in_c
-from tvm_cmsis_ext.codegen.kernels.lanes.routine import cheapest_routine, lowered
+from tvm_cmsis_ext.codegen.kernels.lanes.routine import lowered, routine_of
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Cells, Stream, Sweep, several
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb1 import Thumb1
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
@@ -22,11 +25,9 @@ def write_sweep(unit: Unit, sweep: Sweep) -> str:
     """The C that runs a sweep: a call to a routine, if an instruction set can compute it, or else loops."""
     for kind in _compilers(sweep, unit.cpu):
         with suppress(CannotCompute):
-            routine = cheapest_routine(assembled := lowered(sweep, kind), kind, unit.cpu)
+            routine = routine_of(assembled := lowered(sweep, kind), kind, unit.cpu)
             tables = [
-                unit.constant("table", node.table)
-                for node in assembled.having("table")
-                if node.table is not None
+                unit.constant("table", cast(np.ndarray, node.table)) for node in assembled.having("table")
             ]
             pointers, counts = (stream.pointer for stream in sweep.streams), sweep.counts
             amounts = {name: count.amount for name, count in counts.items()}
@@ -37,9 +38,6 @@ def write_sweep(unit: Unit, sweep: Sweep) -> str:
 def _compilers(sweep: Sweep, cpu: Cpu) -> list[type[Compiler]]:
     """The fastest first."""
     if any(node.is_real for node in sweep.nodes):
-        return [
-            kind
-            for kind, is_present in ((FloatHelium, cpu.has_float_helium), (Fpu, cpu.has_fpu))
-            if is_present
-        ]
+        units: dict[type[Compiler], bool] = {FloatHelium: cpu.has_float_helium, Fpu: cpu.has_fpu}
+        return [kind for kind in units if units[kind]]
     return [_FOR_INTEGERS[cpu.isa]] if cpu.isa in _FOR_INTEGERS else []

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
     CannotCompute,
@@ -26,21 +26,14 @@ def lowered(sweep: Sweep, kind: type[Compiler]) -> Sweep:
     """With a formula that `kind` can compute. Each lookup gets its table's address as a second argument."""
 
     def explicit(node: Formula) -> Formula:
-        if (
-            node.operation == "operand"
-            and node.is_real
-            and (dtype := sweep.operands[node.value].dtype) != "float32"
-        ):
-            return Formula.operand(node.value, Interval.of_type(dtype)).as_real()
+        if node.operation == "operand" and node.is_real and sweep.operands[node.value].dtype != "float32":
+            return Formula.operand(node.value, Interval.of_type(sweep.operands[node.value].dtype)).as_real()
         if node.table is None:
             return node
         (index,), base = node.arguments, Formula("table", table=node.table)
-        if (
-            index.operation == "add"
-            and index.constant_of("add") is None
-            and not sweep.varies(index.arguments[1])
-        ):
-            index, base = index.arguments[0], base + index.arguments[1].apply("multiply", node.table.itemsize)
+        match index.operation, index.arguments:
+            case "add", (varying, offset) if not offset.is_constant and not sweep.varies(offset):
+                index, base = varying, base + offset.apply("multiply", node.table.itemsize)
         return replace(node, arguments=(index, base))
 
     formula = _shared(in_primitives(sweep.formula).rewritten(explicit))
@@ -59,8 +52,37 @@ def _shared(formula: Formula) -> Formula:
     return formula.rewritten(first_alike)
 
 
-def cheapest_routine(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> Routine:
+@dataclass(frozen=True)
+class _Request:
+    """Sweeps that differ only in their pointers and the entries of their tables have the same routine."""
+
+    shape: Hashable
+    sweep: Sweep = field(compare=False)
+
+
+def routine_of(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> Routine:
     """Takes a `lowered` sweep's streams, its counts and its tables."""
+    numbers = {node: number for number, node in enumerate(sweep.nodes)}
+    nodes = tuple(
+        (
+            node.operation,
+            repr(node.value),
+            node.bounds,
+            node.wraps,
+            node.table is None or node.table.dtype.name,
+            *map(numbers.get, node.arguments),
+        )
+        for node in numbers
+    )
+    streams = tuple(replace(stream, pointer="") for stream in sweep.streams)
+    return _cheapest(
+        _Request((sweep.stem, nodes, streams, sweep.length, sweep.runs, sweep.window), sweep), kind, cpu
+    )
+
+
+@lru_cache(maxsize=1024)
+def _cheapest(request: _Request, kind: type[Compiler], cpu: Cpu) -> Routine:
+    sweep = request.sweep
 
     def price(routine: Routine) -> float:
         estimate = routine.estimate(cpu)
@@ -71,11 +93,14 @@ def cheapest_routine(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> Routine:
     # A plain loop waits for its results from turn to turn, which the estimate misses. Where that wait is much
     # of a turn, it is the last resort.
     is_long = len(sweep.nodes) > _LONG_FORMULA and not sweep.formula.is_real
+    is_plain = not sweep.having("across", "pooled")
     for unrollings in ({*kind.unrollings(sweep), *[1] * is_long}, {1}):
-        routines = []
+        routines: list[Routine] = []
         for unrolled in sorted(unrollings):
             with suppress(OutOfRegisters):
                 routines.append(_fitted(sweep, kind, cpu, unrolled))
+            if is_plain and len(routines) > 1 and price(routines[-1]) > price(routines[-2]):
+                break  # more would only cost more
         if routines:
             return min(routines, key=price)
     raise CannotCompute
