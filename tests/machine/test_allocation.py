@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tvm_cmsis_ext.machine.allocation import Bank, Draft, OutOfRegisters, emit_allocated
+from tvm_cmsis_ext.machine.allocation import Draft, Family, OutOfRegisters, emit_allocated
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.core import CORES
 from tvm_cmsis_ext.machine.cpu import Isa
@@ -60,7 +60,7 @@ def looping_draft():
         draft.mov(value, constant)
         draft.mov(copy, value)
         draft.mov(other, 1)
-        draft.add(total := draft.virtual("total", Bank.EVEN), copy, other)
+        draft.add(total := draft.virtual("total", Family.EVEN), copy, other)
         draft.emit("str", total, at(Register("r0")))
     return draft
 

@@ -206,7 +206,7 @@ class Formula:
         return self.apply("high_multiply", multiplier)
 
     def leading_zeros(self) -> "Formula":
-        """Of a value that is not zero."""
+        """The zero bits above the highest one. The value is not zero."""
         return Formula("leading_zeros", (self,), Interval(0, 32 - max(self.bounds.low, 1).bit_length()))
 
     def look_up(self, table: np.ndarray) -> "Formula":

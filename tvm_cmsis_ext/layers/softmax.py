@@ -52,7 +52,7 @@ class ExponentialLayer(VectorLayer, ScaledLayer):
         return _by_distance(code, powers[: np.flatnonzero(powers >= 2**11).max() + 2])
 
     def _total(self, power: Formula) -> Formula:
-        """Unsigned, in Q12. TFLM lets it wrap, and here it saturates."""
+        """The sum of a vector's powers, unsigned and in Q12. TFLM lets it wrap, and here it saturates."""
         term, depth = power.rounding_shift(12), self.input.channels
         if depth * term.bounds.high < 2**32:
             return term.across("add", depth)
@@ -66,7 +66,7 @@ def _by_distance(code: Formula, table: np.ndarray) -> Formula:
 
 
 def _reciprocal(divisor: Formula) -> Formula:
-    """Of twice a divisor from 1/2 to 1. Both are in Q0."""
+    """1 / (2 * divisor), for a divisor from 1/2 to 1. Both are in Q0."""
     x = functions.newton_reciprocal(divisor)
     return x.saturating_add(x).known_within(functions.HALF_TO_ONE)
 

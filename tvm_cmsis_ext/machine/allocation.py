@@ -22,7 +22,7 @@ from tvm_cmsis_ext.machine.opcodes import Kind
 _SINGLES = 32  # the float unit's registers, of which four make a vector
 
 
-class Bank(str, Enum):
+class Family(str, Enum):
     """Where a virtual register may live. Its name is this letter, `%` and a number, as in q%7."""
 
     CORE = "r"
@@ -34,17 +34,17 @@ class Bank(str, Enum):
     VECTOR = "q"
 
     @staticmethod
-    def of(register: Register) -> "Bank":
-        return Bank(register.machine[0])
+    def of(register: Register) -> "Family":
+        return Family(register.machine[0])
 
     @property
     def is_core(self) -> bool:
-        return self not in (Bank.SINGLE, Bank.VECTOR)
+        return self not in (Family.SINGLE, Family.VECTOR)
 
 
 class OutOfRegisters(Exception):
-    def __init__(self, bank: Bank) -> None:
-        self.bank = bank
+    def __init__(self, family: Family) -> None:
+        self.family = family
 
 
 def part_of(whole: Register, index: int) -> Register:
@@ -64,9 +64,9 @@ class Draft(Routine):
         super().__init__(stem, isa, parameters, summary)
         self._virtuals = 3
 
-    def virtual(self, name: str, bank: Bank = Bank.CORE) -> Register:
+    def virtual(self, name: str, family: Family = Family.CORE) -> Register:
         self._virtuals += 1
-        return Register(f"{bank.value}%{self._virtuals}", name)
+        return Register(f"{family.value}%{self._virtuals}", name)
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -100,7 +100,7 @@ def emit_allocated(code: Routine, block: Sequence[Line], machines: Sequence[str]
 
 @dataclass
 class _Life:
-    bank: Bank
+    family: Family
     first: int  # line
     last: int = 0
     width: int = 1
@@ -113,19 +113,19 @@ class _Life:
 
 
 @cache
-def _parsed(machine: str) -> tuple[Bank, int, int | None]:
-    """The bank, number and part of a virtual register."""
+def _parsed(machine: str) -> tuple[Family, int, int | None]:
+    """The family, number and part of a virtual register."""
     number, _, part = machine[2:].partition(".")
-    return Bank(machine[0]), int(number), int(part) if part else None
+    return Family(machine[0]), int(number), int(part) if part else None
 
 
 @cache
-def _mentions(effects: Effects) -> list[tuple[Bank, int, int, bool]]:
+def _mentions(effects: Effects) -> list[tuple[Family, int, int, bool]]:
     mentions = []
     for name in dict.fromkeys(name for name in effects.reads + effects.writes if "%" in name):
-        bank, number, part = _parsed(name)
+        family, number, part = _parsed(name)
         lingers = name in effects.writes or effects.kind is Kind.GATHER  # which must spare its offsets
-        mentions.append((bank, number, 4 if bank is Bank.VECTOR else 1 + (part or 0), lingers))
+        mentions.append((family, number, 4 if family is Family.VECTOR else 1 + (part or 0), lingers))
     return mentions
 
 
@@ -135,10 +135,10 @@ def _lives(lines: Sequence[Line]) -> dict[int, _Life]:
         if isinstance(line, str):
             labels[line.removesuffix(":")] = index
         elif isinstance(line, Instruction):
-            for bank, number, width, lingers in _mentions(effects := effects_of(line)):
+            for family, number, width, lingers in _mentions(effects := effects_of(line)):
                 if not (life := lives.get(number)):
-                    life = lives[number] = _Life(bank, -1 if bank is Bank.ARGUMENT else index)
-                life.bank = bank if bank is Bank.VECTOR else life.bank
+                    life = lives[number] = _Life(family, -1 if family is Family.ARGUMENT else index)
+                life.family = family if family is Family.VECTOR else life.family
                 life.last, life.width = index, max(life.width, width)
                 life.lingers[index] = lingers or life.lingers.get(index, False)
             if effects.is_barrier and line.operands and (top := labels.get(line.operands[-1])) is not None:
@@ -161,7 +161,7 @@ def _substituted(line: Line, new: Callable[[Register], Register]) -> Line:
 
 
 def _coalesced(lines: Sequence[Line]) -> list[Line]:
-    """Without the moves out of a register that dies there: the two become one."""
+    """Drops each move out of a register that dies there: the two become one."""
     lives, merged, kept = _lives(lines), dict[int, Register](), list[Line]()
 
     def merger(register: Register) -> Register:
@@ -173,9 +173,12 @@ def _coalesced(lines: Sequence[Line]) -> list[Line]:
         is_move = isinstance(line, Instruction) and line.mnemonic in ("mov", "vmov", "vmov.f32")
         if is_move and all("%" in getattr(each, "machine", "") for each in line.operands):  # type: ignore[union-attr]
             target, source = map(merger, line.operands)  # type: ignore[union-attr, arg-type]
-            (bank, new, part), (old_bank, old, old_part) = _parsed(target.machine), _parsed(source.machine)
-            suits = bank is old_bank or (old_bank.is_core and bank is Bank.CORE)
-            suits |= old_bank is Bank.ARGUMENT and bank is Bank.LOW
+            (family, new, part), (old_family, old, old_part) = (
+                _parsed(target.machine),
+                _parsed(source.machine),
+            )
+            suits = family is old_family or (old_family.is_core and family is Family.CORE)
+            suits |= old_family is Family.ARGUMENT and family is Family.LOW
             if suits and old_part is None and lives[old].last == index:
                 if part is not None:  # of a list that is being filled
                     merged[old] = target
@@ -191,27 +194,27 @@ def _homes(lives: dict[int, _Life], machines: Sequence[str]) -> dict[int, int]:
     """The number of each virtual register's first machine register. The choosiest choose first."""
     core = [CORE_REGISTERS.index(machine) for machine in machines]
     choices = {
-        Bank.CORE: core,
-        Bank.LOW: [number for number in core if number < 8],
-        Bank.HIGH: [number for number in core if number >= 8],
-        Bank.EVEN: [number for number in core if number % 2 == 0],
-        Bank.VECTOR: range(0, _SINGLES, 4),
+        Family.CORE: core,
+        Family.LOW: [number for number in core if number < 8],
+        Family.HIGH: [number for number in core if number >= 8],
+        Family.EVEN: [number for number in core if number % 2 == 0],
+        Family.VECTOR: range(0, _SINGLES, 4),
     }
     homes, busy = {}, {True: [0] * len(CORE_REGISTERS), False: [0] * _SINGLES}
     options = {
         number: [number]
-        if life.bank is Bank.ARGUMENT
-        else choices.get(life.bank, range(_SINGLES + 1 - life.width))
+        if life.family is Family.ARGUMENT
+        else choices.get(life.family, range(_SINGLES + 1 - life.width))
         for number, life in lives.items()
     }
     for number in sorted(lives, key=lambda number: len(options[number])):
         life = lives[number]
-        span, taken = life.span, busy[life.bank.is_core]
+        span, taken = life.span, busy[life.family.is_core]
         for home in options[number]:
             if not any(each & span for each in taken[home : home + life.width]):
                 break
         else:
-            raise OutOfRegisters(life.bank)
+            raise OutOfRegisters(life.family)
         homes[number] = home
         taken[home : home + life.width] = (each | span for each in taken[home : home + life.width])
     return homes
@@ -219,10 +222,14 @@ def _homes(lives: dict[int, _Life], machines: Sequence[str]) -> dict[int, int]:
 
 def _housed(code: Routine, lines: Iterable[Line], homes: dict[int, int]) -> Iterator[Line]:
     def housed(register: Register) -> Register:
-        bank, number, part = _parsed(register.machine)
+        family, number, part = _parsed(register.machine)
         home = homes[number] + (part or 0)
         machine = (
-            CORE_REGISTERS[home] if bank.is_core else f"q{home // 4}" if bank is Bank.VECTOR else f"s{home}"
+            CORE_REGISTERS[home]
+            if family.is_core
+            else f"q{home // 4}"
+            if family is Family.VECTOR
+            else f"s{home}"
         )
         return code.register(register.name, machine)
 
@@ -276,7 +283,7 @@ class _RegisterFile(NamedTuple):
 def _limits(lives: Iterable[_Life], room: int, start: int, stop: int) -> tuple[_RegisterFile, ...]:
     """The register files that some order of a block would overfill."""
     files = (
-        _RegisterFile.of([life for life in lives if life.bank.is_core is is_core], start, stop, size)
+        _RegisterFile.of([life for life in lives if life.family.is_core is is_core], start, stop, size)
         for is_core, size in ((True, room), (False, _SINGLES))
     )
     return tuple(file for file in files if sum(width for _, width in file.values) > file.size)

@@ -18,5 +18,5 @@ def counted(code: Routine, stem: str, times: int, counter: Register = LR) -> Abs
 
 
 def unrolled(code: Routine, stem: str, count: int, limit: int, counter: Register = LR) -> Iterator[range]:
-    """As `unroll`, for steps that move their own pointers."""
+    """Yields the steps to emit of a partly unrolled loop, whose steps move their own pointers."""
     return unroll(count, limit, lambda times, _: counted(code, stem, times, counter))

@@ -30,7 +30,7 @@ class Count:
 
     @classmethod
     def vectors_of(cls, tensor: Tensor) -> "Count":
-        """Those along the last axis, in a call's rows."""
+        """The vectors along the last axis, in a call's rows."""
         return cls.rows_of(tensor) * (tensor.size // tensor.rows // tensor.channels)
 
     @property

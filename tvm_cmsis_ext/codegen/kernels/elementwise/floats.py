@@ -23,7 +23,7 @@ def has_integer_form(layer: Quantize | Dequantize, isa: Isa) -> bool:
 
 
 def quantize_formula(layer: Quantize) -> Formula:
-    """From the bits of a float to its code.
+    """A formula from the bits of a float to its code.
 
     The bits of a magnitude grow with it, and within one binade they grow in proportion. That gives
     the number of steps to within a quarter, and so one threshold at which it may round up instead.

@@ -32,7 +32,7 @@ class Elementwise(TunedKernel[UnaryLayer | PointwiseLayer | FloatElementwise]):
         self.in_place = all(tensor.itemsize == layer.output.itemsize for tensor in sources)
 
     def write(self, unit: Unit) -> str:
-        """In as few sweeps as the layer's broadcasts allow."""
+        """Writes as few sweeps as the layer's broadcasts allow."""
         layer, (formula, dtypes) = self.layer, self._arithmetic()
         pointers = ["output", *(f"input{index}" for index in range(len(layer.inputs)))]
         loops: list[Loop] = _lengthen_runs(unit, layer, _loops(layer), pointers)

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor
-from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Pass, Stream, Sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Stream, Sweep, SweepPass
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine.allocation import Bank, Draft
+from tvm_cmsis_ext.machine.allocation import Draft, Family
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.instruction import Operand, Register
@@ -62,18 +62,18 @@ class SweepDraft(Draft):
         self.uniforms: Known = {}  # the values that are the same in every lane
         self._gaps: dict[Hashable, tuple[str, list[Line]]] = {}
 
-    def argument(self, name: str, bank: Bank) -> Register:
+    def argument(self, name: str, family: Family) -> Register:
         index = [re.split("[ *]", parameter)[-1] for parameter in self.parameters].index(name)
         if index < 4:
-            return Register(f"{Bank.ARGUMENT.value}%{index}", name)
-        self.ldr(register := self.virtual(name, bank), self.stack_argument(index))
+            return Register(f"{Family.ARGUMENT.value}%{index}", name)
+        self.ldr(register := self.virtual(name, family), self.stack_argument(index))
         return register
 
     def add_constant(self, target: Register, source: Register, value: int, spare: Any = None) -> None:
-        super().add_constant(target, source, value, self.virtual("step", Bank.LOW))
+        super().add_constant(target, source, value, self.virtual("step", Family.LOW))
 
     def leave_gap(self, *after: Formula | None) -> None:
-        """For code that needs only one of these uniform values, or with None nothing at all."""
+        """Marks a place for code that needs only one of these uniform values, or with None nothing at all."""
         self.lines.append(mark := f"gap {len(self._gaps)}")
         self._gaps |= dict.fromkeys((*after, mark), (mark, []))
 
@@ -109,7 +109,7 @@ class Compiler(ABC):
 
     name: ClassVar[str]
     machines: ClassVar[Sequence[str]]  # the core registers that it may have, the cheapest first
-    core_bank, register_bits = Bank.CORE, 32
+    core_family, register_bits = Family.CORE, 32
     batch = 1  # the registers that one instruction can load or store
     most_held = 4  # registers full of a run's values, that may wait from one pass to the next
     narrow_operations: ClassVar[frozenset[str]] = frozenset()  # those that it has on lanes under 32 bits
@@ -145,7 +145,7 @@ class Compiler(ABC):
         yield
         self.bits = usual
 
-    def begin(self, step: Pass, unrolled: int) -> int:
+    def begin(self, step: SweepPass, unrolled: int) -> int:
         """Chooses the lanes for a pass, and returns how far to unroll it."""
         places = (*step.loads.values(), *(place for _, place in step.stores))
         bits, *others = {8 * self.sweep.streams[place].itemsize for place in places} or {32}
@@ -156,7 +156,7 @@ class Compiler(ABC):
         )
         return unrolled
 
-    def _suits_lanes(self, step: Pass, bits: int) -> bool:
+    def _suits_lanes(self, step: SweepPass, bits: int) -> bool:
         limits = Interval.of_type(f"int{bits}")
 
         def reduces(node: Formula) -> bool:
@@ -212,7 +212,7 @@ class Compiler(ABC):
         code.place(end)
 
     def _counter(self, name: str, count: int | Register) -> Register:
-        counter = self.code.virtual(name, self.core_bank)
+        counter = self.code.virtual(name, self.core_family)
         (self.code.load_constant if isinstance(count, int) else self.code.mov)(counter, count)  # type: ignore[arg-type]
         return counter
 
@@ -224,10 +224,10 @@ class Compiler(ABC):
         (way,) = ways
         self._store(self.compute(formula, way.known), place, way.size)
 
-    def pointer_bank(self, stream: Stream) -> Bank:
-        return self.core_bank
+    def pointer_family(self, stream: Stream) -> Family:
+        return self.core_family
 
-    def takes_parts(self, step: Pass) -> bool:
+    def takes_parts(self, step: SweepPass) -> bool:
         """Whether a way may have more than one value, and yet not fill its register."""
         return bool(step.pooled)
 
@@ -275,7 +275,7 @@ class Compiler(ABC):
             )
         if node in self.code.uniforms:
             register = self.code.uniforms[node]
-            if self.lanes == 1 or Bank.of(register) is Bank.VECTOR:
+            if self.lanes == 1 or Family.of(register) is Family.VECTOR:
                 return register
             return self.code.invariant((self.bits, register), lambda: self._spread(register), after=node)
         if node not in self._known:
@@ -292,8 +292,8 @@ class Compiler(ABC):
         inner = (self._terms(term) if self._absorbs(term, "add") else [term] for term in node.arguments)
         return [term for terms in inner for term in terms]
 
-    def _result(self, mnemonic: str, *operands: Operand, bank: Bank | None = None) -> Register:
-        self.code.emit(mnemonic, target := self.code.virtual("t", bank or self.core_bank), *operands)
+    def _result(self, mnemonic: str, *operands: Operand, family: Family | None = None) -> Register:
+        self.code.emit(mnemonic, target := self.code.virtual("t", family or self.core_family), *operands)
         return target
 
     def _owned(self, node: Formula) -> Register:

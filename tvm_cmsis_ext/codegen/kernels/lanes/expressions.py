@@ -57,7 +57,7 @@ def c_statements(unit: Unit, formula: Formula, operands: Sequence[str]) -> str:
 
 
 def instructions_of(nodes: Iterable[Formula], cpu: Cpu) -> float:
-    """About how many their C compiles to, with a load for each operand."""
+    """About how many instructions the nodes' C compiles to, with a load for each operand."""
 
     def of(node: Formula) -> float:
         if node.is_real and node.arguments and node.operation != "kept":
@@ -72,7 +72,7 @@ def instructions_of(nodes: Iterable[Formula], cpu: Cpu) -> float:
 
 
 def instructions_per_float(cpu: Cpu, soft: guesses.Guess = guesses.SOFT_FLOAT) -> float:
-    """For one operation on floats. Without an FPU it is a call into libgcc."""
+    """The instructions of one operation on floats. Without an FPU it is a call into libgcc."""
     return cpu.instructions(guesses.HARD_FLOAT if cpu.has_fpu or cpu.isa is Isa.HOST else soft)
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Place, Way, bits_of
-from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Pass, Sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep, SweepPass
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine.allocation import Bank, part_of
+from tvm_cmsis_ext.machine.allocation import Family, part_of
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Past, Register
 
@@ -57,7 +57,7 @@ class Fpu(Thumb2):
     def unrollings(cls, sweep: Sweep) -> list[int]:
         return [cls.batch]
 
-    def begin(self, step: Pass, unrolled: int) -> int:
+    def begin(self, step: SweepPass, unrolled: int) -> int:
         """Float layers are many, so to spare flash they take only a number that leaves no rest."""
         if self.sweep.output.dtype != "float32":
             return unrolled
@@ -67,7 +67,7 @@ class Fpu(Thumb2):
         return max(size for size in range(1, max(most, 1) + 1) if self.sweep.length.factor % size == 0)
 
     def _list(self, name: str, count: int) -> list[Register]:
-        whole = self.code.virtual(name, Bank.SINGLE)
+        whole = self.code.virtual(name, Family.SINGLE)
         return [part_of(whole, index) for index in range(count)] if count > 1 else [whole]
 
     def load(self, place: Place, sizes: Sequence[int]) -> list[Register]:
@@ -99,7 +99,7 @@ class Fpu(Thumb2):
             move_if(self.code, "gt", value, total, total, value)
 
     def _single(self, mnemonic: str, *operands: Register) -> Register:
-        return self._result(mnemonic, *operands, bank=Bank.SINGLE)
+        return self._result(mnemonic, *operands, family=Family.SINGLE)
 
     def _filled(self, constant: Formula) -> Register:
         if constant.is_real:

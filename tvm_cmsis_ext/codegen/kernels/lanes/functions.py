@@ -28,7 +28,7 @@ def in_primitives(formula: Formula) -> Formula:
 
 
 def _hard_swish_by_reciprocal(node: Formula) -> Formula:
-    """Its divisor only scales a gate, so it need not round as a division does."""
+    """Hard swish's divisor only scales a gate, so it need not round as a division does."""
     match node:
         case Formula(
             "divide", (Formula("multiply", (_, Formula("clamp"))) as gated, Formula("constant", value=6))
@@ -117,7 +117,7 @@ def _reduced(x: Formula, lowered_by: int) -> tuple[Formula, Formula]:
 
 
 def _exp(x: Formula, bounds: Bounds) -> Formula:
-    """Of x clamped to `bounds`, a part of `_EXP_RANGE`. The power is halved: the largest has no float."""
+    """e^x for x clamped to `bounds`, within `_EXP_RANGE`. The power is halved: the largest has no float."""
     rest, half_power = _reduced(_clamped(x, bounds), lowered_by=1)
     return _polynomial(rest, [2 / math.factorial(n) for n in range(6, -1, -1)]) * half_power
 
@@ -127,7 +127,7 @@ def exp_of_negative(x: Formula) -> Formula:
 
 
 def _log_of_normal(x: Formula, binades: Term = 0) -> Formula:
-    """Of x * 2^`binades`, for a positive, normal and finite x."""
+    """The logarithm of x * 2^`binades`, for a positive, normal and finite x."""
     bits = x.reinterpreted()
     binade = (bits - _LEAST_SIGNIFICAND) >> _FRACTION_BITS  # dividing by its power brings x nearest to 1
     excess, power = (bits - (binade << _FRACTION_BITS)).reinterpreted() - 1, binade.as_real()
@@ -136,7 +136,7 @@ def _log_of_normal(x: Formula, binades: Term = 0) -> Formula:
 
 
 def log_of_sum(x: Formula) -> Formula:
-    """For an x of at least 1, or NaN."""
+    """The logarithm of an x that is at least 1, or NaN."""
     return x.if_at_least(1, _log_of_normal(x), x)
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Pass, Sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep, SweepPass
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
 
@@ -13,7 +13,7 @@ _ON_HALFWORDS = {"add", "subtract", "multiply", "shift_right", "minimum", "maxim
 class Halfwords:
     """A node of a pass is short if it can be computed on halfwords alone."""
 
-    def __init__(self, sweep: Sweep, step: Pass) -> None:
+    def __init__(self, sweep: Sweep, step: SweepPass) -> None:
         self.sweep, self.step, self._short = sweep, step, set[Formula]()
         for node in step.nodes:
             if node.is_within(_INT16) and self._has_instruction(node):
@@ -46,7 +46,7 @@ class Halfwords:
         return (node,) if self.is_short(node) else self._factors_of(node)
 
     def _factors_of(self, node: Formula) -> tuple[Formula, ...]:
-        """Its two arguments, if it is a product of short variables that is not short itself."""
+        """The two arguments of a product of short variables that is not short itself."""
         factors = node.arguments if node.operation == "multiply" and not self.is_short(node) else ()
         return factors if all(self.is_short(each) and not each.is_constant for each in factors) else ()
 

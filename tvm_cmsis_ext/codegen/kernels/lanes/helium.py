@@ -19,12 +19,12 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
     bits_of,
 )
 from tvm_cmsis_ext.codegen.kernels.lanes.halfwords import HalfwordForm, Halfwords, Narrowing
-from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Pass, Stream, Sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Stream, Sweep, SweepPass
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine.allocation import Bank, part_of
+from tvm_cmsis_ext.machine.allocation import Family, part_of
 from tvm_cmsis_ext.machine.assembly import VECTOR_ACCESS_SUFFIXES, Routine
 from tvm_cmsis_ext.machine.instruction import LR, Address, Instruction, Operand, Register, at
 from tvm_cmsis_ext.machine.listing import Times
@@ -82,7 +82,7 @@ class Helium(Compiler):
     def scalar(self) -> Compiler:
         return self._core
 
-    def begin(self, step: Pass, unrolled: int) -> int:
+    def begin(self, step: SweepPass, unrolled: int) -> int:
         super().begin(step, unrolled)
         self.step, self._halfwords, self._widens = step, Halfwords(self.sweep, step), False
         if self.bits == 32 and self._halfwords.are_worthwhile:
@@ -144,7 +144,7 @@ class Helium(Compiler):
             self.code.load_constant(LR, count)
         return LR if isinstance(count, int) else count
 
-    def takes_parts(self, step: Pass) -> bool:
+    def takes_parts(self, step: SweepPass) -> bool:
         return True
 
     def fixed_turns(self, length: int, unrolled: int) -> Turns:
@@ -194,9 +194,9 @@ class Helium(Compiler):
 
     # Loads and stores
 
-    def pointer_bank(self, stream: Stream) -> Bank:
+    def pointer_family(self, stream: Stream) -> Family:
         """An access that widens or narrows takes only a low register."""
-        return Bank.LOW if stream.itemsize < 4 and stream.step else Bank.CORE
+        return Family.LOW if stream.itemsize < 4 and stream.step else Family.CORE
 
     def _masking(self, stem: str) -> str:
         """The stem of an instruction that must leave out the lanes beyond the run."""
@@ -257,7 +257,7 @@ class Helium(Compiler):
     def identity(self, reduction: Formula) -> Register:
         if reduction.operation == "pooled" or reduction.is_real or reduction.arguments[1:]:
             return super().identity(reduction)
-        total = self.code.virtual("total", Bank.EVEN)
+        total = self.code.virtual("total", Family.EVEN)
         self.code.load_constant(total, reduction.identity.value)
         return total
 
@@ -281,7 +281,7 @@ class Helium(Compiler):
     # Operations
 
     def _vector(self, mnemonic: str, *operands: Operand, typed: bool = True) -> Register:
-        return self._result(f"{mnemonic}{self.bits if typed else ''}", *operands, bank=Bank.VECTOR)
+        return self._result(f"{mnemonic}{self.bits if typed else ''}", *operands, family=Family.VECTOR)
 
     def _owned(self, node: Formula) -> Register:
         return self._vector("vmov", self._value(node), typed=False)
@@ -293,7 +293,9 @@ class Helium(Compiler):
         return self._vector("vdup.", scalar)
 
     def _is_scalar(self, node: Formula) -> bool:
-        return node.is_constant or (node in self.code.uniforms and Bank.of(self.code.uniforms[node]).is_core)
+        return node.is_constant or (
+            node in self.code.uniforms and Family.of(self.code.uniforms[node]).is_core
+        )
 
     def _scalar(self, node: Formula) -> Register:
         return self._core.compute(Formula.of(bits_of(node)) if node.is_constant else node, {})
@@ -487,7 +489,7 @@ class FloatHelium(Helium):
             case "divide", arguments if not self.sweep.varies(node):
                 lanes = [part_of(self._value(each), 0) for each in arguments]
                 with self.code.reorderable():
-                    bits = self._result("vmov", self._result("vdiv.f32", *lanes, bank=Bank.SINGLE))
+                    bits = self._result("vmov", self._result("vdiv.f32", *lanes, family=Family.SINGLE))
                 return self._spread(bits)
         raise CannotCompute
 

@@ -3,7 +3,7 @@
 import math
 
 from tvm_cmsis_ext.codegen.kernels.lanes.expressions import Names, Printer, bracketed, instructions_of
-from tvm_cmsis_ext.codegen.kernels.lanes.sweep import UNROLLED_CELLS, Pass, Sweep, nodes_of
+from tvm_cmsis_ext.codegen.kernels.lanes.sweep import UNROLLED_CELLS, Sweep, SweepPass, nodes_of
 from tvm_cmsis_ext.codegen.kernels.loops import block, scaled, total
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
@@ -58,7 +58,7 @@ class _SweepPrinter(Printer):
         cpu = self.unit.cpu
         self.unit.compiled(instructions_of(nodes, cpu) + turns * cpu.instructions(guesses.SWEEP_TURN), times)
 
-    def _pass(self, step: Pass) -> str:
+    def _pass(self, step: SweepPass) -> str:
         sweep, names, length = self.sweep, dict(self.uniforms), self.sweep.length
         loop = f"for (int i = 0, length = {length}; i < length; i++)"
         if step.reductions:
@@ -79,7 +79,7 @@ class _SweepPrinter(Printer):
         cells = self._over_cells(cell) if sweep.formula.is_real else self._over_cells(cell, 4, UNROLLED_CELLS)
         return block(loop, starts + cells + self._lane(step, names, "i"))
 
-    def _starts(self, step: Pass, reductions: list[Formula], names: Names, index: str) -> str:
+    def _starts(self, step: SweepPass, reductions: list[Formula], names: Names, index: str) -> str:
         text = ""
         for node in reductions:
             term, *given = node.arguments
@@ -90,7 +90,9 @@ class _SweepPrinter(Printer):
             text += loads + self.declaration(node, start, names, "total", kind="")
         return text
 
-    def _computed(self, step: Pass, roots: list[Formula], names: Names, index: str) -> tuple[str, list[str]]:
+    def _computed(
+        self, step: SweepPass, roots: list[Formula], names: Names, index: str
+    ) -> tuple[str, list[str]]:
         """Statements and expressions as from `declared`, after the loads that the roots need."""
         loads, names = "", dict(names)
         for node in nodes_of(roots, lambda node: node in names or node in step.loads):
@@ -99,7 +101,7 @@ class _SweepPrinter(Printer):
         statements, texts = self.declared(roots, names)
         return loads + statements, texts
 
-    def _lane(self, step: Pass, names: Names, index: str) -> str:
+    def _lane(self, step: SweepPass, names: Names, index: str) -> str:
         """The statements for one value: its stores, and its part in the reductions."""
         roots = [*(node for node, _ in step.stores), *map(_next_total, step.reductions)]
         text, results = self._computed(step, roots, names, index)
@@ -124,7 +126,7 @@ class _SweepPrinter(Printer):
                 body = f"#pragma GCC unroll {unrolled}\n{body}"
         return body
 
-    def _suits_words(self, step: Pass) -> bool:
+    def _suits_words(self, step: SweepPass) -> bool:
         """Without the DSP extension, C can still pool four int8 channels at once, if they are aligned."""
         (pooled, *others), sweep = step.pooled, self.sweep
         if self.unit.cpu.isa not in (Isa.THUMB1, Isa.THUMB2) or others or sweep.length.factor % 4:
@@ -133,7 +135,7 @@ class _SweepPrinter(Printer):
         cells = math.prod(axis.length.most for axis in sweep.window)
         return is_codes and (pooled.value == "maximum" or 4 < cells <= _MOST_IN_A_HALFWORD)
 
-    def _in_words(self, step: Pass) -> str:
+    def _in_words(self, step: SweepPass) -> str:
         (pooled,), sweep = step.pooled, self.sweep
         self.unit.compiled(guesses.POOLED_WORD, sweep.length.amount * self.cells / 4)
         is_plain = sweep.formula is pooled and pooled.value == "maximum"
@@ -151,7 +153,7 @@ class _SweepPrinter(Printer):
 
 
 def _next_total(reduction: Formula) -> Formula:
-    """With one more term, where the reduction's own node stands for the total so far."""
+    """A total with one more term, where the reduction's own node stands for the total so far."""
     term = reduction.arguments[0]
     if reduction.is_real and reduction.value == "maximum":
         return term.if_greater(reduction, term, reduction)

@@ -11,10 +11,10 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
 )
 from tvm_cmsis_ext.codegen.kernels.lanes.functions import in_primitives
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep
-from tvm_cmsis_ext.codegen.kernels.lanes.walk import Walk
+from tvm_cmsis_ext.codegen.kernels.lanes.walk import SweepWalk
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.tensor import Interval
-from tvm_cmsis_ext.machine.allocation import Bank, OutOfRegisters
+from tvm_cmsis_ext.machine.allocation import Family, OutOfRegisters
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cost import Cost
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -23,7 +23,7 @@ _LONG_FORMULA = 20  # nodes
 
 
 def lowered(sweep: Sweep, kind: type[Compiler]) -> Sweep:
-    """With a formula that `kind` can compute. Each lookup gets its table's address as a second argument."""
+    """A sweep that `kind` can compute. Each lookup gets its table's address as a second argument."""
 
     def explicit(node: Formula) -> Formula:
         if node.operation == "operand" and node.is_real and sweep.operands[node.value].dtype != "float32":
@@ -41,7 +41,7 @@ def lowered(sweep: Sweep, kind: type[Compiler]) -> Sweep:
 
 
 def _shared(formula: Formula) -> Formula:
-    """With each value computed once."""
+    """A formula in which each value is computed once."""
     seen: dict[Hashable, Formula] = {}
 
     def first_alike(node: Formula) -> Formula:
@@ -61,7 +61,7 @@ class _Request:
 
 
 def routine_of(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> Routine:
-    """Takes a `lowered` sweep's streams, its counts and its tables."""
+    """The routine that takes a `lowered` sweep's streams, its counts and its tables."""
     numbers = {node: number for number, node in enumerate(sweep.nodes)}
     nodes = tuple(
         (
@@ -110,11 +110,13 @@ def _fitted(sweep: Sweep, kind: type[Compiler], cpu: Cpu, unrolled: int) -> Rout
     """Spills the least used constants until the registers suffice."""
     spilled: set[Hashable] = set()
     while True:
-        code = Walk(sweep, kind, cpu, unrolled, spilled).code
+        code = SweepWalk(sweep, kind, cpu, unrolled, spilled).code
         try:
             code.allocate(kind.machines, cpu.timing)
         except OutOfRegisters as shortage:
-            held = [key for key, each in code.held.items() if Bank.of(each).is_core == shortage.bank.is_core]
+            held = [
+                key for key, each in code.held.items() if Family.of(each).is_core == shortage.family.is_core
+            ]
             if not held:
                 raise
             spilled.add(min(reversed(held), key=code.uses.__getitem__))

@@ -35,7 +35,7 @@ class Cells(NamedTuple):
     step: int
 
 
-class Pass(NamedTuple):
+class SweepPass(NamedTuple):
     """One walk along a run. A number is a place in `Sweep.streams`."""
 
     uniforms: list[Formula]  # what it needs beforehand, being the same in every lane
@@ -98,7 +98,7 @@ class Sweep:
         return [node for node in self.nodes if node.operation in operations]
 
     def place_of(self, node: Formula) -> int:
-        """In `streams`, of an operand or a kept value."""
+        """The place in `streams` of an operand or a kept value."""
         return len(self.outputs) + (node.value if node.operation == "operand" else len(self.operands))
 
     @cached_property
@@ -112,8 +112,8 @@ class Sweep:
         return _depending(lambda node: self.varies(node) or bool(self.operands[node.value].run_step), True)
 
     @cached_property
-    def passes(self) -> list[Pass]:
-        """One for the reductions that need no other, one for those that need just these, and so on. The last
+    def passes(self) -> list[SweepPass]:
+        """A pass for the reductions that need no other, one for those that need these, and so on. The last
         stores the results."""
         depths: dict[Formula, int] = {}
         for node in self.nodes:
@@ -135,7 +135,7 @@ class Sweep:
             uniforms = [node for node in nodes if not self.varies(node) and not node.is_constant]
             loads = {node: self.place_of(node) for node in filter(self.varies, loaded)}
             stores = [(node, 0) for node in keeps] + [(node, place) for place, node in enumerate(results)]
-            passes.append(Pass(uniforms, loads, list(filter(self.varies, nodes)), stores, reductions))
+            passes.append(SweepPass(uniforms, loads, list(filter(self.varies, nodes)), stores, reductions))
             kept += keeps
         return passes
 
@@ -146,7 +146,7 @@ def several(*formulas: Formula) -> Formula:
 
 
 def nodes_of(roots: Iterable[Formula], is_leaf: Callable[[Formula], bool]) -> list[Formula]:
-    """As `Formula.nodes`, for several formulas together."""
+    """The nodes of several formulas, each once and after its arguments."""
     return list(dict.fromkeys(node for root in roots for node in root.nodes(is_leaf)))
 
 

@@ -5,7 +5,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine.allocation import Bank
+from tvm_cmsis_ext.machine.allocation import Family
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, CALLEE_SAVED, CORE_REGISTERS
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Address, Register, at
@@ -17,7 +17,7 @@ _IN_PLACE = {"multiply": "muls", "and": "ands", "xor": "eors", "subtract": "subs
 class Thumb1(Compiler):
     """Long multiplies and reductions are left to C."""
 
-    name, core_bank = "thumb1", Bank.LOW
+    name, core_family = "thumb1", Family.LOW
     machines = (*CORE_REGISTERS[:8], "r12", *CALLEE_SAVED[4:])
 
     @classmethod
@@ -42,13 +42,13 @@ class Thumb1(Compiler):
 
     def _filled(self, constant: Formula) -> Register:
         value = self._counter("k", constant.value)
-        return self._result("mov", value, bank=Bank.HIGH) if self.code.is_hoisting else value
+        return self._result("mov", value, family=Family.HIGH) if self.code.is_hoisting else value
 
     def _load(self, place: Place, size: int) -> Register:
         return self._fetched(place.dtype.kind, place.dtype.itemsize, self._address(place))
 
     def _store(self, value: Register, place: Place, size: int) -> None:
-        value = self._result("mov", value) if Bank.of(value) is Bank.HIGH else value
+        value = self._result("mov", value) if Family.of(value) is Family.HIGH else value
         self.code.emit(f"str{ACCESS_SUFFIXES[place.dtype.itemsize]}", value, self._address(place))
 
     @staticmethod
@@ -93,7 +93,7 @@ class Thumb1(Compiler):
         raise CannotCompute
 
     def _clamp(self, value: Formula, low: Formula, high: Formula) -> Register:
-        """Its lower limit, if that matters, is 0: so one unsigned comparison tests both."""
+        """A lowered clamp's lower limit, if that matters, is 0: so one unsigned comparison tests both."""
         if value.bounds.low >= low.value:
             return self._extreme("minimum", value, high)
         if value.bounds.high <= high.value:
@@ -119,7 +119,7 @@ class Thumb1(Compiler):
         return target
 
     def _operand(self, node: Formula) -> int | Register:
-        """For a comparison or a move."""
+        """A constant or a register, for a comparison or a move."""
         return node.value if node.is_constant and 0 <= node.value < 256 else self._value(node)
 
     def _move(self, target: Register, source: int | Register) -> None:
@@ -127,5 +127,5 @@ class Thumb1(Compiler):
 
     def _owned(self, node: Formula) -> Register:
         source = self._operand(node)
-        self._move(target := self.code.virtual("t", Bank.LOW), source)
+        self._move(target := self.code.virtual("t", Family.LOW), source)
         return target

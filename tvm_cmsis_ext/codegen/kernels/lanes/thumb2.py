@@ -12,7 +12,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
     bits_of,
     scalar_load,
 )
-from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Pass, Sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep, SweepPass
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, CALLEE_SAVED, is_immediate
@@ -65,7 +65,7 @@ class Thumb2(Compiler):
         )
         return [unrolled for unrolled in choices if unrolled <= sweep.length.most]
 
-    def begin(self, step: Pass, unrolled: int) -> int:
+    def begin(self, step: SweepPass, unrolled: int) -> int:
         super().begin(step, unrolled)
         self._walks = unrolled <= 2 or len(step.loads) > 1
         sums = [node for node in step.pooled if node.value == "add" and node.is_within(_INT16)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, unroll
 from tvm_cmsis_ext.codegen.kernels.lanes.compiler import Compiler, Known, Place, SweepDraft, Way
-from tvm_cmsis_ext.codegen.kernels.lanes.sweep import UNROLLED_CELLS, Pass, Sweep, nodes_of
+from tvm_cmsis_ext.codegen.kernels.lanes.sweep import UNROLLED_CELLS, Sweep, SweepPass, nodes_of
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.instruction import Register
@@ -18,7 +18,7 @@ _LANE_WEIGHT = 8  # a constant matters so much more in a pass than between passe
 Cell = tuple[Cursor, int]  # where the first operand is in one cell of the window
 
 
-class Walk:
+class SweepWalk:
     """Drafts `code`, which takes the sweep's streams, its counts and its tables."""
 
     def __init__(
@@ -37,8 +37,8 @@ class Walk:
 
         code.leave_gap(None)
         with nullcontext() if cpu.isa is Isa.THUMB1 else code.reorderable():  # no order is faster on an M0
-            banks = map(self.lanes.pointer_bank, sweep.streams)
-            self.cursors = [Cursor(code, each) for each in map(code.argument, outputs + inputs, banks)]
+            families = map(self.lanes.pointer_family, sweep.streams)
+            self.cursors = [Cursor(code, each) for each in map(code.argument, outputs + inputs, families)]
             code.uniforms |= {node: self._argument(name) for name, node in tables.items()}
             with self._runs():
                 for self.step in sweep.passes:
@@ -46,10 +46,10 @@ class Walk:
         code.close_gaps()
 
     def _argument(self, name: str) -> Register:
-        return self.code.argument(name, self.lanes.core_bank)
+        return self.code.argument(name, self.lanes.core_family)
 
     def _copy(self, cursor: Cursor, index: int) -> Cursor:
-        return cursor.copy(self.code.virtual("cursor", self.lanes.pointer_bank(self.sweep.streams[index])))
+        return cursor.copy(self.code.virtual("cursor", self.lanes.pointer_family(self.sweep.streams[index])))
 
     def _place(self, index: int, first: int = 0, cell: Cell | None = None) -> Place:
         stream, dtype = self.sweep.streams[index], np.dtype(self.sweep.streams[index].dtype)
@@ -84,7 +84,7 @@ class Walk:
                 self.lanes.scalar.compute(node, known)
         code.define(known)
 
-    def _pass(self, step: Pass) -> None:
+    def _pass(self, step: SweepPass) -> None:
         code, lanes, sweep = self.code, self.lanes, self.sweep
         code.weight, lanes.bits = sweep.has_runs, 32
         self._define(step.uniforms)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
+from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import LR, Register, at, post
@@ -43,9 +44,7 @@ class _Helium(_DotProducts):
         later_slabs = (self.row_bytes - 1) // self.SLAB_BYTES
         self._slab(self.row_bytes - later_slabs * self.SLAB_BYTES, is_first=True)
         if later_slabs:
-            slabs = code.register("slabs", "r6")
-            code.load_constant(slabs, later_slabs)
-            with code.countdown("slab", slabs, times=later_slabs):
+            with counted(code, "slab", later_slabs, code.register("slabs", "r6")):
                 self._slab(self.SLAB_BYTES, is_first=False)
 
     def _slab(self, size: int, is_first: bool) -> None:
@@ -109,11 +108,7 @@ class _Dsp(_DotProducts):
             code.mov(register, 0)
         turn = 32 if self.is_wide else 16
         if (turns := size // turn) > 1:
-            code.load_constant(LR, turns)
-            with (
-                code.countdown("words", LR, times=turns),
-                advancing({self.source: turn, self.values: turn}, turns),
-            ):
+            with counted(code, "words", turns), advancing({self.source: turn, self.values: turn}, turns):
                 for offset in range(0, turn, 4):
                     self._word(dots, offset)
             start = turn * turns

@@ -6,12 +6,13 @@ from tvm_cmsis_ext.codegen.kernels.movement.indexed import GatherKernel, UpdateS
 from tvm_cmsis_ext.codegen.kernels.movement.kernel import Copy, CopyOfManyRows
 from tvm_cmsis_ext.codegen.kernels.movement.pieces import CopyingLayer
 from tvm_cmsis_ext.layers import Duplicate, Gather, History, Layer, ResizeBilinear, Transpose, UpdateSlice
+from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 
 
 def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
-    if isinstance(layer, ResizeBilinear):
+    if isinstance(layer, ResizeBilinear | FloatResizeBilinear):
         return [Bilinear(layer, cpu)]
     if isinstance(layer, Gather):
         return [GatherKernel(layer, cpu)]

@@ -1,6 +1,5 @@
 """Bilinear resizing: two input rows are blended into a line, then two of its pixels for each output."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +8,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_in_c, write
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers import Interval, ResizeBilinear
 from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
 from tvm_cmsis_ext.layers.formula import Formula
@@ -16,71 +16,51 @@ from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import ROWS, Unit
 
 _WEIGHT = Interval(0, 1023)
+_REAL_BLEND = (Formula.operand(1) - Formula.operand(0)) * Formula.operand(2) + Formula.operand(0)
 
 
-def write_blends(
-    unit: Unit,
-    layer: ResizeBilinear | FloatResizeBilinear,
-    element: str,
-    down: Callable[[], str],
-    across: Callable[[], str],
-) -> str:
-    """The loops. `down` blends the two rows in `row` into `line`, and `across` its two pixels in `column`."""
-    _, _, width, channels = layer.input.shape
-
-    def places(axis: int, stride: int) -> str:
-        table = np.stack(layer.sources(axis), 1) * (stride, stride, 1)
-        return unit.constant("neighbours", table.astype(np.int32))
-
-    pixels = ROWS * (layer.output.size // channels // layer.output.rows)
-    with unit.repeated(1 if layer.output.row_axis == 2 else pixels / layer.output.shape[2]):
-        each_line = down()
-    with unit.repeated(pixels):
-        each_pixel = across()
-    return render(
-        "kernels/movement/bilinear.c.j2",
-        layer=layer,
-        element=element,
-        rows=places(1, width * channels),
-        columns=places(2, channels),
-        down=each_line,
-        across=each_pixel,
-    )
-
-
-def neighbours(source: Stream, places: str) -> list[Stream]:
-    return [replace(source, pointer=f"{source.pointer} + {places}[{side}]") for side in (0, 1)]
-
-
-class Bilinear(TunedKernel[ResizeBilinear]):
-    def __init__(self, layer: ResizeBilinear, cpu: Cpu) -> None:
+class Bilinear(TunedKernel[ResizeBilinear | FloatResizeBilinear]):
+    def __init__(self, layer: ResizeBilinear | FloatResizeBilinear, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.line = Count(layer.input.shape[2] * layer.input.channels)
-        self.scratch_bytes = 4 * self.line.factor
+        self.is_real = isinstance(layer, FloatResizeBilinear)
+        self.wide = "float32" if self.is_real else "int32"  # the type of the line, and of the weights
+        self.scratch_bytes = 4 * layer.input.shape[2] * layer.input.channels
 
     def write(self, unit: Unit) -> str:
-        layer, dtype, channels = self.layer, self.layer.input.dtype, self.layer.input.channels
+        layer, (_, _, width, channels) = self.layer, self.layer.input.shape
 
-        def blend(
-            stem: str, formula: Formula, target: Stream, source: Stream, places: str, count: Count
-        ) -> Sweep:
-            ends = neighbours(source, places)
-            return Sweep(stem, formula, target, (*ends, Stream(f"{places} + 2", "int32", step=0)), count)
+        def places(axis: int, stride: int) -> str:
+            """For each output index: where its two neighbours are, and the bits of the second's weight."""
+            first, second, weights = layer.sources(axis)
+            table = np.stack([first * stride, second * stride, weights.astype(self.wide).view(np.int32)], 1)
+            return unit.constant("neighbours", table.astype(np.int32))
 
-        line = Stream("line", "int32")
-        down = blend(
-            "blend_rows", _blend(layer.input.limits), line, Stream("input0", dtype), "row", self.line
+        def blend(formula: Formula, target: Stream, source: Stream, entry: str, length: int) -> Sweep:
+            ends = (replace(source, pointer=f"{source.pointer} + {entry}[{side}]") for side in (0, 1))
+            return Sweep(
+                "blend", formula, target, (*ends, Stream(f"{entry} + 2", self.wide, 0)), Count(length)
+            )
+
+        formulas = (
+            (_REAL_BLEND, _REAL_BLEND) if self.is_real else (_blend(layer.input.limits), self._across())
         )
-        across = blend(
-            "blend_pixels", self._across(), Stream("output", dtype), line, "column", Count(channels)
-        )
-        write = write_sweep if channels >= 4 else write_in_c  # a call costs too much for a few channels
-        return write_blends(
-            unit,
-            layer,
-            "int32_t",
-            lambda: write_sweep(unit, down),
-            lambda: write(unit, across),
+        source, line = Stream("input0", layer.input.dtype), Stream("line", self.wide)
+        pixels = ROWS * (layer.output.size // channels // layer.output.rows)
+        with unit.repeated(1 if layer.output.row_axis == 2 else pixels / layer.output.shape[2]):
+            down = write_sweep(unit, blend(formulas[0], line, source, "row", width * channels))
+        write = write_sweep if channels >= 4 or self.is_real else write_in_c  # a call would cost too much
+        with unit.repeated(pixels):
+            across = write(
+                unit, blend(formulas[1], replace(source, pointer="output"), line, "column", channels)
+            )
+        return render(
+            "kernels/movement/bilinear.c.j2",
+            layer=layer,
+            element=c_type(self.wide),
+            rows=places(1, width * channels),
+            columns=places(2, channels),
+            down=down,
+            across=across,
         )
 
     def _across(self) -> Formula:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
+from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.machine import guesses
@@ -127,8 +128,7 @@ def _thumb(code: Routine, runs: Runs, target: Register, source: Register, count:
         advancing(steps(together * runs.target_step, together * runs.source_step)),
     ):
         if (turns := runs.size // 64) > 1:
-            code.load_constant(LR, turns)
-            with code.countdown("words", LR, times=turns), advancing(steps(64, 64), turns):
+            with counted(code, "words", turns), advancing(steps(64, 64), turns):
                 move([(offset, offset) for offset in offsets[:16]])
             offsets = offsets[16 * turns :]
         starts = [(run * runs.target_step, run * runs.source_step) for run in range(together)]

@@ -68,7 +68,7 @@ class FixedPoint:
 
     @property
     def factor_rescale(self) -> tuple[int, int]:
-        """From `inverse_root`, which is 2^62 / sqrt(spread) for a spread that fills 64 bits."""
+        """The rescale of `inverse_root`, which is 2^62 / sqrt(spread) for a spread that fills 64 bits."""
         return _rescale(self.layer.group_size * 2.0 ** (self.score_bits + self.spread_bits // 2 - 62))
 
     @property

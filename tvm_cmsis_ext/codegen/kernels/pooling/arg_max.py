@@ -1,7 +1,7 @@
 """The index of the largest value."""
 
 from tvm_cmsis_ext.codegen.kernels.loops import Count
-from tvm_cmsis_ext.codegen.kernels.pooling.geometry import Geometry
+from tvm_cmsis_ext.codegen.kernels.pooling.geometry import PoolGeometry
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import ArgMax
 from tvm_cmsis_ext.machine import guesses
@@ -18,7 +18,7 @@ class PortableArgMax(Kernel[ArgMax]):
         )
 
     def write(self, unit: Unit) -> str:
-        layer, g = self.layer, Geometry.of(self.layer)
+        layer, g = self.layer, PoolGeometry.of(self.layer)
         rows = Count.rows_of(layer.output) if g.row_is == "row" else Count(1)
         groups = rows * (g.width // layer.count)
         unit.compiled(guesses.ARG_MAX_VALUE, groups.amount * g.channels * layer.count)

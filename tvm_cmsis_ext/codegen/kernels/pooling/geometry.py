@@ -13,7 +13,7 @@ from tvm_cmsis_ext.layers.pooling import PoolingWindow, Reduction, window_cells
 
 
 @dataclass(frozen=True)
-class Geometry:
+class PoolGeometry:
     height: int
     width: int
     channels: int
@@ -21,7 +21,7 @@ class Geometry:
     row_is: str  # what one of the layer's rows is here: an image "row", an "image", or the "whole"
 
     @classmethod
-    def of(cls, layer: PoolingWindow | Reduction) -> "Geometry":
+    def of(cls, layer: PoolingWindow | Reduction) -> "PoolGeometry":
         """The axes of a reduction are neighbours."""
         shape, has_rows = layer.input.shape, layer.reach(0) is not None
         if isinstance(layer, PoolingWindow):

@@ -8,7 +8,7 @@ from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.lanes import Cells, Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements
 from tvm_cmsis_ext.codegen.kernels.loops import Count
-from tvm_cmsis_ext.codegen.kernels.pooling.geometry import Geometry
+from tvm_cmsis_ext.codegen.kernels.pooling.geometry import PoolGeometry
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
@@ -30,7 +30,7 @@ class Pooling(TunedKernel[PoolingLayer]):
 
     def __init__(self, layer: PoolingLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.geometry, self.is_real = Geometry.of(layer), isinstance(layer, FloatPool | FloatReduce)
+        self.geometry, self.is_real = PoolGeometry.of(layer), isinstance(layer, FloatPool | FloatReduce)
         self.is_sum = isinstance(layer, AveragePool | SummingReduction)
         if isinstance(layer, FloatPool | FloatReduce):
             self.operator = f"{layer.operation}{'_pool' * isinstance(layer, FloatPool)}_f32"

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, unroll
+from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles, in_words
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32, Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
-from tvm_cmsis_ext.machine.cpu import Isa
-from tvm_cmsis_ext.machine.instruction import LR, Register
+from tvm_cmsis_ext.machine.instruction import Register
 from tvm_cmsis_ext.machine.unit import Unit
 
 _PATCHES = ("r0", "r4", "r5", "r6", "r7", "r8")  # a pointer for each pixel of a tile
@@ -112,8 +112,7 @@ class FloatMatrix(FloatTiles):
         if times == 1:
             yield
             return
-        code.load_constant(unit.scalar, times)
-        with code.countdown("channels", unit.scalar, times=times):
+        with counted(code, "channels", times, unit.scalar):
             code.emit("str", unit.scalar, slot := code.slot())
             yield
             code.ldr(unit.scalar, slot)
@@ -124,12 +123,10 @@ class FloatMatrix(FloatTiles):
 
         @contextmanager
         def loop(times: int, steps: int) -> Iterator[None]:
-            code.load_constant(LR, times)
-            repeat = code.hardware_loop if code.isa is Isa.HELIUM else code.countdown
             moves = dict.fromkeys(patches, 4 * steps * depth)
             if self.plan.is_matrix:
                 moves[stream] = 4 * self.filters * steps * depth
-            with repeat("taps", LR, times=times), advancing(moves, times):
+            with counted(code, "taps", times), advancing(moves, times):
                 yield
 
         with code.reorderable():

@@ -82,7 +82,7 @@ class FloatUnit(ABC):
 
     @abstractmethod
     def load(self, values: Sequence[Register], source: Cursor, offset: int | None = None) -> None:
-        """From `offset`; or from where the cursor is, which then moves past them."""
+        """Loads from `offset`; or from where the cursor is, which then moves past them."""
 
     @abstractmethod
     def load_halves(self, values: Sequence[Register], source: Cursor) -> None:
