@@ -1,5 +1,6 @@
 """A compiled model: its source files, and the facts that reports and targets need."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -16,6 +17,7 @@ from tvm_cmsis_ext.codegen.writers.seal import hashed_words, with_seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id
 from tvm_cmsis_ext.codegen.writers.sources import Sources
 from tvm_cmsis_ext.layers import Graph, Layer, Slice, Tensor
+from tvm_cmsis_ext.layers.weighted import Dense
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
@@ -214,7 +216,17 @@ def _cycles(plan: Plan, cpu: Cpu) -> int:
     own = cpu.compiled(guesses.RUN_FRAME) + words * cpu.compiled(guesses.SEALED_WORD)
     library = max((kernel.library_bytes for stage in plan.stages for kernel in stage.kernels), default=0)
     fetched = (guesses.SEALED_RUN_BYTES if words else guesses.RUN_BYTES) + guesses.LIBRARY_SHARE * library
-    return round(plan.cycles + own + cpu.part.code.stalls(fetched))
+    own += cpu.part.code.stalls(fetched + cpu.part.code.fill_bytes)
+    return round(plan.cycles + own - _shared_stalls(plan, cpu))
+
+
+def _shared_stalls(plan: Plan, cpu: Cpu) -> float:
+    """What each layer counts for fetching weights that an earlier one has left in the cache."""
+    sharers = (layer for layer in plan.flow.layers if isinstance(layer, Dense) and layer.shares_weights)
+    uses, cache = Counter(layer.weights.tobytes() for layer in sharers), cpu.part.constants
+    if not cache.holds(sum(map(len, uses))):
+        return 0
+    return sum(cache.stalls(len(weights)) * (count - 1) for weights, count in uses.items())
 
 
 def _worst_surplus(plan: Plan) -> int:

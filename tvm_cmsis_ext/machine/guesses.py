@@ -25,12 +25,14 @@ MEMMOVE_BYTE = Guess(5, 5)
 READ_ROWS = Guess(6, 6)  # what the user's function takes is not the model's
 
 # The library's arithmetic
-SOFT_FLOAT = Guess(40, 88)  # an addition or a multiplication, without an FPU
-SOFT_COMPARISON = Guess(20, 30)
+SOFT_FLOAT = Guess(40, 88)  # an addition or a multiplication, on average, without an FPU
+SOFT_SUM = Guess(44, 70)
+SOFT_PRODUCT = Guess(36, 106)
+SOFT_COMPARISON = Guess(20, 38)
 SOFT_CONVERSION = Guess(20, 52)
 SOFT_QUOTIENT = Guess(110, 300)
 SOFT_DOUBLE = Guess(65, 230)  # an addition or a multiplication
-LIBRARY_SHARE = 0.35  # of a routine's bytes, that usual values run
+LIBRARY_SHARE = 0.27  # of a routine's bytes, that usual values run
 ZERO_OPERAND = 0.45  # the share of a soft product and its sum that a factor of zero saves
 HIGH_PRODUCT = Guess(4, 20)  # `doubling_high_multiply`
 WIDE_PRODUCT = Guess(1, 18)  # of two words, in 64 bits
@@ -93,7 +95,7 @@ INDEX_BY_LIBRARY = Guess(40, 52)  # to divide one, or make it a float, if the co
 KEPT_BOX = Guess(70, 90)  # to take one from the heap, and to store it, without its arithmetic
 SOFT_BOX_OPERATION = Guess(30, 55)  # half of them only compare
 CORNER_FLOATS, DECODING_DOUBLES, EXPONENTIAL_DOUBLES = 10, 9, 40  # operations
-DECODING_BYTES = 3000  # of code, that a small cache fetches again for each box
+DECODING_BYTES, EXPONENTIAL_BYTES = 1300, 1700  # of code, that a small cache fetches again for each box
 MISSING_FLOATS, OVERLAPPING_FLOATS = 3, 14  # operations, to compare two boxes that lie apart or do not
 
 # Signal operators, for each value, without their wide products and bit lengths
@@ -120,16 +122,16 @@ TAKEN_SHARE = 0.6  # of the instructions in its text: some lie on other branches
 INSTRUCTION_BYTES = Guess(3, 2)  # on average
 # The bytes of code for each thing that c_size.py counts. They lean high.
 C_BYTES = {
-    "function": Guess(4, 6),
+    "function": Guess(2, 2),
     "call": Guess(2.6, 1.4),
-    "argument": Guess(4.3, 5.5),
-    "loop": Guess(18, 19),
-    "branch": Guess(6.5, 1),
-    "access": Guess(0.5, 1),
-    "operator": Guess(2, 3.6),
-    "large constant": Guess(1.5, 7),
-    "wide type": Guess(3, 3),
-    "real": Guess(8.5, 3),
+    "argument": Guess(4.2, 5.8),
+    "loop": Guess(17.5, 21.5),
+    "branch": Guess(6.5, 1.5),
+    "access": Guess(0.3, 0.5),
+    "operator": Guess(2.1, 3.3),
+    "large constant": Guess(1, 8),
+    "wide type": Guess(2, 2),
+    "real": Guess(9, 3),
     "soft float": Guess(10, 20),
     "soft double": Guess(29, 17),
 }

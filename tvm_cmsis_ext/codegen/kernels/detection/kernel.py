@@ -48,9 +48,12 @@ class DetectKernel(TunedKernel[Detect]):
         kept = (
             most if is_worst else min(most, 2 * layer.most / rounds)
         )  # a later class soon scores too little
-        doubles = guesses.DECODING_DOUBLES + 2 * guesses.EXPONENTIAL_DOUBLES * (layer.input.itemsize > 1)
+        has_exponentials = layer.input.itemsize > 1  # int8 has tables
+        doubles = guesses.DECODING_DOUBLES + 2 * guesses.EXPONENTIAL_DOUBLES * has_exponentials
         decoding = doubles * cpu.compiled(guesses.HARD_FLOAT if cpu.has_doubles else guesses.SOFT_DOUBLE)
-        decoding += cpu.part.code.repeated_stalls(guesses.DECODING_BYTES)
+        decoding += cpu.part.code.repeated_stalls(
+            guesses.DECODING_BYTES + guesses.EXPONENTIAL_BYTES * has_exponentials
+        )
         return rounds * self.keys.suppression_cycles(cpu, layer.boxes, kept, is_worst, decoding)
 
     def write(self, unit: Unit) -> str:

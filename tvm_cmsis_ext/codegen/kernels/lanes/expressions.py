@@ -43,6 +43,8 @@ _MOST_INLINED = 3  # long products in code that runs once a run, where Thumb-1 b
 _SOFT_GUESSES = {
     **dict.fromkeys(("minimum", "maximum", "clamp", "if_greater", "if_at_least"), guesses.SOFT_COMPARISON),
     **dict.fromkeys(("negative", "abs"), guesses.HARD_FLOAT),
+    **dict.fromkeys(("add", "subtract"), guesses.SOFT_SUM),
+    "multiply": guesses.SOFT_PRODUCT,
     "as_real": guesses.SOFT_CONVERSION,
     "divide": guesses.SOFT_QUOTIENT,
 }

@@ -16,7 +16,8 @@ from tvm_cmsis_ext.layers import WeightedLayer
 from tvm_cmsis_ext.layers.floats import FloatWeightedLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.unquantized import Conv2DToFloat, FullyConnectedToFloat
-from tvm_cmsis_ext.layers.weighted import FilterLayer
+from tvm_cmsis_ext.layers.weighted import Convolution, FilterLayer
+from tvm_cmsis_ext.layers.window import window_cells
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
@@ -56,13 +57,14 @@ class PortableFloatConvolution(TunedKernel[FloatWeightedLayer]):
 
     @property
     def worst_surplus(self) -> float:
-        return 2 * self.layer.macs * self.cpu.compiled(instructions_per_float(self.cpu)) * self._saved_share
+        products = self.layer.output.size * _taps(self.layer)
+        return 2 * products * self.cpu.compiled(instructions_per_float(self.cpu)) * self._saved_share
 
     def write(self, unit: Unit) -> str:
         layer = self.layer
         add_arithmetic(unit)
         per_product = 2 * instructions_per_float(self.cpu) * (1 - self._saved_share)
-        _count_products(unit, layer, per_product * layer.weights[0].size)
+        _count_products(unit, layer, per_product * _taps(layer))
         return render(
             "kernels/weighted/portable.c.j2",
             g=self.geometry,
@@ -94,9 +96,17 @@ class PortableToFloat(TunedKernel[Conv2DToFloat | FullyConnectedToFloat]):
         )
 
 
+def _taps(layer: FilterLayer) -> float:
+    """The products of an average output. Those of the padding are skipped."""
+    if not isinstance(layer, Convolution):
+        return layer.weights[0].size
+    rows, columns = (window_cells(layer.window, axis, layer.input.shape[1 + axis]) for axis in range(2))
+    return float(rows.mean() * columns.mean()) * layer.weights.shape[-1]
+
+
 def _count_products(unit: Unit, layer: FilterLayer, per_output: guesses.Guess | float) -> None:
     with unit.repeated(ROWS * layer.output.size / layer.output.rows):
-        unit.compiled(guesses.PORTABLE_PRODUCT, layer.weights[0].size)
+        unit.compiled(guesses.PORTABLE_PRODUCT, _taps(layer))
         unit.compiled(per_output)
 
 
