@@ -102,6 +102,28 @@ def test_any_kernel_takes_int16_zero_points_and_gives_floats(tmp_path, monkeypat
     assert not [each for each in differences_from(reference, path, inputs, run.outputs) if each.exceeded]
 
 
+def test_each_helium_depthwise_tile_leaves_raw_sums(tmp_path, monkeypatch):
+    """Such tiles have no constants to pack."""
+    net, turns = Net(opset=21), itertools.count()
+    outputs = []
+    for _ in range(3):
+        for taps, stride in ((3, 1), (19, 2)):
+            x = rounded(net, net.input(1, 20, 1, 37), 0.01, np.int8(-7))
+            outputs.append(product(net, x, 20, 1, 1, taps, group=20, strides=[1, stride]))
+
+    def next_kind(layer, cpu, library):
+        if not isinstance(layer, ToFloatLayer):
+            return kernels.kernels_for(layer, cpu, library)
+        kinds = list({type(each.tiles): each for each in every_kernel_to_float(layer, cpu)}.values())
+        return [kinds[next(turns) // 2 % len(kinds)]]
+
+    monkeypatch.setattr(program, "kernels_for", next_kind)
+    path, inputs = net.save(tmp_path / "model.onnx", *outputs), net.sample()
+    run = api.run(path, "cortex-m55", inputs, profile=False)
+    assert len({type(entry.kernel.tiles) for entry in run.program.schedule if entry.layer.macs}) == 3
+    assert not [each for each in differences_from(reference, path, inputs, run.outputs) if each.exceeded]
+
+
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "host"])
 def test_int16_functions_are_within_a_step_for_every_code(tmp_path, cpu):
     net = Net(opset=21)

@@ -29,13 +29,15 @@ def parameter_values(requantization: Requantization) -> dict[str, np.ndarray]:
     return {"bias": bias, **left, "multiplier": multipliers, "right": -requantization.right}
 
 
+def channel_parameters(requantization: Requantization, names: Sequence[str], channels: range) -> np.ndarray:
+    """A row for each channel, and a column for each name. Raw sums have no names."""
+    values = parameter_values(requantization)
+    return np.array([values[name][channels] for name in names], np.int64).reshape(len(names), len(channels)).T
+
+
 def packed_parameters(requantization: Requantization, names: Sequence[str], channels: range) -> np.ndarray:
     """For each group of four channels, one vector for each name."""
-    values = parameter_values(requantization)
-    vectors = np.array([values[name][channels] for name in names], np.int64).reshape(
-        len(names), len(channels)
-    )
-    return words(grouped(vectors.T, LANES).swapaxes(1, 2))
+    return words(grouped(channel_parameters(requantization, names, channels), LANES).swapaxes(1, 2))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,12 @@ import numpy as np
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish, parameter_values
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import (
+    LANES,
+    VectorFinish,
+    channel_parameters,
+    parameter_values,
+)
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import store_interleaved
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, begin_routine, side_by_side, words
@@ -98,7 +103,7 @@ class HeliumSliding(Tiles):
     def pack(self, channels: range) -> bytes:
         """For each channel: its constants, then its filter among zeros."""
         shape, plan = self._shape, self.requantization
-        constants = np.array([values[channels] for values in parameter_values(plan).values()]).T
+        constants = channel_parameters(plan, shape.finish.parameters, channels)
         zeros = shape.leading_zeros, 16 * shape.steps - shape.taps
         return side_by_side([words(constants), np.pad(plan.filters[channels], ((0, 0), zeros))])
 
