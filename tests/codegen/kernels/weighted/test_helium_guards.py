@@ -20,8 +20,7 @@ RECTIFIED = Quantization(0.1, -128)
 
 def outside_sliding_and_lanes(net):
     yield net.depthwise(net.input((1, 1, 9, 4)), kernel=(1, 3), multiplier=2)
-    yield net.depthwise(net.input((1, 1, 70, 4)), kernel=(1, 9), stride=(1, 8))
-    yield net.depthwise(net.input((1, 1, 30, 4)), kernel=(1, 2), stride=(1, 7), padding="VALID")
+    yield net.depthwise(net.input((1, 1, 70, 4)), kernel=(1, 12), stride=(1, 12))  # the longest inside
     yield net.depthwise(net.input((1, 1, 64, 4)), kernel=(1, 60), padding="VALID")
 
 

@@ -33,7 +33,7 @@ from tvm_cmsis_ext.machine.overlap import Turn, aside, overlap_counts, overlappe
 
 BLOCK_CHANNELS = 16  # what one interleaving store turns
 _QUAD_BYTES = 4 * BLOCK_CHANNELS  # four columns of the workspace
-_LONGEST_STRIDE, _LONGEST_WINDOW = 7, 48  # in columns: a gather moves its addresses by at most 508 bytes
+_LONGEST_WINDOW = 48  # in columns: a gather moves its addresses by at most 508 bytes
 _ARGUMENTS = (*ARGUMENTS, "channels", "workspace")
 
 
@@ -70,8 +70,9 @@ class HeliumSliding(Tiles):
     def suits(geometry: Geometry, plan: Requantization) -> bool:
         is_plain = geometry.activation is INT8 and geometry.group_filters == 1
         (height, taps), stride = geometry.window.kernel, geometry.pixel_step
-        is_in_reach = stride <= min(taps, _LONGEST_STRIDE) and taps + (LANES - 1) * stride <= _LONGEST_WINDOW
-        return is_plain and height == 1 and is_in_reach and "right" not in parameter_values(plan)
+        reads_all = height == 1 and stride <= taps  # or columns would be turned in vain
+        is_in_reach = taps + (LANES - 1) * stride <= _LONGEST_WINDOW
+        return is_plain and reads_all and is_in_reach and "right" not in parameter_values(plan)
 
     @cached_property
     def _shape(self) -> _SlidingShape:
