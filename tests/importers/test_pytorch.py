@@ -12,7 +12,8 @@ from layerwise import assert_layers_match
 
 import tvm_cmsis_ext
 from tvm_cmsis_ext import Error
-from tvm_cmsis_ext.layers import Conv2D, Fallback, FloatFullyConnected
+from tvm_cmsis_ext.layers import Conv2D, Fallback, FloatFullyConnected, Loop
+from tvm_cmsis_ext.layers.loop import innermost
 
 pytestmark = [
     pytest.mark.relax,
@@ -41,6 +42,14 @@ def signal_to_noise(exact, found):
     return 10 * np.log10(np.square(exact).sum() / (np.square(exact.ravel() - found.ravel()).sum() + 1e-30))
 
 
+def assert_each_step_matches(result, sample):
+    """A loop is many layers, which only the check itself takes apart."""
+    if any(isinstance(layer, Loop) for layer in result.graph.layers):
+        assert tvm_cmsis_ext.run(result.path, "host", sample, check=True).check.passed
+    else:
+        assert_layers_match(onnxruntime, result.path, [sample])
+
+
 def closeness(model, data, run):
     return signal_to_noise(model(data).detach().numpy(), run.program.graph.outputs[0].real(run.outputs[0]))
 
@@ -54,10 +63,10 @@ def test_a_file_goes_from_float_to_int8(name, tmp_path):
     result = tvm_cmsis_ext.quantize(path, data.numpy(), tmp_path / "model.onnx")
     plain = {each for layer in result.graph.layers if isinstance(layer, Fallback) for each in layer.operators}
     assert not plain
-    assert "head" in {layer.label for layer in result.layers}  # the module's name
+    assert any(layer.label.startswith("head") for layer in result.layers)  # the module's name
     run = tvm_cmsis_ext.run(result.path, "host", data.numpy())
     assert closeness(model, data, run) > 30
-    assert_layers_match(onnxruntime, result.path, [run.inputs[0][0]])
+    assert_each_step_matches(result, run.inputs[0][0])
 
 
 @pytest.mark.parametrize("name", ["Gru", "CausalTransformer"])
@@ -67,7 +76,8 @@ def test_int16_activations_are_offloaded_and_within_a_step(name, tmp_path):
         model, data, tmp_path / "m.onnx", example_inputs=data[:1], activations="int16"
     )
     inputs = tvm_cmsis_ext.run(result.path, "host", data).inputs
-    assert "Fallback" not in assert_layers_match(onnxruntime, result.path, [inputs[0][0]])
+    assert not any(isinstance(layer, Fallback) for layer in innermost(result.graph.layers))
+    assert_each_step_matches(result, inputs[0][0])
 
 
 def test_adaptive_pooling_takes_a_layer_for_each_uneven_axis(tmp_path):

@@ -126,7 +126,7 @@ def test_a_ruined_model_is_not_written(net, normal, tmp_path):
     assert list(tmp_path.iterdir()) == [model]
 
 
-def test_the_less_a_model_may_lose_the_slower_it_is(net, normal, tmp_path):
+def test_int4_goes_only_as_far_as_the_loss_allows(net, normal, tmp_path):
     model, (train, _) = classifier(net, normal, tmp_path), samples(24)
     loose, tight = (
         tvm_cmsis_ext.quantize(model, train, model.with_stem("quantized"), weights="int4", max_loss=points)
@@ -134,4 +134,4 @@ def test_the_less_a_model_may_lose_the_slower_it_is(net, normal, tmp_path):
     )
     assert {layer.weights for layer in loose.layers_in_order} == {None, "int4"}
     assert tight.agreement.share >= 0.97 > loose.agreement.share
-    assert tight.program.flash_bytes > loose.program.flash_bytes
+    assert "int8" in {layer.weights for layer in tight.layers_in_order}

@@ -16,6 +16,7 @@ from tvm_cmsis_ext.importers.input_shapes import InputShapes
 if TYPE_CHECKING:
     from tvm import IRModule
 
+SCOPES = "pkg.torch.onnx.name_scopes"  # a node's metadata: the modules around it, and then its own name
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -54,6 +55,7 @@ def as_file(model: Any, example_inputs: Any = None, input_shapes: InputShapes = 
         if is_archive:
             saved = archive.SavedProgram(Path(model))
             exporting.export(saved, saved.example_inputs(input_shapes), path, saved.input_labels)
+            saved.restore_names(path)
         else:
             exporting.export(model, example_inputs, path)
         yield path

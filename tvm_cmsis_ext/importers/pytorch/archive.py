@@ -6,12 +6,14 @@ This reads only the graph's JSON and the raw weights, and calls only tensor oper
 
 import json
 import operator
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 import torch.ao.quantization.fx._decomposed  # registers the operators of PT2E
 from torch._export.serde import serialize
@@ -19,6 +21,7 @@ from torch._export.serde import serialize
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.input_shapes import InputShapes, resolve
+from tvm_cmsis_ext.importers.pytorch import SCOPES
 
 Json = dict[str, Any]
 
@@ -43,6 +46,13 @@ _SIMPLE: dict[str, Callable[[Any], Any]] = {
     "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT.__getitem__,
 }
 _FOLDERS = {"weights": "model_weights_config.json", "constants": "model_constants_config.json"}
+
+
+class _Scope(torch.nn.Module):
+    """Stands for one of the file's modules, so that the exporter notes what ran within it."""
+
+    def forward(self, node: Json, values: dict[str, Any]) -> Any:
+        return _call(node, values)
 
 
 class SavedProgram(torch.nn.Module):
@@ -74,6 +84,10 @@ class SavedProgram(torch.nn.Module):
                     self.buffer_names[spec["arg"]["name"]] = name = f"stored_{len(self.buffer_names)}"
                     self.buffer_labels[name] = spec[f"{kind}_name"]
                     self.register_buffer(name, stored[self.buffer_labels[name]])
+            modules = dict.fromkeys(filter(None, map(_module_of, self.graph["nodes"])))
+            self.scope_names = {label: f"scope_{number}" for number, label in enumerate(modules)}
+            for name in self.scope_names.values():
+                self.add_module(name, _Scope())
             outputs = list(map(_only, program["graph_module"]["signature"]["output_specs"]))
             ours = {label: name for name, label in self.buffer_labels.items()}
             self.results = [spec["arg"] for kind, spec in outputs if kind == "user_output"]
@@ -96,10 +110,27 @@ class SavedProgram(torch.nn.Module):
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         values = {name: getattr(self, ours) for name, ours in self.buffer_names.items()}
         values.update(zip(self.input_labels, inputs, strict=True))
-        _interpret(self.graph, values)
+        _interpret(self.graph, values, self._in_scope)
         for buffer, name in self.updates.items():
             setattr(self, buffer, values[name])
         return [_value(result, values) for result in self.results]
+
+    def restore_names(self, path: Path) -> None:
+        """Gives the modules and weights of the exported model the file's names in place of ours."""
+        model = onnx.load(path)
+        weights = {ours: label for ours, label in self.buffer_labels.items() if label.endswith(".weight")}
+        modules = {ours: label for label, ours in self.scope_names.items()}
+        for tensor in model.graph.initializer:
+            tensor.name = weights.get(tensor.name, tensor.name)
+        for node in model.graph.node:
+            node.input[:] = [weights.get(name, name) for name in node.input]
+            for entry in (each for each in node.metadata_props if each.key == SCOPES):
+                entry.value = re.sub(r"scope_\d+", lambda found: modules.get(found[0], found[0]), entry.value)
+        onnx.save(model, path)
+
+    def _in_scope(self, node: Json, values: dict[str, Any]) -> Any:
+        name = self.scope_names.get(_module_of(node))
+        return self.get_submodule(name)(node, values) if name else _call(node, values)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -128,7 +159,12 @@ def _stored_tensors(files: dict[str, bytes]) -> Iterator[tuple[str, torch.Tensor
             yield name, storage.as_strided(shape, strides, meta["storage_offset"]["as_int"]).clone()
 
 
-def _interpret(graph: Json, values: dict[str, Any]) -> None:
+def _module_of(node: Json) -> str:
+    """The innermost. The file lists a key, a name and a class for each."""
+    return [*node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(","), ""][1]
+
+
+def _interpret(graph: Json, values: dict[str, Any], call: Callable[[Json, dict[str, Any]], Any]) -> None:
     for node in graph["nodes"]:
         if not node["outputs"]:  # an assertion
             continue
@@ -137,10 +173,10 @@ def _interpret(graph: Json, values: dict[str, Any]) -> None:
             inner = body["as_graph"]["graph"]
             names: dict[str, Any] = {}
             _bind(inner["inputs"], [_value(operand, values) for operand in operands], names)
-            _interpret(inner, names)
+            _interpret(inner, names, call)
             results = [_value(output, names) for output in inner["outputs"]]
         else:
-            result = _call(node, values)
+            result = call(node, values)
             results = result if len(node["outputs"]) > 1 else [result]
         _bind(node["outputs"], results, values)
 

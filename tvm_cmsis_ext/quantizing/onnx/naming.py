@@ -5,16 +5,15 @@ from collections import Counter
 
 import onnx
 
-_SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around a node, from the outermost, and then its own name
+from tvm_cmsis_ext.importers.pytorch import SCOPES
 
 
 def name_by_module(model: onnx.ModelProto) -> dict[str, list[str]]:
     """Renames all but the model's inputs and outputs. Returns what else each tensor may be called."""
     graph = model.graph
     kept = {each.name for each in (*graph.input, *graph.output, *graph.initializer)}
-    kept |= {
-        name for node in graph.node if any(each.g.node for each in node.attribute) for name in _names(graph)
-    }
+    if any(each.g.node for node in graph.node for each in node.attribute):  # a body may read any name
+        kept |= {name for node in graph.node for name in node.output}
     uses = Counter(kept | {name for node in graph.node for name in node.output})
     renamed, aliases = {}, {}
     for node in graph.node:
@@ -30,15 +29,14 @@ def name_by_module(model: onnx.ModelProto) -> dict[str, list[str]]:
     return aliases
 
 
-def _names(graph: onnx.GraphProto) -> set[str]:
-    """All that a branch or a loop's body might read from outside itself."""
-    return {name for node in graph.node for name in node.output}
-
-
 def _modules(node: onnx.NodeProto) -> list[str]:
-    """Weights tell best: the exporter gives a convolution the scope of the normalization that it took in."""
-    owners = [name.removesuffix(".weight") for name in node.input[1:2] if name.endswith(".weight")]
-    scopes = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES), "")
+    """A convolution goes by its weights, since it has the scope of any normalization that it took in."""
+    owners = [
+        name.removesuffix(".weight")
+        for name in node.input[1:2]
+        if node.op_type.startswith("Conv") and name.endswith(".weight")
+    ]
+    scopes = next((entry.value for entry in node.metadata_props if entry.key == SCOPES), "")
     *modules, call = re.findall(r"'([^']*)'", scopes) or [""]
     is_functional = node.op_type in ("Add", "Mul", "Concat", "ReduceMean")
     return owners + [f"{module}/{call}" if is_functional else module for module in modules[-1:] if module]

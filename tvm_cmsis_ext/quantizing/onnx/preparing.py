@@ -13,6 +13,7 @@ from tvm_cmsis_ext.importers.onnx.model import opset_of
 
 # The first with 16-bit and 4-bit quantizers. It also lets onnxruntime fuse a spelled-out GELU or layer norm.
 OPSET = 21
+_UNWANTED = ["MatMulAddFusion"]  # it loses the layer's name
 
 
 def fix_shapes(model: onnx.ModelProto, input_shapes: InputShapes) -> None:
@@ -42,7 +43,9 @@ def simplified(model: onnx.ModelProto) -> onnx.ModelProto:
             if opset_of(model) < OPSET:
                 model = version_converter.convert_version(model, OPSET)
                 model.ir_version = max(model.ir_version, onnx.IR_VERSION_2024_3_25)
-            onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            onnxruntime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=_UNWANTED
+            )
         except Exception as error:  # their errors share no base class
             raise ModelError(f"onnxruntime cannot prepare the model: {error}") from error
         model = onnx.load(options.optimized_model_filepath)
