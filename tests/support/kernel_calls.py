@@ -11,8 +11,9 @@ from tvm_cmsis_ext.targets.runner import execute
 def assert_computes(graph, inputs, expected, cpu, toolchain=None, execute=execute):
     outputs = execute(program.generate(graph, Cpu.parse(cpu)), inputs, toolchain).outputs
     for tensor, actual, wanted in zip(graph.outputs, outputs, expected, strict=True):
-        layer = graph.producers[tensor.name]
-        message = f"{type(layer).__name__} of {[each.shape for each in layer.inputs]} to {tensor.shape}"
+        layer = graph.producers.get(tensor.name)
+        maker = f"{type(layer).__name__} of {[each.shape for each in layer.inputs]}" if layer else "a view"
+        message = f"{maker} to {tensor.shape}"
         np.testing.assert_array_equal(actual, wanted, err_msg=message)
 
 

@@ -31,12 +31,14 @@ from tvm_cmsis_ext.layers import (
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.pooling import AlongAxes
 from tvm_cmsis_ext.passes.transposed import as_convolutions
+from tvm_cmsis_ext.passes.views import remove_reshapes
 
 _MOST_INPUTS = 32  # each is an argument, and has loops of its own, in one stack frame
 
 
 def lower_to_kernels(graph: Graph) -> Graph:
-    return replace(graph, layers=tuple(part for layer in graph.layers for part in _lowered(layer)))
+    layers = tuple(part for layer in graph.layers for part in _lowered(layer))
+    return remove_reshapes(replace(graph, layers=layers))
 
 
 def _lowered(layer: Layer) -> Iterator[Layer]:
