@@ -47,7 +47,8 @@ def after_product(real: Expr, target: Coding) -> Expr | None:
     widens = (product.source.coding.dtype, target.dtype) == ("int8", "int16")
     if is_clip and not (widens and linear.bias_error > target.scale / 4):
         codes = np.sort(np.rint(response.codes(np.nan_to_num(bounds))), axis=0).astype(target.dtype)
-        return linear.codes(target, partial(_clamped, *codes))
+        reached = np.rint(linear.ends / target.scale) + target.zero_point
+        return linear.codes(target, partial(_clamped, *_shared_where_unreached(codes, reached)))
     sums = Ruler(product.units, product.filters.offsets, Interval.of_type("int32"))
     if (fit := fit_to_sums(response, sums, _MOST_GAIN[product.source.coding.dtype])) is None:
         return None
@@ -127,6 +128,12 @@ def _emit_curve(source: Quantized, axis: int, fit: Fit, response: Response, targ
         **fit.fields(response),
     )
     return codes
+
+
+def _shared_where_unreached(bounds: np.ndarray, reached: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A channel that never passes its own bound, as one with a gain of 0, can take the widest of them."""
+    (low, high), (least, most) = bounds, reached
+    return np.where(least < low, low, low.min()), np.where(most > high, high, high.max())
 
 
 def _clamped(low: np.ndarray, high: np.ndarray, codes: Expr) -> Expr:
