@@ -70,11 +70,12 @@ def stateful_loop():
 
 
 @pytest.mark.relax
-def test_loops_and_state_are_checked_one_operator_at_a_time(tmp_path):
+def test_loops_and_state_are_checked_one_operator_at_a_time(tmp_path, capfd):
     path = tmp_path / "model.tflite"
     path.write_bytes(stateful_loop())
     run = api.run(path, "host", samples=3, check=True)
     assert run.check.passed and run.check.largest_error == 0 and "LiteRT" in run.check.reference
+    assert not capfd.readouterr().err  # TFLM complains of what it lacks
     run.outputs[0][2, 0, 0, 0] ^= 1
     assert check_outputs(REFERENCES["TFLite"], path, run.inputs, run.outputs, lambda _: {}).failed_sample == 2
 

@@ -130,8 +130,11 @@ class Stepper:
             return self._runtimes[key].invoke(arguments)
 
         def first_run(runtime: Callable[[bytes], tflm.Interpreter | litert.Interpreter]) -> list[np.ndarray]:
-            started = runtime(alone(self._stored, graph.number, table, varying, given))
-            results, self._runtimes[key] = started.invoke(arguments), started
+            try:
+                started = runtime(alone(self._stored, graph.number, table, varying, given))
+                results, self._runtimes[key] = started.invoke(arguments), started
+            except CannotRun as error:
+                raise CannotRun(f"{operator.name}: {error}") from None
             return results
 
         if operator.is_custom or any(each and each.is_variable for each in operator.inputs):

@@ -1,7 +1,9 @@
 """TensorFlow Lite Micro's interpreter, as the reference for .tflite files."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -148,6 +150,19 @@ def _runtime() -> Any:
     return runtime
 
 
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """TFLM prints to stderr about each operator that it lacks, though a substitute may then run it."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
 class Interpreter:
     def __init__(self, model: bytes) -> None:
         runtime = _runtime()
@@ -158,11 +173,12 @@ class Interpreter:
         self._detections = [each.outputs for each in operators if each.name == undefined.DETECTION]
         self.graph = tflite.Model.GetRootAs(model).Subgraphs(0)
         try:
-            self._runtime: Any = runtime.Interpreter.from_bytes(
-                with_cleared_outputs(without_tiles(model)),
-                arena_size=_ARENA_BYTES,
-                intrepreter_config=runtime.InterpreterConfig.kPreserveAllTensors,
-            )
+            with _silenced():
+                self._runtime: Any = runtime.Interpreter.from_bytes(
+                    with_cleared_outputs(without_tiles(model)),
+                    arena_size=_ARENA_BYTES,
+                    intrepreter_config=runtime.InterpreterConfig.kPreserveAllTensors,
+                )
         except RuntimeError as error:
             raise CannotRun(f"TensorFlow Lite Micro cannot run this model ({error})") from None
 
@@ -175,7 +191,8 @@ class Interpreter:
                 )
             self._runtime.set_input(np.ascontiguousarray(values).reshape(shape), index)
         try:
-            self._runtime.invoke()
+            with _silenced():
+                self._runtime.invoke()
         except RuntimeError:
             raise CannotRun(
                 "TensorFlow Lite Micro lacks one of this model's operators for its type"
