@@ -111,17 +111,17 @@ def test_float16_weights_become_float32():
 def test_one_message_lists_every_operator_that_cannot_compile():
     net = Network()
     x = net.input((1, 4))
-    for name in ("LSTM", "RNN", "CUSTOM", "TOPK_V2", "POW"):
+    for name in ("LSTM", "RNN", "CUSTOM", "UNIQUE", "POW"):
         net.operator(name, [x, x], net.like(x, x.sample))
     net.model.operatorCodes[2].customCode = "MyOperator"
     real, weights = net.input((1, 4), "float32"), net.stored(np.ones((4, 4), np.int8), [0.1])
     y = net.operator("FULLY_CONNECTED", [real, weights], net.like(real, real.sample))
-    with pytest.raises(ModelError) as refusal:
+    with pytest.raises(ModelError, match="a custom operator; register its meaning") as refusal:
         net.module(y)
     assert [line.split(";")[0].strip() for line in str(refusal.value).splitlines()[1:]] == [
         "LSTM, RNN: TFLM lacks it too",
-        "'MyOperator': a custom operator; register its meaning",
-        "TOPK_V2: not supported",
+        "'MyOperator': a custom operator",
+        "UNIQUE: not supported",
         "POW: there is no exact integer kernel",
         "FULLY_CONNECTED: dynamic-range quantization is not supported",
     ]
@@ -135,7 +135,7 @@ def test_one_message_lists_every_operator_that_cannot_compile():
         ("GATHER", "int8", {"batchDims": 1}, "GATHER: the option batchDims = 1 is not supported"),
         ("FULLY_CONNECTED", "int8", {"weightsFormat": 1}, "the option weightsFormat = SHUFFLED4x16INT8"),
         ("FULLY_CONNECTED", "int8", {"quantSpec": [1]}, "the option number 5 = set"),
-        ("TOPK_V2", "int8", {}, "TOPK_V2: not supported; export the model without it"),
+        ("UNIQUE", "int8", {}, "UNIQUE: not supported; export the model without it"),
         ("TRANSPOSE", "int8", {}, r"its operands, int8 \(1, 4\), int32 \(1,\), do not fit each other$"),
     ],
 )
