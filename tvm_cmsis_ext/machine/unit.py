@@ -60,7 +60,7 @@ class Unit:
     def spend(self, routine: Routine, **counts: Amount) -> None:
         """Counts a call of `routine`, and an instruction to pass each argument."""
         self.compiled(len(routine.parameters) + 1)
-        self.wait(routine.estimate(self.cpu).cycles(**counts))  # type: ignore[arg-type]
+        self.wait(routine.estimate(self.cpu).cycles(**counts))
 
     def compiled(self, work: Guess | Amount, times: Amount = 1) -> None:
         """Counts C that runs `times` times: a row of guesses.py, or instructions counted from a formula."""

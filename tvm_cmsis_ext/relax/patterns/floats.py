@@ -187,7 +187,9 @@ def float_power(match: Match) -> Layer:
         """Of the negative numbers, only minus infinity has one."""
         return (x.if_greater(-math.inf, x, -x).apply("log") * exponent).apply("exp")
 
-    return _elementwise(match, *(("square", lambda x: x * x) if exponent == 2 else ("power", power)), [base])
+    if exponent == 2:
+        return _elementwise(match, "square", lambda x: x * x, [base])
+    return _elementwise(match, "power", power, [base])
 
 
 @pattern(" ".join(_FORMULAS), call(_UNARY) | call(_BINARY, wildcard(), wildcard()))
