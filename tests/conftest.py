@@ -44,10 +44,9 @@ def shared():
 @pytest.fixture(scope="session")
 def shared_model(shared):
     """Finds a shared model, with its vectors, by name."""
-    index = json.loads((shared / "models" / "INDEX.json").read_text())
 
-    def find(name):
-        folder = shared / "models" / name
+    def find(name, group="models"):
+        index, folder = json.loads((shared / group / "INDEX.json").read_text()), shared / group / name
         vectors = np.load(folder / "vectors.npz")
         inputs, outputs = (
             [vectors[f"{kind}_{i}"] for i in range(sum(key.startswith(kind) for key in vectors))]

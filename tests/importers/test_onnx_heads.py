@@ -145,6 +145,25 @@ def test_suppression_is_padded_and_counted(tmp_path, cpu, settings, is_centred, 
         assert len(rows) == slots and np.array_equal(rows[:count], expected) and (rows[count:] == -1).all()
 
 
+@pytest.mark.parametrize("cpu", ["cortex-m0", "cortex-m55"])
+@pytest.mark.parametrize("head", ["top_k", "suppression"])
+def test_the_worst_cycles_cover_the_worst_input(tmp_path, head, cpu):
+    """Scores ascend. The best boxes lie apart, and each of the others overlaps the last of those."""
+    net, count, most = Net(13), 300, 8
+    scores = np.linspace(0.5, 1, count, dtype=np.float32).reshape(1, 1, count)
+    if head == "top_k":
+        outputs, inputs = net.TopK(net.input(1, 1, count), [most], outputs=2), [scores]
+    else:
+        places = np.minimum(np.arange(count)[::-1], most - 2)[:, None] / 50
+        inputs = [np.float32([places + np.array([0, 0, 0.015, 0.015])]), scores]
+        outputs = [
+            net.NonMaxSuppression(net.input(1, count, 4), net.input(1, 1, count), [most], [0.5], [0.3])
+        ]
+    run = api.run(net.save(tmp_path / "model.onnx", *outputs), cpu, inputs)
+    assert run.program.estimated_cycles < run.profile.cycles <= run.program.worst_cycles
+    assert run.program.worst_cycles < 2 * run.profile.cycles
+
+
 def kept_boxes(net):
     """As torchvision's `nms` exports."""
     boxes, scores = boxes_and_scores(net, 1, 1)

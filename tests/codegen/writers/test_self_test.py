@@ -113,6 +113,40 @@ def test_it_builds_cleanly_for_an_m0_and_leaves_the_run_within_its_stack():
     assert execution.stack_bytes <= program.stack_bytes
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"part": "stm32h743", "ram": {"dtcm": 512, "axi": 400_000}},
+        {"part": "rp2040", "cores": 2},
+        {"part": "rp2350", "cores": 2},
+    ],
+)
+def test_it_passes_with_banks_of_ram_and_on_two_cores(options):
+    """The harness, which starts the second core and guards each bank, calls it in place of a run."""
+    program = api.compile(DIGITS, name="digits", self_test=True, **options)
+    banks = [f"bank{index}" for index in range(len(program.banks))]
+    assert len(banks) + program.cpu.cores == 3
+    files = {
+        name: f"#define digits_run digits_own_run\n{program.files[name]}"
+        for name in ("digits.c", "digits_self_test.c")
+    }
+    files["digits_self_test.c"] += f"""
+        #undef digits_run
+        static uint32_t no_clock(void) {{ return 0; }}
+        static void no_console(const char *line) {{ (void)line; }}
+        int digits_run({", ".join(f"void *{bank}" for bank in banks)}) {{
+            return digits_self_test({", ".join(banks)}, no_clock, no_console);
+        }}"""
+    (source,) = program.graph.inputs
+    inputs = [np.zeros((2, *source.shape), source.dtype)]
+    execute(replace(program, files=program.files | files), inputs)
+    files["digits_self_test.c"] = files["digits_self_test.c"].replace(
+        "found != expected", "found == expected"
+    )
+    with pytest.raises(Error, match="run function returned an error"):
+        execute(replace(program, files=program.files | files), inputs)
+
+
 def test_a_terminals_additions_change_nothing(board, read):
     log = board[1]
     stamped = "".join(
