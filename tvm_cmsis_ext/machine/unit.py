@@ -60,12 +60,12 @@ class Unit:
     def spend(self, routine: Routine, **counts: Amount) -> None:
         """Counts a call of `routine`, and an instruction to pass each argument."""
         self.compiled(len(routine.parameters) + 1)
-        self.wait(routine.estimate(self.cpu).cycles(**counts))
+        self.wait(routine.estimate(self.cpu).cycles(**counts))  # type: ignore[arg-type]
 
     def compiled(self, work: Guess | Amount, times: Amount = 1) -> None:
         """Counts C that runs `times` times: a row of guesses.py, or instructions counted from a formula."""
         each = work * self.cpu.compiled(1) if isinstance(work, Polynomial) else self.cpu.compiled(work)
-        self.wait(each * times)  # type: ignore[operator]
+        self.wait(each * times)
 
     def wait(self, cycles: Amount) -> None:
         self.cycles += self._times * cycles
