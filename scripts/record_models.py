@@ -139,8 +139,8 @@ def temporal(net: Network) -> Sequence[Value]:
     return [net.dense(net.reduce("MEAN", net.conv(x, 24, activation="RELU"), [1, 2]), 4)]
 
 
+# TFLite has no operators for the next three, so they are ONNX.
 _NORMALIZATIONS = """
-<ir_version: 10, opset_import: ["" : 21]>
 model (int8[1, 12, 32] codes) => (int8[1, 12, 32] layer, int8[1, 12, 32] group, int8[1, 12, 32] shares)
 <float step = {0.05}, float fine = {0.004}, int8 zero = {-7}, int8 lowest = {-128}> {
     x = DequantizeLinear(codes, step, zero)
@@ -152,14 +152,53 @@ model (int8[1, 12, 32] codes) => (int8[1, 12, 32] layer, int8[1, 12, 32] group, 
     shares = QuantizeLinear(by_sum, fine, lowest)
 }
 """
+_CURVES = """
+model (int8[1, 8, 10, 10] codes) => (int16[1, 16, 10, 10] swish, int16[1, 8, 10, 10] gate)
+<float step = {0.05}, float fine = {0.0005}, float small = {0.002}, int8 zero = {-7}, int16 wide = {0}> {
+    x = DequantizeLinear(codes, step, zero)
+    weights = DequantizeLinear(filters, small)
+    sums = Conv(x, weights)
+    swished = HardSwish(sums)
+    gated = Sigmoid(x)
+    swish = QuantizeLinear(swished, fine, wide)
+    gate = QuantizeLinear(gated, fine, wide)
+}
+"""
+_SPECTROGRAM = """
+model (float[1, 512, 1] samples) => (float[1, 3, 12] features)
+<int64 hop = {128}, int64 length = {256}, int64[1] last = {-1}, float two = {2}> {
+    bins = STFT<onesided = 1>(samples, hop, window, length)
+    sizes = ReduceL2<keepdims = 0>(bins, last)
+    powers = Pow(sizes, two)
+    bands = MatMul(powers, triangles)
+    features = Log(bands)
+}
+"""
+
+
+def _onnx(graph: str, **constants: np.ndarray) -> bytes:
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]>{graph}')
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(values, name) for name, values in constants.items()
+    )
+    return model.SerializeToString()
 
 
 def normalizations() -> bytes:
-    """TFLite has no operator for these, so this one model is ONNX."""
-    model, random = onnx.parser.parse_model(_NORMALIZATIONS), np.random.default_rng(0)
-    for name, size in {"gains": 32, "offsets": 32, "group_gains": 12, "group_offsets": 12}.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(random.random(size, np.float32), name))
-    return model.SerializeToString()
+    random, sizes = (
+        np.random.default_rng(0),
+        {"gains": 32, "offsets": 32, "group_gains": 12, "group_offsets": 12},
+    )
+    return _onnx(_NORMALIZATIONS, **{name: random.random(size, np.float32) for name, size in sizes.items()})
+
+
+def curves() -> bytes:
+    return _onnx(_CURVES, filters=np.random.default_rng(0).integers(-127, 128, (16, 8, 1, 1), np.int8))
+
+
+def spectrogram() -> bytes:
+    triangles = np.maximum(1 - abs(np.arange(129)[:, None] - np.arange(10, 130, 10)) / 10, 0)
+    return _onnx(_SPECTROGRAM, window=np.float32(np.bartlett(256)), triangles=np.float32(triangles))
 
 
 class Recorded(NamedTuple):
@@ -185,6 +224,7 @@ MODELS = {
     **_in_types(dense, "int8"),
     **_in_types(pooling, *_ALL_TYPES),
     **_in_types(elementwise, *_ALL_TYPES),
+    "curves_int8_int16": Recorded(curves, ".onnx"),
     **_in_types(softmax, *_ALL_TYPES),
     "normalizations_int8": Recorded(normalizations, ".onnx"),
     **_in_types(matmul, "int8", "float32"),
@@ -192,6 +232,7 @@ MODELS = {
     **_in_types(recurrent, *_ALL_TYPES),
     **_in_types(loop, "float32"),
     **_in_types(signal, "int16"),
+    "spectrogram_float32": Recorded(spectrogram, ".onnx"),
     **_in_types(detection, "float32"),
     "streaming_int8": Recorded(partial(_built, temporal, "int8"), options={"stream": 2}),
 }
