@@ -134,7 +134,7 @@ class Network:
     @cached_property
     def leaders(self) -> dict[str, str]:
         """For each rounded tensor, the one whose quantization it has. Most are their own."""
-        leaders = {name: self.states.get(name, name) for name in self.rounded}
+        leaders = {name: self.states.get(name, name) for name in self.tensors if name in self.rounded}
         for operator in self.operators:
             if operator.role in MOVES and (source := operator.inputs[0]) in leaders:
                 for name in self.rounded.intersection(operator.outputs).difference(self.states):

@@ -1,5 +1,6 @@
 """Measures what rounding one tensor alone does to the outputs, by adding its error to the float model."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,9 +11,11 @@ from tvm_cmsis_ext.quantizing.format import Format, Runner, Values
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
 from tvm_cmsis_ext.quantizing.noise import Gauge, overall
 from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+from tvm_cmsis_ext.quantizing.progress import Progress, counted
 
 # What some tensors become: an activation is rounded as the `Tensor` says, and a constant has new values.
 Change = Mapping[str, Tensor | np.ndarray]
+_MOST_GROUPS = 96  # to start with: more changes than this are tried several at a time
 
 
 class Probe:
@@ -23,9 +26,10 @@ class Probe:
         names: Collection[str],
         samples: Sequence[Values],
         gauges: Mapping[str, Gauge],
+        progress: Progress,
     ) -> None:
         """`names` are the tensors that may be changed."""
-        self.network, self.samples, self.gauges = network, samples, gauges
+        self.network, self.samples, self.gauges, self.progress = network, samples, gauges, progress
         states = {target: source for source, target in network.states.items()}
         self.places = {name: states.get(name, name) for name in network.activations(names)}
         self.exact = list(Runner(form, Plan(network), [*self.places.values(), *gauges])(samples))
@@ -44,6 +48,23 @@ class Probe:
         found = {name: np.stack([each[name] for each in runs]) for name in self.gauges}
         return overall([gauge(self.outputs[name], found[name]) for name, gauge in self.gauges.items()])
 
+    def each(
+        self, changes: Mapping[str, Change], slight: float, groups: int = _MOST_GROUPS
+    ) -> dict[str, float]:
+        """The noise of each change. A group shares a `slight` noise evenly, and is halved if it has more."""
+
+        def shares(names: Sequence[str]) -> Iterator[tuple[str, float]]:
+            noise = self({tensor: new for name in names for tensor, new in changes[name].items()})
+            if noise <= slight or len(names) == 1:
+                yield from ((name, noise / len(names)) for name in names)
+            else:
+                yield from shares(names[: len(names) // 2])
+                yield from shares(names[len(names) // 2 :])
+
+        names, size = list(changes), math.ceil(len(changes) / groups) or 1
+        starts = counted("Measuring the noise of each layer", range(0, len(names), size), self.progress)
+        return dict(pair for start in starts for pair in shares(names[start : start + size]))
+
     def _inputs(self, change: Change) -> Iterator[Values]:
         for sample, exact in zip(self.samples, self.exact, strict=True):
             inputs = {**sample, **self.unchanged}
@@ -58,6 +79,11 @@ class Probe:
                 else:
                     inputs[_error_of(place)] = np.nan_to_num(rounded - values)
             yield inputs
+
+
+def rounding(plan: Plan, names: Collection[str], precision: str) -> Change:
+    tensors = (plan.tensor(name, precision) for name in names if name in plan.ranges)
+    return {x.name: x if x.data is None else x.real(codes_of(x, x.data)) for x in tensors}
 
 
 def _error_of(name: str) -> str:

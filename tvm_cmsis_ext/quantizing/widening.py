@@ -14,7 +14,8 @@ from tvm_cmsis_ext.quantizing.spans import Span, spans_of
 # The rule: each dB at the outputs is worth this share more cycles, until there are enough of them.
 CYCLES_A_DECIBEL = 0.02
 ENOUGH = 1e-3  # 30 dB
-NOISY_PORT = 3e-3  # 25 dB: an input or output that adds less keeps its type, which firmware must suit
+SLIGHT = ENOUGH / 4  # not worth tracing to a single tensor
+NOISY_PORT = 3e-3  # 25 dB: an input or output that adds more changes its type, and no other
 TOO_MUCH = 1e-2  # 20 dB: a precision that adds this noise at one tensor cannot hold it, whatever the price
 
 Types = Mapping[str, str]  # the precision of each leader, and the type of each tensor of weights
@@ -72,8 +73,11 @@ class Widening:
         """Widens each tensor that its precision cannot hold."""
         held = dict(types)
         for name in (set(self.network.leaders.values()) & held.keys()).difference(fixed):
-            while self.noises[name].get(held[name], 0) > TOO_MUCH:
-                held[name] = _WIDER[held[name]][0]
+            is_port = name in self.network.ports
+            limit = NOISY_PORT if is_port else TOO_MUCH
+            while self.noises[name].get(held[name], 0) > limit:
+                # Once firmware must suit another type, it may as well be one that is good enough.
+                held[name], limit = _WIDER[held[name]][0], ENOUGH if is_port else limit
         return held
 
     def way(self, types: Types, fixed: Collection[str], is_urgent: bool) -> Iterator[Stop]:
