@@ -52,9 +52,9 @@ def _other_types(result: Quantized) -> list[str]:
     layers, settings = result.layers_in_order, result.settings
     results = Counter(each.precision for each in layers if each.precision != settings.activations)
     weights = Counter(each.weights for each in layers if each.weights not in (None, settings.weights))
-    counts = [f"{dtype} results: {count}" for dtype, count in results.items()]
-    counts += [f"{dtype} weights: {count}" for dtype, count in weights.items()]
-    return [f"Of {len(layers)} layers and inputs, those with {'; with '.join(counts)}."] if counts else []
+    counts = [f"{count} {dtype} result{'s' * (count > 1)}" for dtype, count in results.items()]
+    counts += [f"{count} layer{'s' * (count > 1)} with {dtype} weights" for dtype, count in weights.items()]
+    return [f"In other types: {', '.join(counts)}. --report shows which."] if counts else []
 
 
 def _finite(ratio: float) -> float | None:
