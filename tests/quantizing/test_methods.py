@@ -87,6 +87,7 @@ def test_factors_change_no_output_of_random_tflite_graphs(tmp_path):
         ),
         (lambda net, x: net.Pad(x, [0, 0, 1, 1, 0, 0, 1, 1]), True),
         (lambda net, x: net.Pad(x, [0, 0, 1, 1, 0, 0, 1, 1], 0.5), False),
+        (lambda net, x: net.Add(x, net.Pad(net.conv(x, 4, 2, 1, 1), [0, 1, 0, 0, 0, 1, 0, 0])), True),
         (lambda net, x: net.Slice(x, [-1], [-9], [1], [-1]), False),
         (lambda net, x: net.Concat(*net.Split(x, axis=1, outputs=2)[::-1], axis=1), True),
         (lambda net, x: net.Concat(x, net.conv(x, 4, 4, 1, 1), axis=2), True),
@@ -156,6 +157,14 @@ def test_a_range_reaches_past_few_samples_and_stops_at_a_bound():
     peaks = np.random.default_rng(0).normal(size=(100, 1))
     (low,), (high,) = fitted(Extremes(peaks.clip(-1, 0), peaks.clip(0), values=1))
     assert low == -1 and 3.3 < high < 6
+
+
+def test_what_only_a_relu_sees_has_no_codes_below_zero(tmp_path):
+    net = onnx_models.Net(opset=14)
+    x = net.conv(net.input(1, 2, 4, 4), 2, 3, 1, 1)
+    path = net.save(tmp_path / "float.onnx", net.Relu(net.MaxPool(x, kernel_shape=[2, 2])))
+    _, network, _, statistics, _ = studied(path)
+    assert ranges_of(network, statistics.extremes)[x]["int8"].zero_point == -128
 
 
 def test_peaks_that_many_samples_have_are_no_outliers():

@@ -180,6 +180,16 @@ class Channels:
 
     def _move(self, operator: Operator) -> bool:
         ids = self._ids.get(operator.inputs[0])
+        if (
+            ids is not None
+            and (padded := int(np.argmax(ids.shape))) in operator.zeros_before
+            and padded not in operator.passed
+            and ids.size > 1
+        ):
+            # The channels of zeros are new, and take the factors of any that are added to them.
+            wider = self._start(operator.outputs[0], padded)
+            self._same.join(wider[operator.zeros_before[padded] :][: ids.size], ids.flat)
+            return True
         if ids is None or not operator.passed or (ids.size > 1 and _axis_of(ids) not in operator.passed):
             return False
         axis = operator.passed.get(int(np.argmax(ids.shape)))

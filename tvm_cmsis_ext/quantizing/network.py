@@ -86,6 +86,7 @@ class Operator:
     role: Role = Role.OTHER
     axis: int = -1  # of a filter's or gain's channels, or of a join or split
     passed: Mapping[int, int] = field(default_factory=dict)  # axes that a move or mean leaves as they are
+    zeros_before: Mapping[int, int] = field(default_factory=dict)  # by axis, if it only pads with zeros
     ceiling: float = math.inf  # the size at which it clamps its result, as ReLU6 does
     filter: Filter | None = None
     loop: Loop | None = None

@@ -12,6 +12,7 @@ from tvm_cmsis_ext.quantizing.format import Values
 from tvm_cmsis_ext.quantizing.masks import without_hidden
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
 
+_RECTIFIERS, _KEEPING_ORDER = ("Relu", "RELU", "RELU6"), ("MaxPool", "MAX_POOL_2D")
 _PATCHES_A_WEIGHT = 8  # of a filter: enough to tell how its inputs vary together
 _FEWEST_PATCHES, _MOST_PATCHES = 500, 4000
 
@@ -59,9 +60,19 @@ def observed(
     extremes = {}
     for name, pairs in ends.items():
         lows, highs = np.array(pairs, np.float64).transpose(1, 0, 2)
+        lows = lows * (not _is_rectified(network, name))
         extremes[name] = Extremes(lows, highs, max(network.tensors[name].size // lows.shape[1], 1))
     extremes |= {name: Extremes.of(network.array(name)) for name in network.rounded - axes.keys()}
     return Statistics(extremes, {name: np.concatenate(rows, axis=1) for name, rows in patches.items()})
+
+
+def _is_rectified(network: Network, name: str) -> bool:
+    """Whether only a ReLU sees it, so that its negative values need no codes."""
+    while (reader := network.sole_reader(name)) and (
+        reader.role is Role.VIEW or reader.kind in _KEEPING_ORDER
+    ):
+        name = reader.outputs[0]
+    return reader is not None and reader.kind in _RECTIFIERS
 
 
 def _ends(values: np.ndarray, axis: int | None) -> tuple[np.ndarray, np.ndarray]:

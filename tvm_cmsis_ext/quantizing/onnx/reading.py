@@ -65,7 +65,7 @@ def _operators(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> Iterator[Ope
     kind, attributes = node.op_type, attributes_of(node)
     role = _ROLES.get(kind, Role.OTHER) if node.domain in ("", "ai.onnx") else Role.OTHER
     operator = Operator(kind, tuple(node.input), tuple(node.output), node, role)
-    constants = [tensors[name].data if name else None for name in (*node.input, "", "", "", "")]
+    constants: list[Any] = [tensors[name].data if name else None for name in (*node.input, "", "", "", "")]
     if kind in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         yield from _product(operator, attributes, tensors)
     elif role is Role.GAIN:
@@ -85,7 +85,15 @@ def _operators(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> Iterator[Ope
         )
     elif role in (Role.MOVE, Role.MEAN):
         shapes = tensors[node.input[0]].shape, tensors[node.output[0]].shape
-        yield replace(operator, passed=_passed(kind, attributes, constants, *shapes))
+        operator = replace(operator, passed=_passed(kind, attributes, constants, *shapes))
+        if (
+            kind == "Pad"
+            and operator.passed
+            and attributes.get("mode", b"constant") == b"constant"
+            and not any(node.input[3:])
+        ):
+            operator = replace(operator, zeros_before=dict(enumerate(np.split(constants[1], 2)[0].tolist())))
+        yield operator
     else:
         yield replace(operator, axis=attributes.get("axis", 0), fixed=_SHARES if role is Role.SOFTMAX else {})
 

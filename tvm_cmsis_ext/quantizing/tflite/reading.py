@@ -103,6 +103,8 @@ def _operator(kind: str, node: Any, names: list[str], tensors: Mapping[str, Tens
         if not is_plain:
             return replace(operator, role=Role.OTHER)
         return replace(operator, filter=_filter(kind, tensors[inputs[0]], tensors[inputs[1]].shape, options))
+    if kind == "PAD" and constants[1] is not None:
+        operator = replace(operator, zeros_before=dict(enumerate(constants[1][:, 0].tolist())))
     if entry.role in (Role.MOVE, Role.MEAN):
         return replace(
             operator, passed=_passed(kind, constants, tensors[inputs[0]].shape, tensors[outputs[0]].shape)
