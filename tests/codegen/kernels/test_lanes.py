@@ -199,6 +199,16 @@ def beyond_shortcuts():
     yield pool("sums that fill a halfword", "add", 256, 8)
     yield pool("sums beyond a halfword", "add", 259, 8)
     yield pool("channels that are no whole words", "maximum", 5, 7)
+    yield pool("a first cell ahead of the loop", "maximum", 49, 6)
+    yield pool("a first cell inside the loop", "add", 24, 6)
+    for length in (36, 108):
+        yield case(
+            f"{length} values, three vectors a turn",
+            lambda x, y: x * 3 + y,
+            lambda x, y: x * 3 + y,
+            "int32",
+            *(values_in("int16", (1, length), seed=seed) for seed in (0, 1)),
+        )
 
 
 def random_step(draw, pairs):
@@ -278,6 +288,15 @@ def test_each_instruction_set_matches_numpy(cpu, monkeypatch):
         assert [
             entry.layer.output.name for entry in generated.schedule if "portable" in entry.kernel.name
         ] == []
+
+
+@pytest.mark.parametrize(("row", "has_rest"), [(176, False), (180, False), (188, True)])
+def test_helium_needs_no_second_loop_for_rows_of_three_or_four_vectors_a_turn(row, has_rest):
+    unit, streams = Unit("model", Cpu.parse("cortex-m55")), [Stream(name, "int32") for name in "ya"]
+    formula = (Formula.operand(0, INT16) * 77 >> 3 & 255).look_up(TABLE)
+    write_sweep(unit, Sweep("rows", formula, streams[0], (streams[1],), Count(row, "rows", 1000)))
+    (routine,) = unit.routines.values()
+    assert any("letp" in str(line) for line in routine.lines) == has_rest
 
 
 def test_a_long_float_formula_stays_on_helium():

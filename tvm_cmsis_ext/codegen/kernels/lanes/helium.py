@@ -29,7 +29,7 @@ from tvm_cmsis_ext.machine.assembly import VECTOR_ACCESS_SUFFIXES, Routine
 from tvm_cmsis_ext.machine.instruction import LR, Address, Instruction, Operand, Register, at
 from tvm_cmsis_ext.machine.listing import Times
 
-_INT8, _INT16 = Interval.of_type("int8"), Interval.of_type("int16")
+_INT8 = Interval.of_type("int8")
 _WITH_SCALAR = {
     "subtract": "vsub.i",
     "multiply": "vmul.i",
@@ -93,6 +93,9 @@ class Helium(Compiler):
         self._shifts_multiply = work.total() - 3 * elsewhere > 4
         if any(node.value == "maximum" for node in step.reductions):  # no mask can be set for these
             return 1 if self.sweep.length.factor % self.lanes else min(unrolled, 2)
+        vectors = self.sweep.length.factor / self.lanes
+        if unrolled == 4 and vectors % 4 and not vectors % 3 and not self.sweep.has_runs:
+            return 3  # which needs no second loop for the rest
         return unrolled
 
     def compute(self, formula: Formula, known: Known) -> Register:
@@ -172,7 +175,10 @@ class Helium(Compiler):
                 yield from self._masked_turns(count, length.most, length.factor % 2)
             return
         turns, rest = divmod(length.most, stride)
-        code.lsr(LR, count, stride.bit_length() - 1)
+        if stride.bit_count() == 1:
+            code.lsr(LR, count, stride.bit_length() - 1)
+        else:
+            code.udiv(LR, count, self._counter("stride", stride))
         with code.hardware_loop("turns", LR, True, times=turns / length.most), code.repeated("count"):
             yield stride, 0
         if length.factor % stride:

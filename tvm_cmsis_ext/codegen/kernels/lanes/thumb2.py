@@ -56,13 +56,10 @@ class Thumb2(Compiler):
 
     @classmethod
     def unrollings(cls, sweep: Sweep) -> list[int]:
-        choices = (
-            (1, 2, 3, 4)
-            if sweep.having("pooled")
-            else (1, 2, 4, 8)
-            if sweep.having("across")
-            else (2, 4, 8, 16)
-        )
+        if sweep.having("pooled", "across"):
+            choices = [1, 2, 3, 4] if sweep.having("pooled") else [1, 2, 4, 8]
+        else:  # each run would enter a loop for just two or three turns
+            choices = [4] if sweep.has_runs and 4 <= sweep.length.most < 8 else [2, 4, 8, 16]
         return [unrolled for unrolled in choices if unrolled <= sweep.length.most]
 
     def begin(self, step: SweepPass, unrolled: int) -> int:

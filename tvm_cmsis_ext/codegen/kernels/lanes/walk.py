@@ -7,7 +7,7 @@ from itertools import chain, pairwise, product
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, unroll
+from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, body_size, unroll
 from tvm_cmsis_ext.codegen.kernels.lanes.compiler import Compiler, Known, Place, SweepDraft, Way
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import UNROLLED_CELLS, Sweep, SweepPass, nodes_of
 from tvm_cmsis_ext.layers.formula import Formula
@@ -154,23 +154,32 @@ class SweepWalk:
             yield batch
 
     def _pool(self, ways: list[Way]) -> None:
-        """Gives each way its totals over the window. If that is unrolled, its first cell starts them."""
+        """Gives each way its totals over the window. The first cell starts them, unless it is in a loop."""
         lanes, pooled, totals = self.lanes, self.step.pooled, {way.first: way.known for way in ways}
         starts = [start for node in pooled for start in node.arguments[1:]]
+        longest = UNROLLED_CELLS if pooled[0].is_real else max(4, 12 // len(ways))
+        peels = not starts and not pooled[0].is_real and self._can_peel(longest)  # a float may be -0 or NaN
         for way, node in product(chain.from_iterable(self._loaded(ways, starts, None)), pooled):
             if node.arguments[1:]:
                 way.known[node] = lanes.compute(node.arguments[1], way.known)
-            elif not self.sweep.has_few_cells():
+            elif not peels and not self.sweep.has_few_cells():
                 way.known[node] = lanes.identity(node)
-        longest = UNROLLED_CELLS if pooled[0].is_real else max(4, 12 // len(ways))
-        for cell in self._cells(self.cursors[self.windowed], longest):
+        for cell in self._cells(self.cursors[self.windowed], longest, peeled=peels):
             # A whole register is loaded, so the last of a run may read into the next.
             cells = [Way(way.first, lanes.lanes, {}) for way in ways]
             for batch in self._loaded(cells, [node.arguments[0] for node in pooled], cell):
                 for way, node in product(batch, pooled):
                     totals[way.first][node] = lanes.accumulate(node, totals[way.first].get(node), way)
 
-    def _cells(self, cursor: Cursor, longest: int, axis: int = 0, first: int = 0) -> Iterator[Cell]:
+    def _can_peel(self, longest: int) -> bool:
+        """Whether the window is one row, whose cells after the first make whole turns of a loop."""
+        lengths = [length for length, _ in self.sweep.window]
+        others = lengths[0].factor - 1 if len(lengths) == 1 and not lengths[0].variable else 0
+        return others > 0 and others % body_size(others, longest) == 0
+
+    def _cells(
+        self, cursor: Cursor, longest: int, axis: int = 0, first: int = 0, peeled: int = 0
+    ) -> Iterator[Cell]:
         """Loops over the window from one axis on. A long row is unrolled by up to `longest`."""
         sweep, size = self.sweep, self.sweep.streams[self.windowed].itemsize
         if axis == len(sweep.window):
@@ -184,7 +193,7 @@ class SweepWalk:
             return
         limit = longest if axis == len(sweep.window) - 1 else 1
         limit = length.factor if self.step.pooled and sweep.has_few_cells(axis) else limit
-        for steps in unroll(length.factor, limit, partial(self._cell_loop, cursor, step * size)):
+        for steps in unroll(length.factor, limit, partial(self._cell_loop, cursor, step * size), peeled):
             for each in steps:
                 yield from self._cells(cursor, longest, axis + 1, first + each * step)
 
