@@ -18,7 +18,7 @@ from tvm_cmsis_ext.testing.flatbuffer import option_names
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
 REMARKS = "", "", "int8 as a table", "only int8 quantized", "not quantized"
-QUANTIZED = dict(zip(operators.Quantized, REMARKS, strict=True))
+QUANTIZED = dict(zip(operators.Computes, REMARKS, strict=True))
 ALL_TYPES = "float32, int8, int16, int32, int64, uint8, uint32, bool"
 
 

@@ -15,7 +15,7 @@ from tvm_cmsis_ext.checking import litert, tflm
 from tvm_cmsis_ext.checking.difference import CannotRun
 from tvm_cmsis_ext.importers.tflite import support
 from tvm_cmsis_ext.importers.tflite.model import read
-from tvm_cmsis_ext.importers.tflite.operators import ANY, OPERATORS, Quantized
+from tvm_cmsis_ext.importers.tflite.operators import ANY, OPERATORS, Computes
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
 BATCHES = 6
@@ -40,9 +40,9 @@ class Trial(NamedTuple):
     def added_to(self, net):
         quantized = OPERATORS[self.name].quantized
         has_codes = (
-            self.signature[0] == "int8" if quantized in (Quantized.BY_TABLE, Quantized.IN_INT8) else True
+            self.signature[0] == "int8" if quantized in (Computes.BY_TABLE, Computes.IN_INT8) else True
         )
-        net.start(self.name, *self.signature, has_codes and quantized is not Quantized.NEVER)
+        net.start(self.name, *self.signature, has_codes and quantized is not Computes.NEVER)
         return list(CASES[self.name](net, **self.options))
 
 

@@ -72,7 +72,7 @@ def fitted(labels: Labels, samples: int, output: Tensor) -> np.ndarray:
 
 
 def of_folders(graph: Graph, inputs: Inputs) -> np.ndarray | None:
-    """As `fitted`, from the subfolders that WAV files lie in, if those are the first output's classes.
+    """Labels from the subfolders that WAV files lie in, if those are the first output's classes.
 
     They are numbered in the order of their names, unless those are numbers. A model with state is judged at
     the end of each file.

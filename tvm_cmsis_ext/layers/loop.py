@@ -21,10 +21,6 @@ class Loop(Layer):
     steps: int
 
     @property
-    def read_sequences(self) -> tuple[Tensor, ...]:
-        return self.inputs[: len(self.body.inputs)]
-
-    @property
     def first_values(self) -> tuple[Tensor, ...]:
         return self.inputs[len(self.body.inputs) :]
 

@@ -1,6 +1,6 @@
 """Gathers the steps of a float audio front end into one `Spectrogram`, however the model spells them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +27,6 @@ from tvm_cmsis_ext.layers.signal.spectra import SparseDense, Spectrogram, is_mos
 from tvm_cmsis_ext.passes.unused import remove_unused_layers
 from tvm_cmsis_ext.passes.views import merge_transposes, remove_reshapes
 
-Rewrite = Callable[[Layer, Graph], Sequence[Layer] | None]
 _ALGEBRAIC = {"operand", "constant", "add", "subtract", "multiply", "divide", "negative", "abs", "sqrt"}
 
 
@@ -43,7 +42,7 @@ def fuse_spectra(graph: Graph) -> Graph:
 
 
 def _latest(layers: Sequence[Layer]) -> tuple[Layer, ...]:
-    """Of several layers that write one tensor, the first: a rewrite puts its result ahead of the old one."""
+    """The first of the layers that write each tensor: a rewrite puts its result ahead of the old one."""
     first: dict[str, Layer] = {}
     for layer in layers:
         first.setdefault(layer.output.name, layer)

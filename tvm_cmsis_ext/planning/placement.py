@@ -172,7 +172,7 @@ def place(route: Route, given: Banks = ONE_ARENA) -> Plan:
 
 
 def _state_bank(banks: Sequence[Bank], size: int, workspace: int) -> Bank:
-    """Its own, or the fastest that holds it without pushing the largest workspace out."""
+    """The state's own bank, or the fastest that holds it without pushing the largest workspace out."""
     by_speed = sorted(banks, key=lambda bank: (bank.name != STATE, bank.slowness))
     roomy = (bank for bank in by_speed if bank.name == STATE or size + workspace <= bank.bytes)
     return next(roomy, max(banks, key=lambda bank: bank.bytes))

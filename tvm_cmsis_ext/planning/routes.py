@@ -21,7 +21,7 @@ class Route(NamedTuple):
 
     @property
     def flash_bytes(self) -> int:
-        """Its flash if no layers shared a routine or a constant."""
+        """The flash of the stages, if no layers shared a routine or a constant."""
         return sum(stage.flash_bytes for stage in self.stages)
 
 

@@ -203,6 +203,11 @@ def transpose(data: Expr, axes: Sequence[int]) -> Expr:
     return data if list(axes) == sorted(axes) else emit(op.permute_dims(data, list(integers(axes))))
 
 
+def matrix_transpose(matrices: Expr) -> Expr:
+    *batch, rows, columns = range(len(shape_of(matrices)))
+    return transpose(matrices, [*batch, columns, rows])
+
+
 def inverse(axes: Sequence[int]) -> tuple[int, ...]:
     return integers(np.argsort(axes))
 

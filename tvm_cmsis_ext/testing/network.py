@@ -146,7 +146,7 @@ class Network(ModelWriter):
         return self.operator(name, [x], self.tensor(x.sample, dtype, quantization))
 
     def requantize(self, x: Value, dtype: str, quantization: Quantization | None) -> Value:
-        """As `convert`, but only if it changes anything."""
+        """Converts `x`, unless it has this type and quantization already."""
         return (
             x if (x.dtype, x.quantization) == (dtype, quantization) else self.convert(x, dtype, quantization)
         )

@@ -9,9 +9,8 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.importers.nchw import indexing, operators
 from tvm_cmsis_ext.importers.nnef.node import Converter, Node
-from tvm_cmsis_ext.relax.expressions import shape_of
 from tvm_cmsis_ext.relax.operands import Constant
-from tvm_cmsis_ext.relax.rewriting import emit, floats, inverse, reshape, transpose
+from tvm_cmsis_ext.relax.rewriting import emit, floats, inverse, matrix_transpose, reshape, transpose
 
 
 def _round(data: Expr) -> Expr:
@@ -121,13 +120,9 @@ def _search(search: Callable[..., Expr], node: Node) -> Expr:
 def _matmul(node: Node) -> Expr:
     first, second = node.inputs
     return op.matmul(
-        _swapped(first) if node["transposeA"] else first, _swapped(second) if node["transposeB"] else second
+        matrix_transpose(first) if node["transposeA"] else first,
+        matrix_transpose(second) if node["transposeB"] else second,
     )
-
-
-def _swapped(matrices: Expr) -> Expr:
-    *batch, rows, columns = range(len(shape_of(matrices)))
-    return transpose(matrices, [*batch, columns, rows])
 
 
 def _linear(node: Node) -> Expr:

@@ -6,20 +6,15 @@ from tvm.relax import Expr, op
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.onnx.node import Converter, Node
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
-from tvm_cmsis_ext.relax.rewriting import emit, transpose
+from tvm_cmsis_ext.relax.rewriting import emit, matrix_transpose
 
 
 def _gemm(node: Node) -> Expr:
-    first = _swapped(node.data) if node.get("transA") else node.data
-    second = _swapped(node.operand(1)) if node.get("transB") else node.operand(1)
+    first = matrix_transpose(node.data) if node.get("transA") else node.data
+    second = matrix_transpose(node.operand(1)) if node.get("transB") else node.operand(1)
     product = _scaled(_matmul(first, second), node.get("alpha", 1.0))
     term = node.optional(2)
     return product if term is None else op.add(product, _scaled(term, node.get("beta", 1.0)))
-
-
-def _swapped(matrices: Expr) -> Expr:
-    *batch, rows, columns = range(len(shape_of(matrices)))
-    return transpose(matrices, [*batch, columns, rows])
 
 
 def _matmul(first: Expr, second: Expr) -> Expr:

@@ -113,7 +113,7 @@ def _first_state(node: Node, position: int, way: int, shape: tuple[int, ...], is
 
 
 def _functions(node: Node, ways: int) -> Iterator[cells.Function]:
-    """Those of one direction, then of the other."""
+    """The activation functions of one direction, then of the other."""
     usual, bound = USUAL_FUNCTIONS[node.operator], node.get("clip")
     names = [name.decode("latin-1") for name in node.get("activations", ())] or usual * ways
     if len(names) < len(usual) * ways:

@@ -18,13 +18,13 @@ from tvm_cmsis_ext.importers.relay_tflite.overrides import OVERRIDES
 from tvm_cmsis_ext.importers.tflite import support
 from tvm_cmsis_ext.importers.tflite.dilation import with_dilations
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
-from tvm_cmsis_ext.importers.tflite.operators import Quantized, named
+from tvm_cmsis_ext.importers.tflite.operators import Computes, named
 from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape, reduction_of
 from tvm_cmsis_ext.relay.expressions import constant, describe, operator_of, sorted_nodes, typed
 from tvm_cmsis_ext.relay.patterns import refusals
 
 # Of the other operators, TVM's code for a quantized one is not TFLM's, so a layer has to take it.
-EXACT_ON_CODES = named(Quantized.ON_CODES) - {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
+EXACT_ON_CODES = named(Computes.ON_CODES) - {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 # TVM's converter is shown these as working on plain integers.
 WITHOUT_QUANTIZATION = EXACT_ON_CODES - {"MAX_POOL_2D", "PAD", "PADV2", "CONCATENATION"}
 # These may stand beside the operators that a layer takes.

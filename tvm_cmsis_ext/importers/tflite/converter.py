@@ -32,7 +32,7 @@ from tvm_cmsis_ext.importers.tflite.formulas import FORMULAS
 from tvm_cmsis_ext.importers.tflite.infinities import LARGEST, clamped_results
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.node import Node, real_values
-from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, REGISTERED, Quantized
+from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, REGISTERED, Computes
 from tvm_cmsis_ext.importers.tflite.periods import Periods
 from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
 from tvm_cmsis_ext.importers.tflite.tables import Tabulated, with_tables
@@ -243,7 +243,7 @@ class _Converter(OperatorConverter):
             return [qdq.lookup(node.input(), operator.outputs_by_code(), -128)]
         if own_operator := custom.registration(operator):
             return _registered(own_operator, node)
-        self.on_reals = OPERATORS[operator.name].quantized is Quantized.ON_REALS
+        self.on_reals = OPERATORS[operator.name].quantized is Computes.ON_REALS
         own = (fourier.CONVERSIONS if fourier.is_complex(operator) else self.conversions).get(operator.name)
         if (result := own(node) if own else None) is None:
             result = self.convert_map[operator.name](op=operator.table)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tvm_cmsis_ext.importers.tflite.model import OperatorInfo, TensorInfo
-from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, REGISTERED, Quantized
+from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, REGISTERED, Computes
 
 LARGEST = float(np.finfo(np.float32).max)
 _POLES = {"DIV": 1, "LOG": 0, "RSQRT": 0, "POW": 0}  # the operand that must not be zero
@@ -36,7 +36,7 @@ def clamped_results(operators: Iterable[OperatorInfo]) -> set[TensorInfo]:
             nonzero.update(results)
         poles = inputs[_POLES[name] :][:1] if name in _POLES else ()
         is_source, is_reached = name == "EXP" or not all(map(is_nonzero, poles)), any(map(is_huge, inputs))
-        if is_source or (is_reached and (name in _CARRYING or entry.quantized is Quantized.ON_CODES)):
+        if is_source or (is_reached and (name in _CARRYING or entry.quantized is Computes.ON_CODES)):
             huge.update(results)
         if (is_source or is_reached) and "fusedActivationFunction" in entry.options and not entry.has_state:
             clamped.update(results)

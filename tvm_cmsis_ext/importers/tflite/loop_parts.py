@@ -73,7 +73,7 @@ class LoopParts:
                 tensors += filter(None, operator.inputs)
 
     def _counted(self, tensor: TensorInfo | None) -> np.ndarray | None:
-        """Its value at each step, if those are known."""
+        """A tensor's value at each step, if those are known."""
         if tensor in self.steps[0]:
             return np.stack([known[tensor] for known in self.steps])
         if tensor is None or tensor.data is None or tensor in self.following:
@@ -118,7 +118,7 @@ class LoopParts:
         return (item, head[1][:, :1]) if is_around else (None, None)
 
     def _slice_of(self, part: TensorInfo | None, whole: TensorInfo) -> Sequence[np.ndarray]:
-        """Its start and size at each step; nothing if it is no such slice."""
+        """The start and size of `part` at each step; nothing if it is no slice of `whole`."""
         cut = self.makers.get(part) if part else None
         if cut is None or cut.name != "SLICE" or cut.inputs[0] is not whole:
             return ()

@@ -83,7 +83,7 @@ def _in_steps(whole: relax.Expr, gathered: Gathered) -> relax.Expr:
 
 
 def _taken(whole: relax.Expr, places: np.ndarray, axis: int) -> relax.Expr:
-    """As `take`, but by a slice where the places are evenly spaced."""
+    """The entries at `places` along an axis: a slice if those are evenly spaced, or else a gather."""
     whole = relax.BlockBuilder.current().normalize(whole)
     if (values := array_of(whole)) is not None:
         return constant(values.take(places, axis))

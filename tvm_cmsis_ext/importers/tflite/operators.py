@@ -15,7 +15,7 @@ Signature = tuple[str, str]  # the types of the main operand and of the first ou
 ANY = None  # in place of an option's values: a number, or a list of them, that the conversion checks
 
 
-class Quantized(Enum):
+class Computes(Enum):
     """How an operator computes on quantized tensors."""
 
     ON_REALS = auto()  # on what the codes stand for
@@ -27,7 +27,7 @@ class Quantized(Enum):
 
 @dataclass(frozen=True)
 class Entry:
-    quantized: Quantized
+    quantized: Computes
     signatures: tuple[Signature, ...]
     relax_only: tuple[Signature, ...]
     operand: int  # the position of the main one
@@ -36,11 +36,11 @@ class Entry:
 
 
 OPERATORS: dict[str, Entry] = {}
-REGISTERED = Entry(Quantized.ON_CODES, (), (), 0, {}, False)  # stands for a custom operator of the user's
+REGISTERED = Entry(Computes.ON_CODES, (), (), 0, {}, False)  # stands for a custom operator of the user's
 
 
 def _add(
-    names: str, quantized: Quantized, types: str, relax_only: str = "", operand: int = 0,
+    names: str, quantized: Computes, types: str, relax_only: str = "", operand: int = 0,
     has_state: bool = False, **options: Sequence[int] | None,
 ) -> None:  # fmt: skip
     """A type stands for both operand and output. `a,b>c,d` is each of a and b to each of c and d."""
@@ -62,11 +62,11 @@ def _signatures(text: str) -> tuple[Signature, ...]:
 ON_COMPLEX = ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")
 
 
-def named(quantized: Quantized) -> frozenset[str]:
+def named(quantized: Computes) -> frozenset[str]:
     return frozenset(name for name, entry in OPERATORS.items() if entry.quantized is quantized)
 
 
-_REALS, _CODES, _TABLE, _INT8, _NEVER = Quantized
+_REALS, _CODES, _TABLE, _INT8, _NEVER = Computes
 
 _USUAL = "float32,int8,int16"
 _SIGNED = f"{_USUAL},int32,int64"

@@ -7,7 +7,7 @@ from tvm_cmsis_ext.importers import custom
 from tvm_cmsis_ext.importers.refusal import refuse
 from tvm_cmsis_ext.importers.tflite.custom import registration
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, NUMERIC_TYPES, Model, OperatorInfo
-from tvm_cmsis_ext.importers.tflite.operators import ON_COMPLEX, OPERATORS, Entry, Quantized, Signature
+from tvm_cmsis_ext.importers.tflite.operators import ON_COMPLEX, OPERATORS, Computes, Entry, Signature
 
 _ON_VARIABLES = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _FULL_INTEGER = "convert it again with a representative dataset, for full integer quantization"
@@ -87,9 +87,9 @@ def _odd_tensors(operator: OperatorInfo, entry: Entry) -> str | None:
         return "sparse weights are not supported; convert the model without the sparsity optimization"
     if codes and operator.name in (*_WEIGHTED, *_RECURRENT) and operator.outputs[0].dtype == "float32":
         return f"dynamic-range quantization is not supported; {_FULL_INTEGER}"
-    if entry.quantized is Quantized.ON_REALS and "uint8" in codes:
+    if entry.quantized is Computes.ON_REALS and "uint8" in codes:
         return f"uint8 arithmetic, from TensorFlow 1, is not supported; {_FULL_INTEGER} to int8"
-    exact = {Quantized.NEVER: set(), Quantized.BY_TABLE: {"int8"}, Quantized.IN_INT8: {"int8"}}
+    exact = {Computes.NEVER: set(), Computes.BY_TABLE: {"int8"}, Computes.IN_INT8: {"int8"}}
     if codes - exact.get(entry.quantized, codes):
         return "there is no exact integer kernel; replace it, or have the quantizer keep it in float"
     return None

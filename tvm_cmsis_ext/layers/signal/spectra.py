@@ -40,7 +40,7 @@ class Spectrogram(Rfft, FloatLayer):
 
     @property
     def macs(self) -> int:
-        """Those of a radix-2 transform, so that it weighs about right beside other layers."""
+        """The products of a radix-2 transform, so that it weighs about right beside other layers."""
         in_bands = 0 if self.bands is None else np.count_nonzero(self.bands)
         return math.prod(self.output.shape[:2]) * (self.length * self.points.bit_length() + int(in_bands))
 

@@ -10,13 +10,11 @@ from tvm_cmsis_ext.passes.transposed import without_groups
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, operator_of, values_of
 from tvm_cmsis_ext.relax.normal_form.images import resize_images, window_of
+from tvm_cmsis_ext.relax.normal_form.layouts import POOLS, SOFTMAXES
 from tvm_cmsis_ext.relax.normal_form.tables import FUNCTIONS
 from tvm_cmsis_ext.relax.normal_form.weighted import filters_of
 from tvm_cmsis_ext.relax.operands import Constant, Quantized
 from tvm_cmsis_ext.relax.rewriting import Rule, axes_of, channels_last, integers, operands
-
-_SOFTMAXES = {"nn.softmax": op.nn.softmax, "nn.log_softmax": op.nn.log_softmax}
-_POOLS = {"nn.max_pool2d": op.nn.max_pool2d, "nn.avg_pool2d": op.nn.avg_pool2d}
 
 
 def on_images(call: Call) -> Expr | None:
@@ -32,10 +30,10 @@ def on_images(call: Call) -> Expr | None:
         return (
             channels_last(tensors[0], partial(resize_images, call)) if call.attrs.method != "cubic" else None
         )
-    if name in _POOLS:
-        return channels_last(tensors[0], partial(_POOLS[name], **qdq.pool_attributes(window_of(call))))
-    if name in _SOFTMAXES:
-        return channels_last(tensors[0], _SOFTMAXES[name], *axes_of(call))
+    if name in POOLS:
+        return channels_last(tensors[0], partial(POOLS[name], **qdq.pool_attributes(window_of(call))))
+    if name in SOFTMAXES:
+        return channels_last(tensors[0], SOFTMAXES[name], *axes_of(call))
     if name not in ("nn.conv2d", "nn.conv2d_transpose") or not (known := Constant.of(tensors[-1])):
         return None
     weights = known.array

@@ -184,7 +184,7 @@ def float_power(match: Match) -> Layer:
     Requirement.FORMULA.check(exponent == 2 or 0 < abs(exponent) < 1, "another exponent")
 
     def power(x: Formula) -> Formula:
-        """Of the negative numbers, only minus infinity has one."""
+        """Minus infinity is the only negative number that has a fractional power."""
         return (x.if_greater(-math.inf, x, -x).apply("log") * exponent).apply("exp")
 
     if exponent == 2:

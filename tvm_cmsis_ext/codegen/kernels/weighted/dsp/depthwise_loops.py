@@ -77,7 +77,7 @@ class DepthwiseLoops:
         return self.routine(band).estimate(self.cpu)
 
     def routine(self, band: PairBand) -> Routine:
-        return _Loops(self, band).code
+        return _DepthwiseLoops(self, band).code
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -102,7 +102,7 @@ class DepthwiseLoops:
         return np.hstack(parts).view("<u4")
 
 
-class _Loops:
+class _DepthwiseLoops:
     """A tile takes every register, so counts and pointers wait in the frame."""
 
     def __init__(self, loops: DepthwiseLoops, band: PairBand) -> None:

@@ -51,11 +51,11 @@ class DspNibbles(Tiles):
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         code = self._begin(f"{self.filters} channels, from {_STEP * self.steps} inputs and 4-bit weights.")
         with code.reorderable():
-            _Loops(code, self).emit()
+            _NibbleLoops(code, self).emit()
         return code
 
 
-class _Loops:
+class _NibbleLoops:
     def __init__(self, code: Routine, tiles: DspNibbles) -> None:
         self.code, self.tiles = code, tiles
         self.patch, self.output, self.stream, self.left = code.registers(

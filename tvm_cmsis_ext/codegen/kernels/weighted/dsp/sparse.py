@@ -93,11 +93,11 @@ class DspSkipping(SparseDense):
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         code = self._begin(f"{self.filters} channels, from those of {self.taps} inputs that are not zero.")
-        _Loops(code, self).emit()
+        _SkippingLoops(code, self).emit()
         return code
 
 
-class _Loops:
+class _SkippingLoops:
     def __init__(self, code: Routine, tiles: DspSkipping) -> None:
         self.code, self.tiles = code, tiles
         self.entries, self.output, self.weights = code.registers(entries="r0", output="r1", weights="r2")

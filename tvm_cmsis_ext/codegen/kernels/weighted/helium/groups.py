@@ -185,7 +185,7 @@ class Groups(ABC):
         code.place(end)
 
     def _group(self, group: int, along_run: Callable[[], Turn]) -> Turn:
-        """Its start and its end are those of its first and last tiles."""
+        """A group's turn, which starts as its first tile does and ends as its last."""
         code, tiles, geometry, period = self.code, self.tiles, self.geometry, self._period
         below = geometry.output_width * geometry.filters * geometry.output.bytes
         anchors = [self._anchor(channels) for channels in period]
