@@ -1,5 +1,6 @@
 """Support rules that several families of layers share."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tvm_cmsis_ext.layers.layer import Layer, rule
@@ -55,3 +56,10 @@ def unless_int8(layer: Layer) -> str | None:
     """The offence, if an input or the output has another type."""
     types = [tensor.dtype for tensor in (*layer.inputs, layer.output)]
     return None if set(types) == {"int8"} else ", ".join(types)
+
+
+def unless_output_has(layer: Layer, steps: int, zero_point: int) -> str | None:
+    """The offence, if the output has another zero point, or a scale that is not about 1 / `steps`."""
+    if math.isclose(layer.output.scale * steps, 1, rel_tol=1e-3) and layer.output.zero_point == zero_point:
+        return None
+    return f"scale {layer.output.scale:g} and zero point {layer.output.zero_point}"

@@ -9,7 +9,7 @@ from tvm_cmsis_ext.layers import functions
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.layer import VectorLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
-from tvm_cmsis_ext.layers.rules import ScaledLayer, unless_int8
+from tvm_cmsis_ext.layers.rules import ScaledLayer, unless_int8, unless_output_has
 from tvm_cmsis_ext.layers.tensor import Interval, Quantization
 
 _SHARES = Interval(0, 32767)
@@ -152,10 +152,7 @@ class Softmax(ExponentialLayer):
     def output_spans_zero_to_one(self) -> str | None:
         """The output has scale 1/256 and zero point -128 in int8. In int16 it has 1/32768 and 0, or
         1/65536 and -32768 for an int8 input."""
-        steps, zero_point = _OUTPUTS[self.input.dtype, self.output.dtype]
-        if math.isclose(self.output.scale * steps, 1, rel_tol=1e-3) and self.output.zero_point == zero_point:
-            return None
-        return f"scale {self.output.scale:g} and zero point {self.output.zero_point}"
+        return unless_output_has(self, *_OUTPUTS[self.input.dtype, self.output.dtype])
 
     @rule
     def step_is_in_range(self) -> str | None:

@@ -11,7 +11,7 @@ from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import IntegerLayer, VectorLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale, rounding_shift
 from tvm_cmsis_ext.layers.rows import Taps
-from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond, unless_int8
+from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond, unless_int8, unless_output_has
 from tvm_cmsis_ext.layers.tensor import Interval
 
 _CODE_TYPES = ("int8", "uint8", "int16")
@@ -149,9 +149,7 @@ class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
 
     def _output_is(self, int8_steps: int, int8_zero_point: int) -> str | None:
         steps, zero_point = (int8_steps, int8_zero_point) if self.output.dtype == "int8" else (32768, 0)
-        if math.isclose(self.output.scale * steps, 1, rel_tol=1e-3) and self.output.zero_point == zero_point:
-            return None
-        return f"scale {self.output.scale:g} and zero point {self.output.zero_point}"
+        return unless_output_has(self, steps, zero_point)
 
     @rule
     def input_scale_is_in_range(self) -> str | None:

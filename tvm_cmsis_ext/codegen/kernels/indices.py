@@ -1,6 +1,6 @@
 """Arithmetic on indices and flags, in C: there are few of them, and they may have 64 bits."""
 
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
 from tvm_cmsis_ext.codegen.writers import literals
 from tvm_cmsis_ext.layers import IndexArithmetic, Layer
 from tvm_cmsis_ext.layers.indices import DIVISIONS
@@ -44,12 +44,11 @@ class Indices(Kernel[IndexArithmetic]):
 
     def write(self, unit: Unit) -> str:
         layer, output = self.layer, self.layer.output
-        tensors, counts = (*layer.inputs, output), list(map(Count, output.shape))
+        counts = list(map(Count, output.shape))
         if output.row_axis is not None and any(map(layer.reach, range(len(layer.inputs)))):
             counts[output.row_axis] = Count.rows_of(output)
-        strides = (broadcast_strides(tensor.shape, len(output.shape)) for tensor in tensors)
-        loops = merged(map(Loop, counts, zip(*strides, strict=True)))
-        *places, place = stepped(loops, [""] * len(tensors))
+        loops = broadcast_loops(counts, output, layer.inputs)
+        place, *places = stepped(loops, [""] * (1 + len(layer.inputs)))
         body = "".join(
             f"const {literals.c_type(tensor.dtype)} {name} = input{position}[{at}];\n"
             for position, (name, tensor, at) in enumerate(zip("abc", layer.inputs, places, strict=False))

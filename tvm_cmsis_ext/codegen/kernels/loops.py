@@ -69,7 +69,13 @@ def turns(loops: Iterable[Loop]) -> Amount:
     return math.prod(loop.count.amount for loop in loops)
 
 
-def broadcast_strides(shape: Sequence[int], rank: int) -> list[int]:
+def broadcast_loops(counts: Iterable[Count], output: Tensor, operands: Iterable[Tensor]) -> list[Loop]:
+    """Loops over the first axes of `output`, one for each count, that step through it and each operand."""
+    strides = (_broadcast_strides(tensor.shape, len(output.shape)) for tensor in (output, *operands))
+    return merged(map(Loop, counts, zip(*strides, strict=True)))
+
+
+def _broadcast_strides(shape: Sequence[int], rank: int) -> list[int]:
     """The strides of an operand that is broadcast to `rank` axes."""
     aligned = (1,) * (rank - len(shape)) + tuple(shape)
     return [stride * (length > 1) for stride, length in zip(strides_of(aligned), aligned, strict=True)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.elementwise import floats, shortcuts, tanh_table
 from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_loops, merged, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.layers import (
     BinaryLayer,
@@ -72,12 +72,11 @@ class TabulatedTanh(Elementwise):
 def _loops(layer: Layer) -> list[Loop]:
     output = layer.output
     sources = [output] if isinstance(layer, UnaryLayer) else layer.inputs
-    strides = [broadcast_strides(tensor.shape, len(output.shape)) for tensor in (output, *sources)]
     counts = [
         Count.rows_of(output) if axis == output.row_axis else Count(length)
         for axis, length in enumerate(output.shape)
     ]
-    return merged(map(Loop, counts, zip(*strides, strict=True))) or [Loop(Count(1), (1,) * len(strides))]
+    return broadcast_loops(counts, output, sources) or [Loop(Count(1), (1,) * (1 + len(sources)))]
 
 
 def _lengthen_runs(unit: Unit, layer: Layer, loops: list[Loop], pointers: list[str]) -> list[Loop]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements, instructions_per_float
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.floats import tilings
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import Filters
@@ -22,9 +22,8 @@ class FloatProducts(TunedKernel[FloatMatMul]):
         self.overread_bytes = 12 * cpu.has_float_helium
 
     def write(self, unit: Unit) -> str:
-        layer, shape = self.layer, self.layer.output.shape
-        strides = [broadcast_strides(tensor.shape, len(shape)) for tensor in (layer.output, *layer.inputs)]
-        loops = merged(map(Loop, map(Count, shape[:-2]), zip(*strides, strict=True)))
+        layer = self.layer
+        loops = broadcast_loops(map(Count, layer.output.shape[:-2]), layer.output, layer.inputs)
         write = self._in_tiles if self.cpu.has_fpu else self._portable
         with unit.repeated(turns(loops)):
             return nested(loops, write(unit, *stepped(loops, ("output", "input0", "input1"))))

@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_strides, merged, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.matmul.routines import dot_products_routine
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
 from tvm_cmsis_ext.codegen.templates import render
@@ -28,12 +28,11 @@ class MatMul(TunedKernel[BatchMatMul]):
         self.height, self.width = layer.output.shape[-2:]
 
     def write(self, unit: Unit) -> str:
-        layer, shape = self.layer, self.layer.output.shape
-        counts = list(map(Count, shape[:-2]))
+        layer = self.layer
+        counts = list(map(Count, layer.output.shape[:-2]))
         if layer.reach(0) or layer.reach(1):
             counts[layer.output.row_axis or 0] = Count.rows_of(layer.output)
-        strides = [broadcast_strides(tensor.shape, len(shape)) for tensor in (layer.output, *layer.inputs)]
-        loops = merged(map(Loop, counts, zip(*strides, strict=True)))
+        loops = broadcast_loops(counts, layer.output, layer.inputs)
         with unit.repeated(turns(loops)):
             return nested(loops, self._product(unit, stepped(loops, ("output", "input0", "input1"))))
 
