@@ -20,10 +20,10 @@ from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.c_array import model_bytes
 from tvm_cmsis_ext.importers.tflite import custom
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, read
-from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Quantized, named
+from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, Computes, named
 
 _ROUNDING_ON_CODES = {"QUANTIZE", "DEQUANTIZE", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RELU6", "ELU", "RSQRT"}
-_ROUNDING = named(Quantized.ON_REALS) | named(Quantized.IN_INT8) | _ROUNDING_ON_CODES
+_ROUNDING = named(Computes.ON_REALS) | named(Computes.IN_INT8) | _ROUNDING_ON_CODES
 
 
 Values = dict[int, np.ndarray]  # by a tensor's index
@@ -140,7 +140,7 @@ class Stepper:
         if operator.is_custom or any(each and each.is_variable for each in operator.inputs):
             return first_run(tflm.Interpreter)
         if _rounds(operator) and operator.name in named(
-            Quantized.IN_INT8
+            Computes.IN_INT8
         ):  # LiteRT lacks some; they only broadcast
             given[table.outputs[0]] = np.empty(np.broadcast_shapes(*(each.shape for each in given.values())))
             return first_run(tflm.Interpreter)
