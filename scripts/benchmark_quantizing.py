@@ -59,7 +59,7 @@ def main() -> None:
     files = sorted(arguments.images.glob("*.JPEG"))
     labels = np.random.default_rng(0).permutation(len(files))
     pixels = np.stack([cropped(files[label]) for label in labels])
-    print("| Model | Float | Generated code | Cycles on a typical M55 | CPU time to quantize |")
+    print("| Model | Float | Generated code | Estimated cycles on a typical M55 | CPU time to quantize |")
     print("|---|--:|--:|--:|--:|")
     for name in arguments.models:
         with TemporaryDirectory() as folder:

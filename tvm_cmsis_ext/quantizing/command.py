@@ -41,7 +41,7 @@ _SAMPLES_FOR_LAYERS = 32
 
 @dataclass(frozen=True)
 class Quantized:
-    """Its scores and noises are those of the samples that were held out."""
+    """What `quantize` wrote. The scores and noises are for the samples that were held out."""
 
     path: Path
     runtime: str  # in which they were measured
@@ -60,12 +60,12 @@ class Quantized:
 
     @property
     def signal_to_noise(self) -> list[float]:
-        """Of each output, in dB: its worst channel's or its typical sample's, whichever is less."""
+        """Each output's ratio in dB: its worst channel's or its typical sample's, whichever is less."""
         return [decibels(max(noise.worst_channel, noise.typical_sample)) for noise in self.noises]
 
     @property
     def layers(self) -> list[loss.LayerLoss]:
-        """Those that add noise to the outputs, from the most."""
+        """The layers that add noise to the outputs, from the most."""
         return sorted(
             (each for each in self.layers_in_order if each.at_outputs < np.inf),
             key=lambda each: each.at_outputs,

@@ -23,7 +23,7 @@ _ZERO_PLACES = np.linspace(0, 1, 33).clip(1e-4, 1 - 1e-4)  # shares of the codes
 def equalized(
     form: Format, network: Network, opened: Collection[Curve], statistics: Statistics
 ) -> tuple[Network, Statistics]:
-    """The same function with channels of like ranges, and its statistics."""
+    """A network that computes the same with channels of like ranges, and its statistics."""
     channels = Channels(network, opened)
     factors = _factors(channels, _importance(channels, opened, statistics), statistics)
     extremes = {

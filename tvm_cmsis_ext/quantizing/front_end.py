@@ -43,7 +43,7 @@ def _is_transform(operator: Operator, network: Network) -> bool:
 
 
 def _signal_before(operator: Operator, network: Network) -> set[str]:
-    """Back to the input, or to a layer that was learned."""
+    """The tensors that lead to a transform, back to the input or to a layer that was learned."""
     found, waiting = set[str](), [operator]
     for each in waiting:
         for name in set(each.inputs[:1] if each.filter else each.inputs) - found:

@@ -27,7 +27,7 @@ class Loss(NamedTuple):
 
     @property
     def points(self) -> float:
-        """Of accuracy if there are labels, or else of agreement. Without classes, the noise in percent."""
+        """Lost accuracy, or without labels lost agreement. Without classes, the noise in percent."""
         if self.accuracy and self.float_accuracy:
             return 100 * (self.float_accuracy.hits - self.accuracy.hits) / self.accuracy.total
         if self.agreement:
@@ -112,7 +112,7 @@ def layer_losses(
 
 
 def _noises(exact_runs: Iterable[Values], rounded_runs: Iterable[Values]) -> dict[str, float]:
-    """Of each tensor in the typical sample, as a share of its energy."""
+    """Each tensor's noise in the typical sample, as a share of its energy."""
     shares: dict[str, list[float]] = {}
     for exact, rounded in zip(exact_runs, rounded_runs, strict=True):
         for name, values in exact.items():

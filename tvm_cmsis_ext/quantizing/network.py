@@ -70,7 +70,7 @@ def places_of(shape: tuple[int, ...], order: Iterable[int], groups: int = 1) -> 
 
 
 class Loop(NamedTuple):
-    """Its operator takes the first states and some sequences, and gives the last states and others."""
+    """A loop takes the first states and some sequences, and gives the last states and other sequences."""
 
     body: "Network"  # one step: from the states and an element of each sequence, in that order, to the same
     steps: int

@@ -28,7 +28,7 @@ def _ends(network: Network, inputs: Sequence[str], outputs: Sequence[str]) -> Gr
 
 
 def as_body(network: Network, carried: int) -> Network:
-    """Its first so many outputs feed its first inputs."""
+    """Makes a network a loop's body, whose first `carried` outputs feed its first inputs."""
     states = dict(zip(network.outputs[:carried], network.inputs[:carried], strict=True))
     zeros = {
         name: np.zeros(network.tensors[name].shape, network.tensors[name].dtype) for name in states.values()

@@ -44,7 +44,7 @@ class _Step(NamedTuple):
 
 
 def merit(noise: float, cycles: float) -> float:
-    """In dB, less what the cycles are worth."""
+    """The ratio of signal to noise in dB, less what the cycles are worth."""
     return decibels(max(noise, ENOUGH)) - math.log(max(cycles, 1), 1 + CYCLES_A_DECIBEL)
 
 
@@ -132,7 +132,7 @@ class Widening:
         )
 
     def _noise(self, types: Types, names: Collection[str], spans: Collection[Span]) -> float:
-        """Of those tensors, and of the weights of those spans."""
+        """The noise that the named tensors and the spans' weights add to the outputs."""
         noise = sum(self.noises[name].get(types[name], 0) for name in names if name in self.network.leaders)
         for span in spans:
             for name, dtype in stored_as(self.form, self.network, span, types).items():

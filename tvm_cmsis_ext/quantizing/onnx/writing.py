@@ -77,7 +77,7 @@ class _Writer:
                 self._node("DequantizeLinear", [self.codes[name], *self.limits(name)], name)
 
     def _scan(self, operator: Operator, inputs: list[str], outputs: list[str]) -> None:
-        """It takes and gives its body's codes."""
+        """Writes a Scan that takes and gives its body's codes."""
         body, graph = self.plan.body(operator), onnx.GraphProto()
         _Writer(body, graph).write()
 

@@ -98,7 +98,7 @@ def _is_plain(parts: LoopParts) -> bool:
 
 
 def _with_rows(cell: Network, lists: list[tuple[int, ...]]) -> Network:
-    """Its last outputs, one for each of these shapes, are made rows of those."""
+    """Reshapes a cell's last outputs to rows of the lists that they fill, whose shapes are given."""
     carried = len(cell.outputs) - len(lists)
     operators, tensors, rows = list(cell.operators), dict(cell.tensors), list[str]()
     for item, shape in zip(cell.outputs[carried:], lists, strict=True):

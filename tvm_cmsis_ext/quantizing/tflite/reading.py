@@ -27,7 +27,7 @@ def kind_of(model: Any, node: Any) -> str:
 
 
 def names_of(graph: Any) -> list[str]:
-    """Of each tensor. A file may repeat names, or have none."""
+    """A distinct name for each tensor. A file may repeat names, or have none."""
     names = [(tensor.name or b"").decode(errors="replace") for tensor in graph.tensors]
     uses = Counter(names)
     return [

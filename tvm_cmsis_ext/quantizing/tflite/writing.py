@@ -33,7 +33,7 @@ class Writer:
         return self
 
     def operators(self) -> list[int]:
-        """Once the inputs are written. Returns the outputs."""
+        """Writes the operators, after the inputs have been written. Returns the outputs' indices."""
         for name in self.network.inputs:
             self._settle(name)
         for operator in self.network.operators:
