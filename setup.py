@@ -12,10 +12,10 @@ ONNX = ["onnx>=1.19", "onnxruntime>=1.24"]
 NNEF = ["nnef>=1.0.10"]
 # tflite-micro has development releases only; pip takes them when the requirement names one.
 CHECK = ["tflite-micro>=0.dev20261023", "ai-edge-litert>=2.3"]
-QUANTIZE = [*ONNX, "ai-edge-litert>=2.3"]
+QUANTIZE = [*ONNX, "ml-dtypes", "ai-edge-litert>=2.3"]
 # Reading a .pt2 file safely takes private names of PyTorch, which any release may change.
 TORCH = [*ONNX, "torch>=2.13,<2.14", "onnxscript>=0.7"]
-TEST = [*CHECK, "pytest>=8", "pytest-xdist"]
+TEST = [*CHECK, "pytest>=8", "pytest-xdist", "scipy"]
 DEV = [*TEST, *NNEF, *QUANTIZE, "build", "import-linter", "mypy~=2.5.0", "ruff~=0.17.8"]
 
 setup(
