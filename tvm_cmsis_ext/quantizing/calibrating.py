@@ -39,7 +39,7 @@ class Calibration:
         progress: Progress,
     ) -> None:
         """`precision` is that of the tensors that are not widened."""
-        self.compiler, self.form, self.precision, self.progress = compiler, compiler.form, precision, progress
+        self.form, self.precision, self.progress = compiler.form, precision, progress
         self.bodies, curves = bodies, list(curves_of(network))
         network, statistics, self.gauges = _observed(self.form, network, curves, samples, progress)
         macs = sum(_macs(network, each) for each in network.weighted)

@@ -58,7 +58,9 @@ def chosen(
         stops += way
         stops += widening.way(stops[-1].types, fixed, True)
         # If even the widest plan is not good, only the loops are left to blame.
-        bodies = calibration.bodies if is_good(calibration.plan(stops[-1].types)) else {}
+        bodies = (
+            calibration.bodies if calibration.bodies and is_good(calibration.plan(stops[-1].types)) else {}
+        )
 
         def plan_at(index: int) -> Plan:
             return replace(calibration.plan(stops[index].types), bodies=bodies)

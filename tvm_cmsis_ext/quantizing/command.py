@@ -1,7 +1,8 @@
 """Quantizes a model, measures what that cost, and writes the file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -126,9 +127,9 @@ def quantize(
         bodies = quantized_bodies(compiler, network, fitted, settings, progress)
         calibration = Calibration(compiler, network, fitted, settings.activations, bodies, progress)
 
-        def judge_of(samples: Sequence[Values], indices: list[int]) -> loss.Judge:
+        def judge_of(samples: Sequence[Values], indices: list[int]) -> Callable[[Plan], loss.Loss]:
             own = None if wanted is None else wanted.reshape(len(arrays[0]), -1)[indices]
-            return loss.Judge(form, form.network, samples, own, first, calibration.gauges)
+            return cache(loss.Judge(form, form.network, samples, own, first, calibration.gauges))
 
         judge = judge_of(held_out, split.held_out)
         # Few samples can be lucky, so a limit must hold on all of them too.

@@ -23,10 +23,12 @@ def quantized_bodies(
 ) -> dict[str, Plan]:
     form, bodies = compiler.form, {}
     for operator in network.operators:
+        if not operator.loop:
+            continue
         names = list(form.names_of(operator))
         kept = (KEPT[each] for wanted, each in settings.keep.items() if choosing.names_match(wanted, names))
         precision = widest([settings.activations, *kept])
-        if operator.loop and precision != FLOAT:
+        if precision != FLOAT:
             count = max(_STEPS // operator.loop.steps, _FEWEST_SEQUENCES)
             runs = Runner(
                 form, Plan(network), [name for name in operator.inputs if network.constant(name) is None]

@@ -82,6 +82,8 @@ def _scales(
     whole = abs(exact).max(axis=across, keepdims=True) / limit
     least = np.maximum(least.max(axis=across, keepdims=True), (whole.max() or 1) * _FAINTEST)
     choices = np.stack([np.maximum(whole * share, least) for share in _CLIPPINGS[dtype]]).astype(np.float32)
+    if len(choices) == 1:
+        return np.broadcast_to(choices[0], (*exact.shape[:2], 1))
     energies = 1 if patches is None else np.square(patches).mean(axis=1, keepdims=True)
     errors = [
         (np.square(np.rint(exact / each).clip(-limit, limit) * each - exact) * energies).sum(
