@@ -37,7 +37,7 @@ setup(
         "soundfile>=0.12",
         "tflite>=2.18",
         "tomli; python_version<'3.11'",
-        "typing-extensions",
+        "typing-extensions>=4.5",
     ],
     extras_require={
         "onnx": ONNX,

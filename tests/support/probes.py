@@ -4,8 +4,6 @@ Every tensor has known contents. A probe writes its output rows and fills its sc
 input rows with those contents: the worst order that the kernel contract allows. It knows nothing of the plan.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tvm_cmsis_ext.layers import Concatenate, Graph, Layer, Reach, Slice, Tensor
@@ -13,7 +11,6 @@ from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Anything(Layer):
     reaches: tuple
 

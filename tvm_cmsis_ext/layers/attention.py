@@ -1,7 +1,6 @@
 """Softmax as the formats have it that round only at their quantizers."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from tvm_cmsis_ext.layers.rules import Int8Layer
 from tvm_cmsis_ext.layers.tensor import Interval
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class RescaledSoftmax(VectorLayer, Int8Layer):
     """Softmax over the last axis, rounded once to the output's scale. A mask may hide each vector's ends."""
 

@@ -1,13 +1,10 @@
 """The last step of an SSD detector."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tvm_cmsis_ext.layers.layer import Layer, rule
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Detect(Layer):
     """Decodes boxes from their anchors, and keeps the best that do not overlap.
 

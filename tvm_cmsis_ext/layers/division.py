@@ -1,7 +1,6 @@
 """Quotients and inverse square roots, which TFLM finds by Newton's method."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +19,6 @@ _HEADROOMS = 31 - functions.bit_length(np.maximum(_STEPS, ~_STEPS))  # a word's 
 _POWERS = (1 << np.arange(32)).astype(np.int32)  # the last wraps, as its product with -1 does again
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Divide(BinaryLayer, ScaledLayer):
     """The first operand over the second. Over zero it saturates, unless it is zero too."""
 
@@ -67,7 +65,6 @@ class Divide(BinaryLayer, ScaledLayer):
         return beyond(self.ratio, 22) if self.ratio > 2**-31 else f"a ratio of {self.ratio:g}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class InverseRoot(UnaryLayer, IntegerLayer, ScaledLayer):
     """1 / sqrt(x). It saturates at zero and below."""
 

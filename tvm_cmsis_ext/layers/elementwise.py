@@ -1,7 +1,6 @@
 """Layers of two operands. They broadcast as numpy does, and either may be a constant."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -15,7 +14,6 @@ from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class BroadcastingLayer(Layer):
     def reach(self, index: int) -> Reach | None:
         taps = None if self.output.row_axis is None else self.taps(self.output.row_axis)
@@ -37,7 +35,6 @@ class BroadcastingLayer(Layer):
         return None if fits else f"operands {shapes} and output {self.output.shape}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class PointwiseLayer(BroadcastingLayer):
     formula: ClassVar[Callable[..., Formula]]  # the output code, for a code of each input
 
@@ -46,12 +43,10 @@ class PointwiseLayer(BroadcastingLayer):
         return self.formula(*codes).evaluate(inputs)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class BinaryLayer(PointwiseLayer, IntegerLayer):
     activation: Interval
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class AligningLayer(BinaryLayer, ScaledLayer):
     """Brings both operands to one fine scale, combines them there, and rescales the result."""
 
@@ -84,7 +79,6 @@ class AligningLayer(BinaryLayer, ScaledLayer):
         return self._combined(first, second).requantize(to_output, self.output.zero_point, self.activation)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SumLayer(AligningLayer, MixingLayer):
     sign: ClassVar[int]  # of the second operand
 
@@ -101,21 +95,18 @@ class SumLayer(AligningLayer, MixingLayer):
         return beyond(max(tensor.scale for tensor in self.inputs) / self.output.scale, self.headroom - 1)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Add(SumLayer):
     """Addition."""
 
     sign = 1
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Subtract(SumLayer):
     """The first operand less the second."""
 
     sign = -1
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SquaredDifference(AligningLayer):
     """The square of the first operand less the second."""
 
@@ -136,7 +127,6 @@ class SquaredDifference(AligningLayer):
         return beyond(max(tensor.scale for tensor in self.inputs) ** 2 / self.output.scale, 28)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ProductLayer(BinaryLayer, ScaledLayer):
     @property
     def product_ratio(self) -> float:
@@ -150,7 +140,6 @@ class ProductLayer(BinaryLayer, ScaledLayer):
         return beyond(self.product_ratio, 30 if self.is_tflm else 30 - input_bits)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Multiply(ProductLayer, MixingLayer):
     """Multiplication."""
 
@@ -164,7 +153,6 @@ class Multiply(ProductLayer, MixingLayer):
         return product.requantize(self.rescale_by(ratio), self.output.zero_point, self.activation)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class PRelu(ProductLayer):
     """The first operand, times the second where it is negative."""
 
@@ -183,7 +171,6 @@ class PRelu(ProductLayer):
         )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Minimum(BinaryLayer, CodeLayer):
     """The smaller code."""
 
@@ -191,7 +178,6 @@ class Minimum(BinaryLayer, CodeLayer):
         return first.minimum(second).clamp(self.activation)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Maximum(BinaryLayer, CodeLayer):
     """The larger code."""
 

@@ -1,11 +1,8 @@
 """Operators that no pattern matched."""
 
-from dataclasses import dataclass
-
 from tvm_cmsis_ext.layers.layer import Layer
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Fallback(Layer):
     """Plain C from TVM. Its tensor constants are inputs, so they are written exactly.
 

@@ -1,7 +1,5 @@
 """The logistic function and tanh in int16, for formats that define them in float."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tvm_cmsis_ext.layers.formula import Formula
@@ -26,7 +24,6 @@ def _knots() -> np.ndarray:
     return np.rint((_logistic(places) - 0.5 + sags / 2) * 2**_HEIGHT_BITS).astype(np.int32)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FineSigmoid(UnaryLayer, IntegerLayer, ScaledLayer):
     """Unlike `Logistic` and `Tanh`, it takes any quantization, and stays within a step of float."""
 

@@ -1,7 +1,6 @@
 """Layers from float32 to float32. They share their geometry and its rules with the integer layers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
@@ -16,7 +15,6 @@ from tvm_cmsis_ext.layers.products import MatrixProduct, TransposedConvolution
 from tvm_cmsis_ext.layers.weighted import Convolution, Dense, FilterLayer
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatLayer(Layer):
     @rule
     def types_are_float32(self) -> str | None:
@@ -25,12 +23,10 @@ class FloatLayer(Layer):
         return None if set(types) == {"float32"} else ", ".join(types)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ClampedLayer(FloatLayer):
-    activation: Bounds = Bounds()  # noqa: RUF009
+    activation: Bounds = Bounds()
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatWeightedLayer(FilterLayer, ClampedLayer):
     """output = clamp(bias + sum of weight * input), summed in any order. Weights are float32 or float16."""
 
@@ -49,27 +45,22 @@ class FloatWeightedLayer(FilterLayer, ClampedLayer):
         return None if fits else f"{len(self.weights)} filters for {self.output.channels} channels"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatConv2D(Convolution, FloatWeightedLayer):
     """Convolution: plain, grouped or depthwise."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatFullyConnected(Dense, FloatWeightedLayer):
     """A dense layer."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatTransposeConv2D(TransposedConvolution, FloatWeightedLayer):
     """Transposed convolution."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatMatMul(MatrixProduct, ClampedLayer):
     """(..., M, K) times (..., K, N). The leading axes broadcast."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatPool(PoolingWindow, ClampedLayer):
     """Max or average pooling, of the cells that are not padding."""
 
@@ -80,7 +71,6 @@ class FloatPool(PoolingWindow, ClampedLayer):
         return pool(self.window.cells(inputs[0], np.nan), (4, 5)).clip(*self.activation)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatReduce(AlongAxes, ClampedLayer):
     """The largest value, the mean or the sum over `axes`. The output may keep or drop them."""
 
@@ -90,7 +80,6 @@ class FloatReduce(AlongAxes, ClampedLayer):
         return getattr(np, self.operation)(inputs[0], self.axes).clip(*self.activation)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatResizeBilinear(Resize, FloatLayer):
     """Bilinear resizing."""
 
@@ -103,7 +92,6 @@ class FloatResizeBilinear(Resize, FloatLayer):
         return np.floor(places).astype(int), np.ceil(places).astype(int), places % 1
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatSoftmax(VectorLayer, FloatLayer):
     """Softmax over the last axis, or its logarithm."""
 
@@ -124,7 +112,6 @@ class FloatSoftmax(VectorLayer, FloatLayer):
         return self.formula(Formula.operand(0)).evaluate(inputs)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatElementwise(BroadcastingLayer, FloatLayer):
     """Arithmetic and activations. Neighbours are merged into one."""
 

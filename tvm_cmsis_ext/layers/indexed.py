@@ -1,14 +1,11 @@
 """Layers that move values from or to places that another tensor gives."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tvm_cmsis_ext.layers.layer import Layer, rule
 from tvm_cmsis_ext.layers.window import Reach
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class IndexedLayer(Layer):
     """A layer whose last input holds indices."""
 
@@ -18,7 +15,6 @@ class IndexedLayer(Layer):
         return None if self.inputs[-1].dtype in ("int32", "int64") else self.inputs[-1].dtype
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Gather(IndexedLayer):
     """Picks along one axis, as an embedding does. An index outside the axis stands for its nearer end."""
 
@@ -37,7 +33,6 @@ class Gather(IndexedLayer):
         return Reach() if index == 1 and self.inputs[1].rows == self.output.rows else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class UpdateSlice(IndexedLayer):
     """The first input, with the second written over it from a start that is moved until it fits."""
 

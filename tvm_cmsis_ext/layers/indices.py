@@ -1,14 +1,11 @@
 """The arithmetic of indices and flags, such as a detector's head does on what it has picked."""
 
-from dataclasses import dataclass
-
 from tvm_cmsis_ext.layers.elementwise import BroadcastingLayer
 from tvm_cmsis_ext.layers.layer import rule
 
 DIVISIONS = ("divide", "mod", "floor_divide", "floor_mod")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class IndexArithmetic(BroadcastingLayer):
     """One operation on integers that have no scale, or on flags. Sums and products wrap."""
 

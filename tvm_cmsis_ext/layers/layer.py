@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
+from typing_extensions import dataclass_transform
 
 from tvm_cmsis_ext.errors import Unsupported
 from tvm_cmsis_ext.layers.rounding import Rounding
@@ -29,8 +30,15 @@ def rules_of(kind: type["Layer"]) -> list[Rule]:
     return [member for member in members.values() if getattr(member, "is_rule", False)]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Layer:
+@dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
+class _Frozen:
+    """Every subclass is a frozen dataclass that takes its fields by keyword, and equals only itself."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, kw_only=True)(cls)
+
+
+class Layer(_Frozen):
     inputs: tuple[Tensor, ...]
     output: Tensor
     label: str = ""  # the model's own name for the output: untrusted text
@@ -106,7 +114,6 @@ class Layer:
         return None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class IntegerLayer(Layer):
     """Arithmetic from int8 to int8, or from int16 to int16."""
 
@@ -128,7 +135,6 @@ class IntegerLayer(Layer):
         return next((f"zero point {point}" for point in points if point and self.is_tflm), None)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class MixingLayer(IntegerLayer):
     """Arithmetic whose operands and result each have a type of their own, where the format allows it."""
 
@@ -148,7 +154,6 @@ class MixingLayer(IntegerLayer):
         return None if fits else ", ".join(types)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class VectorLayer(Layer):
     """Maps each vector along the last axis on its own."""
 
@@ -160,7 +165,6 @@ class VectorLayer(Layer):
         return Taps.one_each(self.input, axis, shape) if axis < len(shape) - 1 else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class WindowLayer(Layer):
     """Slides a window over NHWC images."""
 

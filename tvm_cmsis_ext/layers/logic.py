@@ -1,7 +1,5 @@
 """Comparisons of codes, and choices by their results."""
 
-from dataclasses import dataclass
-
 from tvm_cmsis_ext.layers.elementwise import PointwiseLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import rule
@@ -11,7 +9,6 @@ from tvm_cmsis_ext.layers.tensor import Interval
 _FRACTION_BITS = 8
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Compare(PointwiseLayer):
     """Compares two real values, each rounded to a multiple of 1/256 as in TFLM."""
 
@@ -52,7 +49,6 @@ class Compare(PointwiseLayer):
         return next((f"{each.dtype} with scale {each.scale:g}" for each in odd), None)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Select(PointwiseLayer):
     """The second operand's code where the first is true, and the third's elsewhere."""
 

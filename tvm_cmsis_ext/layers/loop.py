@@ -1,7 +1,6 @@
 """A graph that runs a fixed number of times."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from tvm_cmsis_ext.layers.graph import Graph
 from tvm_cmsis_ext.layers.layer import Layer, rule
@@ -9,7 +8,6 @@ from tvm_cmsis_ext.layers.tensor import Tensor
 from tvm_cmsis_ext.layers.window import Reach
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Loop(Layer):
     """Runs `body` once for each step, carrying the body's states from one step to the next.
 

@@ -1,7 +1,7 @@
 """Layers that move values without changing them, and resizing."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -16,12 +16,10 @@ from tvm_cmsis_ext.layers.window import Reach
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Reshape(Layer):
     """The same bytes under another shape."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Movement(CodeLayer):
     """Any range of its output rows can be made from the whole input, if not from a few of its rows."""
 
@@ -54,7 +52,6 @@ class Movement(CodeLayer):
         return None if self._expected_shape() == self.output.shape else f"{shapes} to {self.output.shape}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Pad(Movement):
     """Surrounds the input with `value`: a code, or a float32."""
 
@@ -91,7 +88,6 @@ class Pad(Movement):
         return None if fits else f"{self.value} for {self.output.dtype}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Concatenate(Movement):
     """Joins the inputs along `axis`."""
 
@@ -114,7 +110,6 @@ class Concatenate(Movement):
         return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Slice(Movement):
     """Takes the listed indices of each axis. A split is one slice for each part."""
 
@@ -140,7 +135,6 @@ class Slice(Movement):
         return tuple(map(len, self.ranges)) if inside and len(self.ranges) == len(self.input.shape) else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Transpose(Movement):
     """Output axis i is input axis `axes[i]`."""
 
@@ -161,7 +155,6 @@ class Transpose(Movement):
         return tuple(self.input.shape[axis] for axis in self.axes) if is_permutation else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Tile(Movement):
     """Repeats the input along each axis until it has the output's shape, which is of the same rank."""
 
@@ -173,7 +166,6 @@ class Tile(Movement):
         return target if len(source) == len(target) and not np.mod(target, source).any() else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Interleave(Movement):
     """Weaves NHWC images together: pixel (y, x) of input (i, j) lands at (y, x) * stride + (i, j).
 
@@ -186,7 +178,6 @@ class Interleave(Movement):
         return self.output.shape if len(self.inputs) == math.prod(self.stride) else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Spread(Movement):
     """Moves channels to pixels, in NHWC images.
 
@@ -200,7 +191,6 @@ class Spread(Movement):
         return self.input.shape[0], len(self.row_offsets), len(self.column_offsets), self.output.channels
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Resize(Movement):
     """Resizes NHWC images to the output's height and width, with TFLite's two options."""
 
@@ -220,7 +210,6 @@ class Resize(Movement):
         return self.input.shape[axis] - corners, self.output.shape[axis] - corners
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ResizeNearest(Resize):
     """Nearest-neighbour resizing."""
 
@@ -235,7 +224,6 @@ class ResizeNearest(Resize):
         return np.minimum(nearest, self.input.shape[axis] - 1)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ResizeBilinear(Resize, IntegerLayer):
     """Bilinear resizing."""
 

@@ -1,7 +1,6 @@
 """Scaling vectors to unit length, and groups of values to unit variance."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from tvm_cmsis_ext.layers.tensor import Interval, Quantization
 from tvm_cmsis_ext.layers.window import Reach
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class L2Normalize(VectorLayer, Int8Layer):
     """Divides each vector along the last axis by its length."""
 
@@ -55,7 +53,6 @@ class RoundedVariance(NamedTuple):
     factors: np.ndarray  # for each of its codes, from the lowest: what stands for 1 / sqrt(variance)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Normalize(Int8Layer):
     """Layer, RMS, group or instance normalization: (x - mean) / sqrt(variance + epsilon) * gain + offset.
 

@@ -1,11 +1,8 @@
 """Layers for what a model does only in every so-manyth run."""
 
-from dataclasses import dataclass
-
 from tvm_cmsis_ext.layers.layer import Layer
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class CountRun(Layer):
     """One more than its int32 input, or 0 when that makes a whole period."""
 
@@ -16,7 +13,6 @@ class CountRun(Layer):
         return {0: 0}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class WhenDue(Layer):
     """From a count, a new value and an old one: the new value if the count is 0, or else the old."""
 

@@ -1,7 +1,7 @@
 """Pooling and reductions."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,6 @@ from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach, window_cells
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class PoolingWindow(WindowLayer):
     @rule
     def windows_meet_input(self) -> str | None:
@@ -26,14 +25,12 @@ class PoolingWindow(WindowLayer):
         return f"padding {tuple(window.padding)} for a window of {window.kernel}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Pool(PoolingWindow, IntegerLayer, CodeLayer):
     """Works on codes, and ignores padded cells. Input and output share their quantization, if known."""
 
     activation: Interval
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class MaxPool(Pool):
     """Max pooling."""
 
@@ -41,7 +38,6 @@ class MaxPool(Pool):
         return self.window.cells(inputs[0], self.input.limits.low).max((4, 5)).clip(*self.activation)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class AveragePool(Pool):
     """Average pooling. TFLM rounds ties away from code 0, and other formats round the real mean."""
 
@@ -69,7 +65,6 @@ class AveragePool(Pool):
         return None if cells << 8 * self.input.itemsize < 2**30 else f"{cells} cells"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class RescaledAveragePool(AveragePool, MixingLayer, ScaledLayer):
     """Average pooling to another scale or type, where a window's cells vary in number."""
 
@@ -111,7 +106,6 @@ def _quotient(total: Formula, cells: Formula, reciprocal: Formula) -> Formula:
     return ((estimate + ((dividend - estimate * cells) >> 31)) ^ sign) - sign
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Reduction(Layer):
     """Gives one value for all those that differ only along some axes."""
 
@@ -143,7 +137,6 @@ class Reduction(Layer):
         return f"axes {axes}, input {self.input.shape} and output {self.output.shape}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class AlongAxes(Reduction):
     axes: tuple[int, ...]  # ascending, not negative
 
@@ -152,12 +145,10 @@ class AlongAxes(Reduction):
         return self.axes
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class AxesReduction(AlongAxes, IntegerLayer):
     """A reduction from codes to codes."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SummingReduction(AxesReduction, MixingLayer, ScaledLayer):
     def formula(self, total: Formula) -> Formula:
         """The output code for a sum of input codes."""
@@ -184,12 +175,10 @@ class SummingReduction(AxesReduction, MixingLayer, ScaledLayer):
         return None if self.is_tflm or self.count << 8 * self.input.itemsize <= 2**31 else f"{self.count}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Sum(SummingReduction):
     """The sum over `axes`, requantized. The output may keep or drop them."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Mean(SummingReduction):
     """The mean over `axes`, requantized. The output may keep or drop them."""
 
@@ -203,7 +192,6 @@ class Mean(SummingReduction):
         return steps * 2**spare, self.rescale_by(ratio / self.count / 2**spare)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ReduceMax(AxesReduction, CodeLayer):
     """The largest code over `axes`. The output may keep or drop them."""
 
@@ -211,7 +199,6 @@ class ReduceMax(AxesReduction, CodeLayer):
         return inputs[0].max(self.axes)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ArgMax(Reduction):
     """The index, int32 or int64, of the first largest value along `axis`."""
 

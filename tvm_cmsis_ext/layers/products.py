@@ -1,7 +1,5 @@
 """Products beyond the plain weighted layers: transposed convolution and batch matmul."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
@@ -12,7 +10,6 @@ from tvm_cmsis_ext.layers.weighted import FilterLayer, WeightedLayer
 from tvm_cmsis_ext.layers.window import Reach, Window
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TransposedConvolution(FilterLayer):
     """Transposed convolution with OHWI weights.
 
@@ -36,7 +33,6 @@ class TransposedConvolution(FilterLayer):
         return f"input {source}, output {target} and OHWI weights {shape}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TransposeConv2D(TransposedConvolution, WeightedLayer):
     """Transposed convolution with OHWI weights."""
 
@@ -46,7 +42,6 @@ class TransposeConv2D(TransposedConvolution, WeightedLayer):
         return f"zero point {self.weight_zero_point}" if self.weight_zero_point else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class MatrixProduct(Layer):
     """(..., M, K) times (..., K, N). The leading axes broadcast, and either operand may be a constant."""
 
@@ -77,7 +72,6 @@ class MatrixProduct(Layer):
         return None if fits else f"{first} times {second} to {self.output.shape}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class BatchMatMul(MatrixProduct, IntegerLayer, ScaledLayer):
     """(..., M, K) times (..., K, N). The leading axes broadcast, and either operand may be a constant."""
 

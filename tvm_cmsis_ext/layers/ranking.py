@@ -1,14 +1,12 @@
 """Layers that pick the best of many scores."""
 
 import math
-from dataclasses import dataclass
 
 from tvm_cmsis_ext.layers.layer import Layer, rule
 
 RANKED_TYPES = ("float32", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TopK(Layer):
     """The largest or smallest values along an axis, in order, and their indices. A tie goes to the first."""
 
@@ -28,7 +26,6 @@ class TopK(Layer):
         return None if fits else f"{wanted} of {length}, counted in {self.outputs[1].dtype}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Suppress(Layer):
     """Non-maximum suppression: for each image and class, the best boxes that do not overlap.
 

@@ -1,7 +1,6 @@
 """TFLM's integer recurrent operators, and the layers that passes break them into."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +38,6 @@ class Projection(NamedTuple):
         return beyond(2.0 ** (int(self.rescale.shifts.max()) - 1), 7 if self.bias.dtype == np.int64 else 30)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class LstmGates(Layer):
     """An LSTM's gates, from the input's and the hidden state's shares of their sums."""
 
@@ -49,7 +47,6 @@ class LstmGates(Layer):
         return curve.formula((first + second).clamp(GATE_SUM.limits))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class LstmCell(Layer):
     """One step of an LSTM: from its gates and its cell state, to the hidden state and the next cell state."""
 
@@ -88,7 +85,6 @@ class LstmCell(Layer):
         return self.products[2].formula(reveal.known_within(_SIGMOID), squashed)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Lstm(ScaledLayer):
     """An LSTM with 16-bit gates, from a sequence and its hidden and cell states to the same three."""
 
@@ -144,7 +140,6 @@ class Lstm(ScaledLayer):
         return self.of_input.offence() or self.of_hidden.offence() or next(scales, None)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TimeFilter(Layer):
     """Moves one new value into each filter's memory, and weighs the memories of each unit's filters.
 
@@ -164,7 +159,6 @@ class TimeFilter(Layer):
         return {1: 1}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Svdf(TimeFilter, ScaledLayer):
     """A dense layer whose outputs are filtered over time, with an 8-bit or 16-bit memory."""
 

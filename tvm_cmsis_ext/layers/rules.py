@@ -1,13 +1,12 @@
 """Support rules that several families of layers share."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tvm_cmsis_ext.layers.layer import Layer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class CodeLayer(Layer):
     """Works on codes, whatever they stand for."""
 
@@ -23,7 +22,6 @@ class CodeLayer(Layer):
         return None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ScaledLayer(Layer):
     """Works on the real numbers that codes stand for."""
 
@@ -39,7 +37,6 @@ class ScaledLayer(Layer):
         return None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Int8Layer(ScaledLayer):
     @rule
     def types_are_int8(self) -> str | None:

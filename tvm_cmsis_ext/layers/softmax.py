@@ -1,7 +1,6 @@
 """Softmax, and its logarithm."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +16,6 @@ _SHARES = Interval(0, 32767)
 _OUTPUTS = {("int8", "int8"): (256, -128), ("int8", "int16"): (65536, -32768), ("int16", "int16"): (32768, 0)}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ExponentialLayer(VectorLayer, ScaledLayer):
     """Sums exp(beta * input) over the last axis."""
 
@@ -106,7 +104,6 @@ def _logarithm(total: Formula) -> Formula:
     return ((power.high_multiply(log_2) + quotient) * 2).known_within(Interval(0, 9 << 26))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Softmax(ExponentialLayer):
     """Softmax of beta * input over the last axis."""
 
@@ -168,7 +165,6 @@ class Softmax(ExponentialLayer):
         )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class LogSoftmax(ExponentialLayer):
     """The logarithm of softmax over the last axis."""
 

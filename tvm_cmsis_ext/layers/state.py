@@ -30,12 +30,10 @@ class Tie(NamedTuple):
     initial: Sequence[float] = ()  # real values, flattened; one for all; or none for zeros
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Duplicate(Layer):
     """The same bytes, in a buffer of their own."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class History(CodeLayer):
     """The latest rows: those of input 0 move up, the oldest drop out, and those of input 1 follow.
 
@@ -55,7 +53,6 @@ class History(CodeLayer):
         return None if is_outermost and len(old) == len(new) and old == self.output.shape else f"{old}, {new}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Ring(Layer):
     """A history whose rows stay where they are: the new ones replace the oldest.
 

@@ -7,7 +7,6 @@ import numpy as np
 from tvm_cmsis_ext.layers.layer import Layer
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class LatestFrames(Layer):
     """The frames of this run's input, after those of the runs before. Until there are enough, zero points."""
 

@@ -1,7 +1,5 @@
 """Sums of many tensors, and running sums along one."""
 
-from dataclasses import dataclass
-
 from tvm_cmsis_ext.layers.elementwise import PointwiseLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import rule
@@ -12,7 +10,6 @@ from tvm_cmsis_ext.layers.window import Reach
 _HEADROOM = 19
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class LongSum(ScaledLayer):
     def finish(self, total: Formula) -> Formula:
         """The output code for a sum of input steps. TFLM starts each sum from the code 0, not the value 0."""
@@ -26,7 +23,6 @@ class LongSum(ScaledLayer):
         return beyond(self.input.scale / self.output.scale, _HEADROOM) if self.input.quantization else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class AddMany(LongSum, PointwiseLayer):
     """The sum of any number of tensors."""
 
@@ -40,7 +36,6 @@ class AddMany(LongSum, PointwiseLayer):
         return unless_int8(self) or (f"{len(kinds)} quantizations" if len(kinds) > 1 else None)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class CumulativeSum(LongSum):
     """Running sums along one axis."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from tvm_cmsis_ext.layers.tensor import Interval
 _CODE_TYPES = ("int8", "uint8", "int16")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class UnaryLayer(VectorLayer):
     def formula(self, code: Formula) -> Formula:
         """The output code for an input code."""
@@ -43,7 +41,6 @@ class UnaryLayer(VectorLayer):
         return None if self.input.size == self.output.size else f"{self.input.shape} and {self.output.shape}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Lookup(UnaryLayer):
     """Any function of an 8-bit code, as a table of outputs from the lowest code to the highest."""
 
@@ -59,7 +56,6 @@ class Lookup(UnaryLayer):
         return None if fits else f"{self.input.dtype} to {self.output.dtype}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Clamp(UnaryLayer, IntegerLayer):
     """Limits codes to `activation`, as ReLU6 does."""
 
@@ -69,7 +65,6 @@ class Clamp(UnaryLayer, IntegerLayer):
         return code.clamp(self.activation)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class RescalingLayer(UnaryLayer, ScaledLayer):
     def _rescale(self, factor: float = 1.0) -> Rescale:
         return self.rescale_by(self.input.scale * float(np.float32(factor)) / self.output.scale)
@@ -80,7 +75,6 @@ class RescalingLayer(UnaryLayer, ScaledLayer):
         return beyond(self.input.scale / self.output.scale, 30)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Relu(RescalingLayer, IntegerLayer):
     """ReLU, requantized."""
 
@@ -90,7 +84,6 @@ class Relu(RescalingLayer, IntegerLayer):
         return (code - self.input.zero_point).requantize(self._rescale(), zero_point, limits)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Absolute(RescalingLayer, IntegerLayer):
     """The absolute value, requantized."""
 
@@ -99,7 +92,6 @@ class Absolute(RescalingLayer, IntegerLayer):
         return distance.requantize(self._rescale(), self.output.zero_point, self.output.limits)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class LeakyRelu(RescalingLayer, IntegerLayer):
     """Leaky ReLU."""
 
@@ -118,7 +110,6 @@ class LeakyRelu(RescalingLayer, IntegerLayer):
         return beyond(self.alpha * self.input.scale / self.output.scale, 30)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
     """An S-shaped curve, whose output has a fixed quantization."""
 
@@ -161,7 +152,6 @@ def _is_near_power_of_two(scale: float, exponent: int) -> bool:
     return abs(math.log2(scale) - exponent) < 1e-3
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Logistic(SigmoidLayer):
     """The logistic sigmoid."""
 
@@ -179,7 +169,6 @@ class Logistic(SigmoidLayer):
         return self._output_is(256, -128)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Tanh(SigmoidLayer):
     """The hyperbolic tangent."""
 
@@ -200,7 +189,6 @@ class Tanh(SigmoidLayer):
         return self._output_is(128, 0)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class HardSwish(UnaryLayer, IntegerLayer, ScaledLayer):
     """x * relu6(x + 3) / 6."""
 
@@ -220,7 +208,6 @@ class HardSwish(UnaryLayer, IntegerLayer, ScaledLayer):
         return beyond(self.input.scale / self.output.scale, 7)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Requantize(RescalingLayer):
     """From one integer type and quantization to another."""
 
@@ -238,7 +225,6 @@ class Requantize(RescalingLayer):
         return None if fits else f"{self.input.dtype} to {self.output.dtype}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Quantize(UnaryLayer, ScaledLayer):
     """From float32 to codes. Ties round away from zero, as in TFLM, or to even, as in ONNX."""
 
@@ -258,7 +244,6 @@ class Quantize(UnaryLayer, ScaledLayer):
         return None if fits else f"{self.input.dtype} to {self.output.dtype}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Dequantize(UnaryLayer, ScaledLayer):
     """From codes to float32."""
 

@@ -1,6 +1,5 @@
 """Quantized convolutions and dense layers whose result has no quantizer."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +9,6 @@ from tvm_cmsis_ext.layers.layer import rule
 from tvm_cmsis_ext.layers.weighted import Convolution, Dense, FilterLayer
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ToFloatLayer(FilterLayer, ClampedLayer):
     """output = clamp(bias + gain * sum of weight * (input - its zero point)). The sum is an integer."""
 
@@ -45,11 +43,9 @@ class ToFloatLayer(FilterLayer, ClampedLayer):
         return None if self.largest_sum < 2**bits else f"sums of up to {self.largest_sum}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Conv2DToFloat(Convolution, ToFloatLayer):
     """Convolution of codes, with a float result."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FullyConnectedToFloat(Dense, ToFloatLayer):
     """A dense layer of codes, with a float result."""

@@ -1,12 +1,10 @@
 """A custom operator that a C function of the user's computes."""
 
 import re
-from dataclasses import dataclass
 
 from tvm_cmsis_ext.layers.layer import Layer, rule
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class UserFunction(Layer):
     """Calls `void function(const T *input0, ..., T *output0, ..., void *scratch, arguments...)`."""
 

@@ -1,6 +1,5 @@
 """Layers that multiply by constant weights: convolution, depthwise and fully connected."""
 
-from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
@@ -12,7 +11,6 @@ from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FilterLayer(Layer):
     """Gives each output channel a filter and a bias, in any number format."""
 
@@ -28,7 +26,6 @@ class FilterLayer(Layer):
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(FilterLayer, WindowLayer):
     """Weights are OHWI, I being the channels of one group."""
 
@@ -60,7 +57,6 @@ class Convolution(FilterLayer, WindowLayer):
         return f"OHWI weights {shape} for {self.input.channels} input channels"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Dense(FilterLayer):
     """Weights are (outputs, depth). The input, of any shape, is read as vectors of that depth."""
 
@@ -89,7 +85,6 @@ class Dense(FilterLayer):
         return f"input {self.input.shape}, weights {self.weights.shape} and output {self.output.shape}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class WeightedLayer(FilterLayer, MixingLayer):
     """output = clamp(rescale(bias + sum of weight * (input - its zero point)) + output zero point).
 
@@ -185,7 +180,6 @@ class WeightedLayer(FilterLayer, MixingLayer):
         return None if fits.all() else f"sums of up to {largest.max()}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Conv2D(Convolution, WeightedLayer):
     """Convolution: plain, grouped or depthwise. Weights are OHWI, I being the channels of one group."""
 
@@ -195,7 +189,6 @@ class Conv2D(Convolution, WeightedLayer):
         return f"zero point {self.weight_zero_point}" if self.weight_zero_point else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FullyConnected(Dense, WeightedLayer):
     """Weights are (outputs, depth). The input, of any shape, is read as vectors of that depth."""
 

@@ -1,7 +1,6 @@
 """Sweeps on each instruction set against numpy: random ones, and one just outside each shortcut's bounds."""
 
 import random
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -24,7 +23,6 @@ INT8, INT16 = Interval.of_type("int8"), Interval.of_type("int16")
 TABLE = np.random.default_rng(0).integers(-3000, 3000, 256).astype(np.int16)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Swept(Layer):
     sweep: Sweep
 

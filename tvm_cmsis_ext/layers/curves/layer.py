@@ -1,14 +1,11 @@
 """The layer that computes a curve."""
 
-from dataclasses import dataclass
-
 from tvm_cmsis_ext.layers.curves.shapes import CurveShape
 from tvm_cmsis_ext.layers.elementwise import PointwiseLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.tensor import Interval
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Curve(PointwiseLayer):
     """Any elementwise function, with a gain and an offset for each channel before it and after it."""
 

@@ -1,7 +1,6 @@
 """The steps of an audio front end before and after its Fourier transform."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,12 +16,11 @@ def _outside(end: int, *numbers: int) -> str | None:
     return next((str(number) for number in numbers if not 0 <= number < end), None)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Taper(BinaryLayer):
     """A window function: samples times weights, shifted right and saturated."""
 
     shift: int
-    activation: Interval = Interval.of_type("int16")  # noqa: RUF009
+    activation: Interval = Interval.of_type("int16")
 
     def formula(self, first: Formula, second: Formula) -> Formula:
         return (first * second >> self.shift).clamp(self.activation)
@@ -33,12 +31,10 @@ class Taper(BinaryLayer):
         return _outside(32, self.shift)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class AutoScale(Layer):
     """Shifts samples left until the loudest fills 15 bits. The second output is the shift."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Energy(Layer):
     """The squared magnitudes of the complex bins from `start` to before `end`, and 0 for the others."""
 
@@ -52,7 +48,6 @@ class Energy(Layer):
         return None if 0 <= self.start <= self.end <= bins else f"{self.start} to {self.end} of {bins}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FilterBank(Layer):
     """Each channel is a weighted sum of neighbouring bins, in 64 bits."""
 
@@ -64,7 +59,6 @@ class FilterBank(Layer):
         return sum(map(len, self.weights))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SquareRoot(Layer):
     """The nearest integer roots of input 0, shifted right by input 1. A root has half its square's bits."""
 
@@ -74,7 +68,6 @@ class SquareRoot(Layer):
         return None if self.inputs[1].size == 1 else f"shape {self.inputs[1].shape}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SpectralSubtraction(Layer):
     """Takes a running estimate of the noise, input 1, off each channel. The second output is the next one."""
 
@@ -96,7 +89,6 @@ class SpectralSubtraction(Layer):
         return _outside(2**31, *shares) or _outside(32, self.share_bits, self.noise_bits)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class GainControl(Layer):
     """PCAN: scales each channel by the gain that input 2 gives for its noise, input 1, and compresses it."""
 
@@ -111,7 +103,6 @@ class GainControl(Layer):
         return _outside(64, self.shift)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ScaledLog(Layer):
     """`scale` times the natural logarithm of each value, once that is shifted left."""
 

@@ -7,7 +7,6 @@ divides by its radix, and is rounded as in TFLM.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -36,7 +35,6 @@ def radices_of(points: int) -> list[int]:
     return radices
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Fourier(VectorLayer):
     length: int  # in samples, real or complex
     is_inverse: ClassVar[bool]
@@ -112,7 +110,6 @@ class Fourier(VectorLayer):
         return str(self.length) if is_slow and self.follows_tflm else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Rfft(Fourier):
     """Samples, padded with zeros, to the real and imaginary parts of `length / 2 + 1` bins."""
 
@@ -136,7 +133,6 @@ class Rfft(Fourier):
         return f"{self.samples} samples" if self.samples > self.length else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Irfft(Fourier):
     """Bins to samples."""
 
@@ -151,7 +147,6 @@ class Irfft(Fourier):
         return None if self.input.channels == self.length + 2 else f"{self.input.channels} values"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Fft(Fourier):
     """Complex float32 samples to as many bins."""
 
@@ -161,7 +156,6 @@ class Fft(Fourier):
         return as_parts((np.fft.ifft if self.is_inverse else np.fft.fft)(as_complex(inputs[0])))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Ifft(Fft):
     """Complex float32 bins to as many samples."""
 

@@ -1,13 +1,10 @@
 """Layers that cut a stream into overlapping frames, or join such frames."""
 
-from dataclasses import dataclass
-
 from tvm_cmsis_ext.layers.layer import Layer, rule
 
 _LONGEST_WAIT = 32766  # it is counted in an int16
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Buffering(Layer):
     """Input 1 is its memory, which starts as zeros. The second output is the next memory."""
 
@@ -16,7 +13,6 @@ class Buffering(Layer):
         return {1: 1}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Framer(Buffering):
     """For each `step` new samples of a stream, the frame that starts `lag` samples before them.
 
@@ -34,7 +30,6 @@ class Framer(Buffering):
         return f"{self.wait + 1} steps" if self.wait > _LONGEST_WAIT else None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Stacker(Buffering):
     """The latest frames side by side, due after `wait` runs and then every `step`, as the third output says.
 
@@ -52,7 +47,6 @@ class Stacker(Buffering):
         return None if self.step <= frames <= _LONGEST_WAIT else f"a step of {self.step} for {frames} frames"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class OverlapAdd(Buffering):
     """Sums frames that start `step` samples apart. The memory is each stream's unfinished sums."""
 

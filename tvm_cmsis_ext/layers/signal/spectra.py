@@ -1,7 +1,7 @@
 """A float front end as one layer, and the matrices that one is often spelled with."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,6 @@ _FEWEST_FILTERS = 16  # fewer are as quick to compute one by one
 _MOST_NONZERO = 1 / 4
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Spectrogram(Rfft, FloatLayer):
     """The spectrum of each windowed frame, from (signals, samples, 1) to (signals, frames, values).
 
@@ -70,7 +69,6 @@ class Spectrogram(Rfft, FloatLayer):
         return None if fits else f"a hop of {self.hop} and {self.input.shape[1]} samples"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SparseDense(VectorLayer, FloatLayer):
     """A product with a matrix that is mostly zeros, as a mel bank is. A zero's input has no part in a sum."""
 
