@@ -3,13 +3,3 @@
 from tvm_cmsis_ext.fallback.exact_c import in_exact_c
 from tvm_cmsis_ext.fallback.schedule import count_products, schedule_for_small_memory
 from tvm_cmsis_ext.fallback.source import FUNCTION, fallback_layer, no_plain_c, parameter_names
-
-__all__ = [
-    "FUNCTION",
-    "count_products",
-    "fallback_layer",
-    "in_exact_c",
-    "no_plain_c",
-    "parameter_names",
-    "schedule_for_small_memory",
-]

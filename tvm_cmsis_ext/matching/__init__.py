@@ -9,19 +9,3 @@ from tvm_cmsis_ext.matching.pooling import pool
 from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 from tvm_cmsis_ext.matching.resizing import RESIZE_MODES, resize_options
 from tvm_cmsis_ext.matching.weighted import NO_BIAS, convolution, fully_connected, transposed_convolution
-
-__all__ = [
-    "NO_BIAS",
-    "RESIZE_MODES",
-    "Requirement",
-    "Weights",
-    "clip_codes",
-    "code_bounds",
-    "convolution",
-    "fully_connected",
-    "pool",
-    "quantization",
-    "require_nhwc",
-    "resize_options",
-    "transposed_convolution",
-]

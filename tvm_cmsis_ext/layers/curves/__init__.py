@@ -7,5 +7,3 @@ A `Response` is the exact function. `fitting` tries the `shapes` on it, the fast
 from tvm_cmsis_ext.layers.curves.fitting import Fit, fit_to_codes, fit_to_sums
 from tvm_cmsis_ext.layers.curves.layer import Curve
 from tvm_cmsis_ext.layers.curves.response import Response, Ruler
-
-__all__ = ["Curve", "Fit", "Response", "Ruler", "fit_to_codes", "fit_to_sums"]

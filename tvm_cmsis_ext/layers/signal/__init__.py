@@ -13,23 +13,3 @@ from tvm_cmsis_ext.layers.signal.features import (
 from tvm_cmsis_ext.layers.signal.fourier import Fft, Ifft, Irfft, Rfft
 from tvm_cmsis_ext.layers.signal.framing import Framer, OverlapAdd, Stacker
 from tvm_cmsis_ext.layers.signal.spectra import SparseDense, Spectrogram
-
-__all__ = [
-    "AutoScale",
-    "Energy",
-    "Fft",
-    "FilterBank",
-    "Framer",
-    "GainControl",
-    "Ifft",
-    "Irfft",
-    "OverlapAdd",
-    "Rfft",
-    "ScaledLog",
-    "SparseDense",
-    "SpectralSubtraction",
-    "Spectrogram",
-    "SquareRoot",
-    "Stacker",
-    "Taper",
-]

@@ -6,5 +6,3 @@ Here a row is one index along any one axis of a tensor.
 from tvm_cmsis_ext.passes.rows.cutting import remove_unread_rows
 from tvm_cmsis_ext.passes.rows.slices import merge_slices
 from tvm_cmsis_ext.passes.rows.streaming import keep_rows_between_hops
-
-__all__ = ["keep_rows_between_hops", "merge_slices", "remove_unread_rows"]
