@@ -6,7 +6,7 @@ Here an instruction may go early whenever there is a register to spare until its
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.core import Core
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.effects import Effects, effects_of
-from tvm_cmsis_ext.machine.instruction import Address, Instruction, Past, Register
+from tvm_cmsis_ext.machine.instruction import Instruction, Past, Register
 from tvm_cmsis_ext.machine.listing import Block, Line, Mark, scheduled
 from tvm_cmsis_ext.machine.opcodes import Kind
 
@@ -98,7 +98,7 @@ def emit_allocated(code: Routine, block: Sequence[Line], machines: Sequence[str]
     code.lines += _housed(code, block, _homes(_lives(block), machines))
 
 
-@dataclass
+@dataclass(slots=True)
 class _Life:
     family: Family
     first: int  # line
@@ -121,12 +121,16 @@ def _parsed(machine: str) -> tuple[Family, int, int | None]:
 
 @cache
 def _mentions(effects: Effects) -> list[tuple[Family, int, int, bool]]:
-    mentions = []
-    for name in dict.fromkeys(name for name in effects.reads + effects.writes if "%" in name):
+    """The family, number and width of each virtual register, and whether it lingers."""
+    mentions: dict[int, tuple[Family, int, int, bool]] = {}
+    for name in (name for name in effects.reads + effects.writes if "%" in name):
         family, number, part = _parsed(name)
+        width = 4 if family is Family.VECTOR else 1 + (part or 0)
         lingers = name in effects.writes or effects.kind is Kind.GATHER  # which must spare its offsets
-        mentions.append((family, number, 4 if family is Family.VECTOR else 1 + (part or 0), lingers))
-    return mentions
+        other, _, other_width, other_lingers = mentions.get(number, (family, number, width, lingers))
+        family = family if family is Family.VECTOR else other
+        mentions[number] = family, number, max(width, other_width), lingers or other_lingers
+    return list(mentions.values())
 
 
 def _lives(lines: Sequence[Line]) -> dict[int, _Life]:
@@ -138,26 +142,23 @@ def _lives(lines: Sequence[Line]) -> dict[int, _Life]:
             for family, number, width, lingers in _mentions(effects := effects_of(line)):
                 if not (life := lives.get(number)):
                     life = lives[number] = _Life(family, -1 if family is Family.ARGUMENT else index)
-                life.family = family if family is Family.VECTOR else life.family
-                life.last, life.width = index, max(life.width, width)
-                life.lingers[index] = lingers or life.lingers.get(index, False)
+                if width > 1:  # a vector or a list, of which an earlier line may have named a part
+                    life.family = family if family is Family.VECTOR else life.family
+                    life.width = max(life.width, width)
+                life.last, life.lingers[index] = index, lingers
             if effects.is_barrier and line.operands and (top := labels.get(line.operands[-1])) is not None:
                 for life in lives.values():
                     life.last = index if life.first < top < life.last else life.last
     return lives
 
 
-def _substituted(line: Line, new: Callable[[Register], Register]) -> Line:
-    def substituted(operand: Any) -> Any:
-        if isinstance(operand, Register):
-            return new(operand) if "%" in operand.machine else operand
-        if isinstance(operand, Address):
-            return replace(operand, base=substituted(operand.base), offset=substituted(operand.offset))
-        if isinstance(operand, Past):
-            return Past(substituted(operand.base))
-        return tuple(map(substituted, operand)) if isinstance(operand, tuple) else operand
-
-    return Instruction(line.mnemonic, substituted(line.operands)) if isinstance(line, Instruction) else line
+def _substituted(part: Any, new: Callable[[Register], Register]) -> Any:
+    """A line or an operand, with `new` of each virtual register."""
+    if isinstance(part, Register):
+        return new(part) if "%" in part else part
+    if isinstance(part, tuple):  # an instruction, its operands, an address or a list
+        return tuple.__new__(type(part), [_substituted(each, new) for each in part])
+    return Past(_substituted(part.base, new)) if isinstance(part, Past) else part
 
 
 def _coalesced(lines: Sequence[Line]) -> list[Line]:
@@ -221,8 +222,9 @@ def _homes(lives: dict[int, _Life], machines: Sequence[str]) -> dict[int, int]:
 
 
 def _housed(code: Routine, lines: Iterable[Line], homes: dict[int, int]) -> Iterator[Line]:
-    def housed(register: Register) -> Register:
-        family, number, part = _parsed(register.machine)
+    @cache
+    def housed(virtual: str, name: str) -> Register:
+        family, number, part = _parsed(virtual)
         home = homes[number] + (part or 0)
         machine = (
             CORE_REGISTERS[home]
@@ -231,9 +233,9 @@ def _housed(code: Routine, lines: Iterable[Line], homes: dict[int, int]) -> Iter
             if family is Family.VECTOR
             else f"s{home}"
         )
-        return code.register(register.name, machine)
+        return code.register(name, machine)
 
-    return (_substituted(line, housed) for line in lines)
+    return (_substituted(line, lambda each: housed(each.machine, each.name)) for line in lines)
 
 
 class _RegisterFile(NamedTuple):
@@ -248,35 +250,41 @@ class _RegisterFile(NamedTuple):
 
     @classmethod
     def of(cls, lives: Sequence[_Life], start: int, stop: int, size: int) -> "_RegisterFile":
-        values, mentions = [], [list[tuple[int, int, bool]]() for _ in range(start, stop)]
-        for life in (life for life in lives if life.first < stop and life.last >= start):
-            lingers = {line - start: each for line, each in life.lingers.items() if start <= line < stop}
-            outside = (life.first < start) + 2 * (life.last >= stop) << stop - start
-            values.append((mask := outside + sum(1 << index for index in lingers), life.width))
-            for index, each in lingers.items():
-                mentions[index].append((mask, life.width, each))
+        values = []
+        mentions: list[list[tuple[int, int, bool]]] = [[] for _ in range(start, stop)]
+        for life in lives:
+            if life.first < stop and life.last >= start:
+                lines = [line for line in life.lingers if start <= line < stop]
+                mask = (life.first < start) + 2 * (life.last >= stop) << stop - start
+                for line in lines:
+                    mask |= 1 << line - start
+                for line in lines:
+                    mentions[line - start].append((mask, life.width, life.lingers[line]))
+                values.append((mask, life.width))
         return cls(size, tuple(values), tuple(map(tuple, mentions)))
 
     def peak(self, done: int, coming: Iterable[int]) -> int:
         """The most registers in use, if these instructions follow those that are done."""
         done |= 1 << len(self.mentions)
-        live = most = sum([width for mask, width in self.values if mask & done and mask & ~done])
+        live = most = sum([width for mask, width in self.values if 0 < mask & done < mask])
         for index in coming:
             before, done, lingering = done, done | 1 << index, 0
             for mask, width, lingers in self.mentions[index]:
-                live += width * (not mask & before)
-                if not mask & ~done:
+                if not mask & before:
+                    live += width
+                if mask & done == mask:
                     live, lingering = live - width, lingering + width * lingers
-            most = max(most, live + lingering)
+            if live + lingering > most:
+                most = live + lingering
         return most
 
     def admits(self, done: int, index: int) -> bool:
         """Whether an instruction can go next, and leave room for all that it overtakes."""
-        if all(mask & (done | 1 << len(self.mentions)) for mask, *_ in self.mentions[index]):
+        begun = done | 1 << len(self.mentions)
+        if all(mask & begun for mask, _, _ in self.mentions[index]):
             return True
-        overtaken = (
-            each for each in range((~done & done + 1).bit_length() - 1, index) if not done >> each & 1
-        )
+        oldest = (~done & done + 1).bit_length() - 1
+        overtaken = [each for each in range(oldest, index) if not done >> each & 1]
         return self.peak(done, [index, *overtaken]) <= self.size
 
 

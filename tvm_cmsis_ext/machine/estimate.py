@@ -1,6 +1,5 @@
 """What a call of a routine costs, from its instructions and from how often each runs."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -21,8 +20,12 @@ class Estimate:
     charged_bytes: int = 0  # of loops too large for the cache, whose terms pay for every fetch already
 
     def cycles(self, **counts: float) -> float:
-        count = counts.__getitem__
-        return sum([cycles * math.prod(map(count, names)) for names, cycles in self.terms.items()])
+        total = 0.0
+        for names, cycles in self.terms.items():
+            for name in names:
+                cycles = cycles * counts[name]
+            total = total + cycles
+        return total
 
     def __add__(self, later: "Estimate") -> "Estimate":
         terms = dict(self.terms)

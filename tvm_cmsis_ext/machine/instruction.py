@@ -1,32 +1,33 @@
 """An instruction and its operands, as generators build them and as a listing spells them.
 
-A large model makes a million of them, so those that would be slow to build frozen are not. Never change one.
+A large model looks a million of them up, so they are tuples and strings, which hash quickly.
 """
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Register:
-    """A machine register under the name that the listing gives it."""
+class Register(str):
+    """A machine register under the name that the listing gives it. It compares as the machine's name."""
 
     machine: str
-    name: str = field(default="", compare=False)
+    name: str
+
+    def __new__(cls, machine: str, name: str = "") -> "Register":
+        register = str.__new__(cls, machine)
+        register.machine, register.name = machine, name
+        return register
 
     def __str__(self) -> str:
         return self.name or self.machine
-
-    def __hash__(self) -> int:
-        return hash(self.machine)
 
 
 SP, LR = Register("sp"), Register("lr")
 
 
-@dataclass(slots=True, unsafe_hash=True)
-class Address:
+class Address(NamedTuple):
     """[base, offset], [base, offset]! or [base], offset."""
 
     base: Register
@@ -80,18 +81,18 @@ class Lane:
 
 
 Operand = Register | Lane | Address | Past | int | str | Sequence[Register]
+_SELF_SPELLED = str | Address | Lane | Past
 
 
 def _spelled(operand: Operand) -> str:
-    if isinstance(operand, Register | Lane | Address | Past | str):
+    if isinstance(operand, _SELF_SPELLED):
         return str(operand)
-    if isinstance(operand, Sequence):
+    if isinstance(operand, tuple | list):
         return "{" + ", ".join(map(str, operand)) + "}"
-    return f"#{int(operand)}"
+    return f"#{int(operand)}"  # type: ignore[arg-type]
 
 
-@dataclass(slots=True, unsafe_hash=True)
-class Instruction:
+class Instruction(NamedTuple):
     mnemonic: str
     operands: tuple[Operand, ...] = ()
 

@@ -12,6 +12,7 @@ from tvm_cmsis_ext.machine.opcodes import Kind
 
 _LOADS = (Kind.LOAD, Kind.NARROW_LOAD)
 _SINGLE_ACCESSES = (*_LOADS, Kind.STORE)
+_EITHER, _ALONE = Slot.EITHER, Slot.ALONE  # an enum's members are slow to look up
 
 
 def _longest_lead(register: str) -> int:
@@ -21,6 +22,11 @@ def _longest_lead(register: str) -> int:
 
 def _is_indexed_store(effects: Effects) -> bool:
     return effects.kind is Kind.STORE and len(effects.early) > 1
+
+
+@lru_cache(maxsize=1 << 16)
+def _writes_address(first: Effects, second: Effects) -> bool:
+    return not set(second.early).isdisjoint(first.writes)
 
 
 class Pending(NamedTuple):
@@ -71,7 +77,7 @@ class Pipeline:
         core, ready = self.core, self._ready
         timing = core.timings[effects.kind]
         start = self.now
-        if (first := self._unpaired) and timing.slot is Slot.EITHER:
+        if (first := self._unpaired) and timing.slot is _EITHER:
             start -= core.is_dual_issue or (effects.size == 2 and (first.is_light or effects.is_light))
         for name in effects.sources:
             if ready[name] > start:
@@ -101,11 +107,11 @@ class Pipeline:
     def _awaits_address(self, effects: Effects) -> bool:
         """Whether the instruction is an access whose address the one just before it has written."""
         assert self._previous
-        return effects.kind in _SINGLE_ACCESSES and not set(effects.early).isdisjoint(self._previous.writes)
+        return effects.kind in _SINGLE_ACCESSES and _writes_address(self._previous, effects)
 
     def issue(self, effects: Effects) -> None:
         timing, start, ready = self.core.timings[effects.kind], self.start_of(effects), self._ready
-        extra = math.ceil(timing.each * effects.units)
+        extra = effects.units and math.ceil(timing.each * effects.units)
         if timing.unit:
             ready[timing.unit] = start + timing.busy + extra
         for name in effects.results:
@@ -114,7 +120,7 @@ class Pipeline:
             ready[name] = start + 1 - self.core.stagger
         cycles = timing.issue + (0 if timing.unit else extra) - self.chains(effects)
         if cycles := cycles + (self.core.chains_loads and _is_indexed_store(effects)):
-            opens_a_pair = start >= self.now and timing.slot is not Slot.ALONE
+            opens_a_pair = start >= self.now and timing.slot is not _ALONE
             can_pair = self.core.is_dual_issue or (self.core.pairs_narrow and effects.size == 2)
             self._unpaired = effects if opens_a_pair and can_pair else None
             self.now = start + cycles

@@ -22,12 +22,12 @@ _BEAM = 12  # partial orders that a search keeps
 _LONGEST_SEARCH = 150  # instructions
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Node:
     index: int
     effects: Effects
     multiplies: bool
-    earlier: set["_Node"] = field(default_factory=set)
+    needs: int = 0  # a bit for each node that must come before it
     later: list["_Node"] = field(default_factory=list)
     height: int = 0  # the cycles of the longest chain that waits for it
 
@@ -91,7 +91,7 @@ def _cycles(
 ) -> int:
     pipeline = Pipeline(core)
     pipeline.run(block[index] for index in order[-_LEAD_IN:])
-    return pipeline.run(block[index] for index in order) + pipeline.run(lead_out)
+    return pipeline.run([block[index] for index in order]) + pipeline.run(lead_out)
 
 
 def _dependency_graph(block: Sequence[Effects], core: Core) -> list[_Node]:
@@ -108,18 +108,19 @@ def _dependency_graph(block: Sequence[Effects], core: Core) -> list[_Node]:
         if governed or node.effects.is_barrier:
             writes += ("barrier",)
         governed = node.effects.governs or max(governed - 1, 0)
-        node.earlier.update(writer[name] for name in reads + writes if name in writer)
+        earlier = {writer[name] for name in reads + writes if name in writer}
         for name in writes:
-            node.earlier.update(readers.pop(name, ()))
+            earlier.update(readers.pop(name, ()))
             writer[name] = node
+        for each in earlier:
+            node.needs |= 1 << each.index
+            each.later.insert(0, node)
         for name in reads:
             if name not in writes:
                 readers[name].append(node)
     for node in reversed(nodes):
-        node.height += core.timings[node.effects.kind].latency
-        for earlier in node.earlier:
-            earlier.later.append(node)
-            earlier.height = max(earlier.height, node.height)
+        waiting = max([later.height for later in node.later], default=0)
+        node.height = core.timings[node.effects.kind].latency + waiting
     return nodes
 
 
@@ -128,7 +129,6 @@ def _list_schedule(
 ) -> list[int]:
     pipeline, waiting, order = Pipeline(core), list(nodes), []
     pipeline.run(lead_in)
-    blockers = [len(node.earlier) for node in nodes]
 
     def rank(node: _Node) -> tuple[int, tuple[int, int]]:
         start = pipeline.start_of(node.effects)
@@ -137,7 +137,7 @@ def _list_schedule(
 
     done = 0
     while waiting:
-        ready = [node for node in waiting[:_WINDOW] if not blockers[node.index]]
+        ready = [node for node in waiting[:_WINDOW] if node.needs & done == node.needs]
         node = (
             ready[0]
             if len(ready) == 1
@@ -147,8 +147,6 @@ def _list_schedule(
         waiting.remove(node)
         pipeline.issue(node.effects)
         order.append(node.index)
-        for later in node.later:
-            blockers[later.index] -= 1
     return order
 
 
@@ -171,10 +169,9 @@ class _Partial(NamedTuple):
 
 def _beam_search(nodes: list[_Node], core: Core, lead_in: list[Effects], fits: _Fits) -> list[Sequence[int]]:
     """Where instructions hold their units, taking whatever can issue leaves stalls for later."""
-    needs = [sum(1 << earlier.index for earlier in node.earlier) for node in nodes]
     pipeline, work = Pipeline(core), dict(_work([node.effects for node in nodes], core))
     pipeline.run(lead_in)
-    beam = [_Partial((0, 0, 0), pipeline, (), 0, [node for node in nodes if not node.earlier], work)]
+    beam = [_Partial((0, 0, 0), pipeline, (), 0, [node for node in nodes if not node.needs], work)]
     for left in reversed(range(len(nodes))):
         moves = []
         for partial in beam:
@@ -195,7 +192,7 @@ def _beam_search(nodes: list[_Node], core: Core, lead_in: list[Effects], fits: _
                 pipeline = partial.pipeline.fork()
                 pipeline.issue(node.effects)
                 ready = [each for each in partial.ready if each is not node]
-                ready += [later for later in node.later if not needs[later.index] & ~done]
+                ready += [later for later in node.later if not later.needs & ~done]
                 work = partial.work | {timing.unit: partial.work[timing.unit] - timing.busy}
                 kept[done, timing.unit] = _Partial(
                     rank, pipeline, (*partial.order, node.index), done, ready, work

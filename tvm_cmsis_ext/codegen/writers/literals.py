@@ -49,8 +49,9 @@ def _literals(values: np.ndarray) -> list[str]:
         values = values.view(f"u{values.itemsize}")
     if values.dtype.kind == "f":
         return list(map(real, values))
-    if values.itemsize == 1:  # nearly all weights, so each text is made once
+    if values.itemsize == 1:  # each text is made once
         texts = np.array([str(code) for code in np.arange(256).astype(values.dtype)], object)
         return texts[values.view(np.uint8)].tolist()
     suffix = "u" if values.dtype.kind == "u" and values.itemsize > 2 else ""
-    return ["INT64_MIN" if value == -(2**63) else f"{value}{suffix}" for value in values.tolist()]
+    numbers = (f"%d{suffix} " * values.size) % tuple(values.tolist())  # far faster than one by one
+    return numbers.replace(str(-(2**63)), "INT64_MIN").split()

@@ -13,6 +13,7 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers.weighted import FilterLayer
 from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
@@ -73,7 +74,11 @@ class BandedConvolution(Kernel[FilterLayer]):
 
     @cached_property
     def code_bytes(self) -> int:
-        return self.c_bytes + self.band.code_bytes + self.tiles.estimate(self.run_lengths).code_bytes
+        return self.c_bytes + self.band.code_bytes + self._estimate.code_bytes
+
+    @cached_property
+    def _estimate(self) -> Estimate:
+        return self.tiles.estimate(self.run_lengths)
 
     @cached_property
     def constant_bytes(self) -> int:
@@ -82,7 +87,7 @@ class BandedConvolution(Kernel[FilterLayer]):
 
     def cycles(self, rows: int) -> float:
         tiles, part = self.tiles, self.cpu.part
-        estimate, blocks = tiles.estimate(self.run_lengths), len(tiles.blocks)
+        estimate, blocks = self._estimate, len(tiles.blocks)
         block_cycles = bands = weight_reads = 0.0
         for pixels, lines, count in self.geometry.bands(rows, self.run, self.band.lines, self.line_parts):
             in_tiles = estimate.cycles(**tiles.counts(pixels, lines))

@@ -82,7 +82,7 @@ def worthwhile(every: list[Kernel]) -> list[Kernel]:
     sizes = _ROWS_PER_CALL if layer.reach(0) else (None,)
     traits = tuple((kernel.name, kernel.scratch_bytes, kernel.constant_bytes) for kernel in every)
     places = _choice_among(
-        traits, first.cpu, layer.output.shape, layer.input_zeros, first.cost(), last.cost()
+        traits, first.cpu.with_cores(1), layer.output.shape, layer.input_zeros, first.cost(), last.cost()
     )
     if not places:
         fronts = (undominated(every, methodcaller("cost", rows), _WORTHWHILE_GAIN) for rows in sizes)

@@ -196,12 +196,15 @@ def best_strategy(tile: DepthwiseTile, channel: Channel, core: Core) -> Strategy
     """None if no order fits the registers. Holding fewer constants leaves more room to load early."""
 
     def fitting(order: ProductOrder) -> Iterator[Strategy]:
-        for count in range(min(len(channel.names), len(FREE_REGISTERS) - _LEAST_ROOM), -1, -1):
+        pressure = _LEAST_ROOM  # which only grows as constants move to the frame
+        for count in range(len(channel.names), -1, -1):
             strategy = Strategy(order, channel.names[:count], channel.names[count:])
+            if pressure > strategy.room:
+                continue
             homes: dict[str, Register | Address] = dict.fromkeys(strategy.framed, at(SP))
             homes.update(zip(strategy.held, map(Register, FREE_REGISTERS[strategy.room :]), strict=True))
             draft = TileWriter(channel, homes, Strides(4, 4, 4, 4, 4)).draft(tile, order)
-            if draft.pressure <= strategy.room:
+            if (pressure := draft.pressure) <= strategy.room:
                 block = map(effects_of, draft.scheduled(strategy.room, core))
                 yield strategy._replace(cycles=Pipeline(core).run(block))
 
