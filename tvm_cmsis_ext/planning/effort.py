@@ -1,6 +1,6 @@
 """The estimated cycles of layers that take turns, and so share the part's caches."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,14 +28,14 @@ class Effort(NamedTuple):
     constant_stalls: float  # and if every call fetches its constants
 
     @classmethod
-    def of(cls, kernel: Kernel, calls: Calls, call_cycles: Callable[[int], float]) -> "Effort":
+    def of(cls, kernel: Kernel, calls: Calls) -> "Effort":
         part, count = kernel.cpu.part, sum(times for _, times in calls)
         pointers, compiled = len(kernel.layer.inputs) + 1, kernel.cpu.compiled
         turn = (count > 1) * (compiled(guesses.STEP_TURN) + pointers * compiled(guesses.STEP_POINTER))
         size = kernel.cpu.instructions(guesses.INSTRUCTION_BYTES)
         code_bytes = kernel.code_bytes + round(size * (pointers + 2 + turn / compiled(1)))
         code, constants = part.code.stalls(code_bytes), part.constants.stalls(kernel.fetched_bytes)
-        work = sum(times * call_cycles(rows) for rows, times in calls)
+        work = sum(times * kernel.call_cycles(rows) for rows, times in calls)
         warm = work + count * turn + code + constants
         return cls(warm, code_bytes, kernel.constant_bytes, (count - 1) * code, (count - 1) * constants)
 
@@ -49,10 +49,11 @@ class Effort(NamedTuple):
 
     def evictions(self, part: Part) -> "Evictions":
         """What the caches lose in a stage, whose layers read all their code and constants in turn."""
-        code, constants = (
-            (self.flash_bytes,) * 2 if part.shares_cache else (self.code_bytes, self.constant_bytes)
+        if part.shares_cache:
+            return Evictions(lost := lost_share(part.code, self.flash_bytes), lost)
+        return Evictions(
+            lost_share(part.code, self.code_bytes), lost_share(part.constants, self.constant_bytes)
         )
-        return Evictions(lost_share(part.code, code), lost_share(part.constants, constants))
 
     def cycles(self, evictions: "Evictions") -> float:
         return (
@@ -73,7 +74,7 @@ class Evictions(NamedTuple):
 def lost_share(cache: Cache, size: int) -> float:
     """A set loses all its lines once it has one too many. The sets come to that one by one."""
     all_lost = cache.bytes + cache.bytes // cache.ways
-    return min(max((size - cache.room) / (all_lost - cache.room), 0), 1)
+    return 1 if size >= all_lost else max(size - cache.room, 0) / (all_lost - cache.room)
 
 
 def layer_cycles(kernels: Sequence[Kernel], done: np.ndarray) -> list[float]:
@@ -89,8 +90,5 @@ def constant_fetches(kernels: Sequence[Kernel], done: np.ndarray) -> list[float]
 
 
 def _efforts(kernels: Sequence[Kernel], done: np.ndarray) -> tuple[list[Effort], Evictions]:
-    efforts = [
-        Effort.of(kernel, calls_of(column), kernel.cycles)
-        for kernel, column in zip(kernels, done.T, strict=True)
-    ]
+    efforts = [Effort.of(kernel, calls_of(column)) for kernel, column in zip(kernels, done.T, strict=True)]
     return efforts, Effort.total(efforts).evictions(kernels[0].cpu.part)

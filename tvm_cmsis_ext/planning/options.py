@@ -2,16 +2,16 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tvm_cmsis_ext.machine.cost import Cost, undominated
 from tvm_cmsis_ext.machine.kernel import Kernel
+from tvm_cmsis_ext.planning.effort import Effort
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
 from tvm_cmsis_ext.planning.packing import aligned
-from tvm_cmsis_ext.planning.pricing import CopyCycles, Offers, Pricing
+from tvm_cmsis_ext.planning.pricing import CopyCycles, Pricing, best_offers
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
 from tvm_cmsis_ext.planning.stream import RowStream
 from tvm_cmsis_ext.planning.traffic import refetched_bytes
@@ -52,24 +52,33 @@ class FastBank(NamedTuple):
 class StageOptions:
     def __init__(self, flow: Flow, copy_cycles: CopyCycles, fast: FastBank | None = None) -> None:
         self.flow, self.copy_cycles, self.fast = flow, copy_cycles, fast or FastBank()
-        self._offers = Offers(flow)
-        self.stages = cache(self._stages)
+        self._offers = best_offers(flow)
+        self._stages: dict[Option, list[Stage]] = {}
         self._single_calls = [
             undominated(self._in_one_call(index), Option.cost) for index in range(len(flow.layers))
         ]
         # The peak of the fastest plan. A stage that needs as much is of no use.
         self.ceiling = max((options[0].peak for options in self._single_calls), default=0)
 
-    def starting_at(self, start: int) -> list[Option]:
+    def starting_at(self, start: int, floor: int = 0) -> list[Option]:
+        """No arena is smaller than `floor`, so nothing is gained by getting further below it."""
+        floor = 0 if self.fast.stalls_beyond else floor
         by_stop = {start + 1: list(self._single_calls[start])}
-        if kernels := self.flow.stepping_kernels[start]:
+        fastest = enumerate((options[0] for options in self._single_calls[start:]), start)
+        crowded = next((index for index, option in fastest if option.peak + option.slack > floor), None)
+        if crowded is not None and (kernels := self.flow.stepping_kernels[start]):
             for rows_per_step in _step_sizes(kernels[0].stepped_rows):
-                for option in self._in_steps(start, rows_per_step):
+                for option in self._in_steps(start, rows_per_step, crowded, floor):
                     by_stop.setdefault(option.stop, []).append(option)
         return [option for options in by_stop.values() for option in undominated(options, Option.cost)]
 
-    def _stages(self, option: Option) -> list[Stage]:
+    def stages(self, option: Option) -> list[Stage]:
         """The option's stage, and the same in upward steps if that lets its output overlap the other way."""
+        if option not in self._stages:
+            self._stages[option] = self._built(option)
+        return self._stages[option]
+
+    def _built(self, option: Option) -> list[Stage]:
         if not option.rows_per_step:
             (kernel,) = option.kernels
             done = np.array([[0], [kernel.stepped_rows]])
@@ -92,7 +101,7 @@ class StageOptions:
         for kernel in (kernel for kernel in kernels if kernel.scratch_bytes <= most):
             scratch = aligned(kernel.scratch_bytes)
             peak = self.flow.whole_bytes(index) + scratch - _saving(self._in_place(index, kernel))
-            effort = self._offers.effort(kernel, ((kernel.stepped_rows, 1),))
+            effort = Effort.of(kernel, ((kernel.stepped_rows, 1),))
             stalls = self._ram_stalls(whole, scratch, (kernel,), 1)
             yield Option(
                 peak, effort.warm_cycles, effort.flash_bytes, index, (kernel,), 0, False, scratch, stalls
@@ -116,8 +125,11 @@ class StageOptions:
                     return Overlap(buffer, output, 0)
         return None
 
-    def _in_steps(self, start: int, rows_per_step: int) -> Iterator[Option]:
-        """Grows a stream layer by layer, for as long as a longer one might be of use."""
+    def _in_steps(self, start: int, rows_per_step: int, crowded: int, floor: int) -> Iterator[Option]:
+        """Grows a stream layer by layer, for as long as a longer one might be of use.
+
+        It is of none until it has the layer `crowded`, the first that is not within `floor` as it is.
+        """
         stream, before = RowStream(self.flow, start, rows_per_step), self.flow.bytes_before[start]
         steps = -(-self.flow.stepping_kernels[start][0].stepped_rows // rows_per_step)
         pricing = Pricing(stream, self.copy_cycles, self._offers)
@@ -125,8 +137,10 @@ class StageOptions:
             pricing.update()
             overlap = stream.overlap()
             whole, lead = stream.whole_bytes() - _saving(overlap), max(overlap.lead, 0) if overlap else 0
-            room = min(self.ceiling - whole, self.fast.bytes + 1)
-            for workspace, cycles, flash, kernels, stashes in pricing.prices(room):
+            room = min(self.ceiling - whole, self.fast.bytes + 1) if stream.stop > crowded else 0
+            for workspace, cycles, flash, kernels, stashes in pricing.prices(
+                room, (floor - whole - lead) / 2
+            ):
                 peak, slack = whole + workspace, workspace + lead
                 stalls = self._ram_stalls(stream.whole_buffers(), workspace, kernels, steps)
                 yield Option(peak, cycles, flash, start, kernels, rows_per_step, stashes, slack, stalls)

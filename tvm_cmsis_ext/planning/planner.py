@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import islice
 
 from tvm_cmsis_ext.errors import Error, TooLarge
@@ -53,11 +53,16 @@ class Planner:
         self._flows = [Flow(graph, order, kernels, nesting) for order in orders for nesting in nestings]
         stacks = (min(map(kernel_stack, ways)) for ways in self._flows[-1].kernels)
         self.least_stack = run_frame(len(graph.layers)) + max(stacks, default=0)
-        self.placed = cache(lambda number: place(self.routes[number]))
+        self._plans: dict[int, Plan] = {}
 
     @cached_property
     def routes(self) -> list[Route]:
         return self._routes(None)
+
+    def placed(self, number: int) -> Plan:
+        if number not in self._plans:
+            self._plans[number] = place(self.routes[number])
+        return self._plans[number]
 
     def plan(self, ram: Ram = None) -> Plan:
         """The default plan, the smallest for "min", or the fastest within `ram` bytes with its stack."""

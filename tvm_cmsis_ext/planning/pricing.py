@@ -30,29 +30,28 @@ class Offer(NamedTuple):
         return Cost(effort.cycles(evictions), self.scratch, effort.flash_bytes, self.kernel.cpu.flash_price)
 
 
-class Offers:
-    """The kernels worth having for each layer. Many streams call a layer in the same way."""
+Offers = Callable[[int, Calls, Evictions], list[Offer]]
 
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
-        self._every = cache(self._list)
-        self.best = cache(self._best)
 
-    def effort(self, kernel: Kernel, calls: Calls) -> Effort:
-        return Effort.of(kernel, calls, kernel.call_cycles)
+def best_offers(flow: Flow) -> Offers:
+    """The kernels worth having for the layer at an index. Many streams call a layer in the same way."""
 
-    def _list(self, index: int, calls: Calls) -> list[Offer]:
+    @cache
+    def every(index: int, calls: Calls) -> list[Offer]:
         return [
             Offer(
                 kernel,
                 0 if kernel.accumulates_rows else aligned(kernel.scratch_bytes),
-                self.effort(kernel, calls),
+                Effort.of(kernel, calls),
             )
-            for kernel in self.flow.stepping_kernels[index]
+            for kernel in flow.stepping_kernels[index]
         ]
 
-    def _best(self, index: int, calls: Calls, evictions: Evictions) -> list[Offer]:
-        return undominated(self._every(index, calls), lambda offer: offer.cost(evictions))
+    @cache
+    def best(index: int, calls: Calls, evictions: Evictions) -> list[Offer]:
+        return undominated(every(index, calls), lambda offer: offer.cost(evictions))
+
+    return best
 
 
 class Price(NamedTuple):
@@ -87,8 +86,10 @@ class Pricing:
         """A lower bound for this stream, and for any that it grows into."""
         return min(map(max, self._held.values()))
 
-    def prices(self, room: int) -> Iterator[Price]:
-        """Each choice of kernels worth having whose workspace is less than `room`."""
+    def prices(self, room: int, enough: float) -> Iterator[Price]:
+        """Each choice of kernels worth having whose workspace is less than `room`, until one is `enough`."""
+        if self.least_workspace >= room:
+            return
         part = self.stream.members[0].kernels[0].cpu.part
         # Which kernels are fastest depends on what the caches keep, and that depends on the kernels.
         members = self._members(Evictions())
@@ -104,6 +105,8 @@ class Pricing:
                     cycles = effort.cycles(effort.evictions(part)) + copying
                     kernels = tuple(offer.kernel for offer in chosen)
                     yield Price(workspace, cycles, effort.flash_bytes + table_bytes, kernels, stashes)
+                    if workspace <= enough:
+                        break
 
     def _table_bytes(self) -> int:
         """The flash of the table of steps. The first member works in nearly every one."""
@@ -113,7 +116,7 @@ class Pricing:
 
     def _members(self, evictions: Evictions) -> list[list[Offer]]:
         indexed = enumerate(self._calls, self.stream.start)
-        return [self.offers.best(index, calls, evictions) for index, calls in indexed]
+        return [self.offers(index, calls, evictions) for index, calls in indexed]
 
     def _line_cycles(self, line: LineBuffer) -> float:
         """The cost of moving the kept rows once after each step that adds to them."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,11 @@ class Route(NamedTuple):
 def best_routes(options: StageOptions) -> list[Route]:
     """The fastest route for each size of arena."""
     layers = len(options.flow.layers)
-    edges = [option for start in range(layers) for option in options.starting_at(start)]
+    edges, least = list[Option](), [0] + [sys.maxsize] * layers  # the lowest peak up to each layer
+    for start in range(layers):
+        for edge in options.starting_at(start, floor=min(least[start:])):
+            least[edge.stop] = min(least[edge.stop], max(least[start], edge.peak))
+            edges.append(edge)
     # Stages that are all as large as the arena may not pack, since each fixes where the next one's input
     # lies. So beside the routes that are best if packing wastes nothing come ones with slack.
     tight, loose = [edge.peak for edge in edges], [edge.peak + edge.slack for edge in edges]
@@ -45,11 +50,13 @@ def _shortest_paths(edges: list[Option], needs: list[int], layers: int) -> Itera
     prices = np.full((layers + 1, len(budgets)), np.inf)
     prices[0] = 0
     last_edge = np.zeros(prices.shape, int)
-    for number, (edge, need) in enumerate(zip(edges, needs, strict=True)):
-        through = prices[edge.start] + edge.cost().price
-        is_better = (through < prices[edge.stop]) & (budgets >= need)
-        np.copyto(prices[edge.stop], through, where=is_better)
-        np.copyto(last_edge[edge.stop], number, where=is_better)
+    for (start, stop), group in groupby(range(len(edges)), lambda at: (edges[at].start, edges[at].stop)):
+        numbers = list(group)
+        own = np.array([(needs[number], edges[number].cost().price) for number in numbers])
+        through = prices[start] + np.where(own[:, :1] <= budgets, own[:, 1:], np.inf)
+        is_better = (lowest := through.min(axis=0)) < prices[stop]
+        np.copyto(prices[stop], lowest, where=is_better)
+        np.copyto(last_edge[stop], numbers[0] + through.argmin(axis=0), where=is_better)
 
     is_cheaper_than_the_last = np.diff(prices[layers], prepend=np.inf) != 0
     for budget in np.flatnonzero(is_cheaper_than_the_last):
