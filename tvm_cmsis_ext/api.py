@@ -13,6 +13,7 @@ from tvm_cmsis_ext import stages
 from tvm_cmsis_ext.checking.verdict import REFERENCES, Check, Reference, check_outputs
 from tvm_cmsis_ext.codegen.fitting import Fit, fit_part
 from tvm_cmsis_ext.codegen.program import Program, Tradeoff, front_of
+from tvm_cmsis_ext.codegen.workers import spread
 from tvm_cmsis_ext.data import labels as label_data
 from tvm_cmsis_ext.data import samples as sample_data
 from tvm_cmsis_ext.errors import Error, PluginError
@@ -34,6 +35,7 @@ from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
 CHECKED_SAMPLES = 8
+_LAYERS_PER_PROCESS = 80  # over all of its parts: to fit fewer would not repay starting one
 
 
 @dataclass(frozen=True)
@@ -206,17 +208,26 @@ def fit(
         if parts or cores != 2 or part.cores == 2
     ]
     graph = stages.optimized(inspect(model, **options), options)
-
-    def program(cpu: Cpu, ram: int | None, flash: int | None, like: Program | None) -> Program:
-        announce(f"Compiling for the {cpu.part.name}{' on two cores' * (cpu.cores > 1)}", options)
-        budgets: Options = {**options, "ram": ram, "flash": flash}
-        return stages.planned(like.graph if like else graph, cpu, budgets, like=like)
-
+    own: Options = {key: options[key] for key in ("name", "kernels", "input_rows") if key in options}  # type: ignore[assignment, literal-required]
+    most = len(graph.layers) * len(cpus) // _LAYERS_PER_PROCESS
     fits = []
-    for cpu in cpus:
-        fits.append(fit_part(cpu.part, partial(program, cpu), ms))
-        found(fits[-1])
+    # Parts whose cores are timed alike have many of their schedules in common.
+    with spread(partial(_fit_on, graph, own, ms), cpus, most, lambda cpu: id(cpu.timing)) as results:
+        for cpu in cpus:
+            announce(f"Compiling for the {cpu.part.name}{' on two cores' * (cpu.cores > 1)}", options)
+            each = next(results)
+            budgets: Options = {**own, "ram": each.ram, "flash": each.flash}
+            fits.append(replace(each, _compile=partial(stages.planned, graph, cpu, budgets)))
+            found(fits[-1])
     return fits
+
+
+def _fit_on(graph: Graph, options: Options, ms: float | None, cpu: Cpu) -> Fit:
+    def figures(ram: int | None, flash: int | None, like: Program | None) -> Program:
+        budgets: Options = {**options, "ram": ram, "flash": flash}
+        return stages.planned(like.graph if like else graph, cpu, budgets, like=like, has_files=False)
+
+    return fit_part(figures, ms)
 
 
 def saving_of(program: Program, **options: Unpack[Options]) -> Saving | None:
@@ -230,7 +241,7 @@ def saving_of(program: Program, **options: Unpack[Options]) -> Saving | None:
         return None
     announce("Trying other inputs and outputs", options)
     try:
-        other = stages.planned(graph, program.cpu, options, like=program)
+        other = stages.planned(graph, program.cpu, options, like=program, has_files=False)
     except Error:  # it does not fit where the program did, so it saves nothing
         return None
     before, after = program.estimated_cycles, other.estimated_cycles

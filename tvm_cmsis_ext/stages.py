@@ -58,7 +58,12 @@ def optimized(graph: Graph, options: Options) -> Graph:
 
 
 def planned(
-    graph: Graph, cpu: Cpu, options: Options, example: Example | None = None, like: Program | None = None
+    graph: Graph,
+    cpu: Cpu,
+    options: Options,
+    example: Example | None = None,
+    like: Program | None = None,
+    has_files: bool = True,
 ) -> Program:
     name, kernels = options.get("name", "model"), options.get("kernels", "generated")
     ram, flash = ram_for(cpu, options), parse_flash(options.get("flash"))
@@ -69,7 +74,7 @@ def planned(
     if cpu.cores > 1 and kernels == "cmsis-nn":
         raise Error("two cores need the generated kernels: leave out --kernels cmsis-nn")
     input_rows = options.get("input_rows", False)
-    return generate(graph, cpu, name, kernels, ram, example, flash, input_rows, flash_bound, like)
+    return generate(graph, cpu, name, kernels, ram, example, flash, input_rows, flash_bound, like, has_files)
 
 
 def best_program(graph: Graph, cpu: Cpu, options: Options, example: Example | None = None) -> Program:

@@ -146,6 +146,14 @@ def test_fit_prints_each_part_before_it_starts_the_next(command, monkeypatch, ca
     assert printed[0] == "" and re.fullmatch(r"Part .*\nra8m1 .* yes\n", printed[1])
 
 
+def test_another_process_finds_the_same_fit(model, monkeypatch):
+    alone = api.fit(load_bytes(model), parts=["ra8m1", "apollo510"])
+    monkeypatch.setattr(api, "_LAYERS_PER_PROCESS", 1)
+    spread = api.fit(load_bytes(model), parts=["ra8m1", "apollo510"])
+    assert summary.of_fits(spread) == summary.of_fits(alone)
+    assert spread[1].program.estimated_cycles == spread[1].estimated_cycles and spread[1].program.files
+
+
 def test_inspect_lists_plans_that_ram_compiles(command, tmp_path):
     front = command("inspect", "--cpu", "cortex-m55", "--json")[1]["front"]
     (default,) = (plan for plan in front if plan["is_default"])

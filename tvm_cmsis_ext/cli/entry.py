@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from tvm_cmsis_ext import installed
 from tvm_cmsis_ext.cli.arguments import UsageError, parser
+from tvm_cmsis_ext.codegen.workers import RARE_COLLECTIONS
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.reports.progress import print_above, progress_line
 
@@ -47,7 +48,7 @@ def console() -> NoReturn:
     """`main` as a whole process, which can skip work that only a longer life would repay."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TVM_DEVICE_BACKEND_AUTOLOAD", "0")  # the GPU back ends are slow to load
-    gc.set_threshold(3_000_000)  # loading TVM and weighing kernels make many objects, and little garbage
+    gc.set_threshold(RARE_COLLECTIONS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that QEMU and temporary files go too
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

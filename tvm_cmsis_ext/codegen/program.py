@@ -128,12 +128,13 @@ def generate(
     input_rows: bool = False,
     flash_bound: Callable[[Program, int], int] = lambda program, budget: program.flash_bytes,
     like: Program | None = None,
+    has_files: bool = True,
 ) -> Program:
     """Plans an optimised graph and writes its sources. `flash` is a limit in bytes; `ram` too, or "min".
 
     With an `example` of its inputs and outputs, the sources include a self-test. `flash_bound` says how much
     flash a program is sure to fit in. `like` is an earlier program with the same `kernels` and `input_rows`,
-    whose choices of kernel need not be made again.
+    whose choices of kernel need not be made again. Without its files, a program is only for its figures.
     """
     check_name(name)
     graph = graph if like and graph is like.graph else _completed(graph)
@@ -147,13 +148,13 @@ def generate(
         )
 
     @cache
-    def program(draft: Draft) -> Program:
+    def program(draft: Draft, has_files: bool) -> Program:
         sources, plan = draft.sources, draft.sources.plan
         return Program(
             name=name,
             cpu=cpu,
             graph=graph,
-            files=sources.files(example),
+            files=sources.files(example) if has_files else {},
             schedule=tuple(_schedule(sources)),
             regions=tuple(_regions(sources)),
             banks=plan.banks,
@@ -170,10 +171,9 @@ def generate(
 
     drafter = Drafter(planner_for, partial(Sources, name=name, library=kernels), ram)
     if flash is None:
-        return program(drafter.usual(cpu))
-    return program(
-        drafter.within(cpu, flash, cache(lambda draft, budget: flash_bound(program(draft), budget)))
-    )
+        return program(drafter.usual(cpu), has_files)
+    bound = cache(lambda draft, budget: flash_bound(program(draft, True), budget))
+    return program(drafter.within(cpu, flash, bound), has_files)
 
 
 def front_of(

@@ -119,19 +119,19 @@ def of_fits(fits: Sequence[Fit]) -> Summary:
 
 
 def of_fit(fit: Fit) -> Summary:
-    budgets = {"--cores": 2 * (fit.program.cpu.cores > 1), "--ram": fit.ram, "--flash": fit.flash}
+    budgets = {"--cores": 2 * (fit.cpu.cores > 1), "--ram": fit.ram, "--flash": fit.flash}
     return {
         "part": fit.part.name,
-        "cpu": fit.program.cpu.name,
-        "cores": fit.program.cpu.cores,
+        "cpu": fit.cpu.name,
+        "cores": fit.cpu.cores,
         "clock_mhz": fit.part.clock_mhz,
-        "estimated_cycles": fit.program.estimated_cycles,
+        "estimated_cycles": fit.estimated_cycles,
         "estimated_ms": fit.estimated_ms,
-        "worst_cycles": fit.program.worst_cycles,
+        "worst_cycles": fit.worst_cycles,
         "worst_ms": fit.worst_ms,
-        "ram_bytes": fit.program.ram_bytes,
+        "ram_bytes": fit.ram_bytes,
         "part_ram_bytes": fit.part.ram_bytes,
-        "estimated_flash_bytes": fit.program.flash_bytes,
+        "estimated_flash_bytes": fit.flash_bytes,
         "part_flash_bytes": fit.part.flash_bytes,
         "fits": not fit.lacks,
         "lacks": fit.lacks,
@@ -163,7 +163,7 @@ def _excesses(program: Program) -> list[str]:
     part = program.cpu.part
     return [
         f"This does not fit the {part.name}: it needs {needed:,} bytes of {memory}, of {size:,}."
-        for memory, (needed, size) in Fit(part, program).excesses.items()
+        for memory, (needed, size) in Fit.of(program).excesses.items()
     ]
 
 
