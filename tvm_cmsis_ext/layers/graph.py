@@ -1,8 +1,10 @@
 """A whole model as layers."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from tvm_cmsis_ext.layers.layer import Layer
 from tvm_cmsis_ext.layers.state import State, Tie
@@ -50,6 +52,10 @@ class Graph:
     def output_names(self) -> frozenset[str]:
         """The buffers that are read after the run: by the caller, or by the next run."""
         return frozenset(tensor.name for tensor in (*self.outputs, *(state.next for state in self.states)))
+
+    def with_layers(self, changes: Mapping[Any, Layer | None]) -> "Graph":
+        """Each layer that is a key gives way to its value, or goes if that is None."""
+        return replace(self, layers=tuple(filter(None, (changes.get(each, each) for each in self.layers))))
 
     def sole_consumer(self, tensor: Tensor) -> Layer | None:
         """The one layer that reads `tensor`, if nothing else does, during the run or after it."""

@@ -6,10 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.layers import Concatenate, FullyConnected, Graph, Layer
-
-
-def split_asymmetric_weights(graph: Graph) -> Graph:
-    return replace(graph, layers=tuple(part for layer in graph.layers for part in _symmetric(layer)))
+from tvm_cmsis_ext.passes.rewriting import each_layer
 
 
 def int8_shares(weights: np.ndarray) -> list[np.ndarray]:
@@ -18,10 +15,10 @@ def int8_shares(weights: np.ndarray) -> list[np.ndarray]:
     return [(weights + part) // parts for part in range(parts)]
 
 
-def _symmetric(layer: Layer) -> Iterator[Layer]:
+@each_layer
+def split_asymmetric_weights(layer: Layer, graph: Graph) -> Iterator[Layer]:
     """Repeats each input vector, and gives each repeat a share of the weights."""
     if not isinstance(layer, FullyConnected) or not layer.weight_zero_point:
-        yield layer
         return
     shares, source = int8_shares(layer.filters), layer.input
     if len(shares) > 1:

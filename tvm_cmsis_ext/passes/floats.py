@@ -1,6 +1,7 @@
 """Rewrites of float layers: above all, merging elementwise ones with each other and into the layer before."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from tvm_cmsis_ext.layers import Dequantize, FloatConv2D, FloatElementwise, Grap
 from tvm_cmsis_ext.layers.floats import ClampedLayer, FloatLayer, FloatWeightedLayer
 from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.layers.unquantized import ToFloatLayer
+from tvm_cmsis_ext.passes.rewriting import each_layer
 
 _MOST_OPERATIONS = 12
 _LEAST_NORMAL = 2.0**-126  # Helium flushes smaller floats to zero
@@ -47,24 +49,16 @@ def _dequantized_in_float(layer: Layer, graph: Graph) -> Layer:
     )
 
 
-def repeat_depthwise_inputs(graph: Graph) -> Graph:
+@each_layer
+def repeat_depthwise_inputs(layer: Layer, graph: Graph) -> Iterator[Layer]:
     """Gives each filter of a small depth multiplier a channel of its own, as the depthwise tiles need."""
-    layers: list[Layer] = []
-    for layer in graph.layers:
-        multiplier = (
-            layer.output.channels // layer.input.channels
-            if isinstance(layer, FloatConv2D) and layer.is_depthwise
-            else 1
-        )
-        if 1 < multiplier <= _MOST_REPEATS and layer.input.data is None:
-            shape = layer.input.shape
-            repeated = layer.input.another("repeated", (*shape, multiplier))
-            layers.append(
-                Tile(inputs=(replace(layer.input, shape=(*shape, 1)),), output=repeated, label=layer.label)
-            )
-            layer = replace(layer, inputs=(replace(repeated, shape=(*shape[:3], layer.output.channels)),))
-        layers.append(layer)
-    return replace(graph, layers=tuple(layers))
+    if not isinstance(layer, FloatConv2D) or not layer.is_depthwise or layer.input.data is not None:
+        return
+    shape, multiplier = layer.input.shape, layer.output.channels // layer.input.channels
+    if 1 < multiplier <= _MOST_REPEATS:
+        repeated = layer.input.another("repeated", (*shape, multiplier))
+        yield Tile(inputs=(replace(layer.input, shape=(*shape, 1)),), output=repeated, label=layer.label)
+        yield replace(layer, inputs=(replace(repeated, shape=(*shape[:3], layer.output.channels)),))
 
 
 def _fused(first: Layer, second: FloatElementwise) -> Layer | None:

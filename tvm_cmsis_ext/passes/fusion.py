@@ -1,5 +1,6 @@
 """Merges a layer into its neighbour, so that the tensor between them never exists."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -19,16 +20,15 @@ from tvm_cmsis_ext.layers import (
     WeightedLayer,
 )
 from tvm_cmsis_ext.layers.weighted import Convolution
+from tvm_cmsis_ext.passes.rewriting import each_layer, each_pair
 
 
-def fuse_pads(graph: Graph) -> Graph:
+@each_layer
+def fuse_pads(layer: Layer, graph: Graph) -> Iterator[Layer]:
     """Moves a spatial pad into each window that would treat its own padding the same way."""
-    layers = []
-    for layer in graph.layers:
-        while isinstance(layer, Convolution | MaxPool) and (fused := _with_pad(layer, graph)):
-            layer = fused
-        layers.append(layer)
-    return replace(graph, layers=tuple(layers))
+    while isinstance(layer, Convolution | MaxPool) and (fused := _with_pad(layer, graph)):
+        layer = fused
+    yield layer
 
 
 def _with_pad(layer: Convolution | MaxPool, graph: Graph) -> Convolution | MaxPool | None:
@@ -57,21 +57,9 @@ def _widths_as(pad: Pad, shape: tuple[int, ...]) -> list[tuple[int, int]] | None
     return [axes.pop(0)[1] if length > 1 else (0, 0) for length in shape]
 
 
-def fuse_elementwise(graph: Graph) -> Graph:
+@each_pair
+def fuse_elementwise(first: Layer, second: Layer) -> Layer | None:
     """Moves clamps into the layer before, and joins neighbouring tables into one."""
-    layers: dict[str, Layer] = {}  # by output
-    for layer in graph.layers:
-        before = layers.get(layer.input.name) if isinstance(layer, Lookup | Clamp) else None
-        if before and graph.sole_consumer(layer.input) and (fused := _fused(before, layer)):
-            del layers[before.output.name]
-            layer = fused
-        if (clamp := _as_clamp(layer)) and clamp == layer.output.limits:
-            layer = Reshape(inputs=layer.inputs, output=layer.output)
-        layers[layer.output.name] = layer
-    return replace(graph, layers=tuple(layers.values()))
-
-
-def _fused(first: Layer, second: Layer) -> Layer | None:
     if isinstance(first, Lookup) and isinstance(second, Lookup):
         table = second.table[first.table.astype(int) - second.input.limits.low]
         return replace(second, inputs=(replace(first.input, shape=second.input.shape),), table=table)
@@ -79,6 +67,12 @@ def _fused(first: Layer, second: Layer) -> Layer | None:
         output = replace(first.output, name=second.output.name)  # the zero point is still the first's
         return replace(first, output=output, label=second.label, activation=first.activation.then(clamp))
     return None
+
+
+@each_layer
+def remove_idle_clamps(layer: Layer, graph: Graph) -> Iterator[Layer]:
+    if (clamp := _as_clamp(layer)) and clamp == layer.output.limits:
+        yield Reshape(inputs=layer.inputs, output=layer.output)
 
 
 def _as_clamp(layer: Layer) -> Interval | None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tvm_cmsis_ext.errors import Error
-from tvm_cmsis_ext.layers import Graph, Layer, Tensor
+from tvm_cmsis_ext.layers import Graph, Tensor
 from tvm_cmsis_ext.layers.rows import Axis
 from tvm_cmsis_ext.layers.stream import LatestFrames
 
@@ -57,23 +57,24 @@ def _length(port: Tensor, axis: int) -> int:
 
 def with_less_state(graph: Graph) -> Graph | None:
     """A streamed graph that spends cycles to keep fewer rows; None for any other."""
-    lean: dict[Layer, Layer] = {
-        layer: replace(layer, keeps_early_rows=False)
-        for layer in graph.layers
-        if isinstance(layer, LatestFrames)
-    }
-    return replace(graph, layers=tuple(lean.get(layer, layer) for layer in graph.layers)) if lean else None
+    lean = {layer: replace(layer, keeps_early_rows=False) for layer in _sources(graph)}
+    return graph.with_layers(lean) if lean else None
+
+
+def _sources(graph: Graph) -> list[LatestFrames]:
+    return [layer for layer in graph.layers if isinstance(layer, LatestFrames)]
 
 
 def to_fill_window(graph: Graph) -> int:
     """The hops after which no zero point of the start is left, within reason; 0 if it is not streamed."""
-    sources = (layer for layer in graph.layers if isinstance(layer, LatestFrames))
-    return min(max((-(-layer.window // layer.hop) for layer in sources), default=0), _MOST_FILLING_HOPS)
+    return min(
+        max((-(-layer.window // layer.hop) for layer in _sources(graph)), default=0), _MOST_FILLING_HOPS
+    )
 
 
 def windows_of(arrays: Sequence[np.ndarray], graph: Graph) -> list[np.ndarray]:
     """For consecutive samples of the graph's inputs, the whole inputs that they amount to."""
-    sources = {layer.input.name: layer for layer in graph.layers if isinstance(layer, LatestFrames)}
+    sources = {layer.input.name: layer for layer in _sources(graph)}
     return [
         _windows(values, sources[port.name]) if port.name in sources else values
         for values, port in zip(arrays, graph.inputs, strict=True)

@@ -20,6 +20,7 @@ from tvm_cmsis_ext.layers import (
 from tvm_cmsis_ext.layers.movement import Resize
 from tvm_cmsis_ext.layers.products import TransposedConvolution
 from tvm_cmsis_ext.layers.weighted import Dense
+from tvm_cmsis_ext.passes.rewriting import each_layer
 from tvm_cmsis_ext.passes.unused import remove_unused_layers
 from tvm_cmsis_ext.passes.views import remove_reshapes
 
@@ -62,8 +63,7 @@ def with_integers(graph: Graph) -> Graph:
     for index, port in enumerate(outputs):
         if isinstance(writer := graph.producers.get(port.name), Dequantize) and writer.input.data is None:
             outputs[index] = replace(writer.input, shape=port.shape, layout=port.layout)
-    layers = tuple(reshapes.get(layer, layer) for layer in graph.layers)
-    return _tidied(replace(graph, inputs=tuple(inputs), outputs=tuple(outputs), layers=layers))
+    return _tidied(replace(graph.with_layers(reshapes), inputs=tuple(inputs), outputs=tuple(outputs)))
 
 
 def with_channels_last(graph: Graph) -> Graph:
@@ -72,16 +72,13 @@ def with_channels_last(graph: Graph) -> Graph:
     for index, port in enumerate(inputs):
         if port.layout in CHANNELS_FIRST.values():
             inputs[index] = _as_channels_last(port)
-            layers.insert(0, _moving_axis(inputs[index], port, -1, 1))
+            layers.insert(0, _transpose(inputs[index], port))
     for index, port in enumerate(outputs):
         if port.layout in CHANNELS_FIRST.values():
             outputs[index] = _as_channels_last(port)
-            layers.append(_moving_axis(port, outputs[index], 1, -1))
-    graph = remove_reshapes(
-        replace(graph, inputs=tuple(inputs), outputs=tuple(outputs), layers=tuple(layers))
-    )
-    cancelled = (each for layer in graph.layers for each in _without_transposing(graph, layer) or [layer])
-    return _tidied(replace(graph, layers=tuple(cancelled)))
+            layers.append(_transpose(port, outputs[index]))
+    graph = replace(graph, inputs=tuple(inputs), outputs=tuple(outputs), layers=tuple(layers))
+    return _tidied(_cancel_transposes(remove_reshapes(graph)))
 
 
 CHANGES = {"integer_io": with_integers, "channels_last": with_channels_last}  # by their options
@@ -140,39 +137,34 @@ def _as_channels_last(port: Tensor) -> Tensor:
     return replace(port.another("channels last", shape), layout=CHANNELS_LAST[len(shape)])
 
 
-def _moving_axis(source: Tensor, target: Tensor, start: int, end: int) -> Layer:
-    if _is_one_line(source.shape if start == 1 else target.shape):
-        return Reshape(inputs=(source,), output=target)
-    axes = list(range(len(source.shape)))
-    moved = axes.pop(start)
-    axes.insert(end % len(source.shape), moved)
-    return Transpose(inputs=(source,), output=target, axes=tuple(axes))
+def _transpose(source: Tensor, target: Tensor) -> Layer:
+    layer = Transpose(inputs=(source,), output=target, axes=tuple(map(source.layout.index, target.layout)))
+    return Reshape(inputs=(source,), output=target) if layer.moves_nothing() else layer
 
 
-def _without_transposing(graph: Graph, last: Layer) -> list[Layer] | None:
-    """For a transpose that undoes an earlier one: the elementwise layers between the two, alone."""
+@each_layer
+def _cancel_transposes(last: Layer, graph: Graph) -> Iterator[Layer]:
+    """Where a transpose undoes an earlier one, only the elementwise layers between the two are needed."""
     if not isinstance(last, Transpose):
-        return None
+        return
     between: list[Layer] = []
     first = graph.producers.get(last.input.name)
     while isinstance(first, UnaryLayer):
         between.insert(0, first)
         first = graph.producers.get(first.input.name)
     if not isinstance(first, Transpose):
-        return None
+        return
     places = moved = np.arange(last.input.size)
     for transpose in (first, last):
-        moved = moved.reshape(transpose.input.shape).transpose(transpose.axes).ravel()
+        moved = transpose.evaluate(moved.reshape(transpose.input.shape)).ravel()
     if not np.array_equal(places, moved):
-        return None
-    layers, source, shape = [], first.input, last.output.shape
+        return
+    source, shape = first.input, last.output.shape
     for layer in between:
         output = layer.output.another("untransposed", shape)
-        layers.append(
-            replace(layer, inputs=(replace(layer.input, name=source.name, shape=shape),), output=output)
-        )
+        yield replace(layer, inputs=(replace(layer.input, name=source.name, shape=shape),), output=output)
         source = output
-    return [*layers, Reshape(inputs=(source,), output=last.output)]
+    yield Reshape(inputs=(source,), output=last.output)
 
 
 def _tidied(graph: Graph) -> Graph:

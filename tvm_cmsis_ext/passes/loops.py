@@ -1,25 +1,19 @@
 """Rewrites of loops."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 
-from tvm_cmsis_ext.layers import Duplicate, Graph, Layer, Loop, Reshape, Tensor
+from tvm_cmsis_ext.layers import Duplicate, Graph, Layer, Loop, Reshape
 from tvm_cmsis_ext.layers.weighted import Dense
+from tvm_cmsis_ext.passes.rewriting import Pass, each_layer
 from tvm_cmsis_ext.passes.state import takes_the_end
 
 
-def with_bodies_rewritten(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
-    def rewritten(layer: Layer) -> Layer:
-        if not isinstance(layer, Loop):
-            return layer
-        # As outputs, the states keep their number and their shapes.
-        outputs = layer.body.outputs
-        body = rewrite(
-            replace(layer.body, outputs=(*outputs, *(state.tensor for state in layer.body.states)))
-        )
-        return replace(layer, body=replace(body, outputs=body.outputs[: len(outputs)]))
-
-    return replace(graph, layers=tuple(map(rewritten, graph.layers)))
+def with_body_rewritten(loop: Loop, rewrite: Pass) -> Loop:
+    # As outputs, the states keep their number and their shapes.
+    outputs = loop.body.outputs
+    body = rewrite(replace(loop.body, outputs=(*outputs, *(state.tensor for state in loop.body.states))))
+    return replace(loop, body=replace(body, outputs=body.outputs[: len(outputs)]))
 
 
 def with_steps_shown(graph: Graph) -> Graph:
@@ -41,39 +35,22 @@ def with_steps_shown(graph: Graph) -> Graph:
     return replace(graph, layers=tuple(layers), outputs=tuple(outputs), output_labels=())
 
 
-def hoist_projections(graph: Graph) -> Graph:
+@each_layer
+def hoist_projections(loop: Layer, graph: Graph) -> Iterator[Layer]:
     """Multiplies whole sequences before the loop, where the steps share each fetch of the weights."""
-    layers: list[Layer] = []
-    for layer in graph.layers:
-        while isinstance(layer, Loop) and (pair := _hoisted(layer)):
-            layers.append(pair[0])
-            layer = pair[1]
-        layers.append(layer)
-    return replace(graph, layers=tuple(layers))
-
-
-def _hoisted(loop: Loop) -> tuple[Layer, Loop] | None:
-    for index, element in enumerate(loop.body.inputs):
-        dense = loop.body.sole_consumer(element)
-        if isinstance(dense, Dense):
-            source = replace(loop.inputs[index], shape=(loop.steps, *dense.input.shape))
-            shape = (loop.steps, *dense.output.shape)
-            products = dense.output.another("of every step", shape)
-            body = replace(
-                loop.body,
-                inputs=_with(loop.body.inputs, index, dense.output),
-                layers=tuple(layer for layer in loop.body.layers if layer is not dense),
-            )
-            source = replace(source, quantization=dense.input.quantization)
-            return (
-                replace(dense, inputs=(source,), output=products, label=""),
-                replace(loop, inputs=_with(loop.inputs, index, products), body=body),
-            )
-    return None
-
-
-def _with(tensors: tuple[Tensor, ...], index: int, tensor: Tensor) -> tuple[Tensor, ...]:
-    return *tensors[:index], tensor, *tensors[index + 1 :]
+    if not isinstance(loop, Loop):
+        return
+    sequences, elements, layers = list(loop.inputs), list(loop.body.inputs), list(loop.body.layers)
+    for index in range(len(elements)):
+        while isinstance(dense := loop.body.sole_consumer(elements[index]), Dense):
+            shape, quantization = (loop.steps, *dense.input.shape), dense.input.quantization
+            source = replace(sequences[index], shape=shape, quantization=quantization)
+            sequences[index] = dense.output.another("of every step", (loop.steps, *dense.output.shape))
+            elements[index] = dense.output
+            layers.remove(dense)
+            yield replace(dense, inputs=(source,), output=sequences[index], label="")
+    body = replace(loop.body, inputs=tuple(elements), layers=tuple(layers))
+    yield replace(loop, inputs=tuple(sequences), body=body)
 
 
 def remove_unused_steps(graph: Graph) -> Graph:
@@ -94,4 +71,4 @@ def remove_unused_steps(graph: Graph) -> Graph:
             first, *more = (*(sequence for _, sequence in kept), *loop.last_values)
             body = replace(loop.body, outputs=tuple(element for element, _ in kept))
             replaced[loop] = replace(loop, output=first, more_outputs=tuple(more), body=body, label="")
-    return replace(graph, layers=tuple(replaced.get(layer, layer) for layer in graph.layers))
+    return graph.with_layers(replaced)

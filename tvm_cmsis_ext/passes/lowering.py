@@ -30,6 +30,7 @@ from tvm_cmsis_ext.layers import (
 )
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.pooling import AlongAxes
+from tvm_cmsis_ext.passes.rewriting import each_layer
 from tvm_cmsis_ext.passes.transposed import as_convolutions
 from tvm_cmsis_ext.passes.views import remove_reshapes
 
@@ -37,8 +38,7 @@ _MOST_INPUTS = 32  # each is an argument, and has loops of its own, in one stack
 
 
 def lower_to_kernels(graph: Graph) -> Graph:
-    layers = tuple(part for layer in graph.layers for part in _lowered(layer))
-    return remove_reshapes(replace(graph, layers=layers))
+    return remove_reshapes(each_layer(lambda layer, _: _lowered(layer))(graph))
 
 
 def _lowered(layer: Layer) -> Iterator[Layer]:

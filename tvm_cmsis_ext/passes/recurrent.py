@@ -1,6 +1,6 @@
 """Breaks TFLM's recurrent operators into dense layers, which have tuned kernels, and what remains."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,19 +20,21 @@ from tvm_cmsis_ext.layers import (
     Transpose,
 )
 from tvm_cmsis_ext.layers.recurrent import GATE_SUM, LstmGates
+from tvm_cmsis_ext.passes.rewriting import each_layer
 
 
-def lower_recurrent_layers(graph: Graph, keeps_usual: bool = False) -> Graph:
-    def parts(layer: Layer) -> Iterator[Layer]:
-        if not isinstance(layer, Lstm | Svdf) or (keeps_usual and layer.is_usual):
-            return iter([layer])
-        return _lstm(layer) if isinstance(layer, Lstm) else _svdf(layer)
-
-    return replace(graph, layers=tuple(part for layer in graph.layers for part in parts(layer)))
+@each_layer
+def lower_recurrent_layers(layer: Layer, graph: Graph) -> Iterable[Layer]:
+    return _parts(layer) if isinstance(layer, Lstm | Svdf) else ()
 
 
-def lower_unusual_recurrent_layers(graph: Graph) -> Graph:
-    return lower_recurrent_layers(graph, keeps_usual=True)
+@each_layer
+def lower_unusual_recurrent_layers(layer: Layer, graph: Graph) -> Iterable[Layer]:
+    return _parts(layer) if isinstance(layer, Lstm | Svdf) and not layer.is_usual else ()
+
+
+def _parts(layer: Lstm | Svdf) -> Iterator[Layer]:
+    return _lstm(layer) if isinstance(layer, Lstm) else _svdf(layer)
 
 
 def _lstm(layer: Lstm) -> Iterator[Layer]:

@@ -39,10 +39,8 @@ def share_weights(graph: Graph) -> Graph:
     }
     forms = {(weights, _contents((layer.folded_bias, layer.rescale))) for layer, weights in dense.items()}
     users = Counter(weights for weights, _ in forms)
-    marked: dict[Layer, Layer] = {
-        layer: replace(layer, shares_weights=True) for layer, key in dense.items() if users[key] > 1
-    }
-    return replace(graph, layers=tuple(marked.get(layer, layer) for layer in graph.layers))
+    shared = (layer for layer, key in dense.items() if users[key] > 1)
+    return graph.with_layers({layer: replace(layer, shares_weights=True) for layer in shared})
 
 
 def _contents(value: object) -> Hashable:

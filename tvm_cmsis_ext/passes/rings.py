@@ -14,10 +14,9 @@ def index_long_histories(graph: Graph) -> Graph:
     for state in graph.states:
         history = graph.producers.get(state.next.name)
         if isinstance(history, History) and (ring := _as_ring(history, graph)):
-            readers = graph.consumers[history.output.name]
-            layers = (ring if layer is history else layer for layer in graph.layers if layer not in readers)
+            graph = graph.with_layers({history: ring, **dict.fromkeys(graph.consumers[history.output.name])})
             oldest = State(ring.inputs[1], ring.outputs[1], np.zeros(1, np.int32))
-            graph = replace(graph, layers=tuple(layers), states=(*graph.states, oldest))
+            graph = replace(graph, states=(*graph.states, oldest))
     return graph
 
 

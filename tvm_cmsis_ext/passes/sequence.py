@@ -1,16 +1,19 @@
 """The passes, in the order that they run."""
 
-from tvm_cmsis_ext.layers import Graph
+from collections.abc import Iterator
+
+from tvm_cmsis_ext.layers import Graph, Layer, Loop
 from tvm_cmsis_ext.passes.asymmetric import split_asymmetric_weights
 from tvm_cmsis_ext.passes.constant_channels import fold_constant_channels
 from tvm_cmsis_ext.passes.detection import detect_from_codes
 from tvm_cmsis_ext.passes.floats import fuse_floats, repeat_depthwise_inputs
-from tvm_cmsis_ext.passes.fusion import fuse_elementwise, fuse_pads
-from tvm_cmsis_ext.passes.loops import hoist_projections, remove_unused_steps, with_bodies_rewritten
+from tvm_cmsis_ext.passes.fusion import fuse_elementwise, fuse_pads, remove_idle_clamps
+from tvm_cmsis_ext.passes.loops import hoist_projections, remove_unused_steps, with_body_rewritten
 from tvm_cmsis_ext.passes.lowering import lower_to_kernels
 from tvm_cmsis_ext.passes.packed import unpack_states
 from tvm_cmsis_ext.passes.recurrent import lower_recurrent_layers, lower_unusual_recurrent_layers
 from tvm_cmsis_ext.passes.repeats import merge_repeated_layers, share_weights
+from tvm_cmsis_ext.passes.rewriting import Pass, each_layer
 from tvm_cmsis_ext.passes.rings import index_long_histories
 from tvm_cmsis_ext.passes.rows import keep_rows_between_hops, merge_slices, remove_unread_rows
 from tvm_cmsis_ext.passes.signal import remove_energy_masks, view_sign_casts
@@ -19,7 +22,7 @@ from tvm_cmsis_ext.passes.spectra import fuse_spectra
 from tvm_cmsis_ext.passes.state import shift_histories_in_place
 from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers, trim_kernels
 from tvm_cmsis_ext.passes.upsampling import merge_tiles
-from tvm_cmsis_ext.passes.verifier import Pass, verified
+from tvm_cmsis_ext.passes.verifier import verified
 from tvm_cmsis_ext.passes.views import (
     merge_transposes,
     remove_reshapes,
@@ -28,8 +31,10 @@ from tvm_cmsis_ext.passes.views import (
 )
 
 
-def _optimize_loop_bodies(graph: Graph) -> Graph:
-    return with_bodies_rewritten(graph, optimize)
+@each_layer
+def _optimize_loop_bodies(layer: Layer, graph: Graph) -> Iterator[Layer]:
+    if isinstance(layer, Loop):
+        yield with_body_rewritten(layer, optimize)
 
 
 _TIDYING: list[Pass] = [
@@ -51,6 +56,7 @@ _LOWERING: list[Pass] = [
     fuse_spectra,
     fuse_pads,
     fuse_elementwise,
+    remove_idle_clamps,
     fuse_floats,
     remove_reshapes,
     shift_histories_in_place,

@@ -16,8 +16,7 @@ def shift_histories_in_place(graph: Graph) -> Graph:
             cut, last = pair
             window = replace(last.output, name=state.tensor.name)
             history = History(inputs=(window, last.inputs[1]), output=last.output, label=last.label)
-            layers = (history if layer is last else layer for layer in graph.layers if layer is not cut)
-            graph = replace(graph, layers=tuple(layers))
+            graph = graph.with_layers({cut: None, last: history})
     for index in range(len(graph.states)):
         state = graph.states[index]
         if join := _join_of(state, graph):
@@ -26,11 +25,8 @@ def shift_histories_in_place(graph: Graph) -> Graph:
             initial = np.resize(state.initial.ravel()[::-1], window.size)[::-1].reshape(window.shape)
             history = History(inputs=(window, rows), output=join.output, label=join.label)
             longer = replace(state, tensor=window, next=join.output, initial=initial)
-            graph = replace(
-                graph,
-                layers=tuple(history if layer is join else layer for layer in graph.layers),
-                states=(*graph.states[:index], longer, *graph.states[index + 1 :]),
-            )
+            states = (*graph.states[:index], longer, *graph.states[index + 1 :])
+            graph = replace(graph.with_layers({join: history}), states=states)
     return graph
 
 

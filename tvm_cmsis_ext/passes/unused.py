@@ -1,5 +1,6 @@
 """Removes the layers, taps and channels that no output depends on."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeGuard
 
@@ -21,6 +22,7 @@ from tvm_cmsis_ext.layers import (
     WeightedLayer,
 )
 from tvm_cmsis_ext.layers.weighted import Convolution
+from tvm_cmsis_ext.passes.rewriting import each_layer
 
 _CHANNEL_MULTIPLE = 4  # kernels compute this many at once, so fewer save nothing
 
@@ -44,12 +46,11 @@ def remove_unused_layers(graph: Graph) -> Graph:
     )
 
 
-def trim_kernels(graph: Graph) -> Graph:
+@each_layer
+def trim_kernels(layer: Layer, graph: Graph) -> Iterator[Layer]:
     """Drops the outer kernel rows and columns that only ever meet padding, as 3x3 does on a sequence."""
-    layers = (
-        _trimmed(_trimmed(layer, 0), 1) if isinstance(layer, Convolution) else layer for layer in graph.layers
-    )
-    return replace(graph, layers=tuple(layers))
+    if isinstance(layer, Convolution):
+        yield _trimmed(_trimmed(layer, 0), 1)
 
 
 def _trimmed(layer: Convolution, axis: int) -> Convolution:

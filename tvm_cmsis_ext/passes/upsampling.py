@@ -1,25 +1,24 @@
 """Finds the nearest-neighbour resizing that Keras's UpSampling2D spells as two TILEs."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from tvm_cmsis_ext.layers import Graph, Layer, ResizeNearest, Tile
+from tvm_cmsis_ext.passes.rewriting import each_layer
 
 
-def merge_tiles(graph: Graph) -> Graph:
+@each_layer
+def merge_tiles(second: Layer, graph: Graph) -> Iterator[Layer]:
     """Copies each value once, and spares the tensor between the two. The first tile is left unread."""
-    return replace(graph, layers=tuple(_as_resize(layer, graph) or layer for layer in graph.layers))
-
-
-def _as_resize(second: Layer, graph: Graph) -> ResizeNearest | None:
     first = graph.producers.get(second.input.name) if isinstance(second, Tile) else None
     if not isinstance(first, Tile) or first.input.data is not None:
-        return None
+        return
     (down, row), (across, channels) = _repetition(first), _repetition(second)
     if not (down and across) or row % channels:
-        return None
+        return
     height, width = first.input.size // row, row // channels
     resize = ResizeNearest(
         inputs=(replace(first.input, shape=(1, height, width, channels)),),
@@ -30,7 +29,8 @@ def _as_resize(second: Layer, graph: Graph) -> ResizeNearest | None:
         np.array_equal(resize.sources(axis), np.arange(resize.output.shape[axis]) // factor)
         for axis, factor in ((1, down), (2, across))
     )
-    return resize if is_same else None
+    if is_same:
+        yield resize
 
 
 def _repetition(tile: Layer) -> tuple[int, int]:

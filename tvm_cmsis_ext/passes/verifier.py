@@ -1,10 +1,9 @@
 """What must hold of a graph after every pass. A compile stops at a fault, so that it gives no wrong code."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from tvm_cmsis_ext.layers import Graph, Tensor
-
-Pass = Callable[[Graph], Graph]
+from tvm_cmsis_ext.passes.rewriting import Pass
 
 
 def verified(rewrite: Pass, before: Graph) -> Graph:

@@ -1,9 +1,11 @@
 """Rewrites that only change how a buffer is viewed."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tvm_cmsis_ext.layers import Graph, Layer, Reshape, Tensor, Transpose, WindowLayer
 from tvm_cmsis_ext.layers.weighted import Convolution, Dense
+from tvm_cmsis_ext.passes.rewriting import each_layer, each_pair
 
 
 def remove_reshapes(graph: Graph) -> Graph:
@@ -28,23 +30,14 @@ def remove_reshapes(graph: Graph) -> Graph:
     return replace(graph, layers=tuple(layers), outputs=tuple(map(resolved, graph.outputs)), states=states)
 
 
-def merge_transposes(graph: Graph) -> Graph:
-    """Makes one transpose of two in a row, as of a key that is turned for its product and turned back."""
-    layers: dict[str, Layer] = {}  # by output
-    for layer in graph.layers:
-        before = layers.get(layer.input.name) if isinstance(layer, Transpose) else None
-        if (
-            isinstance(layer, Transpose)
-            and isinstance(before, Transpose)
-            and graph.sole_consumer(layer.input)
-        ):
-            layer = _merged(before, layer) or layer
-        layers[layer.output.name] = layer
-    return replace(graph, layers=tuple(layers.values()))
+@each_pair
+def merge_transposes(first: Layer, second: Layer) -> Layer | None:
+    """Makes one transpose of two in a row, as of a key that is turned for its product and turned back.
 
-
-def _merged(first: Transpose, second: Transpose) -> Layer | None:
-    """Two transposes as one layer; None if a reshape between them does more than add or drop a 1."""
+    A reshape between them may do no more than add or drop a 1.
+    """
+    if not isinstance(first, Transpose) or not isinstance(second, Transpose):
+        return None
     given, taken = ([axis for axis, n in enumerate(x.shape) if n > 1] for x in (first.output, second.input))
     if [first.output.shape[axis] for axis in given] != [second.input.shape[axis] for axis in taken]:
         return None
@@ -63,17 +56,14 @@ def _merged(first: Transpose, second: Transpose) -> Layer | None:
     return replace(second, inputs=(replace(second.input, name=first.input.name, shape=shape),), axes=axes)
 
 
-def stand_sequences_upright(graph: Graph) -> Graph:
+@each_layer
+def stand_sequences_upright(layer: Layer, graph: Graph) -> Iterator[Layer]:
     """Views a 1 x W image as W x 1, the same bytes, so that each step is a row that can be streamed."""
-    return replace(graph, layers=tuple(map(_upright, graph.layers)))
-
-
-def _upright(layer: Layer) -> Layer:
     if not isinstance(layer, WindowLayer):
-        return layer
+        return
     is_one_row = layer.input.shape[1] == layer.output.shape[1] == layer.window.kernel[0] == 1
     if not is_one_row or layer.window.padding.top:
-        return layer
+        return
 
     def turned(tensor: Tensor) -> Tensor:
         images, _, width, channels = tensor.shape
@@ -82,16 +72,12 @@ def _upright(layer: Layer) -> Layer:
     window = layer.window.transposed()
     if isinstance(layer, Convolution):
         layer = replace(layer, weights=layer.weights.swapaxes(1, 2))
-    return replace(layer, inputs=(turned(layer.input),), output=turned(layer.output), window=window)
+    yield replace(layer, inputs=(turned(layer.input),), output=turned(layer.output), window=window)
 
 
-def unflatten_dense_inputs(graph: Graph) -> Graph:
+@each_layer
+def unflatten_dense_inputs(layer: Layer, graph: Graph) -> Iterator[Layer]:
     """Shows a dense layer the rows of the image that it flattens, so that it can take them as they come."""
-
-    def unflattened(layer: Layer) -> Layer:
-        producer = graph.producers.get(layer.input.name) if isinstance(layer, Dense) else None
-        if producer is None or layer.output.size != layer.output.channels:
-            return layer
-        return replace(layer, inputs=(replace(layer.input, shape=producer.output.shape),))
-
-    return replace(graph, layers=tuple(map(unflattened, graph.layers)))
+    producer = graph.producers.get(layer.input.name) if isinstance(layer, Dense) else None
+    if producer and layer.output.size == layer.output.channels:
+        yield replace(layer, inputs=(replace(layer.input, shape=producer.output.shape),))
