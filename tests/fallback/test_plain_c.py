@@ -13,8 +13,8 @@ if installed_ir() == "relax":
     from tvm.relax import op
     from tvm.relax.op import astype as cast
 
-    from tvm_cmsis_ext.relax.building import build_module
     from tvm_cmsis_ext.relax.expressions import constant
+    from tvm_cmsis_ext.relax.rewriting import build
 else:
     from tvm import relay as op
     from tvm.relay import cast
@@ -28,7 +28,7 @@ def module(body, inputs):
         parameters = [op.var(f"x{n}", shape=x.shape, dtype=x.dtype.name) for n, x in enumerate(inputs)]
         return tvm.IRModule.from_expr(op.Function(parameters, op.Tuple(body(*parameters))))
     parameters = [relax.Var(f"x{n}", relax.TensorType(x.shape, x.dtype.name)) for n, x in enumerate(inputs)]
-    return build_module(parameters, lambda builder: body(*parameters))
+    return build(parameters, lambda builder: body(*parameters))
 
 
 def assert_computes(body, inputs, expected):

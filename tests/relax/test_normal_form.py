@@ -16,9 +16,9 @@ from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, Port
 from tvm_cmsis_ext.relax import qdq
-from tvm_cmsis_ext.relax.building import build_module
 from tvm_cmsis_ext.relax.expressions import bindings_of, operator_of
 from tvm_cmsis_ext.relax.normal_form import normalize
+from tvm_cmsis_ext.relax.rewriting import build
 
 HALVES = Quantization(0.5, 3)
 
@@ -26,7 +26,8 @@ HALVES = Quantization(0.5, 3)
 def module(body, dtype="int8", rounding=None):
     x = relax.Var("x", relax.TensorType((1, 2, 4, 4), dtype))
     interface = rounding and Interface([Port("x")], [Port("y")], rounding)
-    return build_module([x], lambda builder: [builder.emit(body(builder, x))], interface)
+    mod = build([x], lambda builder: [builder.emit(body(builder, x))])
+    return interface.attached_to(mod) if interface else mod
 
 
 @pytest.mark.parametrize("rounding", Rounding)

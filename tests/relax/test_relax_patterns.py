@@ -17,8 +17,8 @@ from tvm_cmsis_ext import frontend, partition_for_cmsisnn
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.layers import Fallback, Quantization, Window
 from tvm_cmsis_ext.relax import pattern_table, qdq
-from tvm_cmsis_ext.relax.building import build_module
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
+from tvm_cmsis_ext.relax.rewriting import build
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, assert_offloaded, assert_outputs
 
 SOURCE, TARGET = Quantization(2**-5, -3), Quantization(2**-4, 5)
@@ -41,7 +41,7 @@ def module(body, *types):
         outputs = body(*parameters)
         return outputs if isinstance(outputs, list) else [outputs]
 
-    return build_module(parameters, emit)
+    return build(parameters, emit)
 
 
 def real(x):

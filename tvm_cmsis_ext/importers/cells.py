@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from tvm import relax
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.layers.rounding import Rounding
-from tvm_cmsis_ext.relax.building import emit_labelled
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.loops import Values, emit_loop
-from tvm_cmsis_ext.relax.rewriting import Builder
+from tvm_cmsis_ext.relax.rewriting import emit, reshape, transpose
 
 Function = Callable[[Expr], Expr]
 # From the input's share of the gates and the states, to the next states. The first is the output.
@@ -30,23 +28,18 @@ class Arithmetic(NamedTuple):
     bound: Function  # for a value that is read more than once
 
 
-def _bound(expr: Expr) -> Expr:
-    builder = relax.BlockBuilder.current()
-    return emit_labelled(builder, expr, builder.label if isinstance(builder, Builder) else "")
-
-
 def _dense(values: Expr, weights: np.ndarray, bias: np.ndarray | None = None) -> Expr:
     product = op.matmul(values, constant(weights.T))
-    return _bound(product if bias is None else op.add(product, constant(bias)))
+    return emit(product if bias is None else op.add(product, constant(bias)))
 
 
 def _part(gates: Expr, start: int, size: int) -> Expr:
     return (
-        gates if size == shape_of(gates)[1] else _bound(op.strided_slice(gates, [1], [start], [start + size]))
+        gates if size == shape_of(gates)[1] else emit(op.strided_slice(gates, [1], [start], [start + size]))
     )
 
 
-RELAX = Arithmetic(op.add, op.subtract, op.multiply, _dense, _part, constant, _bound)
+RELAX = Arithmetic(op.add, op.subtract, op.multiply, _dense, _part, constant, emit)
 
 
 class Pass(NamedTuple):
@@ -75,13 +68,13 @@ def _along(way: Pass, sequence: Expr, rounding: Rounding, label: str) -> tuple[E
         return following[:1], following
 
     def in_order(values: Expr) -> Expr:
-        return _bound(op.flip(values, 0)) if way.is_backward else values
+        return emit(op.flip(values, 0)) if way.is_backward else values
 
     steps, batch, _ = shape_of(sequence)
     gates = _dense(in_order(sequence), way.weights, way.bias)
     if steps == 1:
-        states = way.cell(_bound(op.reshape(gates, (batch, -1))), way.states)
-        return _bound(op.expand_dims(states[0], 0)), states
+        states = way.cell(emit(op.reshape(gates, (batch, -1))), way.states)
+        return emit(op.expand_dims(states[0], 0)), states
     (outputs,), states = emit_loop(step, steps, [gates], way.states, rounding, label)
     return in_order(outputs), states
 
@@ -144,7 +137,6 @@ def plain(recurrent: np.ndarray, function: Function, on: Arithmetic) -> Cell:
 
 def _swapped(sequence: Expr) -> Expr:
     first, second, depth = shape_of(sequence)
-    is_view = 1 in (first, second)
-    return _bound(
-        op.reshape(sequence, (second, first, depth)) if is_view else op.permute_dims(sequence, [1, 0, 2])
+    return (
+        reshape(sequence, (second, first, depth)) if 1 in (first, second) else transpose(sequence, [1, 0, 2])
     )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -75,6 +76,11 @@ class Interface:
         states = [StatePort(**port) for port in fields.get("states", ())]
         ties = [Tie(*tie) for tie in fields.get("ties", ())]
         return cls(fields["inputs"], fields["outputs"], Rounding(fields["rounding"]), states, ties)
+
+    def attached_to(self, mod: Any) -> Any:
+        """Changes a Relax module in place."""
+        mod["main"] = mod["main"].with_attr(self.as_attributes())
+        return mod
 
     def applied_to(self, graph: Graph) -> Graph:
         def described(tensors: Sequence[Tensor], ports: Sequence[Port]) -> tuple[Tensor, ...]:

@@ -36,7 +36,7 @@ def emit_layer(
     `quantizations` belong to the operands and then to the results. A field may hold numbers, text, arrays,
     the records of `layers`, sequences of those, or a module, which the layer will see as a `Graph`.
     """
-    builder, name = relax.BlockBuilder.current(), f"{COMPILER}.{kind.__name__}"
+    builder, name = Builder.current(), f"{COMPILER}.{kind.__name__}"
     operands = list(map(builder.normalize, operands))
     # Constants stay inside, where a region's code generator can see them.
     seen = [each if is_constant(each) else relax.Var("input", each.ty) for each in operands]
@@ -44,7 +44,7 @@ def emit_layer(
     quantizations = quantizations or [None] * len(tensors)
     if not any(isinstance(field, tvm.IRModule) for field in fields.values()):
         _layer(kind, tensors, len(operands), quantizations, fields)
-    fields.setdefault("label", builder.label if isinstance(builder, Builder) else "")
+    fields.setdefault("label", builder.label)
     stored = _stored([kind, quantizations, list(fields.items())])
     inner, attributes = relax.BlockBuilder(), {"Composite": name, "Primitive": True, _LAYER: stored}
     with inner.function("main", [each for each in seen if not is_constant(each)], attributes, private=True):

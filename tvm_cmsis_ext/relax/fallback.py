@@ -10,7 +10,7 @@ from tvm import relax, s_tir, tirx
 from tvm_cmsis_ext import fallback
 from tvm_cmsis_ext.layers import Fallback, Tensor
 from tvm_cmsis_ext.relax.expressions import operator_of
-from tvm_cmsis_ext.relax.rewriting import integers
+from tvm_cmsis_ext.relax.rewriting import integers, with_operands
 from tvm_cmsis_ext.relax.unmatched import Group
 
 # The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
@@ -61,7 +61,9 @@ def _loop_nest(group: Group, functions: Mapping[tvm.ir.GlobalVar, tvm.ir.BaseFun
     with builder.function("group", list(renamed.values()), {"Primitive": True}, private=True):
         with builder.dataflow():
             for variable, value in group.bindings.items():
-                renamed[variable] = builder.emit(_as_tvm_has_it(_substituted(value, renamed)))
+                renamed[variable] = builder.emit(
+                    _as_tvm_has_it(with_operands(value, lambda each: renamed.get(each, each)))
+                )
             result = builder.emit_output(renamed[group.root])
         fused = builder.emit_func_output(result)
     arguments = [relax.Var(name, each.ty) for name, each in zip(names, group.operands, strict=True)]
@@ -88,17 +90,6 @@ def _as_tvm_has_it(call: relax.Expr) -> relax.Expr:
         permute(call.args[0], [0, 3, 1, 2]), weights, *window, attrs.groups, out_dtype=attrs.out_dtype
     )
     return permute(images, [0, 2, 3, 1])
-
-
-def _substituted(expr: relax.Expr, renamed: Mapping[relax.Expr, relax.Expr]) -> relax.Expr:
-    if isinstance(expr, relax.Call):
-        arguments = [_substituted(each, renamed) for each in expr.args]
-        return relax.Call(expr.op, arguments, expr.attrs, expr.ty_args)
-    if isinstance(expr, relax.Tuple):
-        return relax.Tuple([_substituted(field, renamed) for field in expr.fields])
-    if isinstance(expr, relax.TupleGetItem):
-        return relax.TupleGetItem(renamed[expr.tuple_value], expr.index)
-    return renamed.get(expr, expr)
 
 
 def _c_source(function: tirx.PrimFunc) -> str:

@@ -11,84 +11,77 @@ from tvm_cmsis_ext.layers import Layer, signal
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
+from tvm_cmsis_ext.relax.rewriting import emit, floats, reshape, take
 
 _SHORTEST_PAIRED = 4  # a real transform of an even length from here on takes its samples two to a point
 
 
 def stft(signals: Expr, window: np.ndarray, hop: int, length: int, label: str) -> Expr:
     """From (signals, samples) to (signals, frames, length // 2 + 1, 2). Zeros pad a frame to `length`."""
-    count, samples = _shape(signals)
+    count, samples = shape_of(signals)
     frames, bins = (samples - len(window)) // hop + 1, length // 2 + 1
     if _is_paired(length):
         fields: dict[str, Any] = {"length": length, "hop": hop, "window": window.astype(np.float32)}
         shapes = (count, samples, 1), (count, frames, 2 * bins), (count, frames, bins, 2)
         return _layer(signal.Spectrogram, signals, *shapes, label=label, **fields)
-    windowed = framed(op.expand_dims(signals, -1), window, hop)
+    windowed = framed(emit(op.expand_dims(signals, -1)), window, hop)
     return resized(fft(resized(windowed, -1, 2), length, label), -2, bins)
 
 
 def framed(signals: Expr, window: np.ndarray, hop: int) -> Expr:
     """From (signals, samples, parts) to (signals, frames, the window's length, parts)."""
-    starts = np.arange(0, _shape(signals)[1] - len(window) + 1, hop)
-    if len(window) == _shape(signals)[1]:
+    starts = np.arange(0, shape_of(signals)[1] - len(window) + 1, hop)
+    if len(window) == shape_of(signals)[1]:
         frames = op.expand_dims(signals, 1)
     else:
-        frames = _taken(signals, np.add.outer(starts, np.arange(len(window))), 1)
-    return (
-        frames if (window == 1).all() else op.multiply(frames, constant(window.astype(np.float32)[:, None]))
-    )
+        frames = take(signals, np.add.outer(starts, np.arange(len(window))), 1)
+    return emit(frames if (window == 1).all() else op.multiply(frames, floats(window[:, None])))
 
 
 def rfft(samples: Expr, length: int, label: str) -> Expr:
     """From (..., samples), cut or padded to `length`, to (..., length // 2 + 1, 2)."""
-    *leading, count = _shape(samples)
-    vectors = op.reshape(resized(samples, -1, count := min(count, length)), (math.prod(leading), count))
-    return op.reshape(stft(vectors, np.ones(count), count, length, label), (*leading, length // 2 + 1, 2))
+    *leading, count = shape_of(samples)
+    vectors = reshape(resized(samples, -1, count := min(count, length)), (math.prod(leading), count))
+    return reshape(stft(vectors, np.ones(count), count, length, label), (*leading, length // 2 + 1, 2))
 
 
 def irfft(bins: Expr, length: int, label: str) -> Expr:
     """From (..., bins, 2), cut or padded to half a spectrum, to (..., length)."""
     bins = resized(bins, -2, length // 2 + 1)
-    leading = _shape(bins)[:-2]
+    leading = shape_of(bins)[:-2]
     if _is_paired(length):
         shapes = (*leading, length + 2), (*leading, length), (*leading, length)
         return _layer(signal.Irfft, bins, *shapes, label=label, length=length)
     places = np.arange(length)
     signs = np.array([(1, -1 if 2 * place > length else 1) for place in places], np.float32)
-    whole = op.multiply(_taken(bins, np.minimum(places, length - places), len(leading)), constant(signs))
-    return op.reshape(resized(fft(whole, length, label, is_inverse=True), -1, 1), (*leading, length))
+    whole = emit(op.multiply(take(bins, np.minimum(places, length - places), len(leading)), constant(signs)))
+    return reshape(resized(fft(whole, length, label, is_inverse=True), -1, 1), (*leading, length))
 
 
 def fft(points: Expr, length: int, label: str, is_inverse: bool = False) -> Expr:
     """From (..., points, 2), cut or padded to `length`, to (..., length, 2)."""
     points = resized(points, -2, length)
-    shape = _shape(points)
+    shape = shape_of(points)
     vectors, kind = (*shape[:-2], 2 * length), signal.Ifft if is_inverse else signal.Fft
     return _layer(kind, points, vectors, vectors, shape, label=label, length=length) if length > 1 else points
 
 
 def resized(values: Expr, axis: int, length: int) -> Expr:
     """Cut or padded with zeros at the end of `axis`."""
-    shape = _shape(values)
+    shape = shape_of(values)
     if length <= shape[axis]:
         return (
-            values if length == shape[axis] else op.strided_slice(values, [axis % len(shape)], [0], [length])
+            values
+            if length == shape[axis]
+            else emit(op.strided_slice(values, [axis % len(shape)], [0], [length]))
         )
     widths = np.zeros((len(shape), 2), int)
     widths[axis, 1] = length - shape[axis]
-    return op.nn.pad(values, widths.ravel().tolist())
-
-
-def _taken(values: Expr, places: np.ndarray, axis: int) -> Expr:
-    return op.take(values, constant(places.astype(np.int32)), axis, "clip")
+    return emit(op.nn.pad(values, widths.ravel().tolist()))
 
 
 def _is_paired(length: int) -> bool:
     return length % 2 == 0 and length >= _SHORTEST_PAIRED
-
-
-def _shape(values: Expr) -> tuple[int, ...]:
-    return shape_of(relax.BlockBuilder.current().normalize(values))
 
 
 def _layer(
@@ -97,4 +90,4 @@ def _layer(
 ) -> Expr:  # fmt: skip
     """A layer from the shape `taken` to the shape `given`, with its result reshaped to `shown`."""
     operand, kinds = op.reshape(values, taken), [relax.TensorType(given, "float32")]
-    return op.reshape(emit_layer(kind, [operand], kinds, rounding=Rounding.ONNX, **fields)[0], shown)
+    return reshape(emit_layer(kind, [operand], kinds, rounding=Rounding.ONNX, **fields)[0], shown)

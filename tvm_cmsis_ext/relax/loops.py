@@ -8,10 +8,9 @@ from tvm_cmsis_ext.errors import Unsupported
 from tvm_cmsis_ext.layers import Loop
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.ports import Interface, Port, StatePort
-from tvm_cmsis_ext.relax.building import build_module
 from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.expressions import dtype_of, shape_of
-from tvm_cmsis_ext.relax.rewriting import Builder
+from tvm_cmsis_ext.relax.rewriting import Builder, build
 
 Values = Sequence[relax.Expr]
 # From one element of each sequence and the carried values, to the same two.
@@ -28,7 +27,7 @@ def emit_loop(
     states = [relax.Var("carried", each.ty) for each in carried]
     results: list[relax.TensorType] = []
 
-    def emit(builder: relax.BlockBuilder) -> Values:
+    def outputs_of_step(builder: Builder) -> Values:
         written, following = (list(map(builder.normalize, values)) for values in step(elements, states))
         for before, after in zip(states, following, strict=True):
             if (shape_of(before), dtype_of(before)) != (shape_of(after), dtype_of(after)):
@@ -36,12 +35,9 @@ def emit_loop(
         results.extend(_type((steps, *shape_of(each)), each) for each in written)
         return [*written, *following]
 
-    inner = Builder()
-    inner.label = label
-    body = build_module([*elements, *states], emit, builder=inner)
+    body = build([*elements, *states], outputs_of_step, label)
     ports = [Port("")] * len(elements), [Port("")] * len(results)
-    interface = Interface(*ports, rounding, [StatePort("", [0])] * len(states))
-    body["main"] = body["main"].with_attr(interface.as_attributes())
+    Interface(*ports, rounding, [StatePort("", [0])] * len(states)).attached_to(body)
     kinds = [*results, *(each.ty for each in carried)]
     outputs = emit_layer(
         Loop, [*sequences, *carried], kinds, label=label, rounding=rounding, body=body, steps=steps

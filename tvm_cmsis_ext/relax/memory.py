@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 
 from tvm_cmsis_ext.matching.ports import Interface, StatePort
-from tvm_cmsis_ext.relax.building import build_module
+from tvm_cmsis_ext.relax.rewriting import Builder, build
 
 
 @dataclass(eq=False)
@@ -21,29 +21,25 @@ class Cell:
 
 class Memory:
     def __init__(self) -> None:
-        self._states: list[tuple[relax.Var, Cell, StatePort]] = []
-
-    @property
-    def cells(self) -> list[Cell]:
-        return [cell for _, cell, _ in self._states]
+        self.cells: list[Cell] = []
+        self._ports: list[StatePort] = []
 
     def cell(self, label: str, initial: np.ndarray) -> Cell:
-        parameter = relax.Var(label, relax.TensorType(initial.shape, initial.dtype.name))
-        self._states.append((parameter, Cell(parameter), StatePort.of(label, initial)))
-        return self._states[-1][1]
+        self.cells.append(Cell(relax.Var(label, relax.TensorType(initial.shape, initial.dtype.name))))
+        self._ports.append(StatePort.of(label, initial))
+        return self.cells[-1]
 
-    def build_module(
+    def module(
         self,
         inputs: Sequence[relax.Var],
-        emit: Callable[[relax.BlockBuilder], Sequence[relax.Expr]],
+        body: Callable[[Builder], Sequence[relax.Expr]],
         interface: Interface,
     ) -> tvm.IRModule:
-        """Builds a module whose state is the cells that `emit` asks for."""
-        mod = build_module(
-            inputs, lambda builder: [*emit(builder), *(cell.value for cell in self.cells)], interface
-        )
-        if self._states:
-            parameters, _, ports = zip(*self._states, strict=True)
-            main = mod["main"].with_attr(replace(interface, states=ports).as_attributes())
-            mod["main"] = relax.Function([*inputs, *parameters], main.body, None, True, main.attrs)
-        return mod
+        """Builds a module whose state is the cells that `body` asks for."""
+        mod = build(inputs, lambda builder: [*body(builder), *(cell.value for cell in self.cells)])
+        if self.cells:
+            main = mod["main"]
+            mod["main"] = relax.Function(
+                [*inputs, *(cell.start for cell in self.cells)], main.body, None, True, main.attrs
+            )
+        return replace(interface, states=self._ports).attached_to(mod)

@@ -9,7 +9,6 @@ import tvm
 from tvm import relax
 from tvm.relax import Call, Expr, op
 
-from tvm_cmsis_ext.relax.building import build_module, emit_labelled
 from tvm_cmsis_ext.relax.expressions import (
     constant,
     has_fixed_shape,
@@ -22,15 +21,35 @@ Rule = Callable[[Call], Expr | None]
 
 
 class Builder(relax.BlockBuilder):
-    def __init__(self, mod: tvm.IRModule | None = None) -> None:
+    def __init__(self, mod: tvm.IRModule | None = None, label: str = "") -> None:
         super().__init__(mod)
-        self.label = ""  # the model's tensor that is being computed: it names every new variable
+        self.label = label  # the model's tensor that is being computed: it names every new variable
         self.shared: dict[Hashable, Expr] = {}
 
+    def bind(self, expr: Expr, label: str) -> relax.Var:
+        """Binds `expr` to a variable called exactly `label`, which becomes the label of its layer."""
+        expr = self.normalize(expr)
+        variable = relax.DataflowVar(label, expr.ty)
+        self.emit_normalized(relax.VarBinding(variable, expr))
+        return variable
 
-def build(params: Sequence[relax.Var], body: Callable[[Builder], Sequence[Expr]]) -> tvm.IRModule:
-    """A module whose main function returns what `body` emits."""
-    return build_module(params, body, builder=Builder())
+
+def build(
+    params: Sequence[relax.Var], body: Callable[[Builder], Sequence[Expr]], label: str = ""
+) -> tvm.IRModule:
+    """A module whose `main` is one dataflow block. `body` fills the block, and returns the outputs."""
+    builder, failure = Builder(label=label), None
+    with builder.function("main", list(params)):
+        with builder.dataflow():
+            try:
+                outputs = body(builder)
+            except Exception as error:  # TVM prints a warning unless its blocks are closed first
+                outputs, failure = [], error
+            result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+        builder.emit_func_output(result)
+    if failure:
+        raise failure
+    return builder.get()
 
 
 def outputs_of(main: relax.Function) -> list[Expr]:
@@ -85,7 +104,7 @@ def _rewritten(builder: Builder, binding: relax.VarBinding, rule: Rule) -> relax
     if isinstance(value, relax.TupleGetItem):
         value = builder.normalize(_item(value))
     if operator_of(value) or isinstance(value, relax.Tuple | relax.Var):
-        value = builder.normalize(_with_operands(value, _resolved))
+        value = builder.normalize(with_operands(value, _resolved))
     if operator_of(value) and has_fixed_shape(value) and (new := rule(value)) is not None:
         value = emit(new)
     return binding if value.same_as(binding.value) else relax.VarBinding(binding.var, value)
@@ -120,7 +139,7 @@ def emit(expr: Expr) -> Expr:
     if not isinstance(expr, Call | relax.TupleGetItem):
         return expr
     builder = Builder.current()
-    return emit_labelled(builder, _with_operands(expr, emit), builder.label)
+    return builder.bind(with_operands(expr, emit), builder.label)
 
 
 def emit_once(key: Hashable, make: Callable[[], Expr]) -> Expr:
@@ -131,11 +150,11 @@ def emit_once(key: Hashable, make: Callable[[], Expr]) -> Expr:
     return shared[key]
 
 
-def _with_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+def with_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """`expr` itself, if `change` changes none."""
 
     def changed(item: Expr) -> Expr:
-        return _with_operands(item, change) if isinstance(item, relax.Tuple) else change(item)
+        return with_operands(item, change) if isinstance(item, relax.Tuple) else change(item)
 
     if isinstance(expr, relax.TupleGetItem):
         return relax.TupleGetItem(change(expr.tuple_value), expr.index)
@@ -180,7 +199,7 @@ def reapply(call: Call, tensors: Sequence[Expr]) -> Expr:
     """The same operator and attributes, with `tensors` in place of its first operands."""
     others = iter(tensors)
     copy = Call(call.op, call.args, call.attrs, call.ty_args)  # TVM's matcher tells bindings by their values
-    return emit(_with_operands(copy, lambda arg: next(others, arg) if _is_tensor(arg) else arg))
+    return emit(with_operands(copy, lambda arg: next(others, arg) if _is_tensor(arg) else arg))
 
 
 def _is_tensor(expr: Expr) -> bool:
@@ -201,6 +220,11 @@ def reshape(data: Expr, shape: Sequence[int]) -> Expr:
 
 def transpose(data: Expr, axes: Sequence[int]) -> Expr:
     return data if list(axes) == sorted(axes) else emit(op.permute_dims(data, list(integers(axes))))
+
+
+def take(data: Expr, indices: np.ndarray, axis: int) -> Expr:
+    """In any other mode, no layer takes it."""
+    return emit(op.take(data, constant(np.asarray(indices, np.int32)), axis, "clip"))
 
 
 def matrix_transpose(matrices: Expr) -> Expr:

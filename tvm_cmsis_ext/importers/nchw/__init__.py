@@ -1,1 +1,1 @@
-"""What the ONNX and NNEF importers share: channels-first operators, as `relax.normal_form` reads them."""
+"""What importers share: indexing, and channels-first operators as `relax.normal_form` reads them."""

@@ -8,6 +8,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.limits import check_shape
+from tvm_cmsis_ext.relax import rewriting
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of, slices_of
 from tvm_cmsis_ext.relax.rewriting import Builder, axes_of, emit, operands, producer, reshape
 
@@ -43,7 +44,7 @@ def gather(data: Expr, indices: np.ndarray | range, axis: int) -> Expr:
     if inside := _inside(data, np.asarray(picked), axis):
         return gather(*inside, axis)
     if len(runs) > MOST_SLICES:
-        return emit(op.take(data, constant(np.array(picked, np.int32)), axis, "clip"))
+        return rewriting.take(data, np.array(picked), axis)
     stops = [run.stop if run.stop >= 0 else -length - 1 for run in runs]
     parts = [
         op.strided_slice(data, [axis], [run.start], [stop], [run.step])

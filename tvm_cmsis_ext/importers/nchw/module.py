@@ -1,6 +1,6 @@
 """Checks what a converter makes, and describes the inputs and outputs of the finished module."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.layers.rounding import Rounding
+from tvm_cmsis_ext.layers.state import Tie
 from tvm_cmsis_ext.matching.ports import Interface, Port
 from tvm_cmsis_ext.relax.expressions import (
     bindings_of,
@@ -25,7 +26,9 @@ from tvm_cmsis_ext.relax.operands import quantization_of
 from tvm_cmsis_ext.relax.rewriting import Builder, emit, operands, outputs_of
 
 
-def with_interface(mod: tvm.IRModule, output_labels: Sequence[str], rounding: Rounding) -> tvm.IRModule:
+def with_interface(
+    mod: tvm.IRModule, output_labels: Sequence[str], rounding: Rounding, ties: Sequence[Tie] = ()
+) -> tvm.IRModule:
     main = mod["main"]
     for label, output in zip(output_labels, outputs_of(main), strict=True):
         if 0 in shape_of(output):
@@ -33,8 +36,7 @@ def with_interface(mod: tvm.IRModule, output_labels: Sequence[str], rounding: Ro
     known = _quantizations(bindings_of(main))
     inputs = [Port(parameter.name, known.get(parameter)) for parameter in main.params]
     outputs = [Port(label, known.get(x)) for label, x in zip(output_labels, outputs_of(main), strict=True)]
-    mod["main"] = main.with_attrs(Interface(inputs, outputs, rounding).as_attributes())
-    return mod
+    return Interface(inputs, outputs, rounding, ties=ties).attached_to(mod)
 
 
 def _quantizations(bindings: dict[Expr, Expr]) -> dict[Expr, Quantization | None]:
@@ -63,16 +65,21 @@ def converting(kind: str, label: str) -> Iterator[None]:
         raise ModelError(f"cannot import {kind} {label!r}: {cause}") from error
 
 
-def misfit(inputs: Sequence[Expr | None], attributes: Mapping[str, Any]) -> ModelError:
-    """Says what an operator was given, in place of TVM's account of its own internals."""
-    given = [f"{dtype_of(each)} of shape {shape_of(each)}" for each in inputs if each is not None]
-    given += [f"{name} = {value!a}" for name, value in attributes.items()]
-    return ModelError(f"these do not fit together: {'; '.join(given)}")
+def converted(convert: Callable[[Any], Expr | list[Expr]], node: Any) -> list[Expr]:
+    """An ONNX or NNEF node's results. TVM's errors speak of its internals, so ours say what it was given."""
+    try:
+        return checked(convert(node))
+    except ModelError:
+        raise
+    except Exception as error:  # TVM raises many kinds
+        given = [f"{dtype_of(each)} of shape {shape_of(each)}" for each in node.inputs if each is not None]
+        given += [f"{name} = {value!a}" for name, value in node.attributes.items()]
+        raise ModelError(f"these do not fit together: {'; '.join(given)}") from error
 
 
-def checked(converted: Expr | list[Expr]) -> list[Expr]:
+def checked(made: Expr | list[Expr]) -> list[Expr]:
     """Emits an operator's results, if a program can hold them. An empty one is a constant."""
-    results = [emit(result) for result in (converted if isinstance(converted, list) else [converted])]
+    results = [emit(result) for result in (made if isinstance(made, list) else [made])]
     for result in results:
         if not has_fixed_shape(result):
             raise ModelError("its shape depends on the input's values, but every shape must be fixed")

@@ -9,7 +9,7 @@ from tvm import relax
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.nchw.module import checked, converting, misfit
+from tvm_cmsis_ext.importers.nchw.module import converted, converting
 from tvm_cmsis_ext.importers.nnef import plain, windows
 from tvm_cmsis_ext.importers.nnef.model import PLAIN_TYPES, Model, results_of, spread
 from tvm_cmsis_ext.importers.nnef.node import Node
@@ -54,12 +54,7 @@ def convert(model: Model) -> tvm.IRModule:
 
 
 def _results(node: Node) -> list[Expr]:
-    try:
-        results = checked(_CONVERTERS.get(node.operation, _rounded)(node))
-    except ModelError:
-        raise
-    except Exception as error:  # TVM raises many kinds, and they speak of its internals
-        raise misfit(node.inputs, node.attributes) from error
+    results = converted(_CONVERTERS.get(node.operation, _rounded), node)
     if (shapes := list(map(shape_of, results))) != node.output_shapes:
         raise ModelError(
             f"its operands and attributes give shape {shapes[0]}, but NNEF says {node.output_shape}"

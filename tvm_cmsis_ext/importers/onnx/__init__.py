@@ -19,8 +19,5 @@ def load(path: Path, input_shapes: InputShapes = None, fix: Fixes | None = None)
     ties.fix_inputs(proto, fix or {}, keeps_inputs=True)
     suppression.add_counts(proto.graph)
     mod = Importer(model.opset_of(proto)).module(proto.graph, input_shapes)
-    mod = with_interface(mod, [output.name for output in proto.graph.output], Rounding.ONNX)
-    interface = Interface.from_attributes(mod["main"].attrs)
-    assert interface
-    mod["main"] = mod["main"].with_attrs(replace(interface, ties=ties.declared_ties(proto)).as_attributes())
-    return mod
+    labels = [output.name for output in proto.graph.output]
+    return with_interface(mod, labels, Rounding.ONNX, ties.declared_ties(proto))

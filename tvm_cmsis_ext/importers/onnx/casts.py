@@ -1,7 +1,6 @@
 """Changes of type, and the operators that compute on other types than their operands'."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from onnx import helper
@@ -38,7 +37,7 @@ def _cast(node: Node) -> Expr:
     result = node.data
     if dtype_of(result) != held:
         code = helper.np_dtype_to_tensor_dtype(np.dtype(held))
-        result = emit(node.convert_in_tvm(replace(node, attributes={"to": code})))
+        result = emit(node.in_tvm(attributes={"to": code}))
     if target == np.float16 and node.file_types[node.data] != target:
         result = _rounded_to_half(result)
     return result if target.name == held else node.file_types.noted(emit(result), target)

@@ -83,7 +83,7 @@ def _expm1(node: Node) -> Expr:
 def _mod(node: Node) -> Expr:
     if "float" in dtype_of(node.data) and not node.get("fmod"):
         return floored_remainder(op, node.data, node.operand(1), node.number(0))
-    return node.convert_in_tvm(node)
+    return node.in_tvm()
 
 
 def _where(node: Node) -> Expr:
@@ -106,11 +106,7 @@ def _is_inf(node: Node) -> Expr:
 
 def _power(node: Node) -> Expr:
     exponent, dtype = node.operand(1), dtype_of(node.data)
-    return (
-        node.convert_in_tvm(node)
-        if dtype_of(exponent) == dtype
-        else op.power(node.data, op.astype(exponent, dtype))
-    )
+    return node.in_tvm() if dtype_of(exponent) == dtype else op.power(node.data, op.astype(exponent, dtype))
 
 
 def _shift(node: Node) -> Expr:

@@ -1,6 +1,7 @@
 """TVM's ONNX importer with fixed shapes, labelled tensors, and our converters in front of its own."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 import tvm
@@ -11,8 +12,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import input_shapes
-from tvm_cmsis_ext.importers.custom import CustomOperator
-from tvm_cmsis_ext.importers.nchw.module import checked, converting, misfit
+from tvm_cmsis_ext.importers.nchw.module import checked, converted, converting
 from tvm_cmsis_ext.importers.onnx import (
     attention,
     casts,
@@ -67,7 +67,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
     def __init__(self, opset: int) -> None:
         super().__init__({}, {}, sanitize=False)
         self.opset = opset
-        self._file_types = FileTypes()
+        self.file_types = FileTypes()
         self._padded = suppression.PaddedValues()
 
     def module(self, graph: onnx.GraphProto, shapes: input_shapes.InputShapes) -> tvm.IRModule:
@@ -93,45 +93,43 @@ class Importer(onnx_frontend.ONNXGraphImporter):
     def _parse_graph_initializers(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
             with converting("initializer", tensor.name):
-                self._nodes[tensor.name] = self._file_types.constant(numpy_helper.to_array(tensor))
+                self._nodes[tensor.name] = self.file_types.constant(numpy_helper.to_array(tensor))
 
     def _results_of(self, graph: onnx.GraphProto) -> list[Expr]:
         """Converts the model's graph, a branch of an If, or the body of a loop."""
         needed = support.needed_nodes(graph, self._nodes)
         known = {name for name, value in self._nodes.items() if Constant.of(value)}
-        advice = support.advice_on(needed, graph, self.opset, known)
-        for proto, refusal in zip(needed, advice, strict=True):
-            if registration := custom.registration(proto):
-                results = self._results_of_registered(proto, registration)
-            elif proto.op_type == "If" and proto.domain in STANDARD_DOMAINS:
-                results = self._results_of(self._branch_taken(proto))
-            elif support.is_loop(proto, self.opset):
-                results = self._results_of_loop(proto)
-            else:
-                results = self._results_of_node(proto, refusal)
-            with converting(proto.op_type, label_of(proto)):
-                self._padded.follow(proto, list(map(self._nodes.get, proto.input)), results)
+        for proto, refusal in zip(needed, support.advice_on(needed, graph, self.opset, known), strict=True):
+            self.bb.label, attributes = label_of(proto), attributes_of(proto)
+            operands = [self._nodes[name] if name else None for name in proto.input]
+            with converting(proto.op_type, self.bb.label):
+                if registration := custom.registration(proto):
+                    results = checked(
+                        registration.converted(custom.node_of(proto, operands), len(proto.output))
+                    )
+                elif proto.op_type == "If" and proto.domain in STANDARD_DOMAINS:
+                    results = self._results_of_branch(operands[0], attributes, len(proto.output))
+                elif support.is_loop(proto, self.opset):
+                    results = self._results_of_loop(proto, operands, attributes)
+                else:
+                    results = self._results_of_node(proto, operands, attributes, refusal)
+                self._padded.follow(proto, operands, results)
             self._nodes.update(zip(proto.output, results, strict=False))
         return [self._nodes[output.name] for output in graph.output]
 
-    def _results_of_registered(self, proto: onnx.NodeProto, registration: CustomOperator) -> list[Expr]:
-        self.bb.label = label_of(proto)
-        with converting(proto.op_type, self.bb.label):
-            node = custom.node_of(proto, [self._nodes[name] if name else None for name in proto.input])
-            return checked(registration.converted(node, len(proto.output)))
-
-    def _branch_taken(self, proto: onnx.NodeProto) -> onnx.GraphProto:
-        with converting(proto.op_type, label_of(proto)):
-            if (condition := Constant.of(self._nodes[proto.input[0]])) is None:
-                raise ModelError(support.UNKNOWN_CONDITION)
-            branch = attributes_of(proto)["then_branch" if condition.values.item() else "else_branch"]
-            if len(branch.output) != len(proto.output):
-                raise ModelError(f"it has {len(proto.output)} results, and its branch {len(branch.output)}")
+    def _results_of_branch(self, condition: Expr, attributes: Mapping[str, Any], count: int) -> list[Expr]:
+        if (known := Constant.of(condition)) is None:
+            raise ModelError(support.UNKNOWN_CONDITION)
+        branch = attributes["then_branch" if known.values.item() else "else_branch"]
+        if len(branch.output) != count:
+            raise ModelError(f"it has {count} results, and its branch {len(branch.output)}")
         self._parse_graph_initializers(branch)
-        return branch
+        return self._results_of(branch)
 
-    def _results_of_loop(self, proto: onnx.NodeProto) -> list[Expr]:
-        self.bb.label, attributes, outer = label_of(proto), attributes_of(proto), (self.bb, self._nodes)
+    def _results_of_loop(
+        self, proto: onnx.NodeProto, operands: list[Any], attributes: Mapping[str, Any]
+    ) -> list[Expr]:
+        outer = self.bb, self._nodes
 
         def body(inputs: Sequence[Expr], seen: Mapping[str, Expr]) -> list[Expr]:
             graph = attributes["body"]
@@ -142,49 +140,35 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             self.bb, self._nodes = outer
             return results
 
-        with converting(proto.op_type, self.bb.label):
-            operands = [self._nodes[name] if name else None for name in proto.input]
-            outside = {name: self._nodes[name] for name in support.read_outside(proto)}
-            if proto.op_type == "Scan":
-                return checked(list(loops.scan(operands, attributes, body, outside)))
-            return checked(list(loops.counted(operands, body, outside)))
+        outside = {name: self._nodes[name] for name in support.read_outside(proto)}
+        if proto.op_type == "Scan":
+            return checked(list(loops.scan(operands, attributes, body, outside)))
+        return checked(list(loops.counted(operands, body, outside)))
 
-    def _results_of_node(self, proto: onnx.NodeProto, refusal: str | None) -> list[Expr]:
+    def _results_of_node(
+        self, proto: onnx.NodeProto, operands: list[Any], attributes: Mapping[str, Any], refusal: str | None
+    ) -> list[Expr]:
         """An operator that the table refuses can still be worked out from constants."""
-        self.bb.label, attributes = label_of(proto), attributes_of(proto)
-        with converting(proto.op_type, self.bb.label):
-            node = Node(
-                proto.op_type,
-                [self._nodes[name] if name else None for name in proto.input],
-                attributes,
-                self.opset,
-                len(proto.output),
-                self._convert,
-                self._convert_in_tvm,
-                proto.domain,
-                self._file_types,
-            )
-            if refusal is None:
-                return self._convert(node)
-            if constants := evaluated(node, keeps_weights=False):
-                return constants
-            raise ModelError(refusal)
+        node = Node(proto.op_type, operands, attributes, self.opset, len(proto.output), proto.domain, self)
+        if refusal is None:
+            return self.convert(node)
+        if constants := evaluated(node, keeps_weights=False):
+            return constants
+        raise ModelError(refusal)
 
-    def _convert(self, node: Node) -> list[Expr]:
-        try:
-            if node.operator not in quantized.CONVERTERS and (constants := evaluated(node)):
-                return constants
-            _check_operands(node)
-            for in_other_types in (elementwise.wrapping, casts.in_another_type):
-                if (result := in_other_types(node)) is not None:
-                    return checked(result)
-            return checked(CONVERTERS.get(node.operator, self._convert_in_tvm)(node))
-        except ModelError:
-            raise
-        except Exception as error:  # TVM raises many kinds, and they speak of its internals
-            raise misfit(node.inputs, node.attributes) from error
+    def convert(self, node: Node) -> list[Expr]:
+        return converted(self._convert, node)
 
-    def _convert_in_tvm(self, node: Node) -> Expr | list[Expr]:
+    def _convert(self, node: Node) -> Expr | list[Expr]:
+        if node.operator not in quantized.CONVERTERS and (constants := evaluated(node)):
+            return constants
+        _check_operands(node)
+        for in_other_types in (elementwise.wrapping, casts.in_another_type):
+            if (result := in_other_types(node)) is not None:
+                return result
+        return CONVERTERS.get(node.operator, self.convert_in_tvm)(node)
+
+    def convert_in_tvm(self, node: Node) -> Expr | list[Expr]:
         attributes = {
             **node.attributes,
             "tvm_custom": {"name": self.bb.label, "num_outputs": node.output_count},

@@ -37,10 +37,16 @@ class Node:
     attributes: Mapping[str, Any]
     opset: int
     output_count: int
-    convert: Callable[["Node"], list[Expr]]
-    convert_in_tvm: Callable[["Node"], Any]
     domain: str
-    file_types: FileTypes
+    importer: Any  # which converts other nodes, and knows the `FileTypes`
+
+    def in_tvm(self, **changes: Any) -> Any:
+        """What TVM's own converter makes of it, with these fields changed."""
+        return self.importer.convert_in_tvm(replace(self, **changes))
+
+    @property
+    def file_types(self) -> FileTypes:
+        return self.importer.file_types
 
     def optional(self, position: int) -> Expr | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -87,7 +93,9 @@ class Node:
 
     def as_operator(self, operator: str, *inputs: Expr | None) -> Expr:
         """Converts another operator with the same attributes."""
-        return self.convert(replace(self, operator=operator, inputs=inputs, domain="", output_count=1))[0]
+        return self.importer.convert(
+            replace(self, operator=operator, inputs=inputs, domain="", output_count=1)
+        )[0]
 
     def call(self, operator: str, *inputs: Expr | None, **attributes: Any) -> Expr:
         """Converts another operator, in its form at opset 18. Of constants it makes a constant."""

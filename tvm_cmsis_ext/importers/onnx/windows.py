@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 from tvm.relax import Expr, op
@@ -105,7 +104,7 @@ def _max_pool(node: Node) -> list[Expr]:
 def _global_max_pool(node: Node) -> Expr:
     """In float, a global maximum is a pool, which as in onnxruntime starts from the lowest finite number."""
     if producer(node.data, "dequantize") is not None:
-        return node.convert_in_tvm(node)
+        return node.in_tvm()
     return sliding.pool(node.data, [Slide(), Slide(), *map(Slide, node.shape[2:])], average=False)
 
 
@@ -167,9 +166,7 @@ def _roi_align(node: Node) -> Expr:
     """TVM's converter subtracts the half pixel before it scales."""
     boxes = emit(op.multiply(node.operand(1), node.number(node.get("spatial_scale", 1.0))))
     attributes = {**node.attributes, "spatial_scale": 1.0}
-    return node.convert_in_tvm(
-        replace(node, inputs=[node.data, boxes, node.operand(2)], attributes=attributes)
-    )
+    return node.in_tvm(inputs=[node.data, boxes, node.operand(2)], attributes=attributes)
 
 
 def _local_response_normalization(node: Node) -> Expr:

@@ -38,9 +38,9 @@ from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
 from tvm_cmsis_ext.importers.tflite.tables import Tabulated, with_tables
 from tvm_cmsis_ext.importers.tflite.variables import Variables
 from tvm_cmsis_ext.relax import constants, qdq
-from tvm_cmsis_ext.relax.building import emit_labelled
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, is_constant, shape_of
 from tvm_cmsis_ext.relax.memory import Cell, Memory
+from tvm_cmsis_ext.relax.rewriting import Builder
 
 # TVM converts the other supported operators, and the types for which one of these gives None.
 OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
@@ -112,7 +112,7 @@ def convert(contents: bytes, input_shapes: InputShapes = None) -> tvm.IRModule:
         for tensor, shape in zip(model.inputs, model.input_shapes(input_shapes), strict=True)
     ]
     variables = Variables(model, Memory())
-    return variables.memory.build_module(
+    return variables.memory.module(
         parameters,
         lambda builder: _Converter(model, builder, parameters, variables).convert_graph(),
         model.interface,
@@ -162,7 +162,7 @@ class _Converter(OperatorConverter):
     def __init__(
         self,
         model: Model,
-        builder: relax.BlockBuilder,
+        builder: Builder,
         parameters: Sequence[relax.Expr],
         variables: Variables,
     ) -> None:
@@ -227,7 +227,7 @@ class _Converter(OperatorConverter):
     def _convert_body(self, graph: Model, inputs: Sequence[relax.Expr]) -> list[relax.Expr]:
         support.check(graph)
         variables = Variables(graph, Memory())
-        outputs = _Converter(graph, relax.BlockBuilder.current(), inputs, variables).convert_graph()
+        outputs = _Converter(graph, Builder.current(), inputs, variables).convert_graph()
         if variables.memory.cells:
             raise ModelError("its body has operators with state")
         return outputs
@@ -265,7 +265,7 @@ class _Converter(OperatorConverter):
         if shape != shape_of(expr):
             expr = relax.op.reshape(expr, shape)
         folded = constants.evaluate(expr, self.bb.lookup_binding) if is_foldable else array_of(expr)
-        value = emit_labelled(self.bb, expr, tensor.label) if folded is None else constant(folded)
+        value = self.bb.bind(expr, tensor.label) if folded is None else constant(folded)
         if tensor in self.cells:
             self.cells[tensor].value = value
         else:

@@ -11,6 +11,7 @@ from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.tflite.model import OperatorInfo
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.relax import fourier
+from tvm_cmsis_ext.relax.rewriting import transpose
 
 
 def is_complex(operator: OperatorInfo) -> bool:
@@ -25,7 +26,7 @@ def _rfft2d(node: Node) -> Expr:
     rows = fourier.rfft(fourier.resized(node.input(), -2, height), width, label)
     if height == 1:
         return rows
-    turn = partial(op.permute_dims, axes=[*range(rank - 2), rank - 1, rank - 2, rank])
+    turn = partial(transpose, axes=[*range(rank - 2), rank - 1, rank - 2, rank])
     return turn(fourier.fft(turn(rows), height, label))
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 from tvm import relax
-from tvm.relax import op
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.nchw.indexing import gather
 from tvm_cmsis_ext.importers.tflite import counting
 from tvm_cmsis_ext.importers.tflite.loop_parts import Gathered, LoopParts
 from tvm_cmsis_ext.importers.tflite.model import Model, TensorInfo
@@ -15,6 +15,7 @@ from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import array_of, constant, shape_of
 from tvm_cmsis_ext.relax.loops import Values, emit_loop
+from tvm_cmsis_ext.relax.rewriting import reshape, transpose
 
 Convert = Callable[[Model, Values], Values]  # a graph's outputs, from its inputs
 
@@ -67,7 +68,7 @@ def _emitted(
         step, len(steps), sequences, [first[each] for each in parts.carried], Rounding.TFLM
     )
     filled = {
-        each: _taken(op.reshape(items, shape_of(first[each])), np.argsort(places), 0)
+        each: gather(reshape(items, shape_of(first[each])), np.argsort(places), 0)
         for (each, (_, places)), items in zip(parts.lists.items(), written, strict=True)
     }
     return first | dict(zip(parts.carried, finals, strict=True)) | filled
@@ -76,21 +77,6 @@ def _emitted(
 def _in_steps(whole: relax.Expr, gathered: Gathered) -> relax.Expr:
     """All that a GATHER by a counter takes, one step after another."""
     (_, axis, places), shape = gathered, shape_of(whole)
-    taken = _taken(whole, places.ravel(), axis)
-    if np.prod(shape[:axis]) > 1:
-        taken = op.permute_dims(taken, [axis, *(other for other in range(len(shape)) if other != axis)])
-    return op.reshape(taken, (len(places), *shape[:axis], *places.shape[1:], *shape[axis + 1 :]))
-
-
-def _taken(whole: relax.Expr, places: np.ndarray, axis: int) -> relax.Expr:
-    """The entries at `places` along an axis: a slice if those are evenly spaced, or else a gather."""
-    whole = relax.BlockBuilder.current().normalize(whole)
-    if (values := array_of(whole)) is not None:
-        return constant(values.take(places, axis))
-    length, start, gaps = shape_of(whole)[axis], int(places[0]), set(np.diff(places).tolist()) or {1}
-    if len(gaps) > 1 or not (gap := gaps.pop()):
-        return op.take(whole, constant(places.astype(np.int32)), axis)
-    if (gap, len(places)) == (1, length):
-        return whole
-    stop = int(places[-1]) + int(np.sign(gap))
-    return op.strided_slice(whole, [axis], [start], [stop if stop >= 0 else -length - 1], [gap])
+    order = [axis, *(other for other in range(len(shape)) if other != axis)]
+    taken = transpose(gather(whole, places.ravel(), axis), order)
+    return reshape(taken, (len(places), *shape[:axis], *places.shape[1:], *shape[axis + 1 :]))

@@ -17,6 +17,7 @@ from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
+from tvm_cmsis_ext.relax.rewriting import emit, reshape
 
 # The positions of an LSTM's operands. Gates come in the order input, forget, output, cell.
 _WEIGHTS, _RECURRENT, _BIASES = ([first + gate for gate in (0, 1, 3, 2)] for first in (1, 5, 12))
@@ -90,8 +91,8 @@ def svdf(node: Node) -> relax.Expr:
         )
         return output
     features = op.reshape(op.matmul(node.input(), node.weights((1, 0), 1)), (batch, filters, 1))
-    window = _latest(op.reshape(memory.value, (batch, filters, length)), features, axis=2)
-    memory.value = relax.BlockBuilder.current().emit(op.reshape(window, (batch, filters * length)))
+    window = _latest(reshape(memory.value, (batch, filters, length)), features, axis=2)
+    memory.value = reshape(window, (batch, filters * length))
     products = op.multiply(op.reshape(window, (batch, units, -1)), constant(node.array(2).reshape(units, -1)))
     sums = op.add(op.sum(products, 2), constant(bias))
     return qdq.clip(sums, *activation_bounds(options.FusedActivationFunction()))
@@ -106,11 +107,9 @@ def circular_buffer(node: Node) -> relax.Expr:
 
 def _latest(old: relax.Expr, new: relax.Expr, axis: int) -> relax.Expr:
     """`old` without its first entry along `axis`, and then `new`."""
-    builder = relax.BlockBuilder.current()
-    old = builder.normalize(old)
     length = shape_of(old)[axis]
     kept = [op.strided_slice(old, [axis], [1], [length])] if length > 1 else []
-    return builder.emit(op.concat([*kept, new], axis))
+    return emit(op.concat([*kept, new], axis))
 
 
 def _require_shapes(node: Node, positions: Sequence[int], shape: Shape) -> None:

@@ -12,6 +12,7 @@ from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, TensorInfo
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, shape_of
 from tvm_cmsis_ext.relax.memory import Cell, Memory
+from tvm_cmsis_ext.relax.rewriting import reshape
 
 Key = tuple[bytes, bytes]  # a container, and a name
 
@@ -83,8 +84,4 @@ def _shaped(value: relax.Expr, shape: tuple[int, ...], dtype: str) -> relax.Expr
         raise ModelError(f"its variable is both {dtype} {shape} and {dtype_of(value)} {shape_of(value)}")
     if (values := array_of(value)) is not None:
         return constant(values.reshape(shape))
-    return (
-        value
-        if shape_of(value) == shape
-        else relax.BlockBuilder.current().emit(relax.op.reshape(value, shape))
-    )
+    return reshape(value, shape)
