@@ -1,5 +1,6 @@
 """Convolutions and fully connected layers, from weights in any layout."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,14 +8,14 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import (
     Conv2D,
-    FullyConnected,
-    Interval,
     Layer,
     Rescale,
+    Sides,
     Tensor,
     TransposeConv2D,
     Window,
 )
+from tvm_cmsis_ext.layers.layer import AnyLayer
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.operands import Weights
 from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
@@ -26,81 +27,57 @@ def convolution(
     source: Tensor,
     output: Tensor,
     weights: Weights,
-    bias: np.ndarray | None = NO_BIAS,
-    *,
-    kernel_layout: str,
-    data_layout: str = "NHWC",
-    out_layout: str = "",
-    groups: Any = 1,
-    strides: Any = None,
-    dilation: Any = None,
-    padding: Any = None,
-    activation: Interval | None = None,
-    rounding: Rounding = Rounding.TFLM,
+    bias: np.ndarray | None,
+    attrs: Any,
+    added: Sides | None = None,
+    **fields: Any,
 ) -> Conv2D:
-    """A plain, grouped or depthwise convolution.
+    """A plain, grouped or depthwise convolution, with the `attrs` of a conv2d and perhaps `added` padding.
 
     Depthwise weights hold the multiplier in O, with I = 1, or in I, with O = groups.
     """
-    require_nhwc(data_layout, out_layout)
-    filters = as_ohwi(weights.codes(), str(kernel_layout))
-    if int(groups) == source.channels == len(filters):
+    (filters, window), groups = filters_and_window(source.shape, weights.codes(), attrs), int(attrs.groups)
+    if groups == source.channels == len(filters):
         filters = filters.transpose(0, 3, 1, 2).reshape(-1, *filters.shape[1:3], 1)
-    found = f"{int(groups)} groups of {filters.shape[3]} for {source.channels} channels"
-    Requirement.GROUPS.check(int(groups) * filters.shape[3] == source.channels, found)
-    window = Window.of(source.shape[1:3], filters.shape[1:3], strides, dilation, padding)
-    fields = _fields(source, output, replace(weights, values=filters), bias, activation, rounding)
-    return Conv2D(window=window, **fields).checked()
+    found = f"{groups} groups of {filters.shape[3]} for {source.channels} channels"
+    Requirement.GROUPS.check(groups * filters.shape[3] == source.channels, found)
+    window = window.padded(added) if added else window
+    return weighted_layer(
+        Conv2D, source, output, replace(weights, values=filters), bias, window=window, **fields
+    )
 
 
 def transposed_convolution(
-    source: Tensor,
-    output: Tensor,
-    weights: Weights,
-    bias: np.ndarray | None,
-    *,
-    attrs: Any,
-    activation: Interval,
-    rounding: Rounding = Rounding.TFLM,
+    source: Tensor, output: Tensor, weights: Weights, bias: np.ndarray | None, attrs: Any, **fields: Any
 ) -> TransposeConv2D:
     """`attrs` are those of conv2d_transpose."""
-    require_nhwc(attrs.data_layout, attrs.out_layout)
+    filters, window = filters_and_window(source.shape, weights.codes(), attrs)
     Requirement.GROUPS.check(int(attrs.groups) == 1, "a transposed convolution with groups")
-    filters = as_ohwi(weights.codes(), str(attrs.kernel_layout))
-    window = Window.of(source.shape[1:3], filters.shape[1:3], attrs.strides, attrs.dilation, attrs.padding)
-    fields = _fields(source, output, replace(weights, values=filters), bias, activation, rounding)
-    return TransposeConv2D(window=window, **fields).checked()
+    return weighted_layer(
+        TransposeConv2D, source, output, replace(weights, values=filters), bias, window=window, **fields
+    )
 
 
-def fully_connected(
-    source: Tensor,
-    output: Tensor,
-    weights: Weights,
-    bias: np.ndarray | None = NO_BIAS,
-    *,
-    activation: Interval | None = None,
-    rounding: Rounding = Rounding.TFLM,
-) -> FullyConnected:
-    """Weights are (outputs, depth)."""
-    fields = _fields(source, output, weights, bias, activation, rounding)
-    return FullyConnected(**fields).checked()
+def filters_and_window(image: Sequence[int], weights: np.ndarray, attrs: Any) -> tuple[np.ndarray, Window]:
+    """The OHWI filters and the window of any convolution of NHWC images, whose shape is `image`."""
+    require_nhwc(attrs.data_layout, attrs.out_layout)
+    layout = str(attrs.kernel_layout)
+    is_ordering = sorted(layout) == sorted("OHWI") and weights.ndim == 4
+    Requirement.KERNEL_LAYOUT.check(is_ordering, f"{layout} for shape {weights.shape}")
+    filters = weights.transpose([layout.index(axis) for axis in "OHWI"])
+    return filters, Window.of(image[1:3], filters.shape[1:3], attrs.strides, attrs.dilation, attrs.padding)
 
 
-def as_ohwi(filters: np.ndarray, layout: str) -> np.ndarray:
-    is_ordering = sorted(layout) == sorted("OHWI") and filters.ndim == 4
-    Requirement.KERNEL_LAYOUT.check(is_ordering, f"{layout} for shape {filters.shape}")
-    return filters.transpose([layout.index(axis) for axis in "OHWI"])
-
-
-def _fields(
+def weighted_layer(
+    kind: type[AnyLayer],
     source: Tensor,
     output: Tensor,
     weights: Weights,
     bias: np.ndarray | None,
-    activation: Interval | None,
-    rounding: Rounding,
-) -> dict[str, Any]:
-    """What all weighted layers hold, from weights whose first axis is the output channel."""
+    rounding: Rounding = Rounding.TFLM,
+    **fields: Any,
+) -> AnyLayer:
+    """A weighted layer, from weights whose first axis is the output channel."""
     Layer(inputs=(source,), output=output).checked()  # the scales, before anything divides by them
     channels = len(weights.codes())
     rescale = Rescale.for_convolution(source.scale, weights.channel_scales(channels), output.scale, rounding)
@@ -109,16 +86,13 @@ def _fields(
         top = max(int(rescale.shifts.max()), 0)
         rounded = Rescale.of(np.rint(np.ldexp(rescale.multipliers, rescale.shifts - top)) * 2.0 ** (top - 31))
         rescale = replace(rescale, multipliers=rounded.multipliers, shifts=rounded.shifts)
-    return {
-        "inputs": (source,),
-        "output": output,
+    fields |= {
         "weights": np.ascontiguousarray(weights.codes()),
         "weight_zero_point": weights.zero_point(),
         "bias": _channel_bias(bias, channels, source.dtype),
         "rescale": rescale,
-        "activation": activation or output.limits,
-        "rounding": rounding,
     }
+    return kind(inputs=(source,), output=output, rounding=rounding, **fields).checked()
 
 
 def _channel_bias(bias: np.ndarray | None, channels: int, input_type: str) -> np.ndarray:

@@ -64,12 +64,6 @@ def slices_of(call: relax.Call) -> dict[int, slice]:
     return dict(zip(axes, map(slice, starts, stops, *steps), strict=True))
 
 
-def permutation_of(call: relax.Call) -> tuple[int, ...]:
-    """The axes of a permute_dims, none negative."""
-    axes = range(call.ty.ndim)
-    return tuple(reversed(axes) if call.attrs.axes is None else (axes[int(axis)] for axis in call.attrs.axes))
-
-
 def bindings_of(function: relax.Function) -> dict[relax.Var, relax.Expr]:
     """The value of each of a function's variables, in order."""
     return {binding.var: binding.value for block in function.body.blocks for binding in block.bindings}

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relay
 
 from tvm_cmsis_ext import layers, matching
-from tvm_cmsis_ext.layers import Layer, Sides, Tensor, Window
+from tvm_cmsis_ext.layers import Layer, Sides, Tensor
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relay.chains import Match
 from tvm_cmsis_ext.relay.expressions import operator_of
@@ -16,25 +16,10 @@ from tvm_cmsis_ext.relay.movement import read_pad
 
 def read_convolution(match: Match) -> Layer:
     call = match.find("qnn.conv2d")
-    attrs = call.attrs
-    matching.require_nhwc(attrs.data_layout)
-    source, output, weights, bias = _weighted_operands(match, call)
-    padding = Window.of((), 1, padding=attrs.padding)
-    if match.find("nn.pad"):
-        padding = padding.padded(_spatial_padding(match, source))
-    return matching.convolution(
-        source,
-        output,
-        weights,
-        bias,
-        kernel_layout=attrs.kernel_layout,
-        out_layout=attrs.out_layout,
-        groups=attrs.groups,
-        strides=attrs.strides,
-        dilation=attrs.dilation,
-        padding=padding.padding,
-        activation=match.activation,
-    )
+    matching.require_nhwc(call.attrs.data_layout)
+    operands = _weighted_operands(match, call)
+    added = _spatial_padding(match, operands[0]) if match.find("nn.pad") else None
+    return matching.convolution(*operands, call.attrs, added, activation=match.activation)
 
 
 def read_transposed_convolution(match: Match) -> Layer:
@@ -43,7 +28,9 @@ def read_transposed_convolution(match: Match) -> Layer:
 
 
 def read_fully_connected(match: Match) -> Layer:
-    return matching.fully_connected(*_weighted_operands(match, match.first), activation=match.activation)
+    return matching.weighted_layer(
+        layers.FullyConnected, *_weighted_operands(match, match.first), activation=match.activation
+    )
 
 
 def _spatial_padding(match: Match, source: Tensor) -> Sides:
@@ -89,13 +76,15 @@ def _weight_scales(
 
 
 def read_max_pool(match: Match) -> Layer:
-    return matching.pool(layers.MaxPool, match.input, match.output, match.first.attrs, match.activation)
+    return matching.pool(
+        layers.MaxPool, match.input, match.output, match.first.attrs, activation=match.activation
+    )
 
 
 def read_average_pool(match: Match) -> Layer:
     _require_wide_sums(match)
     attrs = match.find("nn.avg_pool2d").attrs
-    return matching.pool(layers.AveragePool, match.input, match.output, attrs, match.activation)
+    return matching.pool(layers.AveragePool, match.input, match.output, attrs, activation=match.activation)
 
 
 def read_mean(match: Match) -> Layer:
@@ -108,14 +97,14 @@ def read_mean(match: Match) -> Layer:
 
 def read_reduce_max(match: Match) -> Layer:
     axes = _reduced_axes(match.first.attrs, match.input)
-    return layers.ReduceMax(inputs=(match.input,), output=match.output, axes=axes).checked()
+    return match.layer(layers.ReduceMax, axes=axes)
 
 
 def read_arg_max(match: Match) -> Layer:
     attrs = match.first.attrs
     axes, takes_last = _reduced_axes(attrs, match.input), bool(int(attrs.select_last_index))
     Requirement.ARG_MAX.check(len(axes) == 1 and not takes_last, f"axes {axes}, last index {takes_last}")
-    return layers.ArgMax(inputs=(match.input,), output=match.output, axis=axes[0]).checked()
+    return match.layer(layers.ArgMax, axis=axes[0])
 
 
 def _require_wide_sums(match: Match) -> None:
@@ -171,7 +160,7 @@ def _product_operands(match: Match) -> tuple[Tensor, Tensor, Tensor]:
 
 def read_clip(match: Match) -> Layer:
     Requirement.CODES.check("int" in match.input.dtype, match.input.dtype)
-    return layers.Clamp(inputs=(match.input,), output=match.output, activation=match.activation).checked()
+    return match.layer(layers.Clamp, activation=match.activation)
 
 
 def read_unary(kind: type[Layer], match: Match, **options: Any) -> Layer:

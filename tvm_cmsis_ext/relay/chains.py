@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import tvm
@@ -10,6 +11,7 @@ from tvm.relay.dataflow_pattern import DFPattern, is_constant, is_op, is_tuple, 
 
 from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.layers import Interval, Tensor
+from tvm_cmsis_ext.layers.layer import AnyLayer
 from tvm_cmsis_ext.relay.expressions import operator_of
 
 BINARY_OPERATORS = ("qnn.add", "qnn.subtract", "qnn.mul", "minimum", "maximum")
@@ -93,6 +95,10 @@ class Match:
         if operator_of(last) != "clip":
             return self.output.limits
         return matching.clip_codes(self.output.dtype, last.attrs.a_min, last.attrs.a_max)
+
+    def layer(self, kind: type[AnyLayer], *inputs: Tensor, **fields: Any) -> AnyLayer:
+        """Unless `inputs` are given, it reads the chain's one input."""
+        return kind(inputs=inputs or (self.input,), **{"output": self.output, **fields}).checked()
 
     def find(self, operator: str) -> relay.Call:
         """The first call of `operator`, or None."""

@@ -12,17 +12,13 @@ from tvm_cmsis_ext.relay.chains import Match
 RESHAPES = ("reshape", "squeeze", "expand_dims", "nn.batch_flatten")
 
 
-def read_reshape(match: Match) -> Layer:
-    return layers.Reshape(inputs=(match.input,), output=match.output).checked()
-
-
 def read_pad(match: Match) -> layers.Pad:
     attrs, source, value = match.first.attrs, match.input, match.constant(match.first.args[1])
     widths = tuple((int(before), int(after)) for before, after in attrs.pad_width)
     if attrs.pad_mode != "constant" or value is None or value.size != 1 or np.min(widths) < 0:
         raise Requirement.CONSTANT_PAD.broken_by(f"mode {attrs.pad_mode}, value {value} and widths {widths}")
     code = int(value.astype(source.dtype).item())
-    return layers.Pad(inputs=(source,), output=match.output, widths=widths, value=code).checked()
+    return match.layer(layers.Pad, widths=widths, value=code)
 
 
 def read_concatenate(match: Match) -> Layer:
@@ -43,7 +39,7 @@ def read_concatenate(match: Match) -> Layer:
 def read_transpose(match: Match) -> Layer:
     rank, order = len(match.input.shape), match.first.attrs.axes
     axes = tuple(int(axis) % rank for axis in order or reversed(range(rank)))
-    return layers.Transpose(inputs=(match.input,), output=match.output, axes=axes).checked()
+    return match.layer(layers.Transpose, axes=axes)
 
 
 def read_tile(match: Match) -> Layer:
@@ -60,9 +56,9 @@ def read_slice(match: Match) -> Layer:
         starts[axis], _, _ = slice(int(attrs.begin[position]), None, steps[axis]).indices(shape[axis])
     lengths = match.output.shape
     ranges = tuple(range(at, at + n * step, step) for at, n, step in zip(starts, lengths, steps, strict=True))
-    return layers.Slice(inputs=(match.input,), output=match.output, ranges=ranges).checked()
+    return match.layer(layers.Slice, ranges=ranges)
 
 
 def read_resize_nearest(match: Match) -> Layer:
     options = matching.resize_options(match.first.attrs, "nearest_neighbor")
-    return layers.ResizeNearest(inputs=(match.input,), output=match.output, **options).checked()
+    return match.layer(layers.ResizeNearest, **options)

@@ -51,6 +51,10 @@ def _in_float(operators: str) -> str:
     return f"qnn.dequantize {operators} qnn.quantize"
 
 
+def _reshape(match: Match) -> Layer:
+    return match.layer(layers.Reshape)
+
+
 _REQUANTIZED = "nn.bias_add? qnn.requantize clip?"
 _CONVERSIONS = {"cast", "qnn.dequantize", "qnn.quantize"}  # in many chains, and the subject of none
 
@@ -89,7 +93,7 @@ COMPOSITES = (
     _composite("transpose", "transpose", movement.read_transpose),
     _composite("tile", "tile", movement.read_tile),
     _composite("strided_slice", "strided_slice", movement.read_slice),
-    *(_composite("reshape", operator, movement.read_reshape) for operator in movement.RESHAPES),
+    *(_composite("reshape", operator, _reshape) for operator in movement.RESHAPES),
 )
 
 # These are left to TVM, which fuses them into an unmatched neighbour. One that has none becomes a layer.
@@ -97,7 +101,7 @@ CONNECTORS: dict[str, Callable[[Match], Layer]] = {
     "clip": arithmetic.read_clip,
     "qnn.quantize": partial(arithmetic.read_unary, layers.Quantize),
     "qnn.dequantize": partial(arithmetic.read_unary, layers.Dequantize),
-    **dict.fromkeys(movement.RESHAPES, movement.read_reshape),
+    **dict.fromkeys(movement.RESHAPES, _reshape),
 }
 
 

@@ -19,7 +19,7 @@ from tvm_cmsis_ext.importers.tflite import support
 from tvm_cmsis_ext.importers.tflite.dilation import with_dilations
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.operators import Computes, named
-from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape, reduction_of
+from tvm_cmsis_ext.importers.tflite.reading import TensorHooks, blaming, checked_shape, reduction_of
 from tvm_cmsis_ext.relay.expressions import constant, describe, operator_of, sorted_nodes, typed
 from tvm_cmsis_ext.relay.patterns import refusals
 
@@ -62,8 +62,7 @@ class _Graph:
     def outputs(self) -> list[relay.Expr]:
         for operator in with_dilations(self.model):
             with blaming(operator):
-                operands = {tensor: self._stand_in(tensor) for tensor in operator.inputs if tensor}
-                node = Node(operator, operands, self.model)
+                node = Node(operator, self._stand_in, self.model)
                 for tensor, expr in zip(operator.outputs, self.converter.convert(node), strict=True):
                     self._bind(operator, tensor, expr)
         if self.refused:
@@ -125,14 +124,12 @@ class _Constants(ExprTable):
         return relay.const(value, dtype)
 
 
-class _Converter(OperatorConverter):
-    """Finds tensors by index, since names may repeat, and infers shapes, since stored ones may be stale."""
-
+class _Converter(TensorHooks, OperatorConverter):
     node: Node
 
     def __init__(self, model: Model) -> None:
         super().__init__(model.table, model.table.Subgraphs(0), _Constants())
-        self.tensors = model.tensors
+        self.file = model
 
     def convert(self, node: Node) -> list[relay.Expr]:
         self.node, name = node, node.operator.name
@@ -146,7 +143,7 @@ class _Converter(OperatorConverter):
 
     def get_tensors(self, indices: Any) -> list[TensorWrapper]:
         wrappers = []
-        for tensor in (self.tensors[index] for index in indices if index >= 0):
+        for tensor in (self.file.tensors[index] for index in indices if index >= 0):
             shown = None
             if self.node.operator.name not in WITHOUT_QUANTIZATION and _holds_codes(tensor):
                 scale, zero_point = qnn_operands(tensor.quantization)
@@ -154,22 +151,8 @@ class _Converter(OperatorConverter):
             wrappers.append(TensorWrapper(tensor.index, self.subgraph.Tensors(tensor.index), None, shown))
         return wrappers
 
-    def has_expr(self, index: int) -> bool:
-        return not isinstance(self.get_expr(index), relay.Constant)
-
-    def get_expr(self, index: int) -> relay.Expr:
-        return self.node.operands[self.tensors[index]]
-
-    def get_tensor_expr(self, tensor: TensorWrapper, is_sparse: bool = False) -> relay.Expr:
-        return self.get_expr(tensor.tensor_idx)
-
     def get_tensor_value(self, tensor: TensorWrapper, is_sparse: bool = False) -> np.ndarray:
-        if self.node.operator.name in (
-            "MEAN",
-            "SUM",
-        ):  # TVM aborts the process at an axis that is listed twice
+        # TVM aborts the process at an axis that is listed twice.
+        if self.node.operator.name in ("MEAN", "SUM"):
             return np.array(reduction_of(self.node)[0])
-        return self.node.array(self.node.operator.inputs.index(self.tensors[tensor.tensor_idx]))
-
-    def get_tensor_shape(self, tensor: TensorWrapper) -> tuple[int, ...]:
-        return self.node.shape_of(self.tensors[tensor.tensor_idx])
+        return super().get_tensor_value(tensor)

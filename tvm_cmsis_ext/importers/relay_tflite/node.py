@@ -1,7 +1,6 @@
 """One operator, as the functions that convert it to Relay see it."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,13 +9,12 @@ from tvm import relay
 from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.importers.tflite import reading
 from tvm_cmsis_ext.importers.tflite.model import Model, TensorInfo
-from tvm_cmsis_ext.layers import Quantization, Tensor
+from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.relay.expressions import constant, describe
 
 
 @dataclass(frozen=True, eq=False)
 class Node(reading.Reading):
-    operands: Mapping[TensorInfo, relay.Var | relay.Constant]
     model: Model
     op = relay
 
@@ -26,28 +24,27 @@ class Node(reading.Reading):
     def cast(self, expr: relay.Expr, dtype: str) -> relay.Expr:
         return relay.cast(expr, dtype)
 
-    def input(self, position: int = 0) -> relay.Expr:
-        return self.operands[self.tensor(position)]
+    def sliced(self, expr: relay.Expr, *bounds: list[int]) -> relay.Expr:
+        return relay.strided_slice(expr, *bounds[1:], axes=bounds[0])
 
-    def shape_of(self, tensor: TensorInfo) -> reading.Shape:
-        return self._described(tensor).shape
+    def dequantized(self, codes: relay.Expr, quantization: Quantization) -> relay.Expr:
+        return relay.qnn.dequantize(codes, *qnn_operands(quantization))
 
-    def array_of(self, tensor: TensorInfo) -> np.ndarray | None:
-        return self._described(tensor).data
-
-    def _described(self, tensor: TensorInfo) -> Tensor:
-        return describe(self.operands[tensor])
-
-    def reals(self, codes: relay.Expr, position: int = 0) -> relay.Expr:
-        """The real values of an input, or of a rearrangement of it."""
-        if not self.is_quantized:
-            return codes
-        return relay.qnn.dequantize(codes, *qnn_operands(self.tensor(position).quantization))
-
-    def result(self, reals: relay.Expr) -> relay.Expr:
+    def quantized(self, reals: relay.Expr) -> relay.Expr:
+        """A float operator's result stays as it is."""
         if not self.is_quantized:
             return reals
         return relay.qnn.quantize(reals, *qnn_operands(self.output.quantization), out_dtype=self.output.dtype)
+
+    def reals(self, codes: relay.Expr, position: int = 0) -> relay.Expr:
+        """The real values of a rearrangement of an input."""
+        return self.dequantized(codes, self.tensor(position).quantization) if self.is_quantized else codes
+
+    def shape_of(self, tensor: TensorInfo) -> reading.Shape:
+        return describe(self.expression(tensor)).shape
+
+    def array_of(self, tensor: TensorInfo) -> np.ndarray | None:
+        return describe(self.expression(tensor)).data
 
 
 def reshaped(expr: relay.Expr, shape: reading.Shape, wanted: reading.Shape) -> relay.Expr:

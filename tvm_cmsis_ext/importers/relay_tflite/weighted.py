@@ -82,7 +82,7 @@ def batch_matmul(node: Node) -> relay.Expr:
         stack = reshaped(stack, shape, (math.prod(shape[:-2]), *shape[-2:]))
         factors.append(node.reals(relay.transpose(stack, (0, 2, 1)) if is_swapped else stack, position))
         lengths.append(shape[-1 if is_swapped else -2])
-    product = node.result(relay.nn.batch_matmul(*factors))
+    product = node.quantized(relay.nn.batch_matmul(*factors))
     return reshaped(product, (math.prod(batch), *lengths), (*batch, *lengths))
 
 

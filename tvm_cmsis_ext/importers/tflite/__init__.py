@@ -1,5 +1,5 @@
 """The TFLite importer.
 
-`model`, `compression`, `operators`, `support`, `dilation`, `reading` and `formulas` need no TVM, and serve
-Relay too. The rest writes Relax.
+`model`, `compression`, `operators`, `support`, `dilation`, `reading`, `formulas` and `slices` need no TVM,
+and serve Relay too. The rest writes Relax.
 """

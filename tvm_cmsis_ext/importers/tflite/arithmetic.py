@@ -30,14 +30,6 @@ def pool(node: Node) -> relax.Expr:
     return relax.op.clip(pooling(source, **attributes), *code_bounds(*bounds, wanted, output.dtype))
 
 
-def relu6(node: Node) -> relax.Expr:
-    """TFLM clamps the codes in the input's quantization, whatever the output's is."""
-    bounds = (
-        code_bounds(0, 6, node.tensor(0).quantization, node.output.dtype) if node.is_quantized else (0, 6)
-    )
-    return relax.op.clip(node.input(), *bounds)
-
-
 def elu(node: Node) -> relax.Expr:
     below = relax.op.subtract(relax.op.exp(node.input()), relax.const(1.0))
     return relax.op.where(relax.op.less(node.input(), relax.const(0.0)), below, node.input())
@@ -67,13 +59,6 @@ def l2_normalization(node: Node) -> relax.Expr:
     real = node.real()
     length = relax.op.sqrt(relax.op.sum(relax.op.square(real), -1, keepdims=True))
     return relax.op.divide(real, length if node.is_quantized else relax.op.maximum(length, relax.const(1e-6)))
-
-
-def softmax(node: Node) -> relax.Expr:
-    beta = node.operator.options("SoftmaxOptions").Beta()
-    return relax.op.nn.softmax(
-        node.real() if beta == 1 else relax.op.multiply(node.real(), relax.const(beta))
-    )
 
 
 def prelu(node: Node) -> relax.Expr:

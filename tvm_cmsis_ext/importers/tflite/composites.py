@@ -1,6 +1,7 @@
 """Operators that become one composite each. A conversion that gives None leaves its types to TVM's."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,16 +29,8 @@ def divide(node: Node) -> relax.Expr | None:
     )
 
 
-def inverse_root(node: Node) -> relax.Expr | None:
-    return _on_reals(layers.InverseRoot, node, 1) if node.is_quantized else None
-
-
-def log_softmax(node: Node) -> relax.Expr | None:
-    return _on_reals(layers.LogSoftmax, node, 1) if node.is_quantized else None
-
-
-def add_many(node: Node) -> relax.Expr | None:
-    return _on_reals(layers.AddMany, node, len(node.operator.inputs)) if node.is_quantized else None
+def _if_quantized(kind: type[layers.Layer], node: Node) -> relax.Expr | None:
+    return _on_reals(kind, node, len(node.operator.inputs)) if node.is_quantized else None
 
 
 def compare(node: Node) -> relax.Expr | None:
@@ -110,9 +103,9 @@ def _on_reals(kind: type[layers.Layer], node: Node, count: int, **fields: Any) -
 COMPOSITES: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(_COMPARISONS, compare),
     "DIV": divide,
-    "RSQRT": inverse_root,
-    "LOG_SOFTMAX": log_softmax,
-    "ADD_N": add_many,
+    "RSQRT": partial(_if_quantized, layers.InverseRoot),
+    "LOG_SOFTMAX": partial(_if_quantized, layers.LogSoftmax),
+    "ADD_N": partial(_if_quantized, layers.AddMany),
     "CUMSUM": cumulative_sum,
     "SELECT": select,
     "SELECT_V2": select,

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import ExprTable, OperatorConverter, TensorWrapper
@@ -34,7 +33,7 @@ from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo
 from tvm_cmsis_ext.importers.tflite.node import Node, real_values
 from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, REGISTERED, Computes
 from tvm_cmsis_ext.importers.tflite.periods import Periods
-from tvm_cmsis_ext.importers.tflite.reading import blaming, checked_shape
+from tvm_cmsis_ext.importers.tflite.reading import TensorHooks, blaming, checked_shape
 from tvm_cmsis_ext.importers.tflite.tables import Tabulated, with_tables
 from tvm_cmsis_ext.importers.tflite.variables import Variables
 from tvm_cmsis_ext.relax import constants, qdq
@@ -55,10 +54,8 @@ OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
     "BATCH_MATMUL": weighted.batch_matmul,
     "AVERAGE_POOL_2D": arithmetic.pool,
     "MAX_POOL_2D": arithmetic.pool,
-    "RELU6": arithmetic.relu6,
     "ELU": arithmetic.elu,
     "GELU": arithmetic.gelu,
-    "SOFTMAX": arithmetic.softmax,
     "PRELU": arithmetic.prelu,
     "SUB": arithmetic.subtract,
     "SQUARED_DIFFERENCE": arithmetic.squared_difference,
@@ -71,18 +68,9 @@ OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
     "REDUCE_ANY": arithmetic.reduce_truths,
     "QUANTIZE": arithmetic.quantize,
     "DEQUANTIZE": arithmetic.dequantize,
-    "SHAPE": movement.shape,
     "FILL": movement.fill,
-    "SQUEEZE": movement.squeeze,
     "EXPAND_DIMS": movement.expand_dims,
-    "STRIDED_SLICE": movement.strided_slice,
-    "SLICE": movement.plain_slice,
-    "REVERSE_V2": movement.reverse,
-    "SPLIT": movement.split,
-    "SPLIT_V": movement.split,
-    "UNPACK": movement.unpack,
     "CONCATENATION": movement.concatenation,
-    "GATHER": movement.gather,
     "GATHER_ND": movement.gather_nd,
     "EMBEDDING_LOOKUP": movement.embedding_lookup,
     "BROADCAST_ARGS": movement.broadcast_shapes,
@@ -90,7 +78,6 @@ OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
     "PADV2": movement.pad,
     "SPACE_TO_BATCH_ND": movement.space_to_batch,
     "BATCH_TO_SPACE_ND": movement.batch_to_space,
-    "RESIZE_BILINEAR": movement.resize_bilinear,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
     "SVDF": recurrent.svdf,
     "'CIRCULAR_BUFFER'": recurrent.circular_buffer,
@@ -153,11 +140,8 @@ def _real(tensor: TensorInfo, expr: relax.Expr) -> relax.Expr:
     return real_values(tensor, expr)
 
 
-class _Converter(OperatorConverter):
-    """Shows TVM every operator without quantization: on codes, or between dequantize and quantize.
-
-    Tensors go by index, since names may repeat, and shapes are inferred, since stored ones may be stale.
-    """
+class _Converter(TensorHooks, OperatorConverter):
+    """Shows TVM every operator without quantization: on codes, or between dequantize and quantize."""
 
     def __init__(
         self,
@@ -238,7 +222,7 @@ class _Converter(OperatorConverter):
         return self.cells[tensor]
 
     def _converted(self, operator: OperatorInfo) -> list[relax.Expr]:
-        node = Node(operator, self._expression, self.variables.memory, self._cell)
+        self.node = node = Node(operator, self._expression, self.variables.memory, self._cell)
         if isinstance(operator, Tabulated):
             return [qdq.lookup(node.input(), operator.outputs_by_code(), -128)]
         if own_operator := custom.registration(operator):
@@ -250,7 +234,7 @@ class _Converter(OperatorConverter):
         if not self.clamped.isdisjoint(operator.outputs):
             result = qdq.clip(result, -LARGEST, LARGEST)
         if self.on_reals and node.is_quantized:
-            result = qdq.quantize(result, node.output.quantization, node.output.dtype)
+            result = node.quantized(result)
         if isinstance(operator, DilatedConvolution) and operator.unit_axis:
             result = relax.op.squeeze(result, operator.unit_axis)
         return result if isinstance(result, list) else [result]
@@ -280,28 +264,9 @@ class _Converter(OperatorConverter):
             self.values[tensor] = constant(tensor.data)
         return self.values[tensor]
 
-    # How TVM's conversions reach the tensors.
-
     def get_tensors(self, indices: Any) -> list[TensorWrapper]:
         return [TensorWrapper(int(index), self.subgraph.Tensors(int(index)), None) for index in indices]
 
-    def has_expr(self, index: int) -> bool:
-        return not is_constant(self._expression(self.file.tensors[index]))
-
     def get_expr(self, index: int) -> relax.Expr:
-        tensor = self.file.tensors[index]
-        expr = self._expression(tensor)
-        return real_values(tensor, expr) if self.on_reals and tensor.dtype in CODE_TYPES else expr
-
-    def get_tensor_expr(self, tensor: TensorWrapper, is_sparse: bool = False) -> relax.Expr:
-        return self.get_expr(tensor.tensor_idx)
-
-    def get_tensor_value(self, tensor: TensorWrapper, is_sparse: bool = False) -> np.ndarray:
-        info = self.file.tensors[tensor.tensor_idx]
-        values = array_of(self._expression(info))
-        if values is None:
-            raise ModelError(f"its input {info.label!r} must be a constant, but is computed at run time")
-        return values
-
-    def get_tensor_shape(self, tensor: TensorWrapper) -> tuple[int, ...]:
-        return shape_of(self._expression(self.file.tensors[tensor.tensor_idx]))
+        expr = super().get_expr(index)
+        return real_values(self.file.tensors[index], expr) if self.on_reals else expr

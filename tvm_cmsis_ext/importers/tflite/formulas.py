@@ -8,9 +8,10 @@ import numpy as np
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.remainder import floored_remainder
+from tvm_cmsis_ext.importers.tflite import slices
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES
 from tvm_cmsis_ext.importers.tflite.reading import Reading, reduction_of
-from tvm_cmsis_ext.matching import RESIZE_MODES
+from tvm_cmsis_ext.matching import RESIZE_MODES, code_bounds
 
 Expr = Any  # of either IR
 
@@ -53,6 +54,22 @@ def select(node: Reading) -> Expr:
     return node.op.where(condition, node.input(1), node.input(2))
 
 
+def relu6(node: Reading) -> Expr:
+    """TFLM clamps the codes in the input's quantization, whatever the output's is."""
+    bounds = (
+        code_bounds(0, 6, node.tensor(0).quantization, node.output.dtype) if node.is_quantized else (0, 6)
+    )
+    return node.op.clip(node.input(), *bounds)
+
+
+def softmax(node: Reading) -> Expr:
+    """TVM ignores beta."""
+    beta = node.operator.options("SoftmaxOptions").Beta()
+    return node.op.nn.softmax(
+        node.real() if beta == 1 else node.op.multiply(node.real(), node.constant(np.array(beta, np.float32)))
+    )
+
+
 def product(node: Reading) -> Expr:
     """TVM refuses an axis that is listed twice."""
     return node.op.prod(node.input(), *reduction_of(node))
@@ -84,6 +101,29 @@ def reshape(node: Reading) -> Expr:
     else:
         lengths = options.NewShapeAsNumpy().tolist() if options.NewShapeLength() else list(node.output.shape)
     return node.op.reshape(node.input(), node.outline().reshape([] if lengths == [0] else lengths).shape)
+
+
+def shape(node: Reading) -> Expr:
+    """TVM leaves it to run time."""
+    return node.constant(np.array(node.shape(), node.output.dtype))
+
+
+def squeeze(node: Reading) -> Expr:
+    """TVM needs the axes listed."""
+    axes = tuple(node.operator.chosen_options.get("squeezeDims", ()))
+    return node.op.reshape(node.input(), node.outline().squeeze(axes or None).shape)
+
+
+def gather(node: Reading) -> Expr:
+    return picked(node, 0, 1, range(len(node.shape()))[node.operator.options("GatherOptions").Axis()])
+
+
+def picked(node: Reading, source: int, indices: int, axis: int = 0) -> Expr:
+    """`source` and `indices` are positions of inputs. No index may leave the tensor."""
+    known, shape = node.array_of(node.tensor(indices)), node.shape(source)
+    if known is not None and not np.all((known >= 0) & (known < shape[axis])):
+        raise ModelError(f"its indices reach outside its input of shape {shape}")
+    return node.op.take(node.input(source), node.input(indices), axis, mode="clip")
 
 
 def broadcast(node: Reading) -> Expr:
@@ -122,14 +162,16 @@ def resize_nearest(node: Reading) -> Expr:
     return _taken(node, _taken(node, node.input(), places.sources(1), 1), places.sources(2), 2)
 
 
-def resize_bilinear(node: Reading, images: Expr) -> Expr:
-    """`images` are the input's real values."""
+def resize_bilinear(node: Reading) -> Expr:
     options, size = node.operator.options("ResizeBilinearOptions"), node.integers(1)
     mode = _resize_mode("linear", options)
-    if node.is_quantized or not options.AlignCorners() or 1 not in size:
-        return node.op.image.resize2d(images, size, None, "NHWC", *mode)
+    if node.is_quantized:  # TFLM interpolates the codes as they are
+        images = node.dequantized(node.input(), node.output.quantization)
+        return node.quantized(node.op.image.resize2d(images, size, None, "NHWC", *mode))
+    if not options.AlignCorners() or 1 not in size:
+        return node.op.image.resize2d(node.input(), size, None, "NHWC", *mode)
     # TVM divides by one less than the length. The first of two aligned rows is the same row.
-    resized = node.op.image.resize2d(images, [max(length, 2) for length in size], None, "NHWC", *mode)
+    resized = node.op.image.resize2d(node.input(), [max(length, 2) for length in size], None, "NHWC", *mode)
     for axis in (axis for axis, length in enumerate(size, 1) if length == 1):
         resized = _taken(node, resized, np.zeros(1), axis)
     return resized
@@ -148,6 +190,13 @@ def _taken(node: Reading, values: Expr, indices: np.ndarray, axis: int) -> Expr:
 
 
 FORMULAS: dict[str, Callable[[Reading], Expr]] = {
+    **slices.CONVERSIONS,
+    "RELU6": relu6,
+    "SOFTMAX": softmax,
+    "SHAPE": shape,
+    "SQUEEZE": squeeze,
+    "GATHER": gather,
+    "RESIZE_BILINEAR": resize_bilinear,
     "CAST": cast,
     "FLOOR_DIV": floor_div,
     "FLOOR_MOD": floor_mod,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -11,57 +10,17 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite import formulas
 from tvm_cmsis_ext.importers.tflite.arithmetic import requantized
 from tvm_cmsis_ext.importers.tflite.node import Node
-from tvm_cmsis_ext.importers.tflite.reading import slice_bounds, slice_index, split_bounds
 from tvm_cmsis_ext.layers.tensor import strides_of
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant
-
-
-def shape(node: Node) -> relax.Expr:
-    return constant(np.array(node.shape(), node.output.dtype))
 
 
 def fill(node: Node) -> relax.Expr:
     return relax.op.broadcast_to(node.input(1), node.integers(0))
 
 
-def squeeze(node: Node) -> relax.Expr:
-    options = node.operator.options("SqueezeOptions")
-    axes = tuple(options.SqueezeDimsAsNumpy()) if options.SqueezeDimsLength() else None
-    return relax.op.reshape(node.input(), node.outline().squeeze(axes).shape)
-
-
 def expand_dims(node: Node) -> relax.Expr:
     return relax.op.expand_dims(node.input(), node.integers(1))
-
-
-def strided_slice(node: Node) -> relax.Expr:
-    return _indexed(node, slice_index(node))
-
-
-def plain_slice(node: Node) -> relax.Expr:
-    spans = zip(node.integers(1), node.integers(2), node.shape(), strict=True)
-    bounds = [(start, length if size == -1 else start + size, length) for start, size, length in spans]
-    if not all(0 <= start <= stop <= length for start, stop, length in bounds):
-        raise ModelError(f"it reaches outside its input of shape {node.shape()}")
-    return _indexed(node, [slice(start, stop) for start, stop, _ in bounds])
-
-
-def reverse(node: Node) -> relax.Expr:
-    index = [slice(None)] * len(node.shape())
-    for axis in node.integers(1):
-        index[axis] = slice(None, None, -1)
-    return _indexed(node, index)
-
-
-def split(node: Node) -> list[relax.Expr]:
-    source, axis, bounds = split_bounds(node)
-    return [relax.op.strided_slice(node.input(source), [axis], [start], [stop]) for start, stop in bounds]
-
-
-def unpack(node: Node) -> list[relax.Expr]:
-    axis = range(len(node.shape()))[node.operator.options("UnpackOptions").Axis()]
-    return [_indexed(node, [*[slice(None)] * axis, part]) for part in range(node.shape()[axis])]
 
 
 def concatenation(node: Node) -> relax.Expr:
@@ -69,10 +28,6 @@ def concatenation(node: Node) -> relax.Expr:
     positions = [position for position in range(len(node.operator.inputs)) if 0 not in node.shape(position)]
     parts = [requantized(node.input(position), node.tensor(position), output) for position in positions]
     return relax.op.concat(parts, options.Axis())
-
-
-def gather(node: Node) -> relax.Expr:
-    return _taken(node, 0, 1, range(len(node.shape()))[node.operator.options("GatherOptions").Axis()])
 
 
 def gather_nd(node: Node) -> relax.Expr:
@@ -92,7 +47,7 @@ def gather_nd(node: Node) -> relax.Expr:
 
 
 def embedding_lookup(node: Node) -> relax.Expr:
-    table, rows = node.tensor(1), _taken(node, 1, 0)
+    table, rows = node.tensor(1), formulas.picked(node, 1, 0)
     if table.scales.size > 1:
         raise ModelError("its table has several scales, and TFLM reads only one; quantize it as a whole")
     return rows if table.dtype == node.output.dtype else qdq.to_float(rows, table.quantization)
@@ -100,7 +55,7 @@ def embedding_lookup(node: Node) -> relax.Expr:
 
 def classify(node: Node) -> list[relax.Expr]:
     """Whether each of the chosen scores reaches its threshold, and those scores."""
-    scores = _taken(node, 0, 1)
+    scores = formulas.picked(node, 0, 1)
     return [relax.op.greater_equal(scores, node.input(2)), scores]
 
 
@@ -139,31 +94,6 @@ def batch_to_space(node: Node) -> relax.Expr:
     whole = relax.op.reshape(relax.op.permute_dims(cells, order), (batch, *spatial.tolist(), *rest))
     stops = np.maximum(spatial - crops[:, 1], 0).tolist()
     return relax.op.strided_slice(whole, list(range(1, rank + 1)), crops[:, 0].tolist(), stops)
-
-
-def resize_bilinear(node: Node) -> relax.Expr:
-    if not node.is_quantized:
-        return formulas.resize_bilinear(node, node.input())
-    quantization = node.output.quantization  # TFLM interpolates the codes as they are
-    real = formulas.resize_bilinear(node, qdq.dequantize(node.input(), quantization))
-    return qdq.quantize(real, quantization, node.output.dtype)
-
-
-def _taken(node: Node, source: int, indices: int, axis: int = 0) -> relax.Expr:
-    """`source` and `indices` are positions of inputs. No index may leave the tensor."""
-    known, shape = array_of(node.input(indices)), node.shape(source)
-    if known is not None and not np.all((known >= 0) & (known < shape[axis])):
-        raise ModelError(f"its indices reach outside its input of shape {shape}")
-    return relax.op.take(node.input(source), node.input(indices), axis, mode="clip")
-
-
-def _indexed(node: Node, index: Sequence[Any]) -> relax.Expr:
-    """The input, indexed as numpy would."""
-    result = node.outline()[tuple(index)].shape
-    starts, stops, steps = slice_bounds(node.shape(), index)
-    sliced = relax.op.strided_slice(node.input(), list(range(len(starts))), starts, stops, steps)
-    keeps_axes = len(result) == len(node.shape()) and None not in index
-    return sliced if keeps_axes else relax.op.reshape(sliced, result)
 
 
 def _padded(node: Node, widths: np.ndarray, value: float | None = None) -> relax.Expr:

@@ -9,13 +9,13 @@ from tvm import relax
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, TensorInfo
 from tvm_cmsis_ext.importers.tflite.reading import Reading, Shape
+from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.relax import expressions, qdq
 from tvm_cmsis_ext.relax.memory import Cell, Memory
 
 
 @dataclass(frozen=True, eq=False)
 class Node(Reading):
-    expression: Callable[[TensorInfo], relax.Expr]  # a tensor's variable or constant
     memory: Memory  # for state that the operator keeps to itself
     cell: Callable[[TensorInfo], Cell]  # of a variable tensor that it changes
     op = relax.op
@@ -27,14 +27,20 @@ class Node(Reading):
     def cast(self, expr: relax.Expr, dtype: str) -> relax.Expr:
         return relax.op.astype(expr, dtype)
 
+    def sliced(self, expr: relax.Expr, *bounds: list[int]) -> relax.Expr:
+        return relax.op.strided_slice(expr, *bounds)
+
+    def dequantized(self, codes: relax.Expr, quantization: Quantization) -> relax.Expr:
+        return qdq.dequantize(codes, quantization)
+
+    def quantized(self, reals: relax.Expr) -> relax.Expr:
+        return qdq.quantize(reals, self.output.quantization, self.output.dtype)
+
     def shape_of(self, tensor: TensorInfo) -> Shape:
         return expressions.shape_of(self.expression(tensor))
 
     def array_of(self, tensor: TensorInfo) -> np.ndarray | None:
         return expressions.array_of(self.expression(tensor))
-
-    def input(self, position: int = 0) -> relax.Expr:
-        return self.expression(self.tensor(position))
 
     def real(self, position: int = 0) -> relax.Expr:
         return real_values(self.tensor(position), self.input(position))

@@ -1,9 +1,8 @@
 """What an operator's operands and options mean, whichever IR it is converted to."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -16,7 +15,7 @@ from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.input_shapes import Shape
 from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo
-from tvm_cmsis_ext.layers import Window
+from tvm_cmsis_ext.layers import Quantization, Window
 
 _ACTIVATIONS = {
     tflite.ActivationFunctionType.NONE: (-math.inf, math.inf),
@@ -31,11 +30,20 @@ class Reading(ABC):
     """One operator, with the shapes and constants that its inputs turned out to have."""
 
     operator: OperatorInfo
+    expression: Callable[[TensorInfo], Any]  # a tensor's variable or constant
     op: ClassVar[Any]  # the IR's module of operators
     float_layer_types: ClassVar[tuple[str, ...]] = ()  # those that the IR's patterns take beside codes
 
     @abstractmethod
-    def input(self, position: int = 0) -> Any: ...
+    def sliced(self, expr: Any, *bounds: list[int]) -> Any:
+        """`bounds` are the axes, and then the starts, stops and steps along them."""
+
+    @abstractmethod
+    def dequantized(self, codes: Any, quantization: Quantization) -> Any: ...
+
+    @abstractmethod
+    def quantized(self, reals: Any) -> Any:
+        """The codes of the operator's output."""
 
     @abstractmethod
     def constant(self, values: np.ndarray) -> Any: ...
@@ -66,6 +74,13 @@ class Reading(ABC):
             raise ModelError(f"its input {position} is missing")
         return tensor
 
+    def input(self, position: int = 0) -> Any:
+        return self.expression(self.tensor(position))
+
+    def real(self, position: int = 0) -> Any:
+        tensor, expr = self.tensor(position), self.input(position)
+        return self.dequantized(expr, tensor.quantization) if tensor.dtype in CODE_TYPES else expr
+
     def shape(self, position: int = 0, rank: int | None = None) -> Shape:
         shape = self.shape_of(self.tensor(position))
         if rank not in (None, len(shape)):
@@ -73,8 +88,11 @@ class Reading(ABC):
         return shape
 
     def array(self, position: int) -> np.ndarray:
-        values = self.array_of(self.tensor(position))
-        if values is None:
+        return self.values_of(self.tensor(position))
+
+    def values_of(self, tensor: TensorInfo) -> np.ndarray:
+        if (values := self.array_of(tensor)) is None:
+            position = self.operator.inputs.index(tensor)
             raise ModelError(f"its input {position} must be a constant, but is computed at run time")
         return values
 
@@ -88,6 +106,31 @@ class Reading(ABC):
     def outline(self) -> np.ndarray:
         """An array of the input's shape that takes no memory, so that numpy can work out the output's."""
         return np.broadcast_to(np.False_, self.shape())
+
+
+class TensorHooks:
+    """How the conversions of TVM's own converter, in either IR, reach the operands of `node`.
+
+    Tensors go by index, since names may repeat, and shapes are inferred, since stored ones may be stale.
+    """
+
+    file: Model
+    node: Reading
+
+    def has_expr(self, index: int) -> bool:
+        return self.node.array_of(self.file.tensors[index]) is None
+
+    def get_expr(self, index: int) -> Any:
+        return self.node.expression(self.file.tensors[index])
+
+    def get_tensor_expr(self, tensor: Any, is_sparse: bool = False) -> Any:
+        return self.get_expr(tensor.tensor_idx)
+
+    def get_tensor_value(self, tensor: Any, is_sparse: bool = False) -> np.ndarray:
+        return self.node.values_of(self.file.tensors[tensor.tensor_idx])
+
+    def get_tensor_shape(self, tensor: Any) -> Shape:
+        return self.node.shape_of(self.file.tensors[tensor.tensor_idx])
 
 
 def activation_bounds(function: int) -> tuple[float, float]:
@@ -174,58 +217,6 @@ def reduction_of(node: Reading) -> tuple[list[int], bool]:
     axes = range(len(node.shape()))
     reduced = sorted({axes[axis] for axis in node.integers(1)})
     return reduced, node.operator.options("ReducerOptions").KeepDims()
-
-
-def slice_index(node: Reading) -> list[object]:
-    """A STRIDED_SLICE as a numpy index."""
-    options = node.operator.options("StridedSliceOptions")
-    index: list[object] = []
-    for position, (start, stop, step) in enumerate(zip(*map(node.integers, (1, 2, 3)), strict=True)):
-        bit = 1 << position
-        first = None if options.BeginMask() & bit else start
-        last = None if options.EndMask() & bit else stop
-        if options.Offset() and last is not None:  # from where the slice really starts
-            last += slice(first, None, step).indices(_sliced_length(node, options, position))[0]
-        if options.EllipsisMask() & bit:
-            index.append(...)
-        elif options.NewAxisMask() & bit:
-            index.append(None)
-        else:
-            index.append(first or 0 if options.ShrinkAxisMask() & bit else slice(first, last, step))
-    return index
-
-
-def _sliced_length(node: Reading, options: Any, position: int) -> int:
-    """The length of the axis that one position of a STRIDED_SLICE's operands cuts."""
-    cuts = [at for at in range(node.array(1).size) if not options.NewAxisMask() >> at & 1]
-    if position not in cuts:
-        return 1
-    is_past_ellipsis = options.EllipsisMask() & ((1 << position) - 1)
-    return node.shape()[cuts.index(position) - (len(cuts) if is_past_ellipsis else 0)]
-
-
-def slice_bounds(shape: Shape, index: Sequence[object]) -> tuple[list[int], list[int], list[int]]:
-    """The starts, stops and steps, for the leading axes, with which TVM takes what a numpy index takes."""
-    cuts = [part for part in index if part is not None]
-    if ... in cuts:
-        at = cuts.index(...)
-        cuts[at : at + 1] = [slice(None)] * (len(shape) - len(cuts) + 1)
-    kept = [range(length)[cut] for length, cut in zip(shape, cuts, strict=False)]  # type: ignore[call-overload]
-    kept = [range(part, part + 1) if isinstance(part, int) else part for part in kept]
-    stops = [part.stop if part.stop >= 0 else -1 - max(shape) for part in kept]
-    return [part.start for part in kept], stops, [part.step for part in kept]
-
-
-def split_bounds(node: Reading) -> tuple[int, int, list[tuple[int, int]]]:
-    """The position of the input that a SPLIT or SPLIT_V divides, the axis, and each part's start and stop."""
-    parts = len(node.operator.outputs)
-    source, (axis,) = (1, node.integers(0)) if node.operator.name == "SPLIT" else (0, node.integers(2))
-    length = node.shape(source)[axis]
-    sizes = [length // parts] * parts if node.operator.name == "SPLIT" else node.integers(1)
-    sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
-    if sum(sizes) != length or min(sizes) < 0:
-        raise ModelError(f"its parts of {sizes} do not make up an axis of {length}")
-    return source, axis % len(node.shape(source)), list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
 
 
 def checked_shape(model: Model, tensor: TensorInfo, dtype: str, shape: Shape) -> Shape:

@@ -4,10 +4,12 @@ from tvm.relax.dpl import DFPattern, is_const, wildcard
 
 from tvm_cmsis_ext import layers, matching
 from tvm_cmsis_ext.layers import Layer
+from tvm_cmsis_ext.layers.pooling import AlongAxes
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.expressions import is_constant, shape_of
 from tvm_cmsis_ext.relax.match import Match, clip_bounds
 from tvm_cmsis_ext.relax.patterns.vocabulary import (
+    Pattern,
     activated_codes,
     call,
     clipped,
@@ -16,50 +18,49 @@ from tvm_cmsis_ext.relax.patterns.vocabulary import (
     pattern,
     real,
 )
+from tvm_cmsis_ext.relax.rewriting import axes_of
 
 
-def _binary(operator: str) -> DFPattern:
-    return activated_codes(call(operator, real(), real()))
+def _one_operator(name: str, kind: type[Layer], operator: str, form: DFPattern, spelling: str) -> Pattern:
+    """The pattern of a layer that has nothing but that operator's operands, and its clips or its axes."""
+
+    def read(match: Match) -> Layer:
+        found = match.call(operator)
+        if issubclass(kind, AlongAxes):
+            return match.layer(kind, *found.args, axes=tuple(sorted(set(axes_of(found)))))
+        if issubclass(kind, layers.BinaryLayer):
+            return match.layer(kind, *found.args, activation=match.activation)
+        return match.layer(kind, *found.args)
+
+    read.__name__, read.__doc__ = name, spelling
+    return pattern(operator, form)(read)
 
 
-def _read_binary(match: Match, kind: type[layers.BinaryLayer], operator: str) -> Layer:
-    return match.layer(kind, *match.call(operator).args, activation=match.activation)
+def _binary(name: str, kind: type[Layer], operator: str) -> Pattern:
+    spelling = f"quantize(clip?({operator}(dequantize(x), dequantize(y)))), then clip?"
+    return _one_operator(name, kind, operator, activated_codes(call(operator, real(), real())), spelling)
 
 
-@pattern("add", _binary("add"))
-def qnn_add(match: Match) -> Layer:
-    """quantize(clip?(add(dequantize(x), dequantize(y)))), then clip?"""
-    return _read_binary(match, layers.Add, "add")
+def _unary(name: str, kind: type[Layer], operator: str) -> Pattern:
+    spelling = f"quantize({operator}(dequantize(x)))"
+    return _one_operator(name, kind, operator, codes(call(operator, real())), spelling)
 
 
-@pattern("subtract", _binary("subtract"))
-def qnn_sub(match: Match) -> Layer:
-    """As qnn_add, with subtract."""
-    return _read_binary(match, layers.Subtract, "subtract")
+def _extreme(name: str, kind: type[Layer]) -> Pattern:
+    return _one_operator(name, kind, name, clipped(call(name)), f"{name}(x, y) of codes, then clip?")
 
 
-@pattern("multiply", _binary("multiply"))
-def qnn_mul(match: Match) -> Layer:
-    """As qnn_add, with multiply."""
-    return _read_binary(match, layers.Multiply, "multiply")
+qnn_add = _binary("qnn_add", layers.Add, "add")
+qnn_sub = _binary("qnn_sub", layers.Subtract, "subtract")
+qnn_mul = _binary("qnn_mul", layers.Multiply, "multiply")
+minimum = _extreme("minimum", layers.Minimum)
+maximum = _extreme("maximum", layers.Maximum)
 
 
 @pattern("square", codes(call("square", call("subtract", real(), real()))))
 def qnn_squared_difference(match: Match) -> Layer:
     """quantize(square(subtract(dequantize(x), dequantize(y))))"""
-    return _read_binary(match, layers.SquaredDifference, "subtract")
-
-
-@pattern("minimum", clipped(call("minimum")))
-def minimum(match: Match) -> Layer:
-    """minimum(x, y) of codes, then clip?"""
-    return _read_binary(match, layers.Minimum, "minimum")
-
-
-@pattern("maximum", clipped(call("maximum")))
-def maximum(match: Match) -> Layer:
-    """maximum(x, y) of codes, then clip?"""
-    return _read_binary(match, layers.Maximum, "maximum")
+    return match.layer(layers.SquaredDifference, *match.call("subtract").args, activation=match.activation)
 
 
 @pattern(
@@ -84,15 +85,11 @@ def qnn_avg_pool2d(match: Match) -> Layer:
     pool = match.call("nn.avg_pool2d")
     source, output = match.operand(pool.args[0]), match.output
     is_kept = (source.dtype, source.quantization) == (output.dtype, output.quantization)
+    kind = (
+        layers.AveragePool if is_kept or not match.rounding.only_at_quantizers else layers.RescaledAveragePool
+    )
     return matching.pool(
-        layers.AveragePool
-        if is_kept or not match.rounding.only_at_quantizers
-        else layers.RescaledAveragePool,
-        source,
-        match.output,
-        pool.attrs,
-        match.activation,
-        rounding=match.rounding,
+        kind, source, output, pool.attrs, activation=match.activation, rounding=match.rounding
     )
 
 
@@ -101,34 +98,13 @@ def qnn_max_pool2d(match: Match) -> Layer:
     """nn.max_pool2d(x) of codes, then clip?"""
     pool = match.call("nn.max_pool2d")
     return matching.pool(
-        layers.MaxPool, match.operand(pool.args[0]), match.output, pool.attrs, match.activation
+        layers.MaxPool, match.operand(pool.args[0]), match.output, pool.attrs, activation=match.activation
     )
 
 
-def _read_reduction(match: Match, kind: type[Layer], operator: str) -> Layer:
-    reduction = match.call(operator)
-    source, axes = reduction.args[0], reduction.attrs.axis
-    rank = len(shape_of(source))
-    reduced = range(rank) if axes is None else sorted({int(axis) % rank for axis in axes})
-    return match.layer(kind, source, axes=tuple(reduced))
-
-
-@pattern("mean", codes(call("mean", real())))
-def qnn_mean(match: Match) -> Layer:
-    """quantize(mean(dequantize(x)))"""
-    return _read_reduction(match, layers.Mean, "mean")
-
-
-@pattern("sum", codes(call("sum", real())))
-def qnn_sum(match: Match) -> Layer:
-    """quantize(sum(dequantize(x)))"""
-    return _read_reduction(match, layers.Sum, "sum")
-
-
-@pattern("max", call("max"))
-def reduce_max(match: Match) -> Layer:
-    """max(x) of codes"""
-    return _read_reduction(match, layers.ReduceMax, "max")
+qnn_mean = _unary("qnn_mean", layers.Mean, "mean")
+qnn_sum = _unary("qnn_sum", layers.Sum, "sum")
+reduce_max = _one_operator("reduce_max", layers.ReduceMax, "max", call("max"), "max(x) of codes")
 
 
 @pattern("argmax", optional("astype", call("argmax")))
@@ -163,16 +139,8 @@ def qnn_l2_normalize(match: Match) -> Layer:
     return match.layer(layers.L2Normalize, source)
 
 
-@pattern("abs", codes(call("abs", real())))
-def qnn_abs(match: Match) -> Layer:
-    """quantize(abs(dequantize(x)))"""
-    return match.layer(layers.Absolute, *match.call("abs").args)
-
-
-@pattern("nn.relu", codes(call("nn.relu", real())))
-def qnn_relu(match: Match) -> Layer:
-    """quantize(nn.relu(dequantize(x)))"""
-    return match.layer(layers.Relu, *match.call("nn.relu").args)
+qnn_abs = _unary("qnn_abs", layers.Absolute, "abs")
+qnn_relu = _unary("qnn_relu", layers.Relu, "nn.relu")
 
 
 @pattern("nn.leakyrelu", codes(call("nn.leakyrelu", real())))

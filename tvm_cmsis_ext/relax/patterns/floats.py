@@ -10,12 +10,11 @@ from tvm import relax
 from tvm.relax.dpl import is_const, wildcard
 
 from tvm_cmsis_ext import layers, matching
-from tvm_cmsis_ext.layers import Layer, Window
+from tvm_cmsis_ext.layers import Layer
 from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
 from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.matching.pooling import pool_window
-from tvm_cmsis_ext.matching.weighted import as_ohwi
 from tvm_cmsis_ext.relax.expressions import array_of, operator_of, shape_of, values_of
 from tvm_cmsis_ext.relax.match import Match, clip_bounds
 from tvm_cmsis_ext.relax.patterns.vocabulary import call, pattern
@@ -85,11 +84,7 @@ def float_conv2d_transpose(match: Match) -> Layer:
 
 def _convolution(match: Match, kind: type[layers.FloatConv2D | layers.FloatTransposeConv2D]) -> Layer:
     (source, weights), attrs = match.calls[0].args, match.calls[0].attrs
-    matching.require_nhwc(attrs.data_layout, attrs.out_layout)
-    filters = as_ohwi(values_of(weights), str(attrs.kernel_layout))
-    window = Window.of(
-        shape_of(source)[1:3], filters.shape[1:3], attrs.strides, attrs.dilation, attrs.padding
-    )
+    filters, window = matching.filters_and_window(shape_of(source), values_of(weights), attrs)
     return match.layer(kind, source, window=window, **_constants(filters))
 
 

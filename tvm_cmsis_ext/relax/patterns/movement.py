@@ -11,9 +11,10 @@ from tvm_cmsis_ext.layers import Interval, Layer
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.constants import RESHAPES
-from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of, permutation_of, shape_of, slices_of
+from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of, shape_of, slices_of
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, real
+from tvm_cmsis_ext.relax.rewriting import axes_of
 
 _RESHAPES = " ".join(RESHAPES)
 
@@ -28,7 +29,7 @@ def reshape(match: Match) -> Layer:
 def transpose(match: Match) -> Layer:
     """permute_dims(x)"""
     transposition = match.call("permute_dims")
-    return match.layer(layers.Transpose, *transposition.args, axes=permutation_of(transposition))
+    return match.layer(layers.Transpose, *transposition.args, axes=axes_of(transposition))
 
 
 @pattern("nn.pad", call("nn.pad"))

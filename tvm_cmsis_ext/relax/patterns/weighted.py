@@ -1,5 +1,6 @@
 """Convolutions and matrix products."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -7,19 +8,19 @@ from tvm import relax
 from tvm.relax.dpl import DFPattern, is_const, wildcard
 
 from tvm_cmsis_ext import matching
-from tvm_cmsis_ext.layers import BatchMatMul, Layer, Tensor
+from tvm_cmsis_ext.layers import BatchMatMul, FullyConnected, Layer, Tensor
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.constants import along
 from tvm_cmsis_ext.relax.expressions import (
     array_of,
     is_constant,
     operator_of,
-    permutation_of,
     shape_of,
     values_of,
 )
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.patterns.vocabulary import activated_codes, call, codes, optional, pattern, real
+from tvm_cmsis_ext.relax.rewriting import axes_of
 
 SCALE_TOLERANCE = 1e-6  # a few float32 roundings
 
@@ -33,36 +34,20 @@ def _weighted(operator: str) -> DFPattern:
 @pattern("nn.conv2d", _weighted("nn.conv2d"))
 def qnn_conv2d(match: Match) -> Layer:
     """quantize(clip?(add?(nn.conv2d(dequantize(x), dequantize(weights)), bias))), then clip?"""
-    convolution = match.call("nn.conv2d")
-    attrs, layout = convolution.attrs, str(convolution.attrs.kernel_layout)
-    return matching.convolution(
-        match.operand(convolution.args[0]),
-        match.output,
-        *_constants(match, convolution, layout.find("O")),
-        kernel_layout=layout,
-        data_layout=attrs.data_layout,
-        out_layout=attrs.out_layout,
-        groups=attrs.groups,
-        strides=attrs.strides,
-        dilation=attrs.dilation,
-        padding=attrs.padding,
-        activation=match.activation,
-        rounding=match.rounding,
-    )
+    return _convolution(match, match.call("nn.conv2d"), matching.convolution)
 
 
 @pattern("nn.conv2d_transpose", _weighted("nn.conv2d_transpose"))
 def qnn_conv2d_transpose(match: Match) -> Layer:
     """As qnn_conv2d, with nn.conv2d_transpose."""
-    convolution = match.call("nn.conv2d_transpose")
-    layout = str(convolution.attrs.kernel_layout)
-    return matching.transposed_convolution(
-        match.operand(convolution.args[0]),
-        match.output,
-        *_constants(match, convolution, layout.find("O")),
-        attrs=convolution.attrs,
-        activation=match.activation,
-        rounding=match.rounding,
+    return _convolution(match, match.call("nn.conv2d_transpose"), matching.transposed_convolution)
+
+
+def _convolution(match: Match, product: relax.Call, read: Callable[..., Layer]) -> Layer:
+    source, attrs = match.operand(product.args[0]), product.attrs
+    weights, bias = _constants(match, product, str(attrs.kernel_layout).find("O"))
+    return read(
+        source, match.output, weights, bias, attrs, activation=match.activation, rounding=match.rounding
     )
 
 
@@ -74,13 +59,8 @@ def qnn_fully_connected(match: Match) -> Layer:
     weights, bias = _constants(match, product, channel_axis=1)
     source = match.operand(product.args[0])
     weights = replace(weights, values=weights.codes().T)
-    return matching.fully_connected(
-        source,
-        match.output,
-        weights,
-        bias,
-        activation=match.activation,
-        rounding=match.rounding,
+    return matching.weighted_layer(
+        FullyConnected, source, match.output, weights, bias, match.rounding, activation=match.activation
     )
 
 
@@ -89,7 +69,7 @@ def qnn_batch_matmul_transposed(match: Match) -> Layer:
     """quantize(matmul(dequantize(x), dequantize(permute_dims(y)))), with y's last two axes swapped"""
     swap = match.call("permute_dims")
     *batch, rows, columns = range(max(swap.ty.ndim, 2))
-    Requirement.FORMULA.check(permutation_of(swap) == (*batch, columns, rows), "others")
+    Requirement.FORMULA.check(axes_of(swap) == (*batch, columns, rows), "others")
     return match.layer(BatchMatMul, *match.call("matmul").args, second_is_transposed=True)
 
 
