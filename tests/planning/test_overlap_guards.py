@@ -72,6 +72,9 @@ OVERLAPS = [
         (lambda g, x: rows(g, x, (8, 8), "int16"), False, True),
         (lambda g, x: rows(g, x, dtype="int16"), False, True),
         (lambda g, x: rows(g, g.slice(x, S[1:])), False, True),
+        (lambda g, x: g.slice(rows(g, x), S[1:]), True, True),
+        (lambda g, x: rows(g, g.join(x, g.input(8, 16))), True, True),
+        (lambda g, x: g.add(Anything, [x, g.slice(x, S[:1])], reaches=(Reach(), None)), False, True),
     ],
 )
 def test_one_call_writes_over_an_input_only_if_that_is_like_its_output_and_dead(build, overlaps, in_place):

@@ -21,6 +21,7 @@ from tvm_cmsis_ext.planning.effort import layer_cycles
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
 from tvm_cmsis_ext.planning.options import MOST_OUTPUTS, StageOptions
+from tvm_cmsis_ext.planning.packing import Block, extent, pack
 from tvm_cmsis_ext.planning.placement import place
 from tvm_cmsis_ext.planning.planner import RAM_PER_CYCLES, Planner
 from tvm_cmsis_ext.planning.routes import Route
@@ -130,6 +131,12 @@ def test_a_long_chain_overlaps_without_drifting():
     for _ in range(40):
         tensor = model.window(tensor)
     assert model.plan(tensor, "min").arena_bytes == (32 + 2) * 256
+
+
+def test_blocks_pack_tightly_when_the_peak_comes_last():
+    lives = (12288, 0, 5), (1568, 0, 1), (128, 0, 5), (432, 1, 5), (96, 2, 2), (48, 2, 5), (96, 3, 3)
+    source, *_, output = blocks = [Block(*life) for life in (*lives, (48, 3, 5), (3072, 4, 5), (3072, 5, 5))]
+    assert extent(pack(blocks, 16400, {(output, source): (-384, 9600)})) == 16400
 
 
 def test_large_inner_tensors_are_never_whole():

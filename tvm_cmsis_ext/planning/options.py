@@ -117,11 +117,14 @@ class StageOptions:
         return price * sum(each.size + again.get(each, 0) for each in whole if each.size + workspace > room)
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:
-        output = self.flow.buffer(kernel.layer.output)
-        if kernel.in_place and not output.is_shared:
-            for _, tensor, buffer in self.flow.operands(index):
-                is_like_output = (tensor.size, tensor.nbytes) == (kernel.layer.output.size, output.nbytes)
-                if is_like_output and buffer.dies == index and not buffer.is_shared:
+        """Each of the two must fill its buffer, though smaller tensors may lie in it at other times."""
+        written, operands = kernel.layer.output, self.flow.operands(index)
+        output = self.flow.buffer(written)
+        if kernel.in_place and (output.born, output.nbytes) == (index, written.nbytes):
+            for _, _, buffer in operands:
+                sizes = {(tensor.size, tensor.nbytes) for _, tensor, home in operands if home is buffer}
+                is_like_output = sizes == {(written.size, written.nbytes)} and buffer.nbytes == written.nbytes
+                if is_like_output and buffer.dies == index:
                     return Overlap(buffer, output, 0)
         return None
 

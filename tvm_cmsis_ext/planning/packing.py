@@ -31,14 +31,28 @@ def extent(offsets: Offsets) -> int:
 def pack(blocks: Sequence[Block], least: int, overlaps: Overlaps | None = None) -> Offsets:
     """Offsets that come as near as it can to an extent of `least` bytes: it tries that, then bisects."""
     packer = _Packer(blocks, overlaps or {})
-    best, limit = packer.largest_first(), least
+    best, limit, lowest = packer.largest_first(), least, least
     while limit < extent(best):
-        if found := packer.within(limit):
+        if found := packer.within(limit) or (
+            limit == least and _from_the_end(blocks, limit, packer.overlaps)
+        ):
             best = found
         else:
-            least = limit + ALIGNMENT
-        limit = least + (extent(best) - least) // (2 * ALIGNMENT) * ALIGNMENT
+            lowest = limit + ALIGNMENT
+        limit = lowest + (extent(best) - lowest) // (2 * ALIGNMENT) * ALIGNMENT
     return best
+
+
+def _from_the_end(blocks: Sequence[Block], limit: int, overlaps: Overlaps) -> Offsets | None:
+    """Packs with time reversed, which suits a peak that comes late: its blocks then choose first."""
+    mirrored = {block: Block(block.size, -block.last, -block.first) for block in blocks}
+    pairs = {
+        (mirrored[a], mirrored[b]): each
+        for (a, b), each in overlaps.items()
+        if a in mirrored and b in mirrored
+    }
+    found = _Packer(list(mirrored.values()), pairs).within(limit)
+    return found and {block: found[mirror] for block, mirror in mirrored.items()}
 
 
 class _Packer:
