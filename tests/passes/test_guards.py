@@ -549,6 +549,24 @@ def test_a_history_is_a_ring_only_if_whole_rows_are_all_that_is_read(reader, is_
     assert ("Ring" in kinds_of(after)) == is_ring
 
 
+@pytest.mark.parametrize(
+    ("reader", "is_ring"),
+    [
+        (lambda g, rows: g.add(layers.ReduceMax, [rows], [128], axes=(0,)), True),
+        (lambda g, rows: g.add(layers.ReduceMax, [rows], [40], axes=(1,)), False),
+        (lambda g, rows: g.add(layers.ReduceMax, [seen(rows, 20, 256)], [256], axes=(0,)), False),
+        (lambda g, rows: g.pool(seen(rows, 1, 40, 2, 64), (40, 2)), True),
+        (lambda g, rows: g.pool(seen(rows, 1, 40, 2, 64), (39, 2)), False),
+        (lambda g, rows: g.pool(seen(rows, 1, 40, 2, 64), (40, 2), padding="SAME"), False),
+        (lambda g, rows: g.pool(seen(rows, 2, 20, 2, 64), (20, 2)), False),
+    ],
+)
+def test_a_history_is_a_ring_if_all_its_rows_are_pooled_alike(reader, is_ring):
+    g = Sketch()
+    *_, rows = window(g, False, shape=(40, 128))
+    assert ("Ring" in kinds_of(g.rewritten(reader(g, rows), runs=3))) == is_ring
+
+
 def test_a_history_whose_old_rows_are_read_is_no_ring():
     g = Sketch()
     state = g.state(40, 128)
