@@ -10,6 +10,7 @@ class IndexArithmetic(BroadcastingLayer):
     """One operation on integers that have no scale, or on flags. Sums and products wrap."""
 
     operation: str  # as Relax names it
+    then: tuple[tuple[str, int], ...] = ()  # more operations on the result, each with a constant
 
     @rule
     def operands_are_indices(self) -> str | None:

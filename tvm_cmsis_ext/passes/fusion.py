@@ -9,6 +9,7 @@ from tvm_cmsis_ext.layers import (
     BinaryLayer,
     Clamp,
     Graph,
+    IndexArithmetic,
     Interval,
     Layer,
     Lookup,
@@ -59,13 +60,18 @@ def _widths_as(pad: Pad, shape: tuple[int, ...]) -> list[tuple[int, int]] | None
 
 @each_pair
 def fuse_elementwise(first: Layer, second: Layer) -> Layer | None:
-    """Moves clamps into the layer before, and joins neighbouring tables into one."""
+    """Moves clamps, and steps on indices, into the layer before, and joins neighbouring tables into one."""
     if isinstance(first, Lookup) and isinstance(second, Lookup):
         table = second.table[first.table.astype(int) - second.input.limits.low]
         return replace(second, inputs=(replace(first.input, shape=second.input.shape),), table=table)
     if isinstance(first, WeightedLayer | BinaryLayer | Pool) and (clamp := _as_clamp(second)):
         output = replace(first.output, name=second.output.name)  # the zero point is still the first's
         return replace(first, output=output, label=second.label, activation=first.activation.then(clamp))
+    if isinstance(first, IndexArithmetic) and isinstance(second, IndexArithmetic) and len(second.inputs) == 2:
+        constant, kinds = second.inputs[1].data, {(t.dtype, t.shape) for t in (first.output, second.output)}
+        if constant is not None and constant.size == len(kinds) == 1 and constant.dtype.kind == "i":
+            then = (*first.then, (second.operation, constant.item()))
+            return replace(first, output=second.output, label=second.label, then=then)
     return None
 
 

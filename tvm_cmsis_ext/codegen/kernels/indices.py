@@ -2,13 +2,14 @@
 
 from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
 from tvm_cmsis_ext.codegen.writers import literals
-from tvm_cmsis_ext.layers import IndexArithmetic, Layer
+from tvm_cmsis_ext.layers import IndexArithmetic, Layer, Tensor
 from tvm_cmsis_ext.layers.indices import DIVISIONS
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.kernel import Kernel
-from tvm_cmsis_ext.machine.unit import Unit
+from tvm_cmsis_ext.machine.unit import Amount, Unit
 
+_STEP = 2  # the instructions of one operation, without its loop
 _IN_C = {
     "add": "({unsigned})a + ({unsigned})b",  # signed arithmetic may not wrap
     "subtract": "({unsigned})a - ({unsigned})b",
@@ -44,26 +45,44 @@ class Indices(Kernel[IndexArithmetic]):
 
     def write(self, unit: Unit) -> str:
         layer, output = self.layer, self.layer.output
-        counts = list(map(Count, output.shape))
+        counts, kind = list(map(Count, output.shape)), literals.c_type(output.dtype)
         if output.row_axis is not None and any(map(layer.reach, range(len(layer.inputs)))):
             counts[output.row_axis] = Count.rows_of(output)
         loops = broadcast_loops(counts, output, layer.inputs)
         place, *places = stepped(loops, [""] * (1 + len(layer.inputs)))
         body = "".join(
-            f"const {literals.c_type(tensor.dtype)} {name} = input{position}[{at}];\n"
+            f"const {literals.c_type(tensor.dtype)} {name} = {_operand(tensor, position, at)};\n"
             for position, (name, tensor, at) in enumerate(zip("abc", layer.inputs, places, strict=False))
         )
-        result = _IN_C[layer.operation].format(unsigned=f"uint{8 * output.itemsize}_t")
-        result = (
+        body += f"{kind} result = {self._step(unit, layer.operation, turns(loops))};\n"
+        unit.compiled(self.cpu.instructions(guesses.INDEX) - _STEP, turns(loops))
+        for operation, constant in layer.then:
+            step = self._step(unit, operation, turns(loops))
+            body += f"{{ const {kind} a = result, b = {_literal(constant)}; result = {step}; }}\n"
+        return nested(loops, f"{body}output[{place}] = result;\n")
+
+    def _step(self, unit: Unit, operation: str, times: Amount) -> str:
+        """The C of one operation on `a`, `b` and `c`. It is counted `times` times."""
+        source, output = self.layer.input, self.layer.output
+        is_slow = (operation in DIVISIONS and self.cpu.isa is Isa.THUMB1) or (
+            operation == "astype" and "float32" in (source.dtype, output.dtype) and not self.cpu.has_fpu
+        )
+        unit.compiled(guesses.INDEX_BY_LIBRARY if is_slow else _STEP, times)
+        result = _IN_C[operation].format(unsigned=f"uint{8 * output.itemsize}_t")
+        return (
             f"({result}) != 0" if output.dtype == "bool" else f"({literals.c_type(output.dtype)})({result})"
         )
-        is_slow = (layer.operation in DIVISIONS and self.cpu.isa is Isa.THUMB1) or (
-            layer.operation == "astype"
-            and "float32" in (layer.input.dtype, output.dtype)
-            and not self.cpu.has_fpu
-        )
-        unit.compiled(guesses.INDEX_BY_LIBRARY if is_slow else guesses.INDEX, turns(loops))
-        return nested(loops, f"{body}output[{place}] = {result};\n")
+
+
+def _operand(tensor: Tensor, position: int, place: str) -> str:
+    """A lone integer is spelled out, or it would be loaded again after every store."""
+    if tensor.data is not None and tensor.size == 1 and tensor.data.dtype.kind == "i":
+        return _literal(tensor.data.item())
+    return f"input{position}[{place}]"
+
+
+def _literal(value: int) -> str:
+    return "INT64_MIN" if value == -(2**63) else str(value)
 
 
 def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
