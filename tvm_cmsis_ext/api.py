@@ -128,12 +128,14 @@ def run(
     if inputs is None:
         if samples is None:
             samples = CHECKED_SAMPLES + hops.to_fill_window(graph) if check else 1
-        arrays, has_sample_axis = sample_data.seeded(graph, samples, seed)
+        (arrays, has_sample_axis), wanted = sample_data.seeded(graph, samples, seed), None
     else:
-        arrays, has_sample_axis = sample_data.given(graph, inputs)
-    wanted = None if labels is None else label_data.fitted(labels, len(arrays[0]), graph.outputs[0])
-    if wanted is None and inputs is not None:
-        wanted = label_data.of_folders(graph, inputs)
+        arrays, has_sample_axis, clips = sample_data.given(graph, inputs)
+        wanted = (
+            label_data.of_folders(graph, clips)
+            if labels is None
+            else label_data.fitted(labels, len(arrays[0]), graph.outputs[0])
+        )
     program = stages.best_program(graph, target, options)
     board = None if measured is None else read_log(Path(measured), program)
 

@@ -16,6 +16,10 @@ from tvm_cmsis_ext.testing import Network
 PCM = np.arange(-5, 5, dtype=np.int16) * 1024
 
 
+def labels_of(graph, folder):
+    return labels.of_folders(graph, samples.given(graph, folder).clips)
+
+
 def model(shape=(1, 4), dtype="float32", classes=2):
     return Graph((Tensor("in", shape, dtype),), (Tensor("out", (1, classes), "float32"),), ())
 
@@ -60,8 +64,8 @@ def test_subfolders_name_the_classes(tmp_path):
         ("no/._c.wav", 4),
     ):
         write(tmp_path / name, PCM[:length])
-    assert labels.of_folders(model(), tmp_path).tolist() == [0, 0, 0, 1]
-    assert labels.of_folders(with_hops(model(), 2, None), tmp_path).tolist() == [
+    assert labels_of(model(), tmp_path).tolist() == [0, 0, 0, 1]
+    assert labels_of(with_hops(model(), 2, None), tmp_path).tolist() == [
         -1,
         -1,
         -1,
@@ -72,9 +76,9 @@ def test_subfolders_name_the_classes(tmp_path):
         -1,
         1,
     ]
-    assert labels.of_folders(model(classes=3), tmp_path) is None
+    assert labels_of(model(classes=3), tmp_path) is None
     (tmp_path / "yes").rename(tmp_path / "10"), (tmp_path / "no").rename(tmp_path / "2")
-    assert labels.of_folders(model(classes=11), tmp_path).tolist() == [10, 2, 2, 2]
+    assert labels_of(model(classes=11), tmp_path).tolist() == [10, 2, 2, 2]
 
 
 def test_a_stream_is_as_accurate_as_its_window(tmp_path):

@@ -60,12 +60,19 @@ def parser() -> argparse.ArgumentParser:
     add("--ms", type=_milliseconds, metavar="DEADLINE", help="the milliseconds that a run may take")
     add(
         "--part",
+        dest="parts",
         action="append",
         default=[],
         metavar="NAME|FILE.toml",
         help="only this part; repeat it for several",
     )
-    add("--cores", type=int, choices=(1, 2), help="only on this many cores (on each number that a part has)")
+    add(
+        "--cores",
+        type=int,
+        choices=(1, 2),
+        default=argparse.SUPPRESS,
+        help="only on this many cores (on each number that a part has)",
+    )
     add("--input-rows", action="store_true", help=_INPUT_ROWS)
     _add_quantize_options(command("quantize", "quantize a float model, and show what that cost"))
     return top

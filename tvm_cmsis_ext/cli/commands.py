@@ -3,15 +3,13 @@
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm_cmsis_ext import api, quantizing
 from tvm_cmsis_ext.cli.arguments import UsageError
 from tvm_cmsis_ext.codegen.fitting import Fit
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.data import samples
-from tvm_cmsis_ext.importers.input_shapes import InputShapes
-from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.machine.presets import find_part
 from tvm_cmsis_ext.options import Options, parse_flash, parse_ram, target_of
 from tvm_cmsis_ext.reports import page, summary, text
@@ -28,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 def inspect(arguments: Namespace, progress: Progress) -> Outcome:
-    options = _target_options(arguments, progress)
+    options = _options(arguments, progress)
     cpu = target_of(arguments.cpu, options)
     graph = api.inspect(arguments.model, **options)
     facts = summary.of_graph(graph) | {"cpu": cpu.name, "part": cpu.part.name, "cores": cpu.cores}
@@ -37,16 +35,13 @@ def inspect(arguments: Namespace, progress: Progress) -> Outcome:
 
 
 def fit(arguments: Namespace, progress: Progress) -> Outcome:
-    options: Options = {**_model_options(arguments, progress), "input_rows": arguments.input_rows}
-    if arguments.cores:
-        options["cores"] = arguments.cores
-    heading = [text.fit_heading(arguments.ms)]
+    options, heading = _options(arguments, progress), [text.fit_heading(arguments.ms)]
 
     def found(fit: Fit) -> None:
         arguments.print_now("\n".join([*heading, text.fit(summary.of_fit(fit))]))
         heading.clear()
 
-    fits = api.fit(arguments.model, arguments.ms, arguments.part, found=found, **options)
+    fits = api.fit(arguments.model, arguments.ms, arguments.parts, found=found, **options)
     return Outcome(summary.of_fits(fits), text.FIT_FOOTING, not all(each.lacks for each in fits))
 
 
@@ -109,20 +104,12 @@ def quantize(arguments: Namespace, progress: Progress) -> Outcome:
         max_loss=arguments.max_loss,
         keep=_once_each(arguments.keep, "--keep"),
         cpu=arguments.cpu,
-        part=arguments.part,
-        state=_once_each(arguments.state, "--state"),
-        fix=_fixes(arguments),
-        input_shapes=_input_shapes(arguments),
-        progress=progress,
+        **_options(arguments, progress),
     )
     facts = of_quantized(result)
     if arguments.report:
         _write_page(arguments.report, page.render_noise(facts, arguments.model.resolve().name))
     return Outcome(facts, text.quantization(facts))
-
-
-def _input_shapes(arguments: Namespace) -> InputShapes:
-    return {name or position: shape for position, (name, shape) in enumerate(arguments.input_shape)} or None
 
 
 def _once_each(pairs: list[tuple[str, str]], option: str) -> dict[str, str]:
@@ -132,40 +119,16 @@ def _once_each(pairs: list[tuple[str, str]], option: str) -> dict[str, str]:
     return named
 
 
-def _fixes(arguments: Namespace) -> Fixes:
-    return {name: samples.parse_value(text) for name, text in _once_each(arguments.fix, "--fix").items()}
-
-
-def _model_options(arguments: Namespace, progress: Progress) -> Options:
-    return {
-        "input_shapes": _input_shapes(arguments),
-        "operators": arguments.operators,
+def _options(arguments: Namespace, progress: Progress) -> Any:
+    """The `Options` that the command has an argument for."""
+    options = {name: value for name, value in vars(arguments).items() if name in Options.__optional_keys__}
+    if "ram" in options:  # so that a size that cannot be read does not wait for the model
+        options |= {"ram": parse_ram(arguments.ram), "flash": parse_flash(arguments.flash)}
+    return options | {
+        "input_shapes": {name or at: shape for at, (name, shape) in enumerate(arguments.input_shape)} or None,
         "state": _once_each(arguments.state, "--state"),
-        "fix": _fixes(arguments),
-        "integer_io": arguments.integer_io,
-        "channels_last": arguments.channels_last,
-        "stream": arguments.stream,
-        "stream_axis": arguments.stream_axis,
+        "fix": {name: samples.parse_value(text) for name, text in _once_each(arguments.fix, "--fix").items()},
         "progress": progress,
-    }
-
-
-def _target_options(arguments: Namespace, progress: Progress) -> Options:
-    return {
-        **_model_options(arguments, progress),
-        "part": arguments.part,
-        "cores": arguments.cores,
-        "input_rows": arguments.input_rows,
-    }
-
-
-def _options(arguments: Namespace, progress: Progress) -> Options:
-    return {
-        **_target_options(arguments, progress),
-        "name": arguments.name,
-        "kernels": arguments.kernels,
-        "ram": parse_ram(arguments.ram),
-        "flash": parse_flash(arguments.flash),
     }
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.data.samples import Inputs, clips, read_numpy
-from tvm_cmsis_ext.data.sound import is_sequential
+from tvm_cmsis_ext.data.samples import contents, read_numpy
+from tvm_cmsis_ext.data.sound import Clip, is_sequential
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.layers import Graph, Tensor
 
@@ -71,13 +71,13 @@ def fitted(labels: Labels, samples: int, output: Tensor) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def of_folders(graph: Graph, inputs: Inputs) -> np.ndarray | None:
+def of_folders(graph: Graph, found: Sequence[Clip]) -> np.ndarray | None:
     """Labels from the subfolders that WAV files lie in, if those are the first output's classes.
 
     They are numbered in the order of their names, unless those are numbers. A model with state is judged at
     the end of each file.
     """
-    found, output = clips(graph, inputs), graph.outputs[0]
+    output = graph.outputs[0]
     names, axis = sorted({clip.folder for clip in found}), _class_axis(output)
     classes = 2 if axis is None else output.shape[axis]
     if not found or "" in names or output.size > classes:
@@ -107,10 +107,7 @@ def _class_axis(output: Tensor) -> int | None:
 
 
 def _read(path: Path) -> np.ndarray:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+    data = contents(path)
     if path.suffix.lower() in (".npy", ".npz"):
         content = read_numpy(data, path)
         if isinstance(content, np.ndarray):

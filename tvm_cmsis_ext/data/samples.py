@@ -27,6 +27,12 @@ class Samples(NamedTuple):
     had_sample_axis: bool
 
 
+class Given(NamedTuple):
+    arrays: list[np.ndarray]
+    had_sample_axis: bool
+    clips: Sequence[sound.Clip]  # the files, if they are sound for a model of one input
+
+
 def seeded(graph: Graph, count: int, seed: int) -> Samples:
     """Uniform over each input's span. The sixth to the eighth are extreme: all low, all high, and a mix."""
     if count < 1 or seed < 0:
@@ -69,21 +75,24 @@ def _float_spans(graph: Graph, tensor: Tensor) -> list[tuple[float, float]]:
     return list(dict.fromkeys(spans)) or [_UNIT_SPAN]
 
 
-def given(graph: Graph, inputs: Inputs) -> Samples:
+def given(graph: Graph, inputs: Inputs) -> Given:
     """Fits arrays or files to the model: one for each input, or one that holds them all."""
-    fitted = [
-        _fit(array, tensor, f"input {index}")
-        for index, (array, tensor) in enumerate(zip(_arrays(graph, inputs), graph.inputs, strict=True))
-    ]
+    is_one = isinstance(inputs, str | Path | Mapping) or hasattr(inputs, "__array__")  # PyTorch's tensors too
+    sources: list[Any] = [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
+    clips = (
+        sound.clips(sources, graph) if len(graph.inputs) == 1 and all(map(sound.is_sound, sources)) else []
+    )
+    found = [np.concatenate([clip.samples for clip in clips])] if clips else _arrays(graph, sources)
+    fitted = [_fit(array, graph.inputs[index], f"input {index}") for index, array in enumerate(found)]
     arrays = [array for array, _ in fitted]
     if len(counts := {len(array) for array in arrays}) > 1:
         raise Error(f"the inputs hold different numbers of samples: {sorted(counts)}")
-    return Samples(arrays, any(had_axis for _, had_axis in fitted))
+    return Given(arrays, any(had_axis for _, had_axis in fitted), clips)
 
 
 def parse_value(text: str) -> np.ndarray:
     """Numbers or truths with commas between them, or the array in a .npy file."""
-    if text.lower().endswith(".npy") and isinstance(values := read_numpy(_contents(text), text), np.ndarray):
+    if text.lower().endswith(".npy") and isinstance(values := read_numpy(contents(text), text), np.ndarray):
         return values
     words = [
         {"true": "1", "false": "0"}.get(word, word)
@@ -159,23 +168,7 @@ def read_numpy(data: bytes, source: str | Path, advice: str = "") -> np.ndarray 
         raise Error(f"{source} is not a whole NumPy file of numbers{advice}") from None
 
 
-def clips(graph: Graph, inputs: Inputs) -> list[sound.Clip]:
-    """Each file, if the inputs are WAV files or folders of them for a model of one input; or else none."""
-    sources = _sources(inputs)
-    return sound.clips(sources, graph) if len(graph.inputs) == 1 and all(map(sound.is_sound, sources)) else []
-
-
-def _sources(inputs: Inputs) -> list[Any]:
-    is_one = isinstance(inputs, str | Path | Mapping) or hasattr(inputs, "__array__")  # PyTorch's tensors too
-    return [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
-
-
-def _arrays(graph: Graph, inputs: Inputs) -> list[np.ndarray]:
-    if isinstance(inputs, Mapping):
-        return _pick(inputs, graph, range(len(graph.inputs)))
-    if found := clips(graph, inputs):
-        return [np.concatenate([clip.samples for clip in found])]
-    sources = _sources(inputs)
+def _arrays(graph: Graph, sources: list[Any]) -> list[np.ndarray]:
     if len(sources) == 1:
         arrays = _read(sources[0], graph, range(len(graph.inputs)))
     elif len(sources) == len(graph.inputs):
@@ -192,12 +185,14 @@ def _arrays(graph: Graph, inputs: Inputs) -> list[np.ndarray]:
 
 def _read(source: Source, graph: Graph, wanted: Sequence[int]) -> list[np.ndarray]:
     """The arrays that `source` has for the `wanted` inputs."""
+    if isinstance(source, Mapping):
+        return _pick(source, graph, wanted)
     if not isinstance(source, str | Path):
         return [np.asarray(source)]
     if sound.is_sound(source):
         return [np.concatenate([clip.samples for clip in sound.clips([source], graph, wanted[0])])]
     is_raw = format_of(source) == ".bin"
-    data = _contents(source)
+    data = contents(source)
     if is_raw and not data.startswith(b"\x93NUMPY"):
         tensors = [graph.inputs[index] for index in wanted]
         sample_bytes = record_type(tensors).itemsize
@@ -209,7 +204,7 @@ def _read(source: Source, graph: Graph, wanted: Sequence[int]) -> list[np.ndarra
     return [arrays] if isinstance(arrays, np.ndarray) else _pick(arrays, graph, wanted)
 
 
-def _contents(source: str | Path) -> bytes:
+def contents(source: str | Path) -> bytes:
     try:
         return Path(source).read_bytes()
     except OSError as error:
@@ -256,6 +251,4 @@ def as_type_of(tensor: Tensor, array: np.ndarray, what: str = "the input") -> np
         raise Error(f"{what} is {array.dtype}, but the model takes {choices}")
     if np.isnan(array).any():
         raise Error(f"{what} holds NaN, which cannot be quantized")
-    steps = (array.astype(np.float32) / np.float32(tensor.scale)).astype(np.float64)
-    rounded = np.trunc(steps + np.copysign(0.5, steps))  # stays a float, so that infinities saturate
-    return np.clip(rounded + tensor.zero_point, *tensor.limits).astype(tensor.dtype)
+    return tensor.codes(array.astype(np.float32), ties_to_even=False)

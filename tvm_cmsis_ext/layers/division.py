@@ -7,9 +7,9 @@ import numpy as np
 from tvm_cmsis_ext.layers import functions
 from tvm_cmsis_ext.layers.elementwise import BinaryLayer
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.layers.layer import IntegerLayer, rule
+from tvm_cmsis_ext.layers.layer import IntegerLayer, rule, typed
 from tvm_cmsis_ext.layers.rescale import Rescale
-from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond, unless_int8
+from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.unary import UnaryLayer
 
@@ -54,10 +54,7 @@ class Divide(BinaryLayer, ScaledLayer):
         shift = divisor.look_up(np.where(divisors, shifts, -32).astype(np.int8))
         return dividend, shift + (dividend + 255).look_up(_HEADROOMS.astype(np.int8))
 
-    @rule
-    def types_are_int8_or_int16(self) -> str | None:
-        """Inputs and output are int8."""
-        return unless_int8(self)
+    types_are_int8_or_int16 = typed("int8")
 
     @rule
     def scale_ratio_is_in_range(self) -> str | None:

@@ -165,7 +165,7 @@ class PRelu(ProductLayer):
     @rule
     def types_are_int8_or_int16(self) -> str | None:
         """Input and output are both int8 or both int16. The slopes are int8 or int16."""
-        value, slope, output = types = [tensor.dtype for tensor in (*self.inputs, self.output)]
+        value, slope, output = types = self.types
         return (
             None if value == output in ("int8", "int16") and slope in ("int8", "int16") else ", ".join(types)
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_cmsis_ext.layers.elementwise import BroadcastingLayer
 from tvm_cmsis_ext.layers.formula import Bounds, Formula
-from tvm_cmsis_ext.layers.layer import Layer, VectorLayer, rule
+from tvm_cmsis_ext.layers.layer import Layer, VectorLayer, rule, typed
 from tvm_cmsis_ext.layers.movement import Resize
 from tvm_cmsis_ext.layers.pooling import AlongAxes, PoolingWindow
 from tvm_cmsis_ext.layers.products import MatrixProduct, TransposedConvolution
@@ -16,11 +16,7 @@ from tvm_cmsis_ext.layers.weighted import Convolution, Dense, FilterLayer
 
 
 class FloatLayer(Layer):
-    @rule
-    def types_are_float32(self) -> str | None:
-        """Inputs and output are float32."""
-        types = [tensor.dtype for tensor in (*self.inputs, self.output)]
-        return None if set(types) == {"float32"} else ", ".join(types)
+    types_are_float32 = typed("float32")
 
 
 class ClampedLayer(FloatLayer):
@@ -126,11 +122,9 @@ class FloatElementwise(BroadcastingLayer, FloatLayer):
     @rule
     def types_are_float32(self) -> str | None:
         """The output is float32, and so is each input but the wide codes of a merged dequantize."""
-        types = [tensor.dtype for tensor in (*self.inputs, self.output)]
-        is_codes = [
-            tensor.dtype in ("int16", "int32") and bool(tensor.quantization) for tensor in self.inputs
-        ]
-        fits = all(
-            dtype == "float32" or coded for dtype, coded in zip(types, [*is_codes, False], strict=True)
+        reals = (
+            each for each in self.inputs if each.dtype not in ("int16", "int32") or not each.quantization
         )
-        return None if fits else ", ".join(types)
+        return (
+            None if {each.dtype for each in (*reals, self.output)} == {"float32"} else ", ".join(self.types)
+        )

@@ -8,21 +8,16 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.rescale import doubling_high_multiply as multiply
 from tvm_cmsis_ext.layers.rescale import quantize_multiplier, rounding_shift
+from tvm_cmsis_ext.layers.rounding import round_half_away
 from tvm_cmsis_ext.layers.tensor import Interval
 
 ONE = 2**31 - 1  # in Q0
 HALF_TO_ONE = Interval(2**30, ONE)
 HALF_ROOT_TWO = round(math.sqrt(2) / 2 * 2**31)
-
-
-def round_half_away(values: ArrayLike) -> np.ndarray:
-    reals = np.asarray(values, np.float64)
-    return np.trunc(reals + np.copysign(0.5, reals)).astype(np.int64)
 
 
 def bit_length(values: np.ndarray) -> np.ndarray:

@@ -30,6 +30,26 @@ def rules_of(kind: type["Layer"]) -> list[Rule]:
     return [member for member in members.values() if getattr(member, "is_rule", False)]
 
 
+def typed(inputs: str, outputs: str = "") -> Rule:
+    """The rule that the inputs' types are among `inputs`, and the output's among `outputs`, or else those."""
+
+    def check(layer: "Layer") -> str | None:
+        *given, made = layer.types
+        return (
+            None
+            if set(given) <= set(inputs.split()) and made in (outputs or inputs).split()
+            else ", ".join(layer.types)
+        )
+
+    sources, results = (" or ".join(", ".join(each.split()).rsplit(", ", 1)) for each in (inputs, outputs))
+    check.__doc__ = (
+        f"The input is {sources}, and the output {results}."
+        if outputs
+        else f"Inputs and output are {sources}."
+    )
+    return rule(check)
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
 class _Frozen:
     """Every subclass is a frozen dataclass that takes its fields by keyword, and equals only itself."""
@@ -58,6 +78,11 @@ class Layer(_Frozen):
     @property
     def input(self) -> Tensor:
         return self.inputs[0]
+
+    @property
+    def types(self) -> list[str]:
+        """The inputs' types, and then the output's."""
+        return [tensor.dtype for tensor in (*self.inputs, self.output)]
 
     @property
     def macs(self) -> int:
@@ -125,8 +150,7 @@ class IntegerLayer(Layer):
     @rule
     def types_are_int8_or_int16(self) -> str | None:
         """Inputs and output are all int8 or all int16."""
-        types = [tensor.dtype for tensor in (*self.inputs, self.output)]
-        return None if set(types) in ({"int8"}, {"int16"}) else ", ".join(types)
+        return None if set(self.types) in ({"int8"}, {"int16"}) else ", ".join(self.types)
 
     @rule
     def int16_is_symmetric(self) -> str | None:
@@ -140,11 +164,11 @@ class MixingLayer(IntegerLayer):
 
     @property
     def is_all_int8(self) -> bool:
-        return all(tensor.dtype == "int8" for tensor in (*self.inputs, self.output))
+        return set(self.types) == {"int8"}
 
     @property
     def types_to_check(self) -> list[str]:
-        return [tensor.dtype for tensor in (*self.inputs, self.output)]
+        return self.types
 
     @rule
     def types_are_int8_or_int16(self) -> str | None:

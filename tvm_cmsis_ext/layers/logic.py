@@ -59,6 +59,6 @@ class Select(PointwiseLayer):
     @rule
     def types_are_int8_or_int16(self) -> str | None:
         """The condition is bool. The other operands and the output are all int8 or all int16."""
-        condition, *types = [tensor.dtype for tensor in (*self.inputs, self.output)]
+        condition, *types = self.types
         fits = condition == "bool" and set(types) in ({"int8"}, {"int16"})
-        return None if fits else ", ".join([condition, *types])
+        return None if fits else ", ".join(self.types)

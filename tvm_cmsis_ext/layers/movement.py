@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from tvm_cmsis_ext.layers.functions import round_half_away
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
+from tvm_cmsis_ext.layers.rounding import round_half_away
 from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import CodeLayer
 from tvm_cmsis_ext.layers.tensor import Tensor

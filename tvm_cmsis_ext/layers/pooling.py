@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tvm_cmsis_ext.layers.formula import INT32, Formula
-from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, MixingLayer, WindowLayer, rule
+from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, MixingLayer, WindowLayer, rule, typed
 from tvm_cmsis_ext.layers.rescale import Rescale, quantize_multiplier
 from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
@@ -208,11 +208,4 @@ class ArgMax(Reduction):
     def reduced_axes(self) -> tuple[int, ...]:
         return (self.axis,)
 
-    @rule
-    def types_are_codes_to_indices(self) -> str | None:
-        """The input is int8, uint8, int16 or float32, and the output int32 or int64."""
-        fits = self.input.dtype in ("int8", "uint8", "int16", "float32") and self.output.dtype in (
-            "int32",
-            "int64",
-        )
-        return None if fits else f"{self.input.dtype} to {self.output.dtype}"
+    types_are_codes_to_indices = typed("int8 uint8 int16 float32", "int32 int64")

@@ -2,6 +2,9 @@
 
 from enum import Enum
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 
 class Rounding(str, Enum):
     TFLM = "tflm"  # bit for bit: a quantized operator that no layer computes is an error
@@ -18,3 +21,8 @@ class Rounding(str, Enum):
     def only_at_quantizers(self) -> bool:
         """Whether all between two quantizers is float: a layer then rounds once, and may take in the next."""
         return self in (Rounding.ONNX, Rounding.NNEF)
+
+
+def round_half_away(values: ArrayLike) -> np.ndarray:
+    reals = np.asarray(values, np.float64)
+    return np.trunc(reals + np.copysign(0.5, reals)).astype(np.int64)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from tvm_cmsis_ext.layers.layer import Layer, rule
+from tvm_cmsis_ext.layers.layer import Layer, rule, typed
 from tvm_cmsis_ext.layers.rescale import Rescale
 
 
@@ -13,10 +13,9 @@ class CodeLayer(Layer):
     @rule
     def quantization_is_kept(self) -> str | None:
         """Inputs and output share their type, scale and zero point."""
-        tensors = (*self.inputs, self.output)
-        if len({tensor.dtype for tensor in tensors}) > 1:
-            return ", ".join(tensor.dtype for tensor in tensors)
-        known = [tensor.quantization for tensor in tensors if tensor.quantization]
+        if len(set(self.types)) > 1:
+            return ", ".join(self.types)
+        known = [tensor.quantization for tensor in (*self.inputs, self.output) if tensor.quantization]
         if len(set(known)) > 1:
             return " and ".join(f"scale {each.scale:g} with zero point {each.zero_point}" for each in known)
         return None
@@ -38,21 +37,12 @@ class ScaledLayer(Layer):
 
 
 class Int8Layer(ScaledLayer):
-    @rule
-    def types_are_int8(self) -> str | None:
-        """Input and output are int8."""
-        return unless_int8(self)
+    types_are_int8 = typed("int8")
 
 
 def beyond(ratio: float, bits: int) -> str | None:
     """The offence, if a ratio of scales is 2**bits or more."""
     return None if abs(ratio) < 2**bits else f"a ratio of {ratio:g}"
-
-
-def unless_int8(layer: Layer) -> str | None:
-    """The offence, if an input or the output has another type."""
-    types = [tensor.dtype for tensor in (*layer.inputs, layer.output)]
-    return None if set(types) == {"int8"} else ", ".join(types)
 
 
 def unless_output_has(layer: Layer, steps: int, zero_point: int) -> str | None:

@@ -6,9 +6,9 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import functions
 from tvm_cmsis_ext.layers.formula import INT32, Formula
-from tvm_cmsis_ext.layers.layer import VectorLayer, rule
+from tvm_cmsis_ext.layers.layer import VectorLayer, rule, typed
 from tvm_cmsis_ext.layers.rescale import Rescale
-from tvm_cmsis_ext.layers.rules import ScaledLayer, unless_int8, unless_output_has
+from tvm_cmsis_ext.layers.rules import ScaledLayer, unless_output_has
 from tvm_cmsis_ext.layers.tensor import Interval, Quantization
 
 _SHARES = Interval(0, 32767)
@@ -182,10 +182,7 @@ class LogSoftmax(ExponentialLayer):
         inside = distances <= self.radius
         return np.where(inside, np.minimum(-self.rescale.apply(-distances * inside), span), span)
 
-    @rule
-    def types_are_int8(self) -> str | None:
-        """Input and output are int8."""
-        return unless_int8(self)
+    types_are_int8 = typed("int8")
 
     @rule
     def output_spans_sixteen(self) -> str | None:

@@ -4,7 +4,7 @@ from tvm_cmsis_ext.layers.elementwise import PointwiseLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import rule
 from tvm_cmsis_ext.layers.rescale import Rescale
-from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond, unless_int8
+from tvm_cmsis_ext.layers.rules import Int8Layer, ScaledLayer, beyond
 from tvm_cmsis_ext.layers.window import Reach
 
 _HEADROOM = 19
@@ -23,7 +23,7 @@ class LongSum(ScaledLayer):
         return beyond(self.input.scale / self.output.scale, _HEADROOM) if self.input.quantization else None
 
 
-class AddMany(LongSum, PointwiseLayer):
+class AddMany(LongSum, PointwiseLayer, Int8Layer):
     """The sum of any number of tensors."""
 
     def formula(self, *codes: Formula) -> Formula:
@@ -31,9 +31,9 @@ class AddMany(LongSum, PointwiseLayer):
 
     @rule
     def operands_are_alike(self) -> str | None:
-        """Inputs and output are int8, and the inputs share their scale and zero point."""
+        """The inputs share their scale and zero point."""
         kinds = {tensor.quantization for tensor in self.inputs}
-        return unless_int8(self) or (f"{len(kinds)} quantizations" if len(kinds) > 1 else None)
+        return f"{len(kinds)} quantizations" if len(kinds) > 1 else None
 
 
 class CumulativeSum(LongSum):
@@ -51,4 +51,4 @@ class CumulativeSum(LongSum):
     def codes_have_scales(self) -> str | None:
         """Input and output are both int8 with a scale, or both float32, int32 or int64."""
         is_plain = self.input.dtype == self.output.dtype in ("float32", "int32", "int64")
-        return None if is_plain else super().codes_have_scales() or unless_int8(self)
+        return None if is_plain else super().codes_have_scales() or Int8Layer.types_are_int8(self)

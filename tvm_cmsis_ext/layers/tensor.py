@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_cmsis_ext.layers.rounding import round_half_away
+
 _SERIALS = itertools.count()
 
 
@@ -44,6 +46,13 @@ class Quantization:
         """The nearest code, unclamped, as TFLM finds an activation's bounds: ties go away from zero."""
         steps = float(np.float32(real) / np.float32(self.scale))
         return self.zero_point + int(math.copysign(math.floor(abs(steps) + 0.5), steps))
+
+    def codes(self, reals: np.ndarray, dtype: str, ties_to_even: bool) -> np.ndarray:
+        """The nearest codes that `dtype` has, found in the reals' own precision. NaN gives the zero point."""
+        with np.errstate(over="ignore"):
+            steps = np.nan_to_num(reals / np.float32(self.scale))
+        whole = np.rint(steps) if ties_to_even else round_half_away(steps.clip(-(2**40), 2**40))
+        return np.asarray(np.clip(whole + self.zero_point, *Interval.of_type(dtype)), dtype)
 
 
 @dataclass(frozen=True)
@@ -111,6 +120,10 @@ class Tensor:
         if not self.quantization:
             return values
         return (values.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+
+    def codes(self, reals: np.ndarray, ties_to_even: bool = True) -> np.ndarray:
+        """The values that stand for `reals`."""
+        return self.quantization.codes(reals, self.dtype, ties_to_even) if self.quantization else reals
 
     @property
     def limits(self) -> Interval:

@@ -7,13 +7,11 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import functions
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.layers.layer import IntegerLayer, VectorLayer, rule
+from tvm_cmsis_ext.layers.layer import IntegerLayer, VectorLayer, rule, typed
 from tvm_cmsis_ext.layers.rescale import Rescale, rounding_shift
 from tvm_cmsis_ext.layers.rows import Taps
-from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond, unless_int8, unless_output_has
+from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond, unless_output_has
 from tvm_cmsis_ext.layers.tensor import Interval
-
-_CODE_TYPES = ("int8", "uint8", "int16")
 
 
 class UnaryLayer(VectorLayer):
@@ -197,10 +195,7 @@ class HardSwish(UnaryLayer, IntegerLayer, ScaledLayer):
         steps = functions.hard_swish(values, self.input.scale, self.output.scale)
         return self._tabulated(code, steps + self.output.zero_point)
 
-    @rule
-    def types_are_int8_or_int16(self) -> str | None:
-        """Input and output are int8."""
-        return unless_int8(self)
+    types_are_int8_or_int16 = typed("int8")
 
     @rule
     def scale_ratio_is_in_range(self) -> str | None:
@@ -215,14 +210,7 @@ class Requantize(RescalingLayer):
         value = code - self.input.zero_point
         return value.requantize(self._rescale(), self.output.zero_point, self.output.limits)
 
-    @rule
-    def codes_have_scales(self) -> str | None:
-        """Input and output are quantized int8, uint8, int16, uint16 or int32."""
-        tensors = self.input, self.output
-        fits = all(
-            tensor.dtype in (*_CODE_TYPES, "uint16", "int32") and tensor.quantization for tensor in tensors
-        )
-        return None if fits else f"{self.input.dtype} to {self.output.dtype}"
+    types_are_integers = typed("int8 uint8 int16 uint16 int32")
 
 
 class Quantize(UnaryLayer, ScaledLayer):
@@ -233,15 +221,9 @@ class Quantize(UnaryLayer, ScaledLayer):
         return self.rounding.ties_to_even
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
-        steps = (inputs[0] / np.float32(self.output.scale)).clip(-(2**20), 2**20)
-        rounded = np.rint(steps) if self.ties_to_even else functions.round_half_away(steps)
-        return (rounded + self.output.zero_point).clip(*self.output.limits)
+        return self.output.codes(inputs[0], self.ties_to_even)
 
-    @rule
-    def types_are_float32_to_codes(self) -> str | None:
-        """The input is float32, and the output int8, uint8 or int16."""
-        fits = self.input.dtype == "float32" and self.output.dtype in _CODE_TYPES
-        return None if fits else f"{self.input.dtype} to {self.output.dtype}"
+    types_are_float32_to_codes = typed("float32", "int8 uint8 int16")
 
 
 class Dequantize(UnaryLayer, ScaledLayer):
@@ -250,8 +232,4 @@ class Dequantize(UnaryLayer, ScaledLayer):
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         return self.input.real(inputs[0])
 
-    @rule
-    def types_are_codes_to_float32(self) -> str | None:
-        """The input is int8, uint8 or int16, and the output float32."""
-        fits = self.input.dtype in _CODE_TYPES and self.output.dtype == "float32"
-        return None if fits else f"{self.input.dtype} to {self.output.dtype}"
+    types_are_codes_to_float32 = typed("int8 uint8 int16", "float32")

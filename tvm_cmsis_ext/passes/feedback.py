@@ -56,7 +56,8 @@ class Feedback:
                     f"--state: output {outputs[source] or source!r} is {output.dtype} {output.shape}, "
                     f"but input {inputs[at] or at!r} is {port.dtype} {port.shape}"
                 )
-            values[at] = _as_codes(np.resize(np.array(initial.get(at) or 0, np.float32), port.shape), port)
+            reals = np.resize(np.array(initial.get(at) or 0, np.float32), port.shape)
+            values[at] = port.codes(reals, ties_to_even=False).astype(port.dtype)
         return cls(own, sources, values)
 
     @property
@@ -124,11 +125,6 @@ def _labels(labels: Sequence[str], ports: Sequence[Tensor]) -> Sequence[str]:
     return labels or [""] * len(ports)
 
 
-def _as_codes(real: np.ndarray, port: Tensor) -> np.ndarray:
-    codes = Quantize(inputs=(), output=port).evaluate(real) if port.quantization else real
-    return codes.astype(port.dtype)
-
-
 def _conversion(output: Tensor, port: Tensor) -> Layer | None:
     """Converters give a state's two ends their own scales."""
     if not output.quantization or not port.quantization or output.quantization == port.quantization:
@@ -144,7 +140,7 @@ def _with_state(graph: Graph, state: State) -> Graph:
     elif isinstance(writer, Dequantize) and writer.input.data is None and not state.initial.any():
         # The state of a quantized model with float ends is kept as its codes.
         codes = writer.input.another("as state", port.shape)
-        state = replace(state, tensor=codes, next=writer.input, initial=_as_codes(state.initial, codes))
+        state = replace(state, tensor=codes, next=writer.input, initial=codes.codes(state.initial))
         readers = (
             _from_codes(each, codes) if each in graph.consumers[port.name] else each for each in layers
         )
@@ -161,6 +157,6 @@ def _from_codes(reader: Layer, codes: Tensor) -> Layer:
     ):
         return Reshape(inputs=(codes,), output=output)
     if isinstance(reader, Quantize) and codes.itemsize == 1:
-        table = reader.evaluate(codes.real(np.arange(256) + codes.limits.low)).astype(output.dtype)
+        table = reader.evaluate(codes.real(np.arange(256) + codes.limits.low))
         return Lookup(inputs=(replace(codes, shape=output.shape),), output=output, table=table)
     return reader

@@ -105,7 +105,7 @@ def quantize(
         )
     network = form.network
     ends = data_ends(network)
-    arrays = sample_data.given(ends, data).arrays
+    arrays, _, clips = sample_data.given(ends, data)
     notes, split = calibration_data.checked(arrays), calibration_data.split(arrays, network.remembers)
     fitted, held_out = (
         [dict(zip(network.given, (each[index] for each in arrays), strict=True)) for index in side]
@@ -120,7 +120,7 @@ def quantize(
         exact = compiler.graph(Plan(network))
         first = replace(ends.outputs[0], layout=exact.outputs[0].layout)
         wanted = (
-            label_data.of_folders(exact, data)
+            label_data.of_folders(exact, clips)
             if labels is None
             else label_data.fitted(labels, len(arrays[0]), first)
         )

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.options import Options
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
-from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+from tvm_cmsis_ext.quantizing.plan import Plan
 
 Values = Mapping[str, np.ndarray]  # by tensor
 Step = Callable[[Values], Values]  # one run of a model: from its inputs to the tensors that are watched
@@ -79,9 +79,9 @@ class Runner:
         step, states = self.start(), self.network.states
         ports = {name: self.plan.port(name) for name in self.network.inputs}
         tensors = {name: self.plan.tensor(name) for name in self.watched}
-        fed = {name: codes_of(ports[name], values) for name, values in self.network.initial.items()}
+        fed = {name: ports[name].codes(values) for name, values in self.network.initial.items()}
         for sample in samples:
-            inputs = fed | {name: codes_of(ports[name], values) for name, values in sample.items()}
+            inputs = fed | {name: ports[name].codes(values) for name, values in sample.items()}
             found = {**inputs, **step(inputs)}
             fed = {target: found[source].reshape(ports[target].shape) for source, target in states.items()}
             if odd := [name for name, each in tensors.items() if found[name].shape != each.shape]:

@@ -62,10 +62,3 @@ class Plan:
         scales = np.float32(source.scale) * weights.scales
         codes = np.rint(weights.biases[operator.inputs[2]].astype(np.float64) / scales)
         return codes.clip(-np.iinfo(dtype).max, np.iinfo(dtype).max).astype(dtype), scales
-
-
-def codes_of(tensor: Tensor, values: np.ndarray) -> np.ndarray:
-    if not tensor.quantization:
-        return values
-    steps = np.nan_to_num(np.rint(values / np.float32(tensor.scale)))
-    return (steps + tensor.zero_point).clip(*tensor.limits).astype(tensor.dtype)

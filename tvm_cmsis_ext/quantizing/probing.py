@@ -10,7 +10,7 @@ from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.format import Format, Runner, Values
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
 from tvm_cmsis_ext.quantizing.noise import Gauge, overall
-from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+from tvm_cmsis_ext.quantizing.plan import Plan
 from tvm_cmsis_ext.quantizing.progress import Progress, counted
 
 # What some tensors become: an activation is rounded as the `Tensor` says, and a constant has new values.
@@ -73,7 +73,7 @@ class Probe:
                     inputs[name] = new
                     continue
                 values = exact[place := self.places[name]]
-                rounded = new.real(codes_of(new, values))
+                rounded = new.real(new.codes(values))
                 if place in self.network.inputs:
                     inputs[place] = rounded
                 else:
@@ -83,7 +83,7 @@ class Probe:
 
 def rounding(plan: Plan, names: Collection[str], precision: str) -> Change:
     tensors = (plan.tensor(name, precision) for name in names if name in plan.ranges)
-    return {x.name: x if x.data is None else x.real(codes_of(x, x.data)) for x in tensors}
+    return {x.name: x if x.data is None else x.real(x.codes(x.data)) for x in tensors}
 
 
 def _error_of(name: str) -> str:

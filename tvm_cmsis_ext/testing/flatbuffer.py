@@ -76,10 +76,11 @@ class ModelWriter:
     def constant(self, real: ArrayLike, quantization: Quantization | None = None) -> Value:
         """A constant of the model's type."""
         value = self.tensor(np.asarray(real, np.float64), self.dtype, quantization)
-        stored = value.sample
-        if value.quantization:
-            codes = np.rint(stored / value.quantization.scale) + value.quantization.zero_point
-            stored = np.clip(codes, *Interval.of_type(self.dtype))
+        stored = (
+            value.quantization.codes(value.sample, self.dtype, ties_to_even=True)
+            if value.quantization
+            else value.sample
+        )
         self._store(value, stored.astype(self.dtype))
         return value
 

@@ -10,7 +10,7 @@ import numpy as np
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw.module import check_scales, converting
 from tvm_cmsis_ext.layers import Interval
-from tvm_cmsis_ext.layers.functions import round_half_away
+from tvm_cmsis_ext.layers.rounding import round_half_away
 
 OPERATIONS = ("zero_point_linear_quantize", "min_max_linear_quantize", "linear_quantize")
 

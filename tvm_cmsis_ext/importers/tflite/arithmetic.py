@@ -7,7 +7,6 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, TensorInfo
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.importers.tflite.reading import activation_bounds, reduction_of, window_of
-from tvm_cmsis_ext.layers import Interval, functions
 from tvm_cmsis_ext.matching import code_bounds
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant
@@ -79,9 +78,7 @@ def quantize(node: Node) -> relax.Expr:
     source, target = node.tensor(0), node.output
     if source.dtype == "float32" and (values := array_of(node.input())) is not None:
         # Relax would fold it with ties to even.
-        steps = (values / np.float32(target.quantization.scale)).clip(-(2**17), 2**17)
-        codes = functions.round_half_away(steps) + target.quantization.zero_point
-        return constant(np.clip(codes, *Interval.of_type(target.dtype)).astype(target.dtype))
+        return constant(target.quantization.codes(values, target.dtype, ties_to_even=False))
     if source.dtype == "float32":
         return qdq.from_float(node.input(), target.quantization, target.dtype)
     real = qdq.dequantize(node.input(), source.quantization)

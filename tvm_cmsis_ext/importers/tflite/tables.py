@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_cmsis_ext.importers.tflite.model import OperatorInfo, TensorInfo
-from tvm_cmsis_ext.layers import Interval, functions
+from tvm_cmsis_ext.layers import Quantization
 
 _CODES = np.arange(-128, 128)
 _erfc = np.vectorize(math.erfc)
@@ -45,8 +45,7 @@ class Tabulated(OperatorInfo):
         source, target = self.inputs[0].quantization, self.outputs[0].quantization
         with np.errstate(all="ignore"):
             steps = self._steps(_CODES - source.zero_point, source.scale, np.float32(target.scale))
-        steps = functions.round_half_away(np.nan_to_num(steps).clip(-255, 255))
-        return np.clip(steps + target.zero_point, *Interval.of_type("int8")).astype(np.int8)
+        return Quantization(1, target.zero_point).codes(steps, "int8", ties_to_even=False)
 
     def _steps(self, steps: np.ndarray, input_scale: float, output_scale: np.float32) -> np.ndarray:
         """Turns input steps into output steps, each operator rounding as its reference kernel does."""

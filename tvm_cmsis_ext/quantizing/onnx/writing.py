@@ -12,7 +12,7 @@ from tvm_cmsis_ext.importers.onnx.ties import declare_ties
 from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.layers.state import Tie
 from tvm_cmsis_ext.quantizing.network import FLOAT, Operator
-from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+from tvm_cmsis_ext.quantizing.plan import Plan
 
 _WEIGHT_TYPES = {"int8": np.int8, "int4": ml_dtypes.int4}
 
@@ -108,7 +108,7 @@ class _Writer:
         """What an operator reads in place of a tensor."""
         tensor = self.plan.tensor(name)
         if tensor.data is not None:
-            self._constant(name, codes_of(tensor, tensor.data))
+            self._constant(name, tensor.codes(tensor.data))
         if not tensor.quantization:
             return name
         return self._node(

@@ -8,7 +8,6 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import Quantization, Tensor
 from tvm_cmsis_ext.quantizing.network import INT8, INT16, Operator
-from tvm_cmsis_ext.quantizing.plan import codes_of
 from tvm_cmsis_ext.quantizing.tflite.file import Subgraph
 
 _INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, _HIDDEN, _CELL = range(1, 5), range(5, 9), range(12, 16), 18, 19
@@ -24,7 +23,7 @@ def write_lstm(
 
     def store(place: int, dtype: str, scale: float) -> float:
         tensor = replace(operands[place], dtype=dtype, quantization=Quantization(float(np.float32(scale)), 0))
-        inputs[place] = graph.constant(tensor, codes_of(tensor, np.array(tensor.data, float)))
+        inputs[place] = graph.constant(tensor, tensor.codes(np.array(tensor.data, float)))
         return tensor.scale
 
     for weights, recurrent, bias in zip(_INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, strict=True):

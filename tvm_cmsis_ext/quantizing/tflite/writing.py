@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.network import FLOAT, INT16, MOVES, PRECISIONS, Operator, constant, widest
-from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+from tvm_cmsis_ext.quantizing.plan import Plan
 from tvm_cmsis_ext.quantizing.tflite.file import File, While
 from tvm_cmsis_ext.quantizing.tflite.lstm import write_lstm
 from tvm_cmsis_ext.quantizing.tflite.operators import COPYING, LSTM, OPERATORS, Entry
@@ -47,7 +47,7 @@ class Writer:
         if tensor in self.graph.indices:
             return self.graph.indices[tensor]
         if tensor.data is not None:
-            return self.graph.constant(tensor, codes_of(tensor, tensor.data))
+            return self.graph.constant(tensor, tensor.codes(tensor.data))
         if (source := self.written.get(tensor.name)) is None:
             return self._tensor(tensor)  # a variable
         self.graph.node(

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike
 from tvm.relax import Call, Expr
 
 from tvm_cmsis_ext.layers import Interval, Quantization
-from tvm_cmsis_ext.layers.functions import round_half_away
 from tvm_cmsis_ext.relax import constants
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, operator_of, shape_of
 from tvm_cmsis_ext.relax.match import COMPARISONS
@@ -146,10 +145,7 @@ class Integers(Mover):
 
     def _encode(self, real: ArrayLike, target: Coding) -> np.ndarray:
         with np.errstate(over="ignore"):
-            steps = np.nan_to_num(np.asarray(real, np.float32) / np.float32(target.scale))
-        steps = steps.clip(-(2**16), 2**16)
-        whole = np.rint(steps) if self.rounding.ties_to_even else round_half_away(steps)
-        return np.asarray(np.clip(whole + target.zero_point, *target.limits), target.dtype)
+            return target.codes(np.asarray(real, np.float32), target.dtype, self.rounding.ties_to_even)
 
 
 def _of_two_quantized(call: Call, target: Coding) -> Expr | None:
