@@ -9,16 +9,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, partial
+from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.core import Core
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.effects import Effects, effects_of
-from tvm_cmsis_ext.machine.instruction import Instruction, Past, Register
-from tvm_cmsis_ext.machine.listing import Block, Line, Mark, scheduled
+from tvm_cmsis_ext.machine.instruction import Address, Instruction, Operand, Past, Register
+from tvm_cmsis_ext.machine.listing import Block, Line, Mark, Repeat, scheduled
 from tvm_cmsis_ext.machine.opcodes import Kind
 
+_FIRST_CARRIER = 10**6  # the number of a register that stands in for one in the frame
 _SINGLES = 32  # the float unit's registers, of which four make a vector
 
 
@@ -43,8 +45,8 @@ class Family(str, Enum):
 
 
 class OutOfRegisters(Exception):
-    def __init__(self, family: Family) -> None:
-        self.family = family
+    def __init__(self, family: Family, line: int) -> None:
+        self.family, self.line = family, line
 
 
 def part_of(whole: Register, index: int) -> Register:
@@ -75,8 +77,8 @@ class Draft(Routine):
     @property
     def pressure(self) -> int:
         """The fewest core registers that straight-line code needs."""
-        count = len(self.lines)
-        return _RegisterFile.of(list(_lives(self.lines).values()), 0, count, 0).peak(0, range(count))
+        size = len(self.lines)
+        return _RegisterFile.of(list(_lives(self.lines).values()), 0, size, 0).peak(0, range(size))
 
     def scheduled(self, room: int, core: Core) -> list[Line]:
         """Straight-line code in the best order found for `room` registers, which is `pressure` or more."""
@@ -91,6 +93,49 @@ class Draft(Routine):
             ordered = _ordered(lines, lives, len(machines), core)
             lines, homes = ordered, _homes(_lives(ordered), machines)
         self.lines = list(_housed(self, lines, homes))
+
+
+class SpillingDraft(Draft):
+    """Its `framed` core registers live in the stack frame. Drafting it again must number them alike."""
+
+    def __init__(self, isa: Isa, stem: str, parameters: Sequence[str], summary: str, framed: Iterable[str]):
+        super().__init__(isa, stem, parameters, summary)
+        self._slots: dict[str, Address] = {machine: self.slot() for machine in sorted(framed)}
+        self._carriers = count(_FIRST_CARRIER)
+        for argument in (Register(each, "argument") for each in self._slots if each[0] == Family.ARGUMENT):
+            super().emit("str", argument, self._slots[argument])
+
+    def emit(self, mnemonic: str, *operands: Operand) -> None:
+        if not self._slots:
+            return super().emit(mnemonic, *operands)
+        if mnemonic == "mov" and operands[0][0] == Family.LOW and operands[1] in self._slots:  # type: ignore[index]
+            return self.emit("ldr", operands[0], self._slots[operands[1]])  # type: ignore[index]
+        effects = effects_of(Instruction(mnemonic, operands))
+        framed = (name for name in dict.fromkeys(effects.reads + effects.writes) if name in self._slots)
+        carriers = {name: Register(f"{Family.LOW.value}%{next(self._carriers)}", "t") for name in framed}
+        for name in filter(effects.reads.__contains__, carriers):
+            super().emit("ldr", carriers[name], self._slots[name])
+        super().emit(mnemonic, *_substituted(operands, lambda each: carriers.get(each, each)))
+        for name in filter(effects.writes.__contains__, carriers):
+            super().emit("str", carriers[name], self._slots[name])
+
+    def least_used(self, machines: Sequence[str]) -> str:
+        """The register to frame next: one that only waits, where `machines` are too few."""
+        lives, costs = _lives(self.lines), {}
+        depths = list(accumulate(isinstance(line, Repeat) - (line is Mark.REPEAT_END) for line in self.lines))
+        try:
+            _homes(lives, machines)
+        except OutOfRegisters as shortage:
+            is_high, line = shortage.family is Family.HIGH, shortage.line
+            costs = {
+                f"{life.family.value}%{number}": (sum(8 ** depths[each] for each in life.lingers), -life.last)
+                for number, life in lives.items()
+                if number < _FIRST_CARRIER and (life.family is Family.HIGH) == is_high
+                if life.first <= line < life.last and (is_high or line not in life.lingers)
+            }
+        if not (others := sorted(costs.keys() - self._slots.keys())):
+            raise OutOfRegisters(Family.LOW, 0)
+        return min(others, key=costs.__getitem__)
 
 
 def emit_allocated(code: Routine, block: Sequence[Line], machines: Sequence[str]) -> None:
@@ -215,7 +260,7 @@ def _homes(lives: dict[int, _Life], machines: Sequence[str]) -> dict[int, int]:
             if not any(each & span for each in taken[home : home + life.width]):
                 break
         else:
-            raise OutOfRegisters(life.family)
+            raise OutOfRegisters(life.family, life.first)
         homes[number] = home
         taken[home : home + life.width] = (each | span for each in taken[home : home + life.width])
     return homes

@@ -48,7 +48,6 @@ QUOTIENT = Guess(6, 100)
 QUANTIZED_VALUE = Guess(30, 40)  # without the library's arithmetic
 DEQUANTIZED_VALUE = Guess(8, 16)
 SWEEP_TURN = Guess(3, 3)  # to store, and to loop
-POOLED_WORD = Guess(12, 12)  # a cell of four int8 channels
 POOLED_SPAN = Guess(6, 16)  # to find the corner and the size of some like windows
 ARG_MAX_VALUE = Guess(5, 5)
 SOFTMAX_PAIR = Guess(11, 15)

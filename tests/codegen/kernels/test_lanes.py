@@ -197,6 +197,15 @@ def beyond_shortcuts():
     yield pool("sums that fill a halfword", "add", 256, 8)
     yield pool("sums beyond a halfword", "add", 259, 8)
     yield pool("channels that are no whole words", "maximum", 5, 7)
+    yield pool("many pairs of bytes in words", "maximum", 2, 1024)
+    yield case(
+        "a halfword by any multiplier of its run",
+        Formula.high_multiply,
+        high,
+        "int32",
+        halves,
+        np.array([[INT32.high], [-INT32.high]], np.int32),
+    )
     yield pool("a first cell ahead of the loop", "maximum", 49, 6)
     yield pool("a first cell inside the loop", "add", 24, 6)
     for length in (36, 108):
@@ -265,7 +274,7 @@ def cases():
     return [*beyond_shortcuts(), *map(random_case, range(40))]
 
 
-@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m0", "host"])
+@pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m3", "cortex-m0", "host"])
 def test_each_instruction_set_matches_numpy(cpu, monkeypatch):
     monkeypatch.setattr(program, "kernels_for", lambda layer, cpu, _: [SweptKernel(layer, cpu)])
     layers, operands, expected = zip(*cases(), strict=True)

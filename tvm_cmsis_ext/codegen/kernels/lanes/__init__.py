@@ -11,7 +11,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.helium import FloatHelium, Helium
 from tvm_cmsis_ext.codegen.kernels.lanes.portable import write_in_c
 from tvm_cmsis_ext.codegen.kernels.lanes.routine import lowered, routine_of
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Cells, Stream, Sweep, several
-from tvm_cmsis_ext.codegen.kernels.lanes.thumb1 import Thumb1
+from tvm_cmsis_ext.codegen.kernels.lanes.thumb1 import Thumb1, pools_words
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.unit import Unit
@@ -40,4 +40,6 @@ def _compilers(sweep: Sweep, cpu: Cpu) -> list[type[Compiler]]:
     if any(node.is_real for node in sweep.nodes):
         units: dict[type[Compiler], bool] = {FloatHelium: cpu.has_float_helium, Fpu: cpu.has_fpu}
         return [kind for kind in units if units[kind]]
+    if cpu.isa is Isa.THUMB2 and pools_words(sweep):  # gcc does the rest as well, but has no lanes
+        return [Thumb1]
     return [_FOR_INTEGERS[cpu.isa]] if cpu.isa in _FOR_INTEGERS else []

@@ -14,7 +14,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Stream, Sweep, SweepPass
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine.allocation import Draft, Family
+from tvm_cmsis_ext.machine.allocation import Family, OutOfRegisters, SpillingDraft
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.instruction import Operand, Register
@@ -49,12 +49,14 @@ class Way(NamedTuple):
     known: Known
 
 
-class SweepDraft(Draft):
+class SweepDraft(SpillingDraft):
     """Keeps constants ahead of the loops, unless they are `spilled`: then each use makes its own."""
 
-    def __init__(self, isa: Isa, stem: str, parameters: Sequence[str], summary: str) -> None:
-        super().__init__(isa, stem, parameters, summary)
-        self.spilled: Collection[Hashable] = ()
+    def __init__(
+        self, isa: Isa, stem: str, parameters: Sequence[str], summary: str, spilled: Collection[Hashable]
+    ) -> None:
+        super().__init__(isa, stem, parameters, summary, (key for key in spilled if isinstance(key, str)))
+        self.spilled = spilled
         self.held: dict[Hashable, Register] = {}
         self.uses = Counter[Hashable]()
         self.weight = 0  # how much a use of a constant counts here. Code that runs once holds none
@@ -111,6 +113,7 @@ class Compiler(ABC):
     machines: ClassVar[Sequence[str]]  # the core registers that it may have, the cheapest first
     core_family, register_bits = Family.CORE, 32
     batch = 1  # the registers that one instruction can load or store
+    most_cells = 12  # registers that a turn along a window's row loads
     most_held = 4  # registers full of a run's values, that may wait from one pass to the next
     narrow_operations: ClassVar[frozenset[str]] = frozenset()  # those that it has on lanes under 32 bits
 
@@ -129,6 +132,14 @@ class Compiler(ABC):
     @abstractmethod
     def unrollings(cls, sweep: Sweep) -> list[int]:
         """How many registers full of values a turn of the main loop might take."""
+
+    @classmethod
+    def next_spilled(cls, sweep: Sweep, code: SweepDraft, shortage: OutOfRegisters) -> Hashable:
+        """The least used constant of the kind that is short."""
+        held = [key for key, each in code.held.items() if Family.of(each).is_core == shortage.family.is_core]
+        if not held:
+            raise shortage
+        return min(reversed(held), key=code.uses.__getitem__)
 
     @property
     def lanes(self) -> int:

@@ -232,15 +232,19 @@ class Helium(Compiler):
             self.bits == 32 or self._halfwords.is_short(formula)
         )
         if is_half and place.dtype.kind == "i" and limits == Interval.of_type(place.dtype.name):
-            self._store(self._saturated(formula.arguments[0], way.known), place, way.size)
+            self._store(self._saturated(formula, way.known), place, way.size)
         else:
             super().store(formula, ways, place)
 
-    def _saturated(self, value: Formula, known: Known) -> Register:
-        """The value, clamped into the low half of each lane, which is all that a narrowing store keeps."""
+    def _saturated(self, clamp: Formula, known: Known) -> Register:
+        """A clamp into the low half of each lane, which is all that a narrowing store keeps."""
+        value, low, high = clamp.arguments
         shift = value.constant_of("shift_right") or 0
         rounds = 0 < shift <= self.bits // 2 and value.arguments[0].constant_of("add") == 1 << shift - 1
         rounds = rounds and not value.arguments[0].wraps and not HalfwordForm.of(value)
+        is_one_sided = value.bounds.low >= low.value or value.bounds.high <= high.value
+        if not rounds and self.bits == 32 and (is_one_sided or 0 < shift <= 16):
+            return self.compute(clamp, known)  # as few instructions, whose results come sooner
         wide = value.arguments[0].arguments[0] if rounds else value
         result = self._vector("vmov", self.compute(wide, known), typed=False)
         self.code.emit(

@@ -5,14 +5,11 @@ import math
 from tvm_cmsis_ext.codegen.kernels.lanes.expressions import Names, Printer, bracketed, instructions_of
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import UNROLLED_CELLS, Sweep, SweepPass, nodes_of
 from tvm_cmsis_ext.codegen.kernels.loops import block, scaled, total
-from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.unit import Amount, Unit
 
-_MOST_IN_A_HALFWORD = 0xFFFF // 0xFF  # codes that it can sum
 _SHORTEST_UNROLLED = 64  # values of a run
 
 
@@ -71,8 +68,6 @@ class _SweepPrinter(Printer):
         if not step.pooled:
             is_unrolled = length.most >= _SHORTEST_UNROLLED and not sweep.formula.is_real
             return "#pragma GCC unroll 2\n" * is_unrolled + block(loop, self._lane(step, names, "i"))
-        if self._suits_words(step):
-            return self._in_words(step)
         self._count(nodes_of(step.pooled, step.loads.__contains__), length.amount * self.cells, turns=1)
         starts = self._starts(step, step.pooled, names, "i")
         cell = self._lane(step._replace(stores=[], reductions=step.pooled), names, self._in_cell("i"))
@@ -112,9 +107,9 @@ class _SweepPrinter(Printer):
             text += f"{names[node]} = {result};\n"
         return text
 
-    def _in_cell(self, index: str, values: int = 1) -> str:
-        steps = (axis.step // values for axis in self.sweep.window)
-        return total(*(scaled(f"cell{number}", step) for number, step in enumerate(steps)), index)
+    def _in_cell(self, index: str) -> str:
+        axes = enumerate(self.sweep.window)
+        return total(*(scaled(f"cell{number}", axis.step) for number, axis in axes), index)
 
     def _over_cells(self, body: str, longest: int = 0, most: int = 0) -> str:
         """Axes of up to `most` cells are unrolled in a small window, and a long row by `longest`."""
@@ -125,31 +120,6 @@ class _SweepPrinter(Printer):
             if unrolled := most if is_small else longest * is_row:
                 body = f"#pragma GCC unroll {unrolled}\n{body}"
         return body
-
-    def _suits_words(self, step: SweepPass) -> bool:
-        """Without the DSP extension, C can still pool four int8 channels at once, if they are aligned."""
-        (pooled, *others), sweep = step.pooled, self.sweep
-        if self.unit.cpu.isa not in (Isa.THUMB1, Isa.THUMB2) or others or sweep.length.factor % 4:
-            return False
-        is_codes = pooled.arguments[0] in step.loads and sweep.operands[0].dtype == "int8"
-        cells = math.prod(axis.length.most for axis in sweep.window)
-        return is_codes and (pooled.value == "maximum" or 4 < cells <= _MOST_IN_A_HALFWORD)
-
-    def _in_words(self, step: SweepPass) -> str:
-        (pooled,), sweep = step.pooled, self.sweep
-        self.unit.compiled(guesses.POOLED_WORD, sweep.length.amount * self.cells / 4)
-        is_plain = sweep.formula is pooled and pooled.value == "maximum"
-        return render(
-            "kernels/lanes/words.c.j2",
-            sweep=sweep,
-            word=self._aliasing("uint32"),
-            is_sum=pooled.value == "add",
-            resumes=len(pooled.arguments) > 1,
-            over_cells=lambda caller: self._over_cells(caller(), most=4),
-            cell=self._in_cell("", values=4),
-            cells=" * ".join(str(axis.length) for axis in sweep.window),
-            finish=not is_plain and self._lane(step, self.uniforms | {pooled: "total"}, "i + lane"),
-        )
 
 
 def _next_total(reduction: Formula) -> Formula:

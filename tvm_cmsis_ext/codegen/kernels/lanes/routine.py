@@ -5,16 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
-from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
-    CannotCompute,
-    Compiler,
-)
+from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler
 from tvm_cmsis_ext.codegen.kernels.lanes.functions import in_primitives
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep
 from tvm_cmsis_ext.codegen.kernels.lanes.walk import SweepWalk
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.tensor import Interval
-from tvm_cmsis_ext.machine.allocation import Family, OutOfRegisters
+from tvm_cmsis_ext.machine.allocation import OutOfRegisters
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cost import Cost
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -107,18 +104,13 @@ def _cheapest(request: _Request, kind: type[Compiler], cpu: Cpu) -> Routine:
 
 
 def _fitted(sweep: Sweep, kind: type[Compiler], cpu: Cpu, unrolled: int) -> Routine:
-    """Spills the least used constants until the registers suffice."""
+    """Spills what is least used until the registers suffice."""
     spilled: set[Hashable] = set()
     while True:
         code = SweepWalk(sweep, kind, cpu, unrolled, spilled).code
         try:
             code.allocate(kind.machines, cpu.timing)
         except OutOfRegisters as shortage:
-            held = [
-                key for key, each in code.held.items() if Family.of(each).is_core == shortage.family.is_core
-            ]
-            if not held:
-                raise
-            spilled.add(min(reversed(held), key=code.uses.__getitem__))
+            spilled.add(kind.next_spilled(sweep, code, shortage))
         else:
             return code

@@ -1,59 +1,169 @@
-"""Thumb-1, on one value at a time. Constants wait in the high registers."""
+"""Thumb-1: on one value at a time, or on the four int8 channels that a pool finds in a word.
+
+Constants wait in the high registers, and whatever else finds no low one waits in the frame.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from tvm_cmsis_ext.codegen.cursor import scalar_reach
-from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler, Place
-from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler, Place, SweepDraft, Way
+from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep, SweepPass
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine.allocation import Family
+from tvm_cmsis_ext.machine.allocation import Family, OutOfRegisters
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, CALLEE_SAVED, CORE_REGISTERS
-from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Address, Register, at
 
 _SHORT = 255 * 255  # a factor whose products with halfwords fit a word, with room for a carry
-_IN_PLACE = {"multiply": "muls", "and": "ands", "xor": "eors", "subtract": "subs"}
+_INT16 = Interval.of_type("int16")
+_MOST_IN_A_HALFWORD = 0xFFFF // 0xFF  # codes that it can sum
+_IN_PLACE = {"multiply": "muls", "and": "ands", "xor": "eors"}
+_SIGNS, _EVEN_BYTES = 0x80808080, 0x00FF00FF
+
+
+def pools_words(sweep: Sweep) -> bool:
+    """Whether it is one pool of int8 codes, whose channels make whole and so aligned words."""
+    pooled, cells = sweep.having("pooled"), math.prod(axis.length.most for axis in sweep.window)
+    if len(pooled) != 1 or sweep.length.factor % 4 or sweep.operands[0].dtype != "int8":
+        return False
+    is_exact = pooled[0].value == "maximum" or cells <= _MOST_IN_A_HALFWORD
+    return is_exact and pooled[0].arguments[0].operation == "operand"
 
 
 class Thumb1(Compiler):
-    """Long multiplies and reductions are left to C."""
+    """Long multiplies are left to C.
 
-    name, core_family = "thumb1", Family.LOW
+    A total of four channels is their largest codes in one register, or two registers of sums of the codes
+    raised by 128: of the whole words, and of their odd bytes."""
+
+    name, core_family, most_cells = "thumb1", Family.LOW, 4
     machines = (*CORE_REGISTERS[:8], "r12", *CALLEE_SAVED[4:])
 
     @classmethod
     def lowered(cls, node: Formula, sweep: Sweep) -> Formula:
         match node.operation, node.arguments:
-            case "high_multiply", (value, factor) if factor.is_constant and value.is_within(
-                (-_SHORT, _SHORT)
-            ):
+            case "high_multiply", (x, factor) if factor.is_constant and x.is_within((-_SHORT, _SHORT)):
                 high, low = divmod(factor.value + 2**15, 2**16)
-                return (value * high + (value * (low - 2**15) >> 16)).rounding_shift(15)
+                return (x * high + (x * (low - 2**15) >> 16)).rounding_shift(15)
+            case "high_multiply", (x, factor) if x.is_within(_INT16) and not sweep.varies(factor):
+                return (x * (factor >> 16) + (x * (factor & 0xFFFF) >> 16)).rounding_shift(15)
             case "clamp", (value, low, high) if value.bounds.low < low.value:
                 if not value.fits_with(-low.value):
                     raise CannotCompute
                 return (value - low).clamp(Interval(0, high.value - low.value)) + low
-            case "across" | "pooled", _:
-                raise CannotCompute
+            case "pooled", (term, start) if node.value == "add":
+                return Formula("add", (start, term.pooled("add").known_within(node.bounds)), node.bounds)
         return node
 
     @classmethod
     def unrollings(cls, sweep: Sweep) -> list[int]:
-        return [unrolled for unrolled in (2, 4, 8) if unrolled <= sweep.length.most]
+        choices = (1,) if pools_words(sweep) else (1, 2) if sweep.having("pooled") else (1, 2, 4, 8)
+        return [unrolled for unrolled in choices if unrolled <= sweep.length.most]
 
-    def _filled(self, constant: Formula) -> Register:
-        value = self._counter("k", constant.value)
-        return self._result("mov", value, family=Family.HIGH) if self.code.is_hoisting else value
+    @classmethod
+    def next_spilled(cls, sweep: Sweep, code: SweepDraft, shortage: OutOfRegisters) -> Hashable:
+        """Where every value needs more low registers than there are, gcc does better."""
+        if shortage.family is Family.LOW and not sweep.having("pooled", "across"):
+            raise shortage
+        return code.least_used(cls.machines)
 
-    def _load(self, place: Place, size: int) -> Register:
-        return self._fetched(place.dtype.kind, place.dtype.itemsize, self._address(place))
+    def begin(self, step: SweepPass, unrolled: int) -> int:
+        self.bits = 8 if step.pooled and pools_words(self.sweep) else 32
+        return unrolled
+
+    # Reductions
+
+    def identity(self, reduction: Formula) -> Any:
+        if self.lanes == 1:
+            return super().identity(reduction)
+        if reduction.value == "maximum":
+            return self._result("mov", self._mask(_SIGNS))
+        return self._counter("whole", 0), self._counter("odd", 0)
+
+    def accumulate(self, reduction: Formula, total: Any, way: Way) -> Any:
+        if self.lanes == 1:
+            return super().accumulate(reduction, total, way)
+        code, codes, signs = self.code, way.known[reduction.arguments[0]], self._mask(_SIGNS)
+        if reduction.value == "maximum":
+            return self._larger_bytes(total, codes, signs) if total else codes
+        code.eors(codes, signs)
+        code.ands(odd := self._result("lsrs", codes, 8), self._mask(_EVEN_BYTES))
+        for each, term in zip(total or (), (codes, odd), strict=False):
+            code.adds(each, each, term)
+        return total or (codes, odd)
+
+    def _mask(self, bits: int) -> Register:
+        return self.code.invariant(bits, lambda: self._counter("mask", bits))
+
+    def _larger_bytes(self, total: Register, codes: Register, signs: Register) -> Register:
+        """Of the bits in which two bytes differ, the larger has the highest: over half of their value."""
+        code = self.code
+        code.eors(codes, total)
+        code.eors(own := self._result("mov", total), signs)
+        code.ands(own, codes)
+        code.orrs(loses := self._result("lsrs", codes, 1), signs)
+        code.subs(loses, loses, own)
+        code.ands(loses, signs)
+        code.ands(codes, self._result("subs", self._result("lsls", loses, 1), self._result("lsrs", loses, 7)))
+        code.eors(total, codes)
+        return total
+
+    def _accumulate(self, reduction: Formula, total: Register, size: int) -> None:
+        if reduction.value == "saturating_add":
+            raise CannotCompute
+        if reduction.value == "add":
+            self.code.add(total, self._value(reduction.arguments[0]))
+        else:
+            self._extreme("maximum", total, reduction.arguments[0])
+
+    def store(self, formula: Formula, ways: Sequence[Way], place: Place) -> None:
+        """Four totals are finished one by one, unless they are the results already."""
+        if self.lanes == 1 or (formula.operation, formula.value, place.dtype) == ("pooled", "maximum", "i1"):
+            return super().store(formula, ways, place)
+        (way,), (pooled,) = ways, self.sweep.having("pooled")
+        later = {node: each for node, each in way.known.items() if isinstance(each, Place)}
+        with self.in_lanes_of(32):
+            totals = self._totals(pooled, way.known[pooled])
+            for lane in range(way.size):
+                known = {
+                    node: self._load(each._replace(first=each.first + lane), 1)
+                    for node, each in later.items()
+                }
+                known[pooled] = next(totals)
+                self._store(self.compute(formula, known), place._replace(first=place.first + lane), 1)
+
+    def _totals(self, pooled: Formula, total: Any) -> Iterator[Register]:
+        """Each of the four channels' own."""
+        if pooled.value == "maximum":
+            for lane in range(4):
+                yield self._result("sxtb", self._result("lsrs", total, 8 * lane) if lane else total)
+            return
+        pairs = self._result("subs", total[0], self._result("lsls", total[1], 8)), total[1]
+        raised_by = self._counter("excess", 128 * math.prod(axis.length.factor for axis in self.sweep.window))
+        for name in filter(None, (axis.length.variable for axis in self.sweep.window)):
+            self.code.muls(raised_by, self.code.argument(name, Family.LOW))
+        for lane in range(4):
+            half = (
+                self._result("uxth", pairs[lane]) if lane < 2 else self._result("lsrs", pairs[lane % 2], 16)
+            )
+            yield self._result("subs", half, raised_by)
+
+    # Loads and stores
+
+    def _load(self, place: Place, size: int) -> Any:
+        """What is too wide for four lanes stays in its place, until `store` comes to each lane."""
+        if (width := place.dtype.itemsize * size) > 4:
+            return place
+        return self._fetched(place.dtype.kind, width, self._address(place, width))
 
     def _store(self, value: Register, place: Place, size: int) -> None:
-        value = self._result("mov", value) if Family.of(value) is Family.HIGH else value
-        self.code.emit(f"str{ACCESS_SUFFIXES[place.dtype.itemsize]}", value, self._address(place))
+        value, width = self._low(value), place.dtype.itemsize * size
+        self.code.emit(f"str{ACCESS_SUFFIXES[width]}", value, self._address(place, width))
 
-    @staticmethod
-    def _address(place: Place) -> Address:
-        return place.cursor.at(place.offset, scalar_reach(Isa.THUMB1, place.dtype.itemsize))
+    def _address(self, place: Place, width: int) -> Address:
+        return place.cursor.at(place.offset, scalar_reach(self.cpu.isa, width))
 
     def _fetched(self, kind: str, size: int, address: Address) -> Register:
         """A load that extends the sign takes only a register as its offset."""
@@ -61,6 +171,21 @@ class Thumb1(Compiler):
         is_signed = kind == "i" and size < 4
         value = self._result(f"ldr{'s' * (is_signed and is_indexed)}{suffix}", address)
         return self._result(f"sxt{suffix}", value) if is_signed and not is_indexed else value
+
+    # Operations
+
+    def _filled(self, constant: Formula) -> Register:
+        value = self._counter("k", constant.value)
+        return self._result("mov", value, family=Family.HIGH) if self.code.is_hoisting else value
+
+    def _value(self, node: Formula) -> Register:
+        """A small constant takes no longer to make than to fetch from a high register."""
+        if node in self.code.uniforms:
+            return self.code.uniforms[node]
+        return self._filled(node) if node.is_constant and 0 <= node.value < 256 else super()._value(node)
+
+    def _low(self, register: Register) -> Register:
+        return self._result("mov", register) if Family.of(register) is Family.HIGH else register
 
     def _emit(self, node: Formula) -> Register:
         match node.operation, node.arguments:
@@ -75,8 +200,10 @@ class Thumb1(Compiler):
                 else:
                     self.code.add(total, self._value(second))
                 return total
-            case "add" | "subtract", (first, second) if not first.is_constant:
-                return self._result(f"{node.operation[:3]}s", self._value(first), self._value(second))
+            case "add" | "subtract", arguments:
+                return self._result(f"{node.operation[:3]}s", *map(self._low, map(self._value, arguments)))
+            case "and", (value, mask) if mask.is_constant and mask.value in (0xFF, 0xFFFF):
+                return self._result("uxtb" if mask.value == 0xFF else "uxth", self._value(value))
             case "shift_right", (value, shift) if shift.is_constant:
                 return self._result("asrs", self._value(value), shift.value)
             case "multiply", (value, _) if node.left_shift is not None:
@@ -84,10 +211,11 @@ class Thumb1(Compiler):
             case "clamp", (value, low, high):
                 return self._clamp(value, low, high)
             case "minimum" | "maximum", (first, second):
-                return self._extreme(node.operation, first, second)
+                return self._extreme(node.operation, self._owned(first), second)
             case operation, (first, second) if operation in _IN_PLACE:
-                first, second = (second, first) if second.is_constant else (first, second)
-                other, target = self._value(second), self._owned(first)
+                if second.is_constant or self._uses[first] > 1 or first in self.code.uniforms:
+                    first, second = second, first
+                other, target = self._low(self._value(second)), self._owned(first)
                 self.code.emit(_IN_PLACE[operation], target, other)
                 return target
         raise CannotCompute
@@ -95,9 +223,9 @@ class Thumb1(Compiler):
     def _clamp(self, value: Formula, low: Formula, high: Formula) -> Register:
         """A lowered clamp's lower limit, if that matters, is 0: so one unsigned comparison tests both."""
         if value.bounds.low >= low.value:
-            return self._extreme("minimum", value, high)
+            return self._extreme("minimum", self._owned(value), high)
         if value.bounds.high <= high.value:
-            return self._extreme("maximum", value, low)
+            return self._extreme("maximum", self._owned(value), low)
         code, result, limit = self.code, self._owned(value), self._operand(high)
         code.cmp(result, limit)
         code.bls(within := code.new_label("within"))
@@ -107,8 +235,9 @@ class Thumb1(Compiler):
         code.place(within)
         return result
 
-    def _extreme(self, operation: str, value: Formula, other: Formula) -> Register:
-        code, target = self.code, self._owned(value)
+    def _extreme(self, operation: str, target: Register, other: Formula) -> Register:
+        """Overwrites `target`."""
+        code = self.code
         if other.bounds == (0, 0):
             code.emit("bics" if operation == "maximum" else "ands", target, self._result("asrs", target, 31))
             return target

@@ -31,8 +31,8 @@ class SweepWalk:
         kinds = {"void *": outputs, "const void *": inputs, "int ": sweep.counts}
         parameters = [kind + name for kind, names in kinds.items() for name in names]
         parameters += [f"const void *{name}" for name in tables]
-        code = self.code = SweepDraft(cpu.isa, f"{kind.name}_{sweep.stem}", parameters, _summary(sweep))
-        code.spilled, self.lanes = spilled, kind(code, sweep, cpu)
+        code = SweepDraft(cpu.isa, f"{kind.name}_{sweep.stem}", parameters, _summary(sweep), spilled)
+        self.code, self.lanes = code, kind(code, sweep, cpu)
         self._held: dict[tuple[int, int], Known] = {}  # by the bits of a lane and a way's first value
 
         code.leave_gap(None)
@@ -157,7 +157,7 @@ class SweepWalk:
         """Gives each way its totals over the window. The first cell starts them, unless it is in a loop."""
         lanes, pooled, totals = self.lanes, self.step.pooled, {way.first: way.known for way in ways}
         starts = [start for node in pooled for start in node.arguments[1:]]
-        longest = UNROLLED_CELLS if pooled[0].is_real else max(4, 12 // len(ways))
+        longest = UNROLLED_CELLS if pooled[0].is_real else max(4, lanes.most_cells // len(ways))
         peels = not starts and not pooled[0].is_real and self._can_peel(longest)  # a float may be -0 or NaN
         for way, node in product(chain.from_iterable(self._loaded(ways, starts, None)), pooled):
             if node.arguments[1:]:
