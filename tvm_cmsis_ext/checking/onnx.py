@@ -19,10 +19,11 @@ from tvm_cmsis_ext.checking.scans import open_scans
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.custom import CustomOperator
 from tvm_cmsis_ext.importers.onnx import custom
-from tvm_cmsis_ext.importers.onnx.model import read
+from tvm_cmsis_ext.importers.onnx.model import inputs_of, read
 from tvm_cmsis_ext.importers.onnx.support import needed_nodes
 from tvm_cmsis_ext.importers.onnx.suppression import add_counts
 from tvm_cmsis_ext.importers.onnx.table import DOMAINS
+from tvm_cmsis_ext.importers.onnx.types import described
 
 _HALF_TOLERANCE = 2e-3  # of a tensor's largest magnitude: we compute in float32 what the file has in float16
 
@@ -55,32 +56,27 @@ class _Runtime:
     def __init__(self, model: onnx.ModelProto) -> None:
         add_counts(model.graph)
         self.model, self.output_labels = model, [output.name for output in model.graph.output]
-        constants = {tensor.name for tensor in model.graph.initializer}
-        self._input_labels = [entry.name for entry in model.graph.input if entry.name not in constants]
+        self._input_labels = [entry.name for entry in inputs_of(model.graph)]
         self._sessions: dict[Hashable, Callable[[Tensors], Tensors]] = {}
 
     def evaluate(self, inputs: Sequence[np.ndarray], wanted: Sequence[str], replaced: Tensors) -> Tensors:
         key = tuple(wanted), tuple(replaced)
         if key not in self._sessions:
             self._sessions[key] = self._session(wanted, replaced)
-        stand_ins = {_stand_in(label): np.asarray(values) for label, values in replaced.items()}
+        stand_ins = {_stand_in(label): values for label, values in replaced.items()}
         return self._sessions[key](dict(zip(self._input_labels, inputs, strict=True)) | stand_ins)
 
     def _session(self, wanted: Sequence[str], replaced: Tensors) -> Callable[[Tensors], Tensors]:
         model = copy.deepcopy(self.model)
         graph = model.graph
-        for label, values in replaced.items():
-            code = helper.np_dtype_to_tensor_dtype(values.dtype)
-            graph.input.append(helper.make_tensor_value_info(_stand_in(label), code, values.shape))
+        graph.input.extend(described(_stand_in(label), x.dtype, x.shape) for label, x in replaced.items())
         for node in graph.node:
             node.input[:] = [_stand_in(name) if name in replaced else name for name in node.input]
         inner = {name for node in graph.node for name in node.output} - set(self.output_labels)
         graph.output.extend(onnx.ValueInfoProto(name=label) for label in wanted if label in inner)
         renamed = open_scans(graph, wanted, {label: (_stand_in(label), x) for label, x in replaced.items()})
-        labels = [renamed.get(output.name, output.name) for output in graph.output]
-        has_own = any(map(_by_reference, graph.node))
-        execute = partial(_in_pieces, model) if has_own else partial(_execute, session_of(model))
-        return lambda feeds: dict(zip(labels, execute(feeds), strict=True))
+        execute = partial(_in_pieces, model) if any(map(_by_reference, graph.node)) else runner_of(model)
+        return lambda feeds: {renamed.get(name, name): values for name, values in execute(feeds).items()}
 
 
 def _by_reference(node: onnx.NodeProto) -> CustomOperator | None:
@@ -89,7 +85,7 @@ def _by_reference(node: onnx.NodeProto) -> CustomOperator | None:
     return own if own and (own.reference or node.domain not in DOMAINS) else None
 
 
-def _in_pieces(model: onnx.ModelProto, feeds: Tensors) -> list[np.ndarray]:
+def _in_pieces(model: onnx.ModelProto, feeds: Tensors) -> Tensors:
     """Runs what lies between the user's operators in onnxruntime, and those by their references."""
     values = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer} | dict(feeds)
     for own, group in itertools.groupby(needed_nodes(model.graph, values), _by_reference):
@@ -100,18 +96,31 @@ def _in_pieces(model: onnx.ModelProto, feeds: Tensors) -> list[np.ndarray]:
                 values.update(zip(node.output, own.expected(given, len(node.output)), strict=True))
         else:
             read = {name: values[name] for node in nodes for name in node.input if name in values}
-            written = [name for node in nodes for name in node.output if name]
-            outputs = [onnx.ValueInfoProto(name=name) for name in written]
-            constants = [numpy_helper.from_array(array, name) for name, array in read.items()]
-            graph = helper.make_graph(nodes, "piece", [], outputs, constants)
-            piece = helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
-            values.update(zip(written, _execute(session_of(piece), {}), strict=True))
-    return [values[output.name] for output in model.graph.output]
+            values |= run_nodes(model, nodes, read)
+    return {output.name: values[output.name] for output in model.graph.output}
 
 
-def _execute(session: Any, feeds: Tensors) -> list[np.ndarray]:
-    with running():
-        return session.run(None, feeds)
+def run_nodes(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], feeds: Tensors) -> Tensors:
+    """All that some of a model's nodes write. What they read is in `feeds`, or else a constant."""
+    inputs = [described(name, values.dtype, values.shape) for name, values in feeds.items()]
+    outputs = [onnx.ValueInfoProto(name=name) for node in nodes for name in node.output if name]
+    constants = [each for each in model.graph.initializer if each.name not in feeds]
+    part = helper.make_graph(nodes, "part", inputs, outputs, constants)
+    return runner_of(helper.make_model(part, ir_version=model.ir_version, opset_imports=model.opset_import))(
+        feeds
+    )
+
+
+def runner_of(model: onnx.ModelProto) -> Callable[[Tensors], Tensors]:
+    """The model as a function from its inputs to its outputs, both by name."""
+    session, names = session_of(model), [output.name for output in model.graph.output]
+
+    def outputs(feeds: Tensors) -> Tensors:
+        with _running():
+            results = session.run(names, {name: np.asarray(values) for name, values in feeds.items()})
+        return dict(zip(names, map(np.asarray, results), strict=True))
+
+    return outputs
 
 
 def session_of(model: onnx.ModelProto) -> Any:
@@ -123,14 +132,14 @@ def session_of(model: onnx.ModelProto) -> Any:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2 saturates pairs of products
-    with running():
+    with _running():
         return onnxruntime.InferenceSession(
             with_settled_rankings(model).SerializeToString(), options, ["CPUExecutionProvider"]
         )
 
 
 @contextmanager
-def running() -> Iterator[None]:
+def _running() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its errors share no base class

@@ -7,6 +7,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tvm_cmsis_ext.importers.onnx.model import rename_reads
+from tvm_cmsis_ext.importers.onnx.types import described
+
 
 def open_scans(
     graph: onnx.GraphProto, wanted: Collection[str], stand_ins: Mapping[str, tuple[str, np.ndarray]]
@@ -20,16 +23,14 @@ def open_scans(
     for scan, body in scans:
         own = [name for node in body.node for name in node.output if name in wanted and uses[name] == 1]
         replaced = {name: f"{name} in its place" for name in own if name in stand_ins}
-        for node in body.node:
-            node.input[:] = [replaced.get(name, name) for name in node.input]
+        rename_reads(body, replaced)
         for output in body.output:
             if output.name in replaced:
                 output.name = _copied(body, replaced[output.name])
         for name, inner in replaced.items():
             outer, values = stand_ins[name]
             scan.input.append(outer)
-            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
-            body.input.append(helper.make_tensor_value_info(inner, kind, values.shape[1:]))
+            body.input.append(described(inner, values.dtype, values.shape[1:]))
         for name in own:
             body.output.add(name=_copied(body, name))
             scan.output.append(f"{name} at each step")

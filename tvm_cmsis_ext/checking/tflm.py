@@ -1,9 +1,7 @@
 """TensorFlow Lite Micro's interpreter, as the reference for .tflite files."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from tvm_cmsis_ext.checking.difference import (
 )
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.c_array import model_bytes
+from tvm_cmsis_ext.importers.quiet import without_stderr
 from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, TensorInfo, read
 
 _ARENA_BYTES = 256 << 20  # only the pages that are used are mapped
@@ -150,32 +149,18 @@ def _runtime() -> Any:
     return runtime
 
 
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """TFLM prints to stderr about each operator that it lacks, though a substitute may then run it."""
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-
-
 class Interpreter:
     def __init__(self, model: bytes) -> None:
         runtime = _runtime()
-        from tvm_cmsis_ext.checking.tiles import without_tiles
-        from tvm_cmsis_ext.checking.unwritten import with_cleared_outputs
+        from tvm_cmsis_ext.checking.patches import patched
 
         operators = read(model).operators if undefined.DETECTION.strip("'").encode() in model else ()
         self._detections = [each.outputs for each in operators if each.name == undefined.DETECTION]
         self.graph = tflite.Model.GetRootAs(model).Subgraphs(0)
         try:
-            with _silenced():
+            with without_stderr():  # it names each operator that it lacks, though a substitute may run it
                 self._runtime: Any = runtime.Interpreter.from_bytes(
-                    with_cleared_outputs(without_tiles(model)),
+                    patched(model),
                     arena_size=_ARENA_BYTES,
                     intrepreter_config=runtime.InterpreterConfig.kPreserveAllTensors,
                 )
@@ -191,7 +176,7 @@ class Interpreter:
                 )
             self._runtime.set_input(np.ascontiguousarray(values).reshape(shape), index)
         try:
-            with _silenced():
+            with without_stderr():
                 self._runtime.invoke()
         except RuntimeError:
             raise CannotRun(

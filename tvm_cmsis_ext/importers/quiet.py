@@ -1,6 +1,7 @@
 """Keeps other tools' advice off the terminal."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,3 +14,16 @@ def without_logs() -> Iterator[None]:
         yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def without_stderr() -> Iterator[None]:
+    """For libraries in C++, which write to the descriptor itself."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

@@ -130,38 +130,19 @@ class ModelWriter:
 
     def operator(self, name: str, inputs: Sequence[Value | None], *outputs: Value, **options: Any) -> Any:
         """Adds any builtin operator, with options named as in the schema. Returns its first output."""
-        number = getattr(tflite.BuiltinOperator, name)
-        numbers = [code.builtinCode for code in self.model.operatorCodes]
-        if number not in numbers:
-            code = _table("OperatorCode", builtinCode=number, deprecatedBuiltinCode=min(number, 127))
-            self.model.operatorCodes.append(code)
-        operator = _table(
-            "Operator",
-            opcodeIndex=[*numbers, number].index(number),
-            inputs=[-1 if value is None else value.index for value in inputs],
-            outputs=[value.index for value in outputs],
+        operator, table = (
+            self._add(getattr(tflite.BuiltinOperator, name), None, inputs, outputs),
+            _options_table(name),
         )
-        table = _options_table(name)
         if options or hasattr(tflite.BuiltinOptions, table):
             operator.builtinOptionsType = getattr(tflite.BuiltinOptions, table)
             operator.builtinOptions = _table(table, **options)
-        self.graph.operators.append(operator)
         return outputs[0] if outputs else None
 
     def custom(self, name: str, inputs: Sequence[Value], *outputs: Value, **options: Any) -> Value:
         """Adds a custom operator, with its options as a flexbuffer. Returns its first output."""
-        custom = tflite.BuiltinOperator.CUSTOM
-        self.model.operatorCodes.append(
-            _table("OperatorCode", builtinCode=custom, deprecatedBuiltinCode=custom, customCode=name)
-        )
-        operator = _table(
-            "Operator",
-            opcodeIndex=len(self.model.operatorCodes) - 1,
-            inputs=[value.index for value in inputs],
-            outputs=[value.index for value in outputs],
-            customOptions=np.frombuffer(flexbuffers.Dumps(options), np.uint8) if options else None,
-        )
-        self.graph.operators.append(operator)
+        operator = self._add(tflite.BuiltinOperator.CUSTOM, name, inputs, outputs)
+        operator.customOptions = np.frombuffer(flexbuffers.Dumps(options), np.uint8) if options else None
         return outputs[0]
 
     def build(self, *outputs: Value) -> bytes:
@@ -174,6 +155,28 @@ class ModelWriter:
     def module(self, *outputs: Value) -> Any:
         """The model as a TVM module, Relay or Relax."""
         return load_bytes(self.build(*outputs))
+
+    def _add(
+        self, number: int, custom: str | None, inputs: Sequence[Value | None], outputs: Sequence[Value]
+    ) -> Any:
+        codes = self.model.operatorCodes
+        index = [*((code.builtinCode, code.customCode) for code in codes), (number, custom)].index(
+            (number, custom)
+        )
+        if index == len(codes):
+            codes.append(
+                _table(
+                    "OperatorCode",
+                    builtinCode=number,
+                    deprecatedBuiltinCode=min(number, 127),
+                    customCode=custom,
+                )
+            )
+        read, written = (
+            [-1 if value is None else value.index for value in side] for side in (inputs, outputs)
+        )
+        self.graph.operators.append(_table("Operator", opcodeIndex=index, inputs=read, outputs=written))
+        return self.graph.operators[-1]
 
     def _calibrated(self, sample: np.ndarray, dtype: str) -> Quantization:
         margin = self.rng.uniform(0.9, 1.2)  # so that some layers saturate a little
@@ -225,9 +228,4 @@ def _options_table(operator: str) -> str:
 def _table(kind: str, /, **fields: Any) -> Any:
     from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema  # an optional extra
 
-    table = getattr(schema, f"{kind}T")()
-    for name, value in fields.items():
-        if not hasattr(table, name):
-            raise TypeError(f"{kind} has no field {name}")
-        setattr(table, name, value)
-    return table
+    return getattr(schema, f"{kind}T")(**fields)

@@ -1,5 +1,6 @@
 """Reads an ONNX file, and checks what can be checked without converting it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,21 @@ def read(path: Path) -> onnx.ModelProto:
 
 def opset_of(model: onnx.ModelProto) -> int:
     return next((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
+
+
+def inputs_of(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Those that a caller gives. Old files list their initializers as inputs too."""
+    constants = {tensor.name for tensor in graph.initializer}
+    return [entry for entry in graph.input if entry.name not in constants]
+
+
+def rename_reads(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """Has each node that reads a key, in any branch or body too, read its value."""
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                rename_reads(attribute.g, names)
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:

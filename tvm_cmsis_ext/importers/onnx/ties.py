@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.onnx.model import inputs_of, rename_reads
 from tvm_cmsis_ext.layers.naming import Fixes, fixed_values, position_of
 from tvm_cmsis_ext.layers.state import Tie
 
@@ -15,8 +16,7 @@ _STATE = "tvm_cmsis_ext.state"  # the key of a list of ties, as JSON, in the mod
 
 def fix_inputs(model: onnx.ModelProto, fix: Fixes, keeps_inputs: bool = False) -> None:
     """Makes inputs constants, in place. If they are kept, in their positions, nothing reads them."""
-    graph, constants = model.graph, {tensor.name for tensor in model.graph.initializer}
-    inputs = [entry for entry in graph.input if entry.name not in constants]
+    graph, inputs = model.graph, inputs_of(model.graph)
     labels = [entry.name for entry in inputs]
     for position, value in {position_of(key, labels, "input"): each for key, each in fix.items()}.items():
         entry, label = inputs[position], labels[position]
@@ -28,18 +28,10 @@ def fix_inputs(model: onnx.ModelProto, fix: Fixes, keeps_inputs: bool = False) -
             values = fixed_values(value, dtype, [length or 1 for length in shape], label)
         if keeps_inputs:
             entry.CopyFrom(helper.make_tensor_value_info(label, kind.elem_type, values.shape))
-            _rename_reads(graph, label, label := f"{label}, fixed")
+            rename_reads(graph, {entry.name: (label := f"{label}, fixed")})
         else:
             graph.input.remove(entry)
         graph.initializer.append(numpy_helper.from_array(values, label))
-
-
-def _rename_reads(graph: onnx.GraphProto, old: str, new: str) -> None:
-    for node in graph.node:
-        node.input[:] = [new if name == old else name for name in node.input]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _rename_reads(attribute.g, old, new)
 
 
 def declare_ties(model: onnx.ModelProto, ties: Sequence[Tie]) -> None:

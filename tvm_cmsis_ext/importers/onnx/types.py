@@ -1,10 +1,12 @@
 """ONNX's element types: their names, and the wider types that hold those which C lacks."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from numpy.typing import DTypeLike
+from onnx import TensorProto, ValueInfoProto, helper
 
 from tvm_cmsis_ext.layers import Interval
 
@@ -27,6 +29,10 @@ Type: Any = _Named("Type", TensorProto.DataType.items())  # type: ignore[call-ar
 
 def dtype_for(code: int) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(code)
+
+
+def described(name: str, dtype: DTypeLike, shape: Sequence[int]) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
 def held_as(dtype: np.dtype) -> str:

@@ -21,7 +21,7 @@ def take_branches(model: onnx.ModelProto) -> None:
             raise ModelError(
                 f"the If {label_of(node)!r} depends on the data: export by tracing, or give --fix"
             )
-        is_true = one_run(model, before, [condition])[condition].all()
+        is_true = one_run(model, before)[condition].all()
         branch = attributes_of(node)["then_branch" if is_true else "else_branch"]
         ends = (
             helper.make_node("Identity", [own.name], [name])

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx
 from onnx import helper
 
-from tvm_cmsis_ext.checking.onnx import running, session_of
+from tvm_cmsis_ext.checking.onnx import runner_of
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.onnx.model import read
 from tvm_cmsis_ext.importers.onnx.ties import declared_ties, fix_inputs
 from tvm_cmsis_ext.options import Options, input_shapes_of
-from tvm_cmsis_ext.quantizing.format import Format, Step, Values
+from tvm_cmsis_ext.quantizing.format import Format, Step
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
 from tvm_cmsis_ext.quantizing.onnx import naming, preparing, recurrent
 from tvm_cmsis_ext.quantizing.onnx.branches import take_branches
@@ -57,13 +56,7 @@ class Onnx(Format):
         model.graph.output.extend(
             onnx.ValueInfoProto(name=n) for n in watched if n not in plan.network.outputs
         )
-        session = session_of(model)
-
-        def step(inputs: Values) -> Values:
-            with running():
-                results = session.run(watched, {name: np.asarray(values) for name, values in inputs.items()})
-            return dict(zip(watched, results, strict=False))
-
+        step = runner_of(model)
         return lambda: step
 
     def names_of(self, operator: Operator) -> Iterable[str]:

@@ -1,5 +1,6 @@
 """Brings a float model into the form that quantizes best, without changing what it computes."""
 
+import copy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,7 +10,7 @@ from onnx import shape_inference, version_converter
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.input_shapes import InputShapes, resolve
-from tvm_cmsis_ext.importers.onnx.model import opset_of
+from tvm_cmsis_ext.importers.onnx.model import inputs_of, opset_of
 
 # The first with 16-bit and 4-bit quantizers. It also lets onnxruntime fuse a spelled-out GELU or layer norm.
 OPSET = 21
@@ -17,10 +18,7 @@ _UNWANTED = ["MatMulAddFusion"]  # it loses the layer's name
 
 
 def fix_shapes(model: onnx.ModelProto, input_shapes: InputShapes) -> None:
-    graph, constants = model.graph, {tensor.name for tensor in model.graph.initializer}
-    inputs = [
-        onnx.ValueInfoProto.FromString(e.SerializeToString()) for e in graph.input if e.name not in constants
-    ]
+    graph, inputs = model.graph, copy.deepcopy(inputs_of(model.graph))
     declared = [(e.name, [axis.dim_value or None for axis in e.type.tensor_type.shape.dim]) for e in inputs]
     for entry, shape in zip(inputs, resolve(declared, input_shapes), strict=True):
         for axis, length in zip(entry.type.tensor_type.shape.dim, shape, strict=True):

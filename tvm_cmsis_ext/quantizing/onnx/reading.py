@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvm_cmsis_ext.importers.onnx.model import attributes_of
+from tvm_cmsis_ext.importers.onnx.types import described
 from tvm_cmsis_ext.layers import Quantization, Tensor
 from tvm_cmsis_ext.quantizing.network import (
     INT8,
@@ -52,7 +53,7 @@ def network_of(model: onnx.ModelProto) -> Network:
     graph = model.graph
     tensors = {each.name: constant(each.name, numpy_helper.to_array(each)) for each in graph.initializer}
     inputs = tuple(each.name for each in graph.input if each.name not in tensors)
-    seen = one_run(model, graph.node, [name for node in graph.node for name in node.output if name])
+    seen = one_run(model, graph.node)
     tensors |= {name: Tensor(name, values.shape, values.dtype.name) for name, values in seen.items()}
     operators = (
         _with_body(each, model, tensors) for node in graph.node for each in _operators(node, tensors)
@@ -120,10 +121,7 @@ def _with_body(operator: Operator, model: onnx.ModelProto, tensors: dict[str, Te
         return operator
     step.graph.initializer.extend(numpy_helper.from_array(tensors[name].data, name) for name in outside)
     for place, (entry, name) in enumerate(zip(step.graph.input, operator.inputs, strict=True)):
-        code = helper.np_dtype_to_tensor_dtype(np.dtype(tensors[name].dtype))
-        entry.CopyFrom(
-            helper.make_tensor_value_info(entry.name, code, tensors[name].shape[place >= carried :])
-        )
+        entry.CopyFrom(described(entry.name, tensors[name].dtype, tensors[name].shape[place >= carried :]))
     steps = tensors[operator.inputs[carried]].shape[0]
     return replace(
         operator, loop=Loop(as_body(network_of(simplified(step)), carried), steps, directions == {1})

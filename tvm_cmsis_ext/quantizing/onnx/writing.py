@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvm_cmsis_ext.importers.onnx.ties import declare_ties
+from tvm_cmsis_ext.importers.onnx.types import described
 from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.layers.state import Tie
 from tvm_cmsis_ext.quantizing.network import FLOAT, Operator
@@ -149,5 +150,4 @@ class _Writer:
 
 
 def _described(tensor: Tensor) -> onnx.ValueInfoProto:
-    code = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-    return helper.make_tensor_value_info(tensor.name, code, tensor.shape)
+    return described(tensor.name, tensor.dtype, tensor.shape)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.tools import flatbuffer_utils
 
 from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.tflite.reading import code_of, names_of
@@ -16,19 +15,15 @@ _LAST_OLD_CODE = 127  # the largest that the schema's first field for an operato
 _COUNTER = Tensor("counter", (), "int32")
 
 
-def table(kind: str, **fields: Any) -> Any:
-    """An object of the schema."""
-    made = getattr(schema, f"{kind}T")()
-    vars(made).update(fields)
-    return made
+def stored(model: Any, values: np.ndarray) -> int:
+    """Adds a buffer to the model, and returns its index."""
+    model.buffers.append(schema.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
+    return len(model.buffers) - 1
 
 
 def node_with(options: str, **fields: Any) -> Any:
-    return table(
-        "Operator",
-        builtinOptionsType=getattr(schema.BuiltinOptions, options),
-        builtinOptions=table(options, **fields),
-    )
+    kind, table = getattr(schema.BuiltinOptions, options), getattr(schema, f"{options}T")(**fields)
+    return schema.OperatorT(builtinOptionsType=kind, builtinOptions=table)
 
 
 class File:
@@ -46,7 +41,7 @@ class File:
             each.buffer for each in self.model.metadata
         }
         self.model.buffers = [
-            each if index in kept else table("Buffer") for index, each in enumerate(original.buffers)
+            each if index in kept else schema.BufferT() for index, each in enumerate(original.buffers)
         ]
         self.model.subgraphs, self.model.operatorCodes, self.model.signatureDefs = [], [], []
         for graph in self._others:
@@ -77,24 +72,21 @@ class File:
                 entry.tensorIndex = ports[names[entry.tensorIndex]]
             self.model.signatureDefs.append(signature)
 
-    def contents(self) -> bytes:
-        return bytes(flatbuffer_utils.convert_object_to_bytearray(self.model))
-
 
 class Subgraph:
     def __init__(self, file: File, number: int) -> None:
-        self.file, self.number, self.table = file, number, table("SubGraph", tensors=[], operators=[])
+        self.file, self.number, self.table = file, number, schema.SubGraphT(tensors=[], operators=[])
         self.indices: dict[Tensor, int] = {}  # of each form that a tensor has been given
 
     def tensor(self, tensor: Tensor, name: str = "") -> int:
-        entry = table("Tensor", name=(name or tensor.name).encode(), shape=list(tensor.shape))
+        entry = schema.TensorT(name=(name or tensor.name).encode(), shape=list(tensor.shape))
         entry.type, entry.isVariable = (
             getattr(schema.TensorType, tensor.dtype.upper()),
             name in self.file.variables,
         )
         if tensor.quantization:
-            entry.quantization = table(
-                "QuantizationParameters", scale=[tensor.scale], zeroPoint=[tensor.zero_point]
+            entry.quantization = schema.QuantizationParametersT(
+                scale=[tensor.scale], zeroPoint=[tensor.zero_point]
             )
         self.indices[tensor] = len(self.table.tensors)
         self.table.tensors.append(entry)
@@ -103,13 +95,12 @@ class Subgraph:
     def constant(
         self, tensor: Tensor, data: np.ndarray, scales: np.ndarray | None = None, axis: int = 0
     ) -> int:
-        entry, buffers = self.table.tensors[index := self.tensor(tensor)], self.file.model.buffers
-        entry.buffer = len(buffers)
-        buffers.append(table("Buffer", data=np.frombuffer(data.tobytes(), np.uint8)))
+        entry = self.table.tensors[index := self.tensor(tensor)]
+        entry.buffer = stored(self.file.model, data)
         if scales is not None:
             zeros = np.zeros(len(scales), np.int64)
-            entry.quantization = table(
-                "QuantizationParameters", scale=scales, zeroPoint=zeros, quantizedDimension=axis
+            entry.quantization = schema.QuantizationParametersT(
+                scale=scales, zeroPoint=zeros, quantizedDimension=axis
             )
         return index
 
@@ -123,15 +114,13 @@ class Subgraph:
 
     def node(self, kind: str, inputs: Sequence[int], outputs: Sequence[int], like: Any = None) -> int:
         """Returns its first output, if it has one."""
-        node = copy.copy(like) if like else table("Operator")
+        node = copy.copy(like) if like else schema.OperatorT()
         node.inputs, node.outputs, node.intermediates = list(inputs), list(outputs), None
         if kind == "CUSTOM":
             code = self.file.original.operatorCodes[like.opcodeIndex]
         else:
             number = getattr(schema.BuiltinOperator, kind)
-            code = table(
-                "OperatorCode", builtinCode=number, deprecatedBuiltinCode=min(number, _LAST_OLD_CODE)
-            )
+            code = schema.OperatorCodeT(builtinCode=number, deprecatedBuiltinCode=min(number, _LAST_OLD_CODE))
             listed = (each.version for each in self.file.original.operatorCodes if code_of(each) == number)
             code.version = max(listed, default=1)
         node.opcodeIndex = self.file.code(code)

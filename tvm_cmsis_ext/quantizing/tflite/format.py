@@ -1,12 +1,15 @@
 """Ties together the reading, writing and running of TFLite files."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
+from tvm_cmsis_ext.checking import litert
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.c_array import model_bytes
 from tvm_cmsis_ext.importers.tflite.model import read
@@ -15,9 +18,8 @@ from tvm_cmsis_ext.quantizing.format import Format, Step, Values
 from tvm_cmsis_ext.quantizing.network import INT8, Network, Operator, Role
 from tvm_cmsis_ext.quantizing.plan import Plan
 from tvm_cmsis_ext.quantizing.tflite import reading, writing
-from tvm_cmsis_ext.quantizing.tflite.file import File, node_with, table
+from tvm_cmsis_ext.quantizing.tflite.file import File, node_with, stored
 from tvm_cmsis_ext.quantizing.tflite.loops import with_bodies
-from tvm_cmsis_ext.quantizing.tflite.runtime import interpreter_of, one_run, running
 from tvm_cmsis_ext.quantizing.ties import tied
 
 _CALLING = ("CALL_ONCE", "IF", "WHILE")
@@ -28,15 +30,12 @@ class TFLite(Format):
     runtime, suffix, mixes_precisions = "LiteRT", ".tflite", False
 
     def __init__(self, path: Path, options: Options) -> None:
-        file = model_bytes(path)
-        checked = read(file)
+        checked = read(model_bytes(path))
         if any(tensor.is_quantized for tensor in checked.tensors):
             raise ModelError(f"{path} is already quantized, wholly or in part: start from the float model")
-        self._model = model = flatbuffer_utils.read_model_from_bytearray(file)
+        self._model = model = flatbuffer_utils.read_model_from_bytearray(checked.contents)
         _add_biases(model)
-        file = bytes(flatbuffer_utils.convert_object_to_bytearray(model))
-        values = one_run(file, checked.input_shapes(input_shapes_of(options)))
-        network = tied(reading.network_of(model, model.subgraphs[0], values), options)
+        network = tied(reading.network_of(model, checked.input_shapes(input_shapes_of(options))), options)
         self.network = with_bodies(network, model, checked)
 
     def with_quantizers(self, network: Network) -> Network:
@@ -51,7 +50,7 @@ class TFLite(Format):
         if not plan.network.is_body:
             ports = (*plan.network.inputs, *plan.network.outputs)
             writer.graph.file.sign({name: writer.operand(plan.port(name)) for name in ports})
-        return writer.graph.file.contents()
+        return reading.packed(writer.graph.file.model)
 
     def _written(self, plan: Plan) -> writing.Writer:
         calls = any(each.kind in _CALLING and not each.loop for each in plan.network.operators)
@@ -59,26 +58,19 @@ class TFLite(Format):
 
     def load(self, plan: Plan, watched: Sequence[str]) -> Callable[[], Step]:
         writer = self._written(plan)
-        inputs = dict(zip(plan.network.inputs, writer.graph.table.inputs, strict=True))
-        outputs = {name: writer.operand(plan.tensor(name)) for name in watched}
-        writer.graph.table.outputs = list(dict.fromkeys([*writer.graph.table.outputs, *outputs.values()]))
-        file = writer.graph.file.contents()
+        places = {name: writer.operand(plan.tensor(name)) for name in watched}
+        writer.graph.table.outputs = outputs = list(
+            dict.fromkeys([*writer.graph.table.outputs, *places.values()])
+        )
+        file = reading.packed(writer.graph.file.model)
 
-        def start() -> Step:
-            with running():
-                interpreter = interpreter_of(file)
-                interpreter.allocate_tensors()
+        def step(runtime: litert.Runtime, given: Values) -> Values:
+            found = dict(
+                zip(outputs, runtime.invoke([given[name] for name in plan.network.inputs]), strict=True)
+            )
+            return {name: found[index] for name, index in places.items()}
 
-            def step(given: Values) -> Values:
-                with running():
-                    for name, index in inputs.items():
-                        interpreter.set_tensor(index, np.asarray(given[name]))
-                    interpreter.invoke()
-                return {name: interpreter.get_tensor(index) for name, index in outputs.items()}
-
-            return step
-
-        return start
+        return lambda: partial(step, litert.Runtime(file))
 
     def options_to_compile(self, network: Network) -> Options:
         return {
@@ -107,5 +99,6 @@ def _add_biases(model: Any) -> None:
         if axis is not None and min(node.inputs[2:], default=-1) < 0:
             filters = graph.tensors[node.inputs[1]].shape[axis]
             node.inputs = [*node.inputs[:2], len(graph.tensors)]
-            graph.tensors.append(table("Tensor", shape=[filters], buffer=len(model.buffers)))
-            model.buffers.append(table("Buffer", data=np.zeros(filters, np.float32).view(np.uint8)))
+            graph.tensors.append(
+                schema.TensorT([filters], buffer=stored(model, np.zeros(filters, np.float32)))
+            )

@@ -5,16 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.tools import flatbuffer_utils
+from ai_edge_litert import schema_py_generated as schema
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite import counting
 from tvm_cmsis_ext.importers.tflite.loop_parts import Gathered, LoopParts
 from tvm_cmsis_ext.importers.tflite.model import Model
 from tvm_cmsis_ext.quantizing.network import Loop, Network, Operator, Role, constant
-from tvm_cmsis_ext.quantizing.tflite.file import table
+from tvm_cmsis_ext.quantizing.tflite.file import stored
 from tvm_cmsis_ext.quantizing.tflite.reading import network_of
-from tvm_cmsis_ext.quantizing.tflite.runtime import one_run
 from tvm_cmsis_ext.quantizing.ties import as_body
 
 
@@ -58,8 +57,7 @@ def _as_loop(operator: Operator, network: Network, model: Any, checked: Model) -
     graph.tensors = list(map(copy.copy, graph.tensors))
     for each, values in (parts.constants | fixed).items():
         if values is not None:
-            graph.tensors[each.index].buffer = len(alone.buffers)
-            alone.buffers.append(table("Buffer", data=np.frombuffer(values.tobytes(), np.uint8)))
+            graph.tensors[each.index].buffer = stored(alone, values)
     graph.operators = [
         node for node, each in zip(graph.operators, body.operators, strict=True) if each in parts.operators
     ]
@@ -67,12 +65,9 @@ def _as_loop(operator: Operator, network: Network, model: Any, checked: Model) -
     graph.outputs = [
         each.index for each in (*ends[len(states) :], *(item for item, _ in parts.lists.values()))
     ]
-    file = bytes(flatbuffer_utils.convert_object_to_bytearray(alone))
     gathered = [each.source for each in parts.sequences.values() if isinstance(each, Gathered)]
     shapes = [*(parts.shapes[each] for each in states), *(parts.shapes[each][1:] for each in gathered)]
-    cell = _with_rows(
-        network_of(alone, graph, one_run(file, shapes)), [parts.shapes[each] for each in parts.lists]
-    )
+    cell = _with_rows(network_of(alone, shapes), [parts.shapes[each] for each in parts.lists])
     return replace(
         operator,
         inputs=tuple(firsts[each] for each in (*states, *gathered)),
@@ -105,7 +100,7 @@ def _with_rows(cell: Network, lists: list[tuple[int, ...]]) -> Network:
         rows.append(row := f"{item} as row {len(rows)}")
         tensors[row] = replace(tensors[item], name=row, shape=(1, *shape[1:]))
         tensors[f"{row} shape"] = constant(f"{row} shape", np.array(tensors[row].shape, np.int32))
-        operators.append(Operator("RESHAPE", (item, f"{row} shape"), (row,), table("Operator"), Role.VIEW))
+        operators.append(Operator("RESHAPE", (item, f"{row} shape"), (row,), schema.OperatorT(), Role.VIEW))
     return replace(
         cell, operators=tuple(operators), tensors=tensors, outputs=(*cell.outputs[:carried], *rows)
     )

@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
 
+from tvm_cmsis_ext.checking import litert
 from tvm_cmsis_ext.layers import Tensor
+from tvm_cmsis_ext.quantizing.format import harmless
 from tvm_cmsis_ext.quantizing.network import MOVES, Filter, Network, Operator, Role, constant, places_of
 from tvm_cmsis_ext.quantizing.tflite.operators import CEILINGS, FIXED_RESULTS, LSTM, OPERATORS, Entry
 
@@ -36,8 +39,13 @@ def names_of(graph: Any) -> list[str]:
     ]
 
 
-def network_of(model: Any, graph: Any, values: Mapping[int, np.ndarray]) -> Network:
-    """`values` holds the tensors of one run. What no input's values bear on becomes a constant."""
+def packed(model: Any) -> bytes:
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def network_of(model: Any, shapes: Sequence[Sequence[int]]) -> Network:
+    """The main graph, for inputs of these shapes. What no input's values bear on becomes a constant."""
+    graph, values = model.subgraphs[0], _one_run(model, shapes)
     names = names_of(graph)
     known = {index for index, each in enumerate(graph.tensors) if not each.isVariable and index in values}
     known -= {*graph.inputs, *(index for node in graph.operators for index in _indices(node.outputs))}
@@ -57,6 +65,21 @@ def network_of(model: Any, graph: Any, values: Mapping[int, np.ndarray]) -> Netw
     given, made = (tuple(names[index] for index in side) for side in (graph.inputs, graph.outputs))
     has_variables = any(each.isVariable or each.type == schema.TensorType.RESOURCE for each in graph.tensors)
     return Network(operators, tensors, given, made, has_variables=has_variables).pruned()
+
+
+def _one_run(model: Any, shapes: Sequence[Sequence[int]]) -> dict[int, np.ndarray]:
+    """The main graph's tensors on harmless inputs, which shows their shapes and the values of constants."""
+    runtime, values = litert.Runtime(packed(model), shapes), {}
+    runtime.invoke(
+        [harmless(port["shape"], port["dtype"]) for port in runtime.interpreter.get_input_details()]
+    )
+    for each in runtime.interpreter.get_tensor_details():
+        if each["index"] < len(model.subgraphs[0].tensors) and np.dtype(each["dtype"]).kind in "biufc":
+            try:
+                values[each["index"]] = np.asarray(runtime.interpreter.get_tensor(each["index"]))
+            except ValueError:  # nothing uses it, so it has no memory
+                values[each["index"]] = np.zeros(each["shape"], each["dtype"])
+    return values
 
 
 def with_quantizers(network: Network) -> Network:

@@ -1,4 +1,4 @@
-"""Lets TFLM run a model with TILE, which it lacks and which Keras's UpSampling2D becomes."""
+"""Changes to a .tflite file that let TFLM run it with defined results. Its tensors keep their numbers."""
 
 from copy import copy
 from itertools import compress
@@ -8,21 +8,24 @@ import flatbuffers
 import numpy as np
 from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema
 
+_PARTLY_WRITING = (b"SignalEnergy", b"SignalFramer", b"SignalStacker")
 
-def without_tiles(file: bytes) -> bytes:
-    """The model with a GATHER along each axis in place of each TILE. Its tensors keep their numbers."""
+
+def patched(file: bytes) -> bytes:
     model = schema.ModelT.InitFromPackedBuf(file, 0)
     is_tile = [code.deprecatedBuiltinCode == schema.BuiltinOperator.TILE for code in model.operatorCodes]
-    if not any(is_tile):
-        return file
-    gather = schema.BuiltinOperator.GATHER
+    writes_partly = [code.customCode in _PARTLY_WRITING for code in model.operatorCodes]
     for code in compress(model.operatorCodes, is_tile):
-        code.builtinCode = code.deprecatedBuiltinCode = gather
-    graph, operators = model.subgraphs[0], []
-    for operator in graph.operators:
-        operators += _gathers(model, operator) if is_tile[operator.opcodeIndex] else [operator]
-    graph.operators = operators
-    return packed(model)
+        code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.GATHER
+    for graph in model.subgraphs:
+        operators, graph.operators = graph.operators or (), []
+        for operator in operators:
+            graph.operators += (
+                _gathers(model, graph.tensors, operator) if is_tile[operator.opcodeIndex] else [operator]
+            )
+            if writes_partly[operator.opcodeIndex]:  # a variable starts as zeros, and nothing overwrites it
+                graph.tensors[operator.outputs[0]].isVariable = True
+    return packed(model) if any(is_tile + writes_partly) else file
 
 
 def packed(model: Any) -> bytes:
@@ -31,8 +34,8 @@ def packed(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
-def _gathers(model: Any, tile: Any) -> list[Any]:
-    tensors = model.subgraphs[0].tensors
+def _gathers(model: Any, tensors: list[Any], tile: Any) -> list[Any]:
+    """A GATHER along each axis stands for a TILE, which TFLM lacks and which Keras's UpSampling2D becomes."""
 
     def added(tensor: Any) -> int:
         tensors.append(tensor)
@@ -44,11 +47,8 @@ def _gathers(model: Any, tile: Any) -> list[Any]:
         model.buffers.append(schema.BufferT(data=positions.view(np.uint8)))
         indices = schema.TensorT(shape=[length], type=schema.TensorType.INT32, buffer=len(model.buffers) - 1)
         wider = copy(tensors[source])
-        wider.name, wider.buffer, wider.shape = (
-            None,
-            0,
-            [*wider.shape[:axis], length, *wider.shape[axis + 1 :]],
-        )
+        wider.name, wider.buffer = None, 0
+        wider.shape = [*wider.shape[:axis], length, *wider.shape[axis + 1 :]]
         gather = copy(tile)
         gather.inputs, gather.outputs = [source, added(indices)], [added(wider)]
         gather.builtinOptionsType = schema.BuiltinOptions.GatherOptions
