@@ -2,13 +2,46 @@
 
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
+
+import tvm
+
+from tvm_cmsis_ext.fallback.source import FUNCTION
 
 _REDUCTION = 2  # the kind of an iteration variable
 
 
-def schedule_for_small_memory(schedule: Any, root: Any) -> None:
-    """Transforms a TIR `Schedule`, given its function's root block. Sums keep their order."""
+def lowered(
+    schedule: Any, root: Any, blocks: ModuleType, loops: ModuleType, simplify: Any
+) -> tuple[Any, int]:
+    """A TIR `Schedule`'s function as plain loops for the C back end, and its multiply-accumulates.
+
+    `root` is its root block. `blocks` and `loops` hold the installed TVM's passes on those.
+    """
+    products = _count_products(schedule, root)
+    _schedule_for_small_memory(schedule, root)
+    # The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
+    passes = [
+        blocks.LowerInitBlock(),
+        blocks.PlanAndUpdateBufferAllocationLocation(),
+        blocks.ConvertBlocksToOpaque(),
+        blocks.CompactBufferAllocation(),
+        blocks.LowerMatchBuffer(),
+        blocks.LowerOpaqueBlock(),
+        loops.FlattenBuffer(),
+        loops.NarrowDataType(32),
+        simplify(),
+        loops.RemoveNoOp(),
+        loops.LowerIntrin(),
+    ]
+    target = tvm.target.Target("c", host="c")
+    function = schedule.mod["main"].with_attr({"global_symbol": FUNCTION, "target": target})
+    return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"], products
+
+
+def _schedule_for_small_memory(schedule: Any, root: Any) -> None:
+    """Sums keep their order."""
     blocks = list(schedule.get_child_blocks(root))
     kept = [block for block in blocks[:-1] if not _attempt(schedule.compute_inline, block)] + blocks[-1:]
     sums = [block for block in kept if _REDUCTION in _kinds(schedule, block)]
@@ -22,7 +55,7 @@ def schedule_for_small_memory(schedule: Any, root: Any) -> None:
             _attempt(schedule.decompose_reduction, block, loops[max(-kinds.count(_REDUCTION), -len(loops))])
 
 
-def count_products(schedule: Any, root: Any) -> int:
+def _count_products(schedule: Any, root: Any) -> int:
     """The multiply-accumulates of a function that is not yet scheduled: sums that read two tensors."""
     sums = [block for block in schedule.get_child_blocks(root) if _REDUCTION in _kinds(schedule, block)]
     return sum(

@@ -100,6 +100,13 @@ class Interface:
         )
 
 
+def flattened(value: Any) -> tuple[Tensor, ...]:
+    """The tensors of a parameter or a result, which may be tuples within tuples."""
+    return (
+        tuple(each for field in value for each in flattened(field)) if isinstance(value, tuple) else (value,)
+    )
+
+
 def rounding_of(attributes: Mapping[str, object] | None) -> Rounding:
     """The rounding of the Relax function that has these attributes."""
     interface = Interface.from_attributes(attributes)

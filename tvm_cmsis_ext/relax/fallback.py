@@ -13,21 +13,6 @@ from tvm_cmsis_ext.relax.expressions import operator_of
 from tvm_cmsis_ext.relax.rewriting import integers, with_operands
 from tvm_cmsis_ext.relax.unmatched import Group
 
-# The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
-_LOWERING = [
-    s_tir.transform.LowerInitBlock(),
-    s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
-    s_tir.transform.ConvertBlocksToOpaque(),
-    s_tir.transform.CompactBufferAllocation(),
-    s_tir.transform.LowerMatchBuffer(),
-    s_tir.transform.LowerOpaqueBlock(),
-    tirx.transform.FlattenBuffer(),
-    tirx.transform.NarrowDataType(32),
-    tirx.transform.StmtSimplify(),
-    tirx.transform.RemoveNoOp(),
-    tirx.transform.LowerIntrin(),
-]
-
 
 def compile_group(
     group: Group,
@@ -38,10 +23,9 @@ def compile_group(
     """`inputs` stand for the group's operands. `functions` holds those that a call_tir may name."""
     try:
         schedule = s_tir.Schedule(_loop_nest(group, functions), error_render_level="none")
-        root = schedule.get_sblock("root")
-        products = fallback.count_products(schedule, root)
-        fallback.schedule_for_small_memory(schedule, root)
-        source = _c_source(schedule.mod["main"])
+        passes = s_tir.transform, tirx.transform, tirx.transform.StmtSimplify
+        loops, products = fallback.lowered(schedule, schedule.get_sblock("root"), *passes)
+        source = _c_source(loops)
     except (RuntimeError, TypeError, ValueError) as error:
         operator = f"{group.operators[0]} {group.root.name!r}"
         raise fallback.no_plain_c(operator, inputs, group.reason) from error
@@ -93,9 +77,6 @@ def _as_tvm_has_it(call: relax.Expr) -> relax.Expr:
 
 
 def _c_source(function: tirx.PrimFunc) -> str:
-    target = tvm.target.Target("c", host="c")
-    function = function.with_attr({"global_symbol": fallback.FUNCTION, "target": target})
-    function = tvm.transform.Sequential(_LOWERING)(tvm.IRModule({"main": function}))["main"]
     buffers = function.params
     names = [*(buffer.name for buffer in buffers[:-1]), "output"]
     pointers = [
@@ -106,7 +87,7 @@ def _c_source(function: tirx.PrimFunc) -> str:
     rewrites = [(kind, _in_exact_c) for kind in (tirx.FloatImm, tirx.Cast, tvm.ir.Call, tirx.Min, tirx.Max)]
     body = tvm_ffi.structural_map(tirx.SeqStmt([*views, function.body]), rewrites)
     module = tvm.IRModule({fallback.FUNCTION: tirx.PrimFunc(pointers, body, attrs=function.attrs)})
-    return tvm.get_global_func("target.build.c")(module, target).inspect_source()
+    return tvm.get_global_func("target.build.c")(module, function.attrs["target"]).inspect_source()
 
 
 def _in_exact_c(expr: tvm.ir.Expr) -> tvm.ir.Expr:

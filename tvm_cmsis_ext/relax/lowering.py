@@ -11,7 +11,7 @@ from tvm import relax
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.layers import Graph, Layer, Tensor
 from tvm_cmsis_ext.layers.rounding import Rounding
-from tvm_cmsis_ext.matching.ports import Interface, rounding_of, with_known_quantization
+from tvm_cmsis_ext.matching.ports import Interface, flattened, rounding_of, with_known_quantization
 from tvm_cmsis_ext.relax.composites import holds_layer, layer_in
 from tvm_cmsis_ext.relax.expressions import attribute, bindings_of, has_fixed_shape, is_constant
 from tvm_cmsis_ext.relax.fallback import compile_group
@@ -39,7 +39,7 @@ def lower_function(function: relax.Function, mod: tvm.IRModule | None = None) ->
     """`main`, or one offloaded region."""
     lowering = _Lowering(mod, rounding_of(function.attrs))
     inputs = tuple(map(lowering.new_tensor, function.params))
-    outputs = _flattened(lowering.inline(function, inputs))
+    outputs = flattened(lowering.inline(function, inputs))
     if lowering.inexact:
         listed = "".join(f"\n  {line}" for line in lowering.inexact)
         raise ModelError(f"these quantized operators cannot be compiled exactly:{listed}")
@@ -115,9 +115,3 @@ class _Lowering:
             inputs = tuple(self._value(operand, values) for operand in group.operands)
             self.layers.append(compile_group(group, inputs, output, self.functions))
         return output
-
-
-def _flattened(value: Value) -> tuple[Tensor, ...]:
-    if isinstance(value, tuple):
-        return tuple(tensor for field in value for tensor in _flattened(field))
-    return (value,)

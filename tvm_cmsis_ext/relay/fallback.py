@@ -21,21 +21,6 @@ MAX_CALLS = 12  # keeps TVM's expressions shallow
 _CONVERSIONS = ("qnn.dequantize", "qnn.quantize", "qnn.requantize", "cast", "copy")
 _CONVOLUTIONS = ("nn.conv2d", "qnn.conv2d")  # TVM has loops for only a few of their kernel layouts
 
-# The passes of TVM's own build that a single-threaded loop nest needs, and none that call its runtime.
-_LOWERING = [
-    tir.transform.LowerInitBlock(),
-    tir.transform.PlanAndUpdateBufferAllocationLocation(),
-    tir.transform.ConvertBlocksToOpaque(),
-    tir.transform.CompactBufferAllocation(),
-    tir.transform.LowerMatchBuffer(),
-    tir.transform.LowerOpaqueBlock(),
-    tir.transform.FlattenBuffer(),
-    tir.transform.NarrowDataType(32),
-    tir.transform.Simplify(),
-    tir.transform.RemoveNoOp(),
-    tir.transform.LowerIntrin(),
-]
-
 
 @dataclass(frozen=True, eq=False)
 class Unmatched:
@@ -92,10 +77,9 @@ class Unmatched:
                 function = _basic_operators(typed(_WideSums().visit(self.expr)))
                 function, constants = _with_constants_as_parameters(function, names)
                 schedule = tir.Schedule(_loop_nest(function), error_render_level="none")
-                root = schedule.get_block("root")
-                products = fallback.count_products(schedule, root)
-                fallback.schedule_for_small_memory(schedule, root)
-                source = _c_source(schedule.mod["main"], len(function.params))
+                passes = tir.transform, tir.transform, tir.transform.Simplify
+                loops, products = fallback.lowered(schedule, schedule.get_block("root"), *passes)
+                source = _c_source(loops, len(function.params))
         except ModelError as error:
             raise fallback.no_plain_c(main, operands.values(), reason) from error
         inputs = tuple({**operands, **constants}[parameter.name_hint] for parameter in function.params)
@@ -179,9 +163,6 @@ def _generic_target() -> Iterator[tvm.target.Target]:
 
 
 def _c_source(function: tir.PrimFunc, inputs: int) -> str:
-    target = tvm.target.Target("c", host="c")
-    mod = tvm.IRModule({"main": function.with_attr({"global_symbol": fallback.FUNCTION, "target": target})})
-    function = tvm.transform.Sequential(_LOWERING)(mod)["main"]
     buffers = [function.buffer_map[parameter] for parameter in function.params]
     names = fallback.parameter_names(inputs)
     pointers = [
@@ -192,7 +173,7 @@ def _c_source(function: tir.PrimFunc, inputs: int) -> str:
     rewritten_kinds = ["FloatImm", "tir.Cast", "tir.Call", "tir.Min", "tir.Max"]
     body = tir.stmt_functor.ir_transform(body, None, _in_exact_c, rewritten_kinds)
     mod = tvm.IRModule({fallback.FUNCTION: tir.PrimFunc(pointers, body, attrs=function.attrs)})
-    return tvm.get_global_func("target.build.c")(mod, target).get_source()
+    return tvm.get_global_func("target.build.c")(mod, function.attrs["target"]).get_source()
 
 
 def _in_exact_c(expr: tir.PrimExpr) -> tir.PrimExpr:

@@ -10,7 +10,7 @@ from tvm import relay
 
 from tvm_cmsis_ext.errors import ModelError, Unsupported
 from tvm_cmsis_ext.layers import Graph, Layer, Tensor
-from tvm_cmsis_ext.matching.ports import Interface, with_known_quantization
+from tvm_cmsis_ext.matching.ports import Interface, flattened, with_known_quantization
 from tvm_cmsis_ext.relay.chains import Match
 from tvm_cmsis_ext.relay.expressions import (
     describe,
@@ -40,13 +40,13 @@ def lower_function(function: relay.Function, mod: tvm.IRModule | None = None) ->
     """A typed function as a graph. Tuples among its parameters and results are flattened."""
     lowering = _Lowering(mod)
     arguments = [lowering.parameter(each.checked_type, each.name_hint) for each in function.params]
-    outputs = _flattened(lowering.inline(function, arguments))
+    outputs = flattened(lowering.inline(function, arguments))
     labels = [
         each.name_hint
         for each, value in zip(function.params, arguments, strict=True)
-        for _ in _flattened(value)
+        for _ in flattened(value)
     ]
-    graph = Graph(_flattened(tuple(arguments)), outputs, tuple(lowering.layers), input_labels=tuple(labels))
+    graph = Graph(flattened(tuple(arguments)), outputs, tuple(lowering.layers), input_labels=tuple(labels))
     interface = Interface.from_attributes(function.attrs)
     return interface.applied_to(graph) if interface else with_known_quantization(graph)
 
@@ -120,7 +120,7 @@ class _Lowering:
         def tensors(expr: relay.Expr) -> Sequence[Tensor]:
             if isinstance(expr, relay.Tuple):
                 return [tensor for field in expr.fields for tensor in tensors(field)]
-            return _flattened(bound[expr]) if expr in bound else describe_all(expr)
+            return flattened(bound[expr]) if expr in bound else describe_all(expr)
 
         return Match(calls, self._new_tensor(calls[-1].checked_type, calls[-1].op.name), tensors)
 
@@ -141,10 +141,3 @@ class _Lowering:
             shape = ", ".join("?" if length < 0 else str(length) for length in tensor.shape)
             raise ModelError(f"{role} has shape [{shape}]: every axis needs a fixed, positive length")
         return tensor
-
-
-def _flattened(value: Value) -> tuple[Tensor, ...]:
-    if isinstance(value, tuple):
-        return tuple(tensor for field in value for tensor in _flattened(field))
-    assert isinstance(value, Tensor)
-    return (value,)

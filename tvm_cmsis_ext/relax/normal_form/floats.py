@@ -1,20 +1,19 @@
 """Channels-first float operators as their layers take them. The transposes around them cancel later."""
 
 from collections.abc import Collection
-from functools import partial
 
 import numpy as np
-from tvm.relax import Call, Expr, op
+from tvm.relax import Call, Expr
 
 from tvm_cmsis_ext.passes.transposed import without_groups
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, operator_of, values_of
-from tvm_cmsis_ext.relax.normal_form.images import resize_images, window_of
-from tvm_cmsis_ext.relax.normal_form.layouts import POOLS, SOFTMAXES
+from tvm_cmsis_ext.relax.normal_form import layouts
+from tvm_cmsis_ext.relax.normal_form.images import as_ohwi, transposed_product, window_of
 from tvm_cmsis_ext.relax.normal_form.tables import FUNCTIONS
 from tvm_cmsis_ext.relax.normal_form.weighted import filters_of
 from tvm_cmsis_ext.relax.operands import Constant, Quantized
-from tvm_cmsis_ext.relax.rewriting import Rule, axes_of, channels_last, integers, operands
+from tvm_cmsis_ext.relax.rewriting import Rule, channels_last, operands
 
 
 def on_images(call: Call) -> Expr | None:
@@ -24,31 +23,17 @@ def on_images(call: Call) -> Expr | None:
         return None
     if all(map(is_constant, tensors)):
         return _folded(call, tensors)
-    if "NHWC" in (getattr(call.attrs, "layout", ""), getattr(call.attrs, "data_layout", "")):
+    if name not in ("nn.conv2d", "nn.conv2d_transpose"):
+        return layouts.turned(call)
+    if call.attrs.data_layout == "NHWC" or not (known := Constant.of(tensors[-1])):
         return None
-    if name == "image.resize2d":
-        return (
-            channels_last(tensors[0], partial(resize_images, call)) if call.attrs.method != "cubic" else None
-        )
-    if name in POOLS:
-        return channels_last(tensors[0], partial(POOLS[name], **qdq.pool_attributes(window_of(call))))
-    if name in SOFTMAXES:
-        return channels_last(tensors[0], SOFTMAXES[name], *axes_of(call))
-    if name not in ("nn.conv2d", "nn.conv2d_transpose") or not (known := Constant.of(tensors[-1])):
-        return None
-    weights = known.array
-    if name == "nn.conv2d":
-        filters, groups = constant(weights.transpose(0, 2, 3, 1)), int(call.attrs.groups)
-        if Quantized.of(tensors[0]) and (codes := filters_of(call)) and codes.parts == 1:
-            filters = qdq.weights(codes.steps.astype(np.int8), codes.scales)  # the sums can be integers
-        return channels_last(tensors[0], lambda x: qdq.conv2d(x, filters, window_of(call), groups))
-    groups, window = int(call.attrs.groups), window_of(call)
-    by_group = np.concatenate(np.split(weights.transpose(1, 2, 3, 0), groups, 3))
-    filters = constant(without_groups(by_group, groups))
-    geometry = window.stride, tuple(window.padding), integers(call.attrs.output_padding), window.dilation
-    return channels_last(
-        tensors[0], lambda x: op.nn.conv2d_transpose(x, filters, *geometry, 1, "NHWC", "OHWI")
-    )
+    filters, groups, window = constant(as_ohwi(call, known.array)), int(call.attrs.groups), window_of(call)
+    if name == "nn.conv2d_transpose":
+        filters = constant(without_groups(values_of(filters), groups))
+        return channels_last(tensors[0], lambda x: transposed_product(call, x, filters))
+    if Quantized.of(tensors[0]) and (codes := filters_of(call)) and codes.parts == 1:
+        filters = qdq.weights(codes.steps.astype(np.int8), codes.scales)  # the sums can be integers
+    return channels_last(tensors[0], lambda x: qdq.conv2d(x, filters, window, groups))
 
 
 def _folded(call: Call, tensors: list[Expr]) -> Expr | None:

@@ -17,13 +17,12 @@ from tvm_cmsis_ext.layers import Interval, Quantization
 from tvm_cmsis_ext.relax import constants
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, operator_of, shape_of
 from tvm_cmsis_ext.relax.match import COMPARISONS
-from tvm_cmsis_ext.relax.normal_form import averages, curves, images, prelu, tables, weighted
+from tvm_cmsis_ext.relax.normal_form import averages, curves, layouts, prelu, tables, weighted
 from tvm_cmsis_ext.relax.normal_form.mover import Mover
 from tvm_cmsis_ext.relax.normal_form.tables import Table, recoded
 from tvm_cmsis_ext.relax.operands import Coding, Constant, Quantized, quantization_of
-from tvm_cmsis_ext.relax.rewriting import channels_last, emit_once, first, producer, reapply
+from tvm_cmsis_ext.relax.rewriting import emit_once, first, producer, reapply
 
-_ON_IMAGES = {"nn.max_pool2d": images.max_pool_images, "image.resize2d": images.resize_images}
 # Layers compute on signed codes. These are each type's, for a scale of 1 and a zero point of 0.
 _SIGNED = {
     "int8": Coding(1, 0, "int8"),
@@ -68,9 +67,9 @@ class Integers(Mover):
         return codes if is_whole_type else super().clamp(codes, min(low, high), high)
 
     def select(self, call: Call, codes: Sequence[Expr], quantization: Quantization) -> Expr:
-        if on_images := _ON_IMAGES.get(operator_of(call)):
-            return channels_last(codes[0], partial(on_images, call))
-        return super().select(call, codes, quantization)
+        selected = super().select(call, codes, quantization)
+        is_on_images = operator_of(call) in ("nn.max_pool2d", "image.resize2d")
+        return layouts.turned(producer(selected)) if is_on_images else selected
 
     def _converted(self, call: Call) -> Expr | None:
         """A quantize or dequantize by way of signed codes."""

@@ -28,8 +28,8 @@ from tvm_cmsis_ext.relax.rewriting import (
 )
 
 _CONVOLUTIONS = {"nn.conv2d": op.nn.conv2d, "nn.conv2d_transpose": op.nn.conv2d_transpose}
-POOLS = {"nn.max_pool2d": op.nn.max_pool2d, "nn.avg_pool2d": op.nn.avg_pool2d}
-SOFTMAXES = {"nn.softmax": op.nn.softmax, "nn.log_softmax": op.nn.log_softmax}
+_POOLS = {"nn.max_pool2d": op.nn.max_pool2d, "nn.avg_pool2d": op.nn.avg_pool2d}
+_SOFTMAXES = {"nn.softmax": op.nn.softmax, "nn.log_softmax": op.nn.log_softmax}
 
 
 def with_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
@@ -38,7 +38,7 @@ def with_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
         return mod
     on_codes = Exact(Rounding.RELAX).rewritten  # leaves no quantizer between a flatten and its dense layer
     return rewrite(
-        mod, _signed, on_codes, _turned, transposes.sunk, transposes.as_reshape, _before_its_reshape
+        mod, _signed, on_codes, turned, transposes.sunk, transposes.as_reshape, _before_its_reshape
     )
 
 
@@ -61,10 +61,11 @@ def _signed(call: Call) -> Expr | None:
     return qdq.dequantize(recoded(call.args[0], "int8"), signed)
 
 
-def _turned(call: Call) -> Expr | None:
+def turned(call: Call) -> Expr | None:
+    """A channels-first layer as an NHWC one between transposes."""
     name, attrs = operator_of(call).replace("1d", "2d"), call.attrs
-    if name in SOFTMAXES:
-        return channels_last(call.args[0], SOFTMAXES[name], *axes_of(call))
+    if name in _SOFTMAXES:
+        return channels_last(call.args[0], _SOFTMAXES[name], *axes_of(call))
     if not _is_channels_first(call):
         return None
     if name == "nn.adaptive_avg_pool2d" and max(shape_of(call)[2:]) == 1:
@@ -75,7 +76,7 @@ def _turned(call: Call) -> Expr | None:
         and "crop" not in attrs.coordinate_transformation_mode
     ):
         return channels_last(call.args[0], partial(resize_images, call))
-    if name not in _CONVOLUTIONS and name not in POOLS:
+    if name not in _CONVOLUTIONS and name not in _POOLS:
         return None
     is_sequence = len(shape_of(call)) == 3  # which becomes an image of one row
 
@@ -91,9 +92,9 @@ def _turned(call: Call) -> Expr | None:
         "dilation": pair(attrs.dilation),
         "padding": pair(attrs.padding, 0),
     }
-    if name in POOLS:
+    if name in _POOLS:
         options = {"ceil_mode": bool(attrs.ceil_mode), "count_include_pad": bool(attrs.count_include_pad)}
-        layer = partial(POOLS[name], pool_size=pair(attrs.pool_size), layout="NHWC", **window, **options)
+        layer = partial(_POOLS[name], pool_size=pair(attrs.pool_size), layout="NHWC", **window, **options)
     elif is_sequence and attrs.kernel_layout[-1] != "W":
         return None
     else:

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from tvm.relax import Call, Expr, op
 
 from tvm_cmsis_ext.layers import Sides, Window
 from tvm_cmsis_ext.passes.asymmetric import int8_shares
+from tvm_cmsis_ext.passes.transposed import without_groups
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.constants import RESHAPES
 from tvm_cmsis_ext.relax.expressions import operator_of, shape_of
-from tvm_cmsis_ext.relax.normal_form.images import window_of
+from tvm_cmsis_ext.relax.normal_form.images import as_ohwi, transposed_product, window_of
 from tvm_cmsis_ext.relax.operands import Coding, Constant, Quantized, fitting_zero_point
-from tvm_cmsis_ext.relax.rewriting import behind, channels_last, emit, integers, producer, reshape
+from tvm_cmsis_ext.relax.rewriting import behind, channels_last, emit, producer, reshape
 
 LARGEST_BIAS = {"int8": 2**30, "int16": 2**38}  # leaves half of a sum's 32 or 40 bits for the products
 LEAST_RESCALE = 2**-30
@@ -127,7 +129,8 @@ class Product:
         def on_images(codes: Expr) -> Expr:
             if operator_of(call) == "nn.conv2d":
                 return after(convolve(source.with_codes(codes), filters, window_of(call), target))
-            return after(_convolve_transposed(source.with_codes(codes), filters, call, target))
+            repeated = _repeated(source.with_codes(codes), filters.parts)
+            return after(_layer(repeated, filters.split(), target, partial(transposed_product, call)))
 
         is_dense = operator_of(call) == "matmul"
         codes = after(_dense(source, filters, target)) if is_dense else channels_last(source.codes, on_images)
@@ -182,20 +185,10 @@ def filters_of(call: Call) -> Filters | None:
     weights, name = Constant.of(call.args[1]), operator_of(call)
     if weights is None or weights.stored.ndim != (2 if name == "matmul" else 4):
         return None
-    if name == "matmul":
-        return Filters.of(weights.moved(np.transpose))
-    if name == "nn.conv2d":
-        return Filters.of(weights.moved(lambda values: values.transpose(0, 2, 3, 1)))
-    groups = int(call.attrs.groups)
-    filters = Filters.of(
-        weights.moved(lambda x: np.concatenate(np.split(x.transpose(1, 2, 3, 0), groups, 3)))
-    )
-    if filters is None:
-        return None
-    # The layer has no groups, so each filter gets zeros for the channels of the others.
-    own_group = np.repeat(np.eye(groups, dtype=int), len(filters.steps) // groups, axis=0)
-    steps = np.einsum("ohwi,og->ohwgi", filters.steps, own_group)
-    return replace(filters, steps=steps.reshape(*steps.shape[:3], -1))
+    filters = Filters.of(weights.moved(np.transpose if name == "matmul" else partial(as_ohwi, call)))
+    if filters is None or name != "nn.conv2d_transpose":
+        return filters
+    return replace(filters, steps=without_groups(filters.steps, int(call.attrs.groups)))
 
 
 def _scale_channels(
@@ -237,17 +230,6 @@ def _widened(filters: Filters, window: Window, parts: int) -> tuple[Filters, Win
     stride = window.stride[0], window.stride[1] * parts
     padding = Sides(top, left * parts, bottom, right * parts)
     return replace(filters, steps=steps), Window(steps.shape[1:3], stride, (window.dilation[0], 1), padding)
-
-
-def _convolve_transposed(source: Quantized, filters: Filters, call: Call, target: Coding) -> Expr:
-    window, added = window_of(call), integers(call.attrs.output_padding)
-
-    def product(real: Expr, weights: Expr) -> Expr:
-        return op.nn.conv2d_transpose(
-            real, weights, window.stride, tuple(window.padding), added, window.dilation, 1, "NHWC", "OHWI"
-        )
-
-    return _layer(_repeated(source, filters.parts), filters.split(), target, product)
 
 
 def _dense(source: Quantized, filters: Filters, target: Coding) -> Expr:
