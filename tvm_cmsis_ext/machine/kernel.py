@@ -58,6 +58,11 @@ class Kernel(ABC, Generic[AnyLayer]):
         self.layer, self.cpu = layer, cpu
         self._call_cycles: dict[int, float] = {}
 
+    @classmethod
+    def ways(cls, layer: AnyLayer, cpu: Cpu) -> list["Kernel"]:
+        """The kernels that it offers for a layer: itself, unless it has variants or does not suit."""
+        return [cls(layer, cpu)]
+
     @property
     def stepped_rows(self) -> int:
         """The rows that its calls share out."""

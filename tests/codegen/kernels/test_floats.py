@@ -14,8 +14,9 @@ from tvm_cmsis_ext import api, frontend
 from tvm_cmsis_ext.checking import litert
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.codegen import program
-from tvm_cmsis_ext.codegen.kernels import floats, kernels_for
+from tvm_cmsis_ext.codegen.kernels import kernels_for
 from tvm_cmsis_ext.codegen.kernels.elementwise.kernel import Elementwise, TabulatedTanh
+from tvm_cmsis_ext.codegen.kernels.floats.dense import AccumulatingFloatDense
 from tvm_cmsis_ext.codegen.kernels.weighted import choice
 from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.errors import TargetError
@@ -139,7 +140,8 @@ def test_any_kernel_computes_any_rows(cpu, layers, network, seed, monkeypatch):
     def any_kernel(layer, cpu, library):
         is_weighted = isinstance(layer, FloatConv2D | FloatFullyConnected)
         ways = choice.every_float_kernel(layer, cpu) if is_weighted else []
-        others = floats.candidates(layer, cpu) if is_weighted else kernels_for(layer, cpu, library)
+        others = AccumulatingFloatDense.ways(layer, cpu) if isinstance(layer, FloatFullyConnected) else []
+        others = others if is_weighted else kernels_for(layer, cpu, library)
         kernel = others[-1] if others else draw.choice(ways or kernels_for(layer, cpu, library))
         assert cpu.core == "host" or not is_weighted or kernel.accumulates_rows or ways
         return [InUnevenSteps(kernel) if layer.reach(0) or kernel.accumulates_rows else kernel]

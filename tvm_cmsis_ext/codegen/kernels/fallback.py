@@ -2,7 +2,7 @@
 
 from tvm_cmsis_ext.codegen.kernels.maths import with_own_maths
 from tvm_cmsis_ext.codegen.writers.literals import c_type
-from tvm_cmsis_ext.layers import Fallback, Layer
+from tvm_cmsis_ext.layers import Fallback
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.c_size import instructions
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -31,7 +31,3 @@ class TvmKernel(Kernel[Fallback]):
                 instructions(declared + body, "\n".join(unit.helpers), self.cpu), guesses.TAKEN_SHARE
             )
         return body
-
-
-def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
-    return [TvmKernel(layer, cpu)] if isinstance(layer, Fallback) else []

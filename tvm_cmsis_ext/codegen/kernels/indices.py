@@ -2,7 +2,7 @@
 
 from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
 from tvm_cmsis_ext.codegen.writers import literals
-from tvm_cmsis_ext.layers import IndexArithmetic, Layer, Tensor
+from tvm_cmsis_ext.layers import IndexArithmetic, Tensor
 from tvm_cmsis_ext.layers.indices import DIVISIONS
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
@@ -83,7 +83,3 @@ def _operand(tensor: Tensor, position: int, place: str) -> str:
 
 def _literal(value: int) -> str:
     return "INT64_MIN" if value == -(2**63) else str(value)
-
-
-def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
-    return [Indices(layer, cpu)] if isinstance(layer, IndexArithmetic) else []

@@ -1,8 +1,7 @@
 """The call that asks the user's function for rows of an input."""
 
-from tvm_cmsis_ext.layers import InputRows, Layer
+from tvm_cmsis_ext.layers import InputRows
 from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
@@ -14,7 +13,3 @@ class ReadRows(Kernel[InputRows]):
     def write(self, unit: Unit) -> str:
         unit.compiled(guesses.READ_ROWS)
         return f"return {unit.prefix}_read_input({self.layer.index}, output, first_row, rows);"
-
-
-def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
-    return [ReadRows(layer, cpu)] if isinstance(layer, InputRows) else []

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tvm_cmsis_ext.codegen.writers import literals
-from tvm_cmsis_ext.layers import Layer, UserFunction
+from tvm_cmsis_ext.layers import UserFunction
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
@@ -43,7 +43,3 @@ class UserCall(Kernel[UserFunction]):
             return str(int(value)), "int32_t"
         unit.include("<math.h>")  # for an infinity
         return literals.real(np.float32(value)), "float"
-
-
-def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
-    return [UserCall(layer, cpu)] if isinstance(layer, UserFunction) else []

@@ -22,12 +22,11 @@ _FEWEST_POOLED = 8  # classes
 
 
 class DetectKernel(TunedKernel[Detect]):
-    takes_row_ranges = False
+    named_input, takes_row_ranges = 1, False
     call_depth = 4  # it calls exp, and that the soft-float routines
 
     def __init__(self, layer: Detect, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.operator = f"detect_{'s' if layer.inputs[1].quantization else 'f'}{8 * layer.inputs[1].itemsize}"
         self.keys = Keys(layer.inputs[1], layer.boxes)
         self.rivals = min(layer.most_of_a_class or 0, layer.most)
         # Scratch holds the rivals' corners, the heap, the boxes that any class wants, and their top scores.

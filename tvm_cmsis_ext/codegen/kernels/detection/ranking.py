@@ -5,22 +5,21 @@ import math
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.detection import scores
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
-from tvm_cmsis_ext.layers import Suppress, Tensor, TopK
+from tvm_cmsis_ext.layers import Suppress, TopK
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
-from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 
-class TopKernel(Kernel[TopK]):
-    takes_row_ranges = False
+class TopKernel(TunedKernel[TopK]):
+    named_input, takes_row_ranges = 0, False
     call_depth = 2
 
     def __init__(self, layer: TopK, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.name = f"portable_top_k_{_suffix(layer.input)}"
         self.length, self.wanted = layer.input.shape[layer.axis], layer.output.shape[layer.axis]
         self.keys = scores.Keys(layer.input, self.length)
         self.scratch_bytes = self.wanted * self.keys.bits // 8
@@ -53,13 +52,12 @@ class TopKernel(Kernel[TopK]):
         )
 
 
-class SuppressKernel(Kernel[Suppress]):
-    takes_row_ranges = False
+class SuppressKernel(TunedKernel[Suppress]):
+    named_input, takes_row_ranges = 1, False
     call_depth = 4  # the soft-float routines
 
     def __init__(self, layer: Suppress, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.name = f"portable_suppress_{_suffix(layer.inputs[1])}"
         self.boxes = layer.inputs[1].channels
         self.keys = scores.Keys(layer.inputs[1], self.boxes)
         self.heap_at = (
@@ -99,7 +97,3 @@ class SuppressKernel(Kernel[Suppress]):
             values=[scores.real(boxes, f"given[{position}]") for position in range(4)],
             most_overlap=literals.real(np.float32(layer.most_overlap)),
         )
-
-
-def _suffix(tensor: Tensor) -> str:
-    return f"{tensor.dtype[0].replace('i', 's')}{8 * tensor.itemsize}"

@@ -3,13 +3,13 @@
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Dequantize, Interval, Quantize
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.functions import round_half_away
 from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.cpu import Cpu, Isa
-from tvm_cmsis_ext.machine.kernel import Kernel
+from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.unit import Unit
 
 _BINADES = 12  # of magnitudes, from well under half a step to over 256 steps
@@ -55,18 +55,13 @@ def thresholds_of(layer: Quantize) -> np.ndarray:
     return nearby[steps[:, 0], (rounded > steps).argmax(axis=1)]
 
 
-class FloatConversion(Kernel[Quantize | Dequantize]):
+class FloatConversion(TunedKernel[Quantize | Dequantize]):
     call_depth = 2  # without an FPU it calls the soft-float routines
 
-    def __init__(self, layer: Quantize | Dequantize, cpu: Cpu) -> None:
-        super().__init__(layer, cpu)
-        self.codes = layer.output if isinstance(layer, Quantize) else layer.input
-        self.name = f"portable_{type(layer).__name__.lower()}_s{8 * self.codes.itemsize}"
-
     def write(self, unit: Unit) -> str:
-        codes = self.codes
-        length = Count.rows_of(codes) * (codes.size // codes.rows)
         quantizes = isinstance(self.layer, Quantize)
+        codes = self.layer.output if quantizes else self.layer.input
+        length = Count.rows_of(codes) * (codes.size // codes.rows)
         unit.compiled(guesses.QUANTIZED_VALUE if quantizes else guesses.DEQUANTIZED_VALUE, length.amount)
         if not self.cpu.has_fpu:
             arithmetic = (

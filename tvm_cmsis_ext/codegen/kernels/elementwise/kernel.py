@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.elementwise import floats, shortcuts, tanh_table
+from tvm_cmsis_ext.codegen.kernels.elementwise.float_unit import on_float_unit
 from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_loops, merged, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
@@ -19,14 +20,25 @@ from tvm_cmsis_ext.layers import (
     UnaryLayer,
 )
 from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.machine.cost import undominated
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
+ElementwiseLayer = UnaryLayer | PointwiseLayer | FloatElementwise
 _SHORT_RUN, _LONGEST_PATTERN = 32, 256
 
 
-class Elementwise(TunedKernel[UnaryLayer | PointwiseLayer | FloatElementwise]):
-    def __init__(self, layer: UnaryLayer | PointwiseLayer | FloatElementwise, cpu: Cpu) -> None:
+class Elementwise(TunedKernel[ElementwiseLayer]):
+    @classmethod
+    def ways(cls, layer: ElementwiseLayer, cpu: Cpu) -> list[Kernel]:
+        if isinstance(layer, Quantize | Dequantize) and not floats.has_integer_form(layer, cpu.isa):
+            return [on_float_unit(floats.FloatConversion(layer, cpu))]
+        if isinstance(layer, FloatElementwise) and cpu.has_fpu and tanh_table.has_tanh(layer.formula):
+            return undominated([cls(layer, cpu), TabulatedTanh(layer, cpu)], Kernel.cost)
+        return [on_float_unit(cls(layer, cpu))]
+
+    def __init__(self, layer: ElementwiseLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         sources = layer.inputs if isinstance(layer, FloatElementwise) else [layer.input]
         self.in_place = all(tensor.itemsize == layer.output.itemsize for tensor in sources)

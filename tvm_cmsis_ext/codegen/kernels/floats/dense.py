@@ -9,6 +9,7 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import FloatFullyConnected
 from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import ROWS, Unit
 
 _SHORTEST_ROW = 8  # each costs a call
@@ -23,10 +24,11 @@ class AccumulatingFloatDense(TunedKernel[FloatFullyConnected]):
         super().__init__(layer, cpu)
         self.scratch_bytes = layer.output.nbytes + -layer.output.nbytes % 16
 
-    @staticmethod
-    def suits(layer: FloatFullyConnected, cpu: Cpu) -> bool:
+    @classmethod
+    def ways(cls, layer: FloatFullyConnected, cpu: Cpu) -> list[Kernel]:
         source = layer.input
-        return cpu.has_fpu and source.size == layer.depth and 1 < source.rows <= layer.depth // _SHORTEST_ROW
+        suits = cpu.has_fpu and source.size == layer.depth and 1 < source.rows <= layer.depth // _SHORTEST_ROW
+        return [cls(layer, cpu)] if suits else []
 
     def write(self, unit: Unit) -> str:
         layer, units, rows = self.layer, self.layer.output.size, self.layer.input.rows

@@ -14,6 +14,7 @@ from tvm_cmsis_ext.layers import BatchMatMul
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.instruction import LR, Register, at, post
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 _DEEPEST = 1024  # as a load reaches a tile's second row by its offset
@@ -27,7 +28,7 @@ class DspMatMul(MatMul):
     overread_bytes = 3
 
     @classmethod
-    def candidates(cls, layer: BatchMatMul, cpu: Cpu) -> list[MatMul]:
+    def ways(cls, layer: BatchMatMul, cpu: Cpu) -> list[Kernel]:
         fits = cpu.isa is Isa.DSP and layer.depth <= _DEEPEST and layer.output.channels < 4096
         plan = Requantization.of_products(layer)
         if not (fits and plan) or plan.left:

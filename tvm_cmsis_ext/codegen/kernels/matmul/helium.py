@@ -15,6 +15,7 @@ from tvm_cmsis_ext.layers import BatchMatMul
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.instruction import LR, Lane, Register, at, post
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 _PARAMETERS = ("int8_t *output", "const int8_t *first", "const int8_t *second", "int32_t *row_terms")
@@ -27,7 +28,7 @@ class HeliumMatMul(MatMul):
     overread_bytes = 15
 
     @classmethod
-    def candidates(cls, layer: BatchMatMul, cpu: Cpu) -> list[MatMul]:
+    def ways(cls, layer: BatchMatMul, cpu: Cpu) -> list[Kernel]:
         fits = cpu.isa is Isa.HELIUM and layer.depth <= _DEEPEST and layer.output.channels >= _COLUMNS
         return [cls(layer, cpu, plan)] if fits and (plan := Requantization.of_products(layer)) else []
 

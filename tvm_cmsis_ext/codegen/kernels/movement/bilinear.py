@@ -22,7 +22,6 @@ _REAL_BLEND = (Formula.operand(1) - Formula.operand(0)) * Formula.operand(2) + F
 class Bilinear(TunedKernel[ResizeBilinear | FloatResizeBilinear]):
     def __init__(self, layer: ResizeBilinear | FloatResizeBilinear, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.is_real = isinstance(layer, FloatResizeBilinear)
         self.wide = "float32" if self.is_real else "int32"  # the type of the line, and of the weights
         self.scratch_bytes = 4 * layer.input.shape[2] * layer.input.channels
 

@@ -11,7 +11,9 @@ from tvm_cmsis_ext.codegen.kernels.movement.pieces import CopyingLayer, Piece, p
 from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, write_runs
 from tvm_cmsis_ext.codegen.kernels.movement.walk import Walk
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
-from tvm_cmsis_ext.layers import Pad
+from tvm_cmsis_ext.layers import Pad, Transpose
+from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 _ROWS_OF_A_CALL = 4  # when streaming
@@ -19,6 +21,12 @@ _ROWS_OF_A_CALL = 4  # when streaming
 
 class Copy(TunedKernel[CopyingLayer]):
     rows_of_a_call = _ROWS_OF_A_CALL  # that the order of its loops is chosen for
+
+    @classmethod
+    def ways(cls, layer: CopyingLayer, cpu: Cpu) -> list[Kernel]:
+        if not isinstance(layer, Transpose):
+            return [cls(layer, cpu)]
+        return sorted([cls(layer, cpu), CopyOfManyRows(layer, cpu)], key=lambda way: way.cost().cycles)
 
     def write(self, unit: Unit) -> str:
         return "".join(self._piece(unit, piece) for piece in pieces_of(self.layer))

@@ -10,6 +10,7 @@ from tvm_cmsis_ext.layers import Normalize
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 _BATCH = 16  # vectors that share the calls of both passes
@@ -94,6 +95,10 @@ class NormalizeGroups(_Normalize):
     """A group's statistics serve many positions, so they are folded into each channel's gain and offset."""
 
     variant = "_groups"
+
+    @classmethod
+    def ways(cls, layer: Normalize, cpu: Cpu) -> list[Kernel]:
+        return [(NormalizeVectors if layer.positions == layer.groups == 1 else cls)(layer, cpu)]
 
     def __init__(self, layer: Normalize, cpu: Cpu) -> None:
         super().__init__(layer, cpu)

@@ -2,20 +2,15 @@
 
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.pooling.geometry import PoolGeometry
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import ArgMax
 from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.cpu import Cpu
-from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 
-class PortableArgMax(Kernel[ArgMax]):
-    def __init__(self, layer: ArgMax, cpu: Cpu) -> None:
-        super().__init__(layer, cpu)
-        self.name = (
-            f"portable_arg_max_{'f' if layer.input.dtype == 'float32' else 's'}{8 * layer.input.itemsize}"
-        )
+class PortableArgMax(TunedKernel[ArgMax]):
+    named_input = 0
 
     def write(self, unit: Unit) -> str:
         layer, g = self.layer, PoolGeometry.of(self.layer)

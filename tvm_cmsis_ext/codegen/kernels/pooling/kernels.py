@@ -17,6 +17,7 @@ from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.pooling import SummingReduction, reciprocal_of
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import ROWS, Unit
 
 PoolingLayer = AveragePool | MaxPool | SummingReduction | ReduceMax | FloatPool | FloatReduce
@@ -28,9 +29,14 @@ _CLIPPED_SIZES = Stream("&cells", "int32", step=0), Stream("&reciprocal", "int32
 class Pooling(TunedKernel[PoolingLayer]):
     """Whole windows run unrolled. Those that padding clips take their size at run time."""
 
+    @classmethod
+    def ways(cls, layer: PoolingLayer, cpu: Cpu) -> list[Kernel]:
+        can_accumulate = PoolGeometry.of(layer).can_accumulate(layer.input.rows)
+        return [cls(layer, cpu), AccumulatingPooling(layer, cpu)] if can_accumulate else [cls(layer, cpu)]
+
     def __init__(self, layer: PoolingLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.geometry, self.is_real = PoolGeometry.of(layer), isinstance(layer, FloatPool | FloatReduce)
+        self.geometry = PoolGeometry.of(layer)
         self.is_sum = isinstance(layer, AveragePool | SummingReduction)
         if isinstance(layer, FloatPool | FloatReduce):
             self.operator = f"{layer.operation}{'_pool' * isinstance(layer, FloatPool)}_f32"

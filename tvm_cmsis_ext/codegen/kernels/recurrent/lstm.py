@@ -10,6 +10,7 @@ from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import AnyLayer
 from tvm_cmsis_ext.layers.recurrent import GATE_SUM, GATES, LstmCell, LstmGates
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 
@@ -49,6 +50,12 @@ class Gates(_LstmKernel[LstmGates]):
 
 class Cell(_LstmKernel[LstmCell]):
     """Updates the cell and hidden states in two sweeps, or in four that each need fewer registers."""
+
+    @classmethod
+    def ways(cls, layer: LstmCell, cpu: Cpu) -> list[Kernel]:
+        return sorted(
+            (cls(layer, cpu, is_fused) for is_fused in (True, False)), key=lambda way: way.cost().price
+        )
 
     def __init__(self, layer: LstmCell, cpu: Cpu, is_fused: bool) -> None:
         super().__init__(layer, cpu)

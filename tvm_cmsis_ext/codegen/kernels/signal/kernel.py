@@ -5,24 +5,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, suffix_of
 from tvm_cmsis_ext.codegen.row_copy import counted_copy
 from tvm_cmsis_ext.codegen.templates import render
+from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers.layer import AnyLayer
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
 
 
 class SignalKernel(TunedKernel[AnyLayer]):
-    takes_row_ranges = False
+    named_input, takes_row_ranges = 0, False
     call_depth = 2
 
     def __init__(self, layer: AnyLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        dtype = np.dtype(layer.input.dtype)
-        self.suffix = f"{dtype.kind.replace('i', 's')}{8 * dtype.itemsize}"
-        self.element = "float" if dtype.kind == "f" else f"{dtype.name}_t"
-        self.operator = f"{self.operator.rpartition('_')[0]}_{self.suffix}"
+        self.suffix, self.element = suffix_of(layer.input), c_type(layer.input.dtype)
 
     def rendered(self, template: str, **values: Any) -> str:
         return render(f"kernels/signal/{template}.c.j2", layer=self.layer, element=self.element, **values)

@@ -8,15 +8,23 @@ from tvm_cmsis_ext.layers import FloatSoftmax, L2Normalize, LogSoftmax, Rescaled
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
-SoftmaxLayer = Softmax | LogSoftmax | RescaledSoftmax | FloatSoftmax
+SharingLayer = Softmax | LogSoftmax | RescaledSoftmax | FloatSoftmax | L2Normalize
 
 
-class Shares(TunedKernel[SoftmaxLayer | L2Normalize]):
+class Shares(TunedKernel[SharingLayer]):
     """Gives each value of a vector its share of some total."""
 
-    def __init__(self, layer: SoftmaxLayer | L2Normalize, cpu: Cpu) -> None:
+    @classmethod
+    def ways(cls, layer: SharingLayer, cpu: Cpu) -> list[Kernel]:
+        if isinstance(layer, RescaledSoftmax) and layer.spans is not None:
+            return [MaskedShares(layer, cpu)]
+        is_pairs = isinstance(layer, Softmax) and layer.input.channels == 2 and layer.input.dtype == "int8"
+        return [(PairShares if is_pairs else cls)(layer, cpu)]
+
+    def __init__(self, layer: SharingLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.in_place = layer.input.dtype == layer.output.dtype
         self.vectors = Count.vectors_of(layer.output)
