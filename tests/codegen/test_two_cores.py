@@ -116,6 +116,26 @@ def test_a_recurrent_model_shares_its_layers_and_keeps_its_state(monkeypatch):
     assert_equal(execute(shared, inputs, STRICT).outputs, expected)
 
 
+def test_soft_floats_on_one_vector_are_shared_and_give_the_same_bits():
+    net = Network(dtype="float32")
+    x = net.unary("TANH", net.dense(net.input((1, 20)), 14))
+    module = net.module(net.unary("LOGISTIC", net.dense(net.binary("MUL", x, net.input((1, 1))), 7)))
+    one, two = (api.run(module, part="rp2040", cores=cores, samples=3) for cores in (1, 2))
+    assert_equal(two.outputs, one.outputs)
+    ways = [entry.kernel.name.partition("_by_")[2] for entry in two.program.schedule]
+    assert ways == ["channels", "values", "channels", ""], "an odd number of values has no halves"
+
+
+def test_the_ram_allowed_is_reckoned_from_the_default_for_one_core():
+    net = Network(3)
+    x = net.input((1, 1, 100, 3))
+    for width in (8, 24, 48):
+        x = net.pool("MAX_POOL_2D", net.conv(x, width, (1, 3), activation="RELU"), (1, 2))
+    module = net.module(net.reduce("MEAN", x, (1, 2)))
+    one, two = (api.compile(module, part="rp2040", cores=cores) for cores in (1, 2))
+    assert two.arena_bytes <= one.arena_bytes + 320 and two.estimated_cycles < 0.7 * one.estimated_cycles
+
+
 def test_the_profile_and_the_estimate_show_the_gain_within_the_ram_allowed():
     module = load_bytes(small_cnn())
     one, two = (api.run(module, part="rp2040", cores=cores, ram="10k") for cores in (1, 2))

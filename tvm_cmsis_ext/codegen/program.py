@@ -11,7 +11,6 @@ from tvm_cmsis_ext.codegen.budget import Draft, Drafter
 from tvm_cmsis_ext.codegen.kernels import kernels_for
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
 from tvm_cmsis_ext.codegen.writers.folder import Files, write_folder
-from tvm_cmsis_ext.codegen.writers.mailbox import with_mailbox
 from tvm_cmsis_ext.codegen.writers.names import check_name
 from tvm_cmsis_ext.codegen.writers.seal import hashed_words, with_seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id
@@ -24,6 +23,7 @@ from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.passes.input_rows import read_inputs_by_rows
 from tvm_cmsis_ext.planning.banks import Banks
 from tvm_cmsis_ext.planning.effort import layer_cycles
+from tvm_cmsis_ext.planning.mailbox import with_mailbox
 from tvm_cmsis_ext.planning.placement import PlacedBank, Plan
 from tvm_cmsis_ext.planning.planner import Planner, Ram
 from tvm_cmsis_ext.planning.state import STATE_BUFFER, with_safe_updates

@@ -13,6 +13,7 @@ from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.machine.part import Bank
 from tvm_cmsis_ext.planning.banks import ARENA, ONE_ARENA, STATE, UNLIMITED, Banks, distributed
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
+from tvm_cmsis_ext.planning.mailbox import has_mailbox
 from tvm_cmsis_ext.planning.packing import ALIGNMENT, Block, Offsets, Overlaps, aligned, pack
 from tvm_cmsis_ext.planning.routes import Route
 from tvm_cmsis_ext.planning.stack import stack_bound
@@ -58,8 +59,7 @@ class Plan:
 
     @property
     def ram_bytes(self) -> int:
-        cores = max((ways[0].cpu.cores for ways in self.flow.kernels), default=1)
-        return self.arena_bytes + self.stack_bytes * cores
+        return self.arena_bytes + self.stack_bytes * (1 + has_mailbox(self.flow.graph))
 
     @property
     def peak_layers(self) -> range:

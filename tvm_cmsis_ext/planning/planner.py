@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
@@ -11,6 +12,7 @@ from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.planning import bank_search
 from tvm_cmsis_ext.planning.banks import UNLIMITED, Banks
 from tvm_cmsis_ext.planning.flow import Flow
+from tvm_cmsis_ext.planning.mailbox import MAILBOX
 from tvm_cmsis_ext.planning.nesting import Nesting
 from tvm_cmsis_ext.planning.options import FastBank, StageOptions
 from tvm_cmsis_ext.planning.order import leaner_order
@@ -21,6 +23,7 @@ from tvm_cmsis_ext.planning.stack import kernel_stack, run_frame
 
 RAM_PER_CYCLES = 5  # the default plan takes 5% more RAM if that saves 1% of the cycles
 SECOND_CORE_RAM = 0.25  # the most that the default plan for two cores adds to that for one
+SECOND_CORE_BYTES = 256  # or so many beside its stack and the mailbox, where that is more
 FRONT_SPACING = 0.9  # each plan that the front lists has at most this share of the RAM of the one above
 
 # Ranks a plan by its RAM and cycles, the lowest first. More of either never ranks lower.
@@ -117,9 +120,10 @@ class Planner:
         }
         if alone == self._kernels:
             return None
-        plan = Planner(self._graph, alone, self._copy_cycles).plan()
-        grown = (plan.arena_bytes + plan.stack_bytes) * (1 + SECOND_CORE_RAM)
-        return max(int(grown), plan.ram_bytes + plan.stack_bytes // 2)  # a small model is mostly stack
+        states = tuple(state for state in self._graph.states if state.tensor is not MAILBOX)
+        plan = Planner(replace(self._graph, states=states), alone, self._copy_cycles).plan()
+        least = MAILBOX.nbytes + plan.stack_bytes + SECOND_CORE_BYTES
+        return plan.ram_bytes + max(int(plan.ram_bytes * SECOND_CORE_RAM), least)
 
     def _best(self, score: Score) -> Plan:
         """Lays routes out, the most promising first, until none of the rest could win."""

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.writers.mailbox import MAILBOX
 from tvm_cmsis_ext.codegen.writers.self_test import build_id
 from tvm_cmsis_ext.layers import Graph, State, Tensor
 from tvm_cmsis_ext.machine.unit import Unit
+from tvm_cmsis_ext.planning.mailbox import MAILBOX, has_mailbox
 from tvm_cmsis_ext.planning.placement import Plan
 
 SEAL = Tensor("the seal", (4,), "uint8")
@@ -31,8 +31,8 @@ class Seal(NamedTuple):
         identity = zlib.crc32(f"{unit.prefix} {build_id(plan)}".encode())
         for values in unit.constants.values():
             identity = zlib.crc32(values.tobytes(), identity)
-        has_mailbox = plan.flow.graph.states[-1].tensor is MAILBOX  # which changes between runs
-        words = (plan.offset(MAILBOX) - plan.state_offset if has_mailbox else plan.state_bytes) // 4 - 1
+        skips = has_mailbox(plan.flow.graph)  # which changes between runs
+        words = (plan.offset(MAILBOX) - plan.state_offset if skips else plan.state_bytes) // 4 - 1
         return cls(
             identity | 1, words, -(-words // hashed_words(plan))
         )  # never 0, which a cleared arena would match

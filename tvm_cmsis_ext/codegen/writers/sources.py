@@ -14,7 +14,6 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers import literals
 from tvm_cmsis_ext.codegen.writers.banks import BankPointers, address
 from tvm_cmsis_ext.codegen.writers.copies import chosen_copies
-from tvm_cmsis_ext.codegen.writers.mailbox import MAILBOX
 from tvm_cmsis_ext.codegen.writers.seal import SEAL, Seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id, tolerances
 from tvm_cmsis_ext.codegen.writers.signature import signed
@@ -25,6 +24,7 @@ from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.layers.signal.fourier import Fourier
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
+from tvm_cmsis_ext.planning.mailbox import MAILBOX
 from tvm_cmsis_ext.planning.packing import ALIGNMENT, aligned
 from tvm_cmsis_ext.planning.placement import Plan
 

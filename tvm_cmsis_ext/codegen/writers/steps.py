@@ -11,10 +11,10 @@ import numpy as np
 from tvm_cmsis_ext.codegen.row_copy import copy_function
 from tvm_cmsis_ext.codegen.writers.banks import address
 from tvm_cmsis_ext.codegen.writers.literals import LINE_WIDTH, c_type, wrapped
-from tvm_cmsis_ext.codegen.writers.mailbox import JOB_INPUTS
 from tvm_cmsis_ext.layers import Reach, Tensor
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
+from tvm_cmsis_ext.planning.mailbox import JOB_INPUTS
 from tvm_cmsis_ext.planning.placement import Plan
 from tvm_cmsis_ext.planning.rows import reach_of
 from tvm_cmsis_ext.planning.stage import Stage

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 
-from tvm_cmsis_ext.codegen.kernels.sharing.kernel import ByRows, SharedKernel
+from tvm_cmsis_ext.codegen.kernels import elementwise
+from tvm_cmsis_ext.codegen.kernels.sharing.kernel import ByRows, ByValues, SharedKernel
 from tvm_cmsis_ext.codegen.kernels.sharing.weighted import halved
 from tvm_cmsis_ext.codegen.kernels.weighted.choice import worthwhile
+from tvm_cmsis_ext.codegen.kernels.weighted.portable import PortableFloatConvolution
 from tvm_cmsis_ext.machine.kernel import Kernel
 
 
 def every_shared(kernels: Sequence[Kernel]) -> list[Kernel]:
     """Each way to share one of a layer's kernels."""
-    cpu = kernels[0].cpu
-    by_rows = (ByRows(kernel, cpu) for kernel in kernels if ByRows.suits(kernel))
-    return [
-        *by_rows,
-        *(SharedKernel(half, cpu, half.halves.name.lower()) for half in halved(kernels) if half.halves),
-    ]
+    first, layer, cpu = kernels[0], kernels[0].layer, kernels[0].cpu
+    ways: list[Kernel] = [ByRows(kernel, cpu) for kernel in kernels if ByRows.suits(kernel)]
+    ways += (SharedKernel(half, cpu, half.halves.name.lower()) for half in halved(kernels) if half.halves)
+    if isinstance(first, PortableFloatConvolution):
+        ways.append(SharedKernel(PortableFloatConvolution(layer, cpu, first.geometry, 2), cpu, "channels"))
+    if half := ByValues.half_of(layer):
+        ways += (ByValues(layer, kernel) for kernel in elementwise.candidates(half, cpu))
+    return ways
 
 
 def with_shared(kernels: Sequence[Kernel]) -> list[Kernel]:

@@ -1,16 +1,17 @@
 """A kernel whose calls are each done in two shares, which touch no byte that the other writes."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution
 from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.codegen.writers.mailbox import JOB_INPUTS
-from tvm_cmsis_ext.layers import Fallback, Layer, UserFunction
+from tvm_cmsis_ext.layers import Fallback, FloatElementwise, Layer, UserFunction
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
+from tvm_cmsis_ext.planning.mailbox import JOB_INPUTS
 from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.rows import reach_of, stepping_kernels
 
@@ -59,6 +60,31 @@ class SharedKernel(Kernel[Layer]):
     def write(self, unit: Unit) -> str:
         own_scratch = f"scratch = (uint8_t *)scratch + core * {self.own_scratch};\n" * bool(self.own_scratch)
         return own_scratch + self.kernel.write(unit)
+
+
+class ByValues(SharedKernel):
+    """Each core takes half of a single row, with the kernel of a layer of that size."""
+
+    def __init__(self, layer: FloatElementwise, half: Kernel) -> None:
+        super().__init__(half, half.cpu, "values")
+        self.layer = layer
+
+    @staticmethod
+    def half_of(layer: Layer) -> FloatElementwise | None:
+        """None unless each operand is one value, or one for each output."""
+        size = layer.output.size
+        is_plain = isinstance(layer, FloatElementwise) and {each.size for each in layer.inputs} <= {1, size}
+        if not is_plain or size % 2 or layer.output.rows > 1 or len(layer.inputs) > JOB_INPUTS:
+            return None
+        *inputs, output = (
+            replace(each, shape=(-(-each.size // 2),), data=None) for each in (*layer.inputs, layer.output)
+        )
+        return replace(layer, inputs=tuple(inputs), output=output)  # type: ignore[return-value]
+
+    def write(self, unit: Unit) -> str:
+        moved = [f"input{position}" for position, each in enumerate(self.layer.inputs) if each.size > 1]
+        steps = (f"{pointer} += core * {self.kernel.layer.output.size}" for pointer in (*moved, "output"))
+        return ", ".join(steps) + ";\n" + super().write(unit)
 
 
 class ByRows(SharedKernel):

@@ -51,24 +51,28 @@ class PortableFloatConvolution(TunedKernel[FloatWeightedLayer]):
 
     operator = "conv_f32"
 
-    def __init__(self, layer: FloatWeightedLayer, cpu: Cpu, geometry: Geometry) -> None:
+    def __init__(self, layer: FloatWeightedLayer, cpu: Cpu, geometry: Geometry, cores: int = 1) -> None:
+        """On two `cores`, its C does every other channel."""
         super().__init__(layer, cpu)
         self.geometry, self._saved_share = geometry, layer.input_zeros * guesses.ZERO_OPERAND
+        self.cores = cores
 
     @property
     def worst_surplus(self) -> float:
-        products = self.layer.output.size * _taps(self.layer)
+        products = self.layer.output.size * _taps(self.layer) / self.cores
         return 2 * products * self.cpu.compiled(instructions_per_float(self.cpu)) * self._saved_share
 
     def write(self, unit: Unit) -> str:
         layer = self.layer
         add_arithmetic(unit)
         per_product = 2 * instructions_per_float(self.cpu) * (1 - self._saved_share)
-        _count_products(unit, layer, per_product * _taps(layer))
+        with unit.repeated(1 / self.cores):
+            _count_products(unit, layer, per_product * _taps(layer))
         return render(
             "kernels/weighted/portable.c.j2",
             g=self.geometry,
             element="float",
+            takes_turns=self.cores > 1,
             weights=unit.constant("weights", layer.weights.astype(np.float32)),
             bias=unit.constant("bias", layer.bias),
             finish=c_statements(unit, Formula.operand(0).clamp(layer.activation), ["sum"]),

@@ -1,4 +1,4 @@
-"""The bytes of the arena through which the first core hands work to the second. See mailbox.c.j2."""
+"""The bytes of the arena through which the first core hands work to the second. See writers/mailbox.c.j2."""
 
 from dataclasses import replace
 
@@ -16,3 +16,7 @@ def with_mailbox(graph: Graph, cores: int) -> Graph:
         return graph
     mailbox = State(MAILBOX, MAILBOX, np.zeros(MAILBOX.shape, MAILBOX.dtype))
     return replace(graph, states=(*graph.states, mailbox))
+
+
+def has_mailbox(graph: Graph) -> bool:
+    return any(state.tensor is MAILBOX for state in graph.states)
