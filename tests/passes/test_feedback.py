@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from sketches import outputs_of
 
 from tvm_cmsis_ext import api, cli
 from tvm_cmsis_ext.checking import tflm
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.layers import Duplicate, Quantization
+from tvm_cmsis_ext.layers.state import Tie
 from tvm_cmsis_ext.passes import feedback
 from tvm_cmsis_ext.testing import Network
 
@@ -140,3 +142,48 @@ def test_a_fixed_input_of_an_onnx_model_may_give_a_shape(tmp_path, capsys):
 def test_what_does_not_fit_is_refused(options, message, tmp_path):
     with pytest.raises(Error, match=message):
         api.inspect(cell(tmp_path), **options)
+
+
+def requantized(net, values, scale, dtype=np.int8):
+    return net.DequantizeLinear(net.QuantizeLinear(values, scale, dtype(3)), scale, dtype(3))
+
+
+@pytest.mark.relax
+@pytest.mark.parametrize(
+    ("read_as", "written_as", "initial"),
+    [
+        ((0.02,), (0.02,), ()),
+        ((0.03,), (0.02,), ()),
+        ((0.001, np.int16), (0.0003, np.int16), ()),
+        (None, (0.02,), ()),
+        ((0.02,), (0.02,), (2.0, -2.0, 0.5, 0.1)),
+        (None, (0.02,), (9.0, 0.011, 0.5, 0.1)),  # which have no codes
+        (None, None, ()),
+    ],
+)
+def test_a_state_between_quantizers_is_what_onnxruntime_would_be_fed(read_as, written_as, initial, tmp_path):
+    onnx, net = pytest.importorskip("onnx"), pytest.importorskip("onnx_models").Net(21)
+    from tvm_cmsis_ext.checking.onnx import run
+    from tvm_cmsis_ext.importers.onnx.ties import declare_ties
+
+    frame, memory = net.input(1, 4), net.input(1, 4, name="memory")
+    total = net.Add(frame, requantized(net, memory, *read_as) if read_as else memory)
+    fixed = net.DequantizeLinear(np.int8([[1, 2, 3, 4]]), 0.25)
+    model = net.model(
+        total, following := requantized(net, net.Tanh(total), *written_as) if written_as else fixed
+    )
+    declare_ties(model, [Tie(following, "memory", initial)])
+    onnx.save(model, path := tmp_path / "model.onnx")
+    frames, state = [net.sample()[:1] for _ in range(4)], np.float32([initial or [0] * 4])
+    for frame, (found,) in zip(frames, outputs_of(api.inspect(path), frames), strict=True):
+        expected, state = run(path, [*frame, state])
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    (fixed_too,) = outputs_of(api.inspect(path, fix={"memory": 0}), frames[:1])
+    np.testing.assert_allclose(fixed_too[0], frames[0][0], atol=1e-6)
+
+
+def test_an_output_of_another_type_cannot_be_a_state():
+    net = Network()
+    x = net.input((1, 4))
+    with pytest.raises(Error, match="is int16"):
+        api.inspect(net.module(net.convert(x, "int16")), state={0: 0})

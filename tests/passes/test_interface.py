@@ -86,3 +86,27 @@ def test_a_layout_is_not_guessed(tmp_path):
     model = saved(lambda net: [net.dense(net.Flatten(net.input(1, 3, 2, 2)), 12, 2)], tmp_path)
     with pytest.raises(tvm_cmsis_ext.Error, match="which axis of input 0"):
         tvm_cmsis_ext.inspect(model, channels_last=True)
+
+
+def convolved(net, x, channels):
+    return net.conv(x, channels, 2, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "build", "layout"),
+    [
+        ((1, 3, 1, 1), lambda net, x: convolved(net, x, 3), "NCHW"),
+        ((1, 1, 4, 5), lambda net, x: convolved(net, x, 1), "NCHW"),
+        ((1, 3, 4, 5), lambda net, x: convolved(net, net.Transpose(x, perm=[0, 3, 1, 2]), 5), "NHWC"),
+        ((1, 3, 4, 5), lambda net, x: convolved(net, net.Transpose(x, perm=[0, 2, 1, 3]), 4), ""),
+        ((1, 3, 4, 5), lambda net, x: convolved(net, net.Reshape(x, [1, 60, 1, 1]), 60), ""),
+        ((1, 1, 4, 5), lambda net, x: convolved(net, net.Reshape(x, [1, 20, 1, 1]), 20), ""),
+        ((1, 3, 4, 5), lambda net, x: convolved(net, net.MatMul(x, net.weights(5, 5)), 3), ""),
+        ((1, 3, 4, 5), lambda net, x: convolved(net, net.Concat(x, x, axis=1), 6), "NCHW"),
+    ],
+)
+def test_an_input_has_a_layout_only_if_one_of_its_axes_is_a_convolutions_channels(
+    shape, build, layout, tmp_path
+):
+    path = saved(lambda net: [build(net, net.input(*shape))], tmp_path, form=None)
+    assert tvm_cmsis_ext.inspect(path).inputs[0].layout == layout

@@ -54,7 +54,9 @@ def test_no_layer_is_left_in_plain_c(build, form, tmp_path):
 
 def test_a_layer_that_is_refused_all_the_same_still_runs(tmp_path):
     def grouped(net):
-        return net.ConvTranspose(net.input(1, 4, 3, 5), net.weights(4, 3, 3, 2), strides=[2, 1], group=2)
+        return net.ConvTranspose(
+            net.input(1, 4, 3, 5), net.weights(4, 3, 3, 2), strides=[2, 1], group=2, output_padding=[1, 0]
+        )
 
     mod, sample, expected = imported(grouped, None, tmp_path)
     np.testing.assert_allclose(api.run(mod, "host", [sample]).outputs[0], expected, atol=1e-5)
@@ -70,3 +72,40 @@ def test_the_partitioner_converts_on_request_and_keeps_the_entrys_name(tmp_path)
     assert "convert_layout=True" in " ".join(summary.of_graph(api.inspect(refused))["advice"])
     for each in (converted, mod):
         assert not any(isinstance(layer, Fallback) for layer in api.inspect(each).layers)
+
+
+def test_near_misses_keep_the_values_that_tvm_gives():
+    import tvm
+    from tvm import relax
+    from tvm.relax import op
+
+    from tvm_cmsis_ext.relax.normal_form.layouts import with_channels_last
+    from tvm_cmsis_ext.relax.rewriting import build, floats
+
+    random, shape = np.random.default_rng(0), (1, 4, 4, 4)  # so that a mistaken axis still fits
+    x, ramp = relax.Var("x", relax.TensorType(shape, "float32")), np.arange(1, 5)
+
+    def outputs(builder):
+        row = op.reshape(x, (1, 4, 16))
+        scales, points = floats(ramp / 50), relax.const(np.zeros(4, np.int32))
+        return [
+            op.nn.softmax(op.nn.max_pool2d(x, 2), 1),
+            op.nn.adaptive_avg_pool2d(x, (2, 2)),
+            op.image.resize2d(x, (5, 6), method="cubic", cubic_alpha=-0.3),
+            op.image.resize2d(
+                x, (5, 6), (0.1, 0.2, 0.7, 0.9), coordinate_transformation_mode="tf_crop_and_resize"
+            ),
+            op.add(op.reshape(x, (4, 4, 4)), floats(ramp[:, None])),
+            op.add(op.reshape(x, (4, 4, 4)), floats(np.outer(ramp, ramp))),
+            op.add(op.reshape(x, (8, 8)), floats(np.arange(8))),
+            op.add(row, floats(np.ones((2, 1, 1)))),
+            op.add(op.reshape(x, (16, 4)), op.sum(op.reshape(x, (16, 4)), 0)),
+            op.quantize(op.reshape(x, (4, 16)), scales, points, axis=0),
+        ]
+
+    mod, sample = build([x], outputs), tvm.runtime.tensor(random.normal(size=shape).astype(np.float32))
+    machines = (
+        relax.VirtualMachine(tvm.compile(each, "llvm"), tvm.cpu()) for each in (with_channels_last(mod), mod)
+    )
+    for found, expected in zip(*(machine["main"](sample) for machine in machines), strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5, strict=True)

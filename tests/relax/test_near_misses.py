@@ -253,8 +253,49 @@ def indexing(net):
     return [*results, net.PRelu(square, [0.5, 2, 0.1])]
 
 
+def transposed_convolutions(net):
+    x, codes = net.given(net.weights(1, 4, 3, 3)), net.real(1, 4, 3, 3)
+    sparse = net.weights(4, 4, 2, 2) * np.kron(np.eye(2), np.ones((2, 2)))[..., None, None]
+    sparse[0, 3, 1, 1] = 1  # all that keeps it from being two groups
+    return [
+        net.ConvTranspose(x, sparse, strides=[2, 2]),
+        net.ConvTranspose(x, net.weights(4, 2, 2, 2), group=2, strides=[5, 4]),
+        net.ConvTranspose(x, net.weights(4, 2, 1, 2), strides=[2, 3]),
+        net.ConvTranspose(x, net.weights(4, 2, 2, 2), strides=[2, 2], pads=[0, 0, 5, 5]),
+        net.ConvTranspose(x, net.weights(4, 2, 2, 2), pads=[0, 0, 2, 2]),
+        net.rounded(net.ConvTranspose(codes, net.filters(4, 2, 2, 2, axis=1), dilations=[2, 1])),
+    ]
+
+
+def curves(net):
+    x, unsigned = net.real(1, SIZE, 2, 2), net.real(1, SIZE, 2, 2, dtype=np.uint8)
+    by_channel, long = RAMP.reshape(-1, 1, 1), net.Mul(x, RAMP.reshape(-1, 1, 1))
+    for step in range(18):
+        long = net.Tanh(net.Add(long, step / 9 - 1))
+    sums = net.Conv(net.DequantizeLinear(net.codes(1, 1, 2, 2), 0.5), net.filters(SIZE, 1, 1, 1), RAMP / 7)
+    return [
+        net.rounded(net.Mul(net.Sigmoid(unsigned), by_channel)),
+        net.rounded(net.Where(net.Less(x, 0.5), by_channel, -1.0)),
+        net.rounded(net.Sigmoid(net.Mul(net.Add(x, 0.003), np.where(by_channel > 1, np.inf, 1)))),
+        net.QuantizeLinear(net.Mul(net.Sigmoid(x), by_channel), 1e-4, np.uint16(3)),
+        net.rounded(long, 1),
+        net.rounded(net.Relu(sums), 4, np.int16),
+    ]
+
+
 @pytest.mark.parametrize(
-    "forms", [normalizations, softmaxes, rectifiers, selections, products, transposes, indexing]
+    "forms",
+    [
+        normalizations,
+        softmaxes,
+        rectifiers,
+        selections,
+        products,
+        transposes,
+        indexing,
+        transposed_convolutions,
+        curves,
+    ],
 )
 def test_near_misses_keep_their_values(tmp_path, forms):
     net = Bench()

@@ -196,6 +196,8 @@ def _results(layer, *inputs):
             return [np.tile(inputs[0], np.floor_divide(layer.output.shape, layer.input.shape))]
         case layers.ResizeNearest():
             return [inputs[0][:, layer.sources(1)][:, :, layer.sources(2)]]
+        case layers.FloatMatMul():
+            return [np.matmul(*inputs)]
         case layers.History():
             return [np.append(*inputs)[inputs[1].size :]]
         case Ring():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
@@ -49,7 +50,7 @@ def _latest(layers: Sequence[Layer]) -> tuple[Layer, ...]:
     return tuple(first.values())
 
 
-def _is_plain(layer: Layer) -> bool:
+def _is_plain(layer: Layer) -> TypeGuard[FloatWeightedLayer]:
     return isinstance(layer, FloatWeightedLayer) and not layer.bias.any() and layer.activation == Bounds()
 
 
@@ -106,7 +107,8 @@ def _sliding(layer: Layer) -> tuple[int, int, int, int, tuple[int, int]] | None:
     if not isinstance(layer, FloatConv2D) or layer.input.channels > 1 or layer.window.dilation != (1, 1):
         return None
     window, along = layer.window, int(layer.input.shape[1] == 1)
-    if (layer.input.shape[2 - along], layer.output.shape[2 - along], window.kernel[1 - along]) != (1, 1, 1):
+    across = layer.input.shape[2 - along], layer.output.shape[2 - along], window.kernel[1 - along]
+    if across != (1, 1, 1) or window.padding[1 - along]:
         return None
     padding = window.padding[along], window.padding[along + 2]
     return (
@@ -122,7 +124,7 @@ def _as_sparse(layer: Layer, graph: Graph) -> list[Layer] | None:
     """A dense layer, a pointwise convolution or a constant's product, whose matrix is mostly zeros."""
     if isinstance(layer, FloatMatMul) and layer.input.data is not None and layer.inputs[1].data is None:
         matrix, operand = layer.input.data.reshape(-1, layer.depth), layer.inputs[1]
-        if len(matrix) != layer.output.shape[-2] or layer.second_is_transposed or not is_mostly_zeros(matrix):
+        if len(matrix) != layer.output.shape[-2] or not is_mostly_zeros(matrix):
             return None
         turn = _turned(operand, operand.another("turned", _turned_shape(operand.shape)))
         sums = layer.output.another("turned", _turned_shape(layer.output.shape))
@@ -131,9 +133,8 @@ def _as_sparse(layer: Layer, graph: Graph) -> list[Layer] | None:
     is_pointwise = (
         isinstance(layer, FloatConv2D) and layer.window == type(layer.window)() and layer.groups == 1
     )
-    if not (_is_plain(layer) and (is_pointwise or isinstance(layer, FloatFullyConnected))):
-        return None
-    if not isinstance(layer, FloatWeightedLayer) or not is_mostly_zeros(matrix := layer.filters):
+    is_dense = is_pointwise or isinstance(layer, FloatFullyConnected)
+    if not (is_dense and _is_plain(layer) and is_mostly_zeros(matrix := layer.filters)):
         return None
     source = replace(layer.input, shape=(*layer.output.shape[:-1], matrix.shape[1]))
     return [
@@ -154,11 +155,7 @@ def _turned(source: Tensor, output: Tensor, label: str = "") -> Transpose:
 
 def _with_framing(layer: Layer, graph: Graph) -> list[Layer] | None:
     """A transform of whole vectors takes in their padding, their window and their cutting from a signal."""
-    if (
-        not isinstance(layer, Spectrogram)
-        or layer.output.shape[1] > 1
-        or layer.input.shape[1] > layer.samples
-    ):
+    if not isinstance(layer, Spectrogram) or layer.input.shape[1] > layer.samples:
         return None
     fused, vectors = layer, layer.input.shape[0]
     while graph.sole_consumer(fused.input) and (before := graph.producers.get(fused.input.name)):
@@ -193,15 +190,11 @@ def _on_signal(layer: Spectrogram, graph: Graph) -> Spectrogram | None:
         starts = places.reshape(-1, layer.samples)[:, 0]
         hop = int(starts[1]) if len(starts) > 1 else 0
         frames = int(np.argmax(np.append(starts != hop * np.arange(len(starts)), True)))
-        if hop < 1 or frames < 2 or len(starts) % frames or source.size % (signals := len(starts) // frames):
+        if hop < 1 or not frames or source.size % (signals := len(starts) // frames):
             continue
         samples = source.size // signals
-        expected = np.add.outer(samples * np.arange(signals), hop * np.arange(frames))[..., None] + np.arange(
-            layer.samples
-        )
-        if (frames - 1) * hop + layer.samples <= samples and np.array_equal(
-            places.ravel(), np.ravel(expected)
-        ):
+        expected = np.add.outer(samples * np.arange(signals), hop * np.arange(frames))
+        if np.array_equal(places.ravel(), np.add.outer(expected, np.arange(layer.samples)).ravel()):
             signal = replace(source, shape=(signals, samples, 1))
             output = replace(layer.output, shape=(signals, frames, layer.output.channels))
             return replace(layer, inputs=(signal,), output=output, hop=hop)

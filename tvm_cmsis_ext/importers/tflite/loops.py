@@ -51,13 +51,9 @@ def _emitted(
         ),
         operators=parts.operators,
     )
-    constants = [
-        first[each] if each in first and not parts.changes(each) else constant(values)
-        for each, values in parts.constants.items()
-    ]
 
     def step(elements: Values, states: Values) -> tuple[Values, Values]:
-        outputs = convert(reduced, [*elements, *states, *constants])
+        outputs = convert(reduced, [*elements, *states, *map(constant, parts.constants.values())])
         return outputs[: len(parts.lists)], outputs[len(parts.lists) :]
 
     sequences = [

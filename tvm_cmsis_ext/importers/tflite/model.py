@@ -23,6 +23,8 @@ from tvm_cmsis_ext.matching.ports import Interface, Port
 
 CODE_TYPES = ("int8", "uint8", "int16")
 NUMERIC_TYPES = (*CODE_TYPES, "int32", "int64", "uint32", "uint64", "float16", "float32", "bool")
+CALLING = ("CALL_ONCE", "IF", "WHILE")  # the operators that run another subgraph
+
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
 _TYPE_NAMES |= {19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2"}  # newer than `tflite`

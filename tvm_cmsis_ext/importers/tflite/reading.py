@@ -14,7 +14,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.input_shapes import Shape
 from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution
-from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo
+from tvm_cmsis_ext.importers.tflite.model import CALLING, CODE_TYPES, Model, OperatorInfo, TensorInfo
 from tvm_cmsis_ext.layers import Quantization, Window
 
 _ACTIVATIONS = {
@@ -241,6 +241,6 @@ def blaming(operator: OperatorInfo) -> Iterator[None]:
         label = operator.outputs[0].label if operator.outputs else ""
         operands = ", ".join(f"{each.dtype} {each.shape}" for each in operator.inputs if each)
         cause = f"its options and its operands, {operands}, do not fit each other"
-        if isinstance(error, ModelError) and error.__cause__ is None:
-            cause = str(error).splitlines()[0]
+        if isinstance(error, ModelError) and (error.__cause__ is None or operator.name in CALLING):
+            cause = str(error)
         raise ModelError(f"{operator.name} {label!r} cannot be compiled: {cause}") from error

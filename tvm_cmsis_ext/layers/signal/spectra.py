@@ -56,7 +56,9 @@ class Spectrogram(Rfft, FloatLayer):
         return replace(self, inputs=inputs, output=output, hop=self.hop * (rows.step if axis else 1))
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
-        frames = sliding_window_view(inputs[0][..., 0], self.samples, 1)[:, :: self.hop]
+        frames = sliding_window_view(inputs[0][..., 0], self.samples, 1)[:, :: self.hop][
+            :, : self.output.shape[1]
+        ]
         bins = np.fft.rfft(frames.astype(float) * self.window, self.length)
         if not self.is_power:
             return as_parts(bins)

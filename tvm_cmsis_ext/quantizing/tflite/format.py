@@ -12,7 +12,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 from tvm_cmsis_ext.checking import litert
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.c_array import model_bytes
-from tvm_cmsis_ext.importers.tflite.model import read
+from tvm_cmsis_ext.importers.tflite.model import CALLING, read
 from tvm_cmsis_ext.options import Options, input_shapes_of
 from tvm_cmsis_ext.quantizing.format import Format, Step, Values
 from tvm_cmsis_ext.quantizing.network import INT8, Network, Operator, Role
@@ -22,7 +22,6 @@ from tvm_cmsis_ext.quantizing.tflite.file import File, node_with, stored
 from tvm_cmsis_ext.quantizing.tflite.loops import with_bodies
 from tvm_cmsis_ext.quantizing.ties import tied
 
-_CALLING = ("CALL_ONCE", "IF", "WHILE")
 _KINDS = {Role.SUM: ("ADD", "AddOptions"), Role.PRODUCT: ("MUL", "MulOptions")}
 
 
@@ -53,7 +52,7 @@ class TFLite(Format):
         return reading.packed(writer.graph.file.model)
 
     def _written(self, plan: Plan) -> writing.Writer:
-        calls = any(each.kind in _CALLING and not each.loop for each in plan.network.operators)
+        calls = any(each.kind in CALLING and not each.loop for each in plan.network.operators)
         return writing.Writer(plan, File(self._model, keeps_subgraphs=calls)).write()
 
     def load(self, plan: Plan, watched: Sequence[str]) -> Callable[[], Step]:

@@ -1,7 +1,6 @@
 """Makes a `Curve` layer of elementwise operators that lead from codes, or a layer's sums, to a quantize."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -82,8 +81,6 @@ def _as_layer(call: Call, read: Callable[[Expr], tuple[Quantized, np.ndarray | N
     if found is None or len(axes) > 1 or not np.isfinite(gains + offsets).all():
         return None
     (source, table), function = found, chain.function
-    if not chain.steps:  # all of it is affine
-        chain, gains, offsets = replace(chain, argument=core), np.ones(1), np.zeros(1)
     gains, offsets = gains.ravel(), offsets.ravel()
     if table is not None:
         function = partial(_looked_up, chain, table[:, None] * gains + offsets)
