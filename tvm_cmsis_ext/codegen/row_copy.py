@@ -1,8 +1,6 @@
 """Copies the rows that a line buffer keeps from one step to the next, and weights that run from RAM."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 from tvm_cmsis_ext.machine import guesses
@@ -86,7 +84,7 @@ def _copy_words(isa: Isa) -> Routine:
     words = code.numbered("word", CORE_REGISTERS[3:7] if isa is Isa.THUMB1 else CORE_REGISTERS[3:11])
     for size in (64, 16, 4):
         group = words[: size // 4]
-        with _while_left(code, left, size):
+        with code.while_left(left, size):
             _move(code, target, source, [group] * (size // 4 // len(group)))
     return code
 
@@ -97,22 +95,8 @@ def _copy_unaligned(isa: Isa) -> Routine:
     target, source, left = code.registers(target="r0", source="r1", left="r2")
     words = code.numbered("word", CORE_REGISTERS[3:7])
     for size, width in ((16, 4), (4, 4), (1, 1)):
-        with _while_left(code, left, size):
+        with code.while_left(left, size):
             for verb, pointer in (("ldr", source), ("str", target)):
                 for word in words[: size // width]:
                     code.emit(verb + ACCESS_SUFFIXES[width], word, post(pointer, width))
     return code
-
-
-@contextmanager
-def _while_left(code: Routine, left: Register, size: int) -> Iterator[None]:
-    """Repeats a copy of `size` bytes for as long as that many are left."""
-    top, test = code.new_label(f"by_{size}"), code.new_label("test")
-    code.b(test)
-    with code.repeated(f"by_{size}"):
-        code.place(top)
-        yield
-        code.place(test)
-        code.subs(left, size)
-        code.bhs(top)
-    code.adds(left, size)

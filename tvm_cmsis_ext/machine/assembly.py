@@ -186,6 +186,19 @@ class Routine:
             self.branch("ne", top)
 
     @contextmanager
+    def while_left(self, left: Register, size: int) -> Iterator[None]:
+        """Runs the body for as long as it can take `size` from `left`: `by_<size>` times, to the estimate."""
+        top, test = self.new_label(f"by_{size}"), self.new_label("test")
+        self.b(test)
+        with self.repeated(f"by_{size}"):
+            self.place(top)
+            yield
+            self.place(test)
+            self.subs(left, size)
+            self.bhs(top)
+        self.adds(left, size)
+
+    @contextmanager
     def hardware_loop(
         self, stem: str, count: Register, may_be_zero: bool = False, times: Times = 1
     ) -> Iterator[None]:

@@ -73,9 +73,8 @@ CMSIS_NN_PRODUCT = Guess(1, 1)  # the library's code is not known here
 CMSIS_NN_FINISH = Guess(20, 20)
 
 # Products of activations, and recurrent layers
-MATMUL_PRODUCT = Guess(4, 5.6)
+MATMUL_WIDE_PRODUCT = Guess(4, 8)
 MATMUL_WIDE_FINISH = Guess(25, 25)
-TIME_FILTER_PRODUCT = Guess(8, 11)
 RING_ROW = Guess(6, 6)  # to step round the ring
 
 # Movement

@@ -45,34 +45,36 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Loop:
+class Level:
+    """One loop of a nest."""
+
     count: Count
     steps: tuple[int, ...]  # one for each buffer
 
 
-def merged(loops: Iterable[Loop]) -> list[Loop]:
+def merged(loops: Iterable[Level]) -> list[Level]:
     """The same walk, outermost loop first, in as few loops as it takes."""
-    result: list[Loop] = []
+    result: list[Level] = []
     for loop in loops:
         if loop.count == Count(1):
             continue
         spans = tuple(step * loop.count.factor for step in loop.steps)
         if result and result[-1].steps == spans:
-            result[-1] = Loop(result[-1].count * loop.count.factor, loop.steps)
+            result[-1] = Level(result[-1].count * loop.count.factor, loop.steps)
         else:
             result.append(loop)
     return result
 
 
-def turns(loops: Iterable[Loop]) -> Amount:
+def turns(loops: Iterable[Level]) -> Amount:
     """How often the body of a nest runs."""
     return math.prod(loop.count.amount for loop in loops)
 
 
-def broadcast_loops(counts: Iterable[Count], output: Tensor, operands: Iterable[Tensor]) -> list[Loop]:
+def broadcast_loops(counts: Iterable[Count], output: Tensor, operands: Iterable[Tensor]) -> list[Level]:
     """Loops over the first axes of `output`, one for each count, that step through it and each operand."""
     strides = (_broadcast_strides(tensor.shape, len(output.shape)) for tensor in (output, *operands))
-    return merged(map(Loop, counts, zip(*strides, strict=True)))
+    return merged(map(Level, counts, zip(*strides, strict=True)))
 
 
 def _broadcast_strides(shape: Sequence[int], rank: int) -> list[int]:
@@ -90,7 +92,7 @@ def total(*terms: str | int) -> str:
     return " + ".join(str(term) for term in terms if term).replace("+ -", "- ") or "0"
 
 
-def stepped(loops: Sequence[Loop], pointers: Sequence[str]) -> list[str]:
+def stepped(loops: Sequence[Level], pointers: Sequence[str]) -> list[str]:
     """Where the pointers have got to inside `nested(loops, ...)`."""
     return [
         total(pointer, *(scaled(f"i{depth}", loop.steps[index]) for depth, loop in enumerate(loops)))
@@ -102,7 +104,7 @@ def block(head: str, body: str) -> str:
     return f"{head} {{\n{textwrap.indent(body.strip(), '    ')}\n}}\n".lstrip()
 
 
-def nested(loops: Sequence[Loop], body: str) -> str:
+def nested(loops: Sequence[Level], body: str) -> str:
     for depth, loop in reversed(list(enumerate(loops))):
         body = block(f"for (int i{depth} = 0; i{depth} < {loop.count}; i{depth}++)", body)
     return body

@@ -7,7 +7,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.kernels.elementwise import floats, shortcuts, tanh_table
 from tvm_cmsis_ext.codegen.kernels.elementwise.float_unit import on_float_unit
 from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, broadcast_loops, merged, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.loops import Count, Level, broadcast_loops, merged, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.layers import (
     BinaryLayer,
@@ -47,8 +47,8 @@ class Elementwise(TunedKernel[ElementwiseLayer]):
         """Writes as few sweeps as the layer's broadcasts allow."""
         layer, (formula, dtypes) = self.layer, self._arithmetic()
         pointers = ["output", *(f"input{index}" for index in range(len(layer.inputs)))]
-        loops: list[Loop] = _lengthen_runs(unit, layer, _loops(layer), pointers)
-        *outer, runs, values = loops if len(loops) > 1 else [Loop(Count(1), (0,) * len(pointers)), *loops]
+        loops: list[Level] = _lengthen_runs(unit, layer, _loops(layer), pointers)
+        *outer, runs, values = loops if len(loops) > 1 else [Level(Count(1), (0,) * len(pointers)), *loops]
         output, *operands = map(Stream, stepped(outer, pointers), dtypes, values.steps, runs.steps)
         sweep = Sweep(self.operator, formula, output, tuple(operands), values.count, runs.count)
         with unit.repeated(turns(outer)):
@@ -81,17 +81,17 @@ class TabulatedTanh(Elementwise):
         return tanh_table.tabulated(formula), dtypes
 
 
-def _loops(layer: Layer) -> list[Loop]:
+def _loops(layer: Layer) -> list[Level]:
     output = layer.output
     sources = [output] if isinstance(layer, UnaryLayer) else layer.inputs
     counts = [
         Count.rows_of(output) if axis == output.row_axis else Count(length)
         for axis, length in enumerate(output.shape)
     ]
-    return broadcast_loops(counts, output, sources) or [Loop(Count(1), (1,) * (1 + len(sources)))]
+    return broadcast_loops(counts, output, sources) or [Level(Count(1), (1,) * (1 + len(sources)))]
 
 
-def _lengthen_runs(unit: Unit, layer: Layer, loops: list[Loop], pointers: list[str]) -> list[Loop]:
+def _lengthen_runs(unit: Unit, layer: Layer, loops: list[Level], pointers: list[str]) -> list[Level]:
     """Stores short constants that repeat, such as one value for each colour, several times over."""
     if len(loops) != 2 or loops[1].count.factor >= _SHORT_RUN or not all(loops[1].steps):
         return loops
@@ -106,4 +106,4 @@ def _lengthen_runs(unit: Unit, layer: Layer, loops: list[Loop], pointers: list[s
         pointers[index] = unit.constant("pattern", np.tile(pattern.ravel(), copies))
     fewer = replace(runs.count, factor=runs.count.factor // copies)
     longer_steps = tuple(step * copies for step in runs.steps)
-    return merged([Loop(fewer, longer_steps), Loop(Count(length * copies), values.steps)])
+    return merged([Level(fewer, longer_steps), Level(Count(length * copies), values.steps)])

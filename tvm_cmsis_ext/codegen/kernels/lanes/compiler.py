@@ -183,7 +183,7 @@ class Compiler(ABC):
             return all(argument.is_within(limits) for argument in node.arguments)
 
         if step.reductions:
-            return not step.stores and all(map(reduces, step.reductions))
+            return all(node in step.loads for node, _ in step.stores) and all(map(reduces, step.reductions))
         return all(node in step.loads or computes(node) for node in step.nodes)
 
     @contextmanager

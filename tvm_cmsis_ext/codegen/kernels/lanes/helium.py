@@ -206,9 +206,16 @@ class Helium(Compiler):
 
     def _masking(self, stem: str) -> str:
         """The stem of an instruction that must leave out the lanes beyond the run."""
-        if self._is_partial:
+        if not self._is_partial:
+            return stem
+        lines = self.code.lines
+        for count in (1, 2, 3):  # a block that has just ended can take up to four
+            if lines[-count - 1 :][0] == Instruction(f"vps{'t' * count}"):
+                lines[-count - 1] = Instruction(f"vpst{'t' * count}")
+                break
+        else:
             self.code.vpst()
-        return stem + "t" * self._is_partial
+        return f"{stem}t"
 
     def _address(self, place: Place, size: int) -> Address:
         cursor, itemsize = place.cursor, place.dtype.itemsize

@@ -113,28 +113,29 @@ class Sweep:
 
     @cached_property
     def passes(self) -> list[SweepPass]:
-        """A pass for the reductions that need no other, one for those that need these, and so on. The last
-        stores the results."""
+        """A pass for the reductions that need no other, one for those that need these, and so on. A result is
+        stored by the first that can."""
         depths: dict[Formula, int] = {}
         for node in self.nodes:
             depths[node] = max(map(depths.__getitem__, node.arguments), default=0) + (
                 node.operation == "across"
             )
         kept, passes = list[Formula](), []
+        every_result = self.formula.arguments if self.more_outputs else [self.formula]
 
         def is_leaf(node: Formula) -> bool:
             return node in kept or not self.varies(node)
 
         for depth in range(depths[self.formula] + 1):
             reductions = [node for node in self.having("across") if depths[node] == depth + 1]
-            results = [] if reductions else self.formula.arguments if self.more_outputs else [self.formula]
-            roots = *results, *(term for node in reductions for term in node.arguments)
+            results = [(node, place) for place, node in enumerate(every_result) if depths[node] == depth]
+            roots = *(node for node, _ in results), *(term for node in reductions for term in node.arguments)
             nodes = nodes_of(roots, is_leaf)
             loaded = [node for node in nodes if node in kept or node.operation == "operand"]
             keeps = [node for node in nodes if node.operation == "kept" and node not in kept]
             uniforms = [node for node in nodes if not self.varies(node) and not node.is_constant]
             loads = {node: self.place_of(node) for node in filter(self.varies, loaded)}
-            stores = [(node, 0) for node in keeps] + [(node, place) for place, node in enumerate(results)]
+            stores = [(node, 0) for node in keeps] + results
             passes.append(SweepPass(uniforms, loads, list(filter(self.varies, nodes)), stores, reductions))
             kept += keeps
         return passes

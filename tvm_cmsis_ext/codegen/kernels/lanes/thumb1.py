@@ -5,10 +5,17 @@ Constants wait in the high registers, and whatever else finds no low one waits i
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tvm_cmsis_ext.codegen.cursor import scalar_reach
-from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler, Place, SweepDraft, Way
+from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
+    CannotCompute,
+    Compiler,
+    Place,
+    SweepDraft,
+    Way,
+    scalar_load,
+)
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep, SweepPass
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.layers.formula import Formula
@@ -40,6 +47,9 @@ class Thumb1(Compiler):
 
     name, core_family, most_cells = "thumb1", Family.LOW, 4
     machines = (*CORE_REGISTERS[:8], "r12", *CALLEE_SAVED[4:])
+    _last_signed: tuple[
+        Any, ...
+    ] = ()  # of a load: where it ended, its offset, and the register that has that
 
     @classmethod
     def lowered(cls, node: Formula, sweep: Sweep) -> Formula:
@@ -156,7 +166,15 @@ class Thumb1(Compiler):
         """What is too wide for four lanes stays in its place, until `store` comes to each lane."""
         if (width := place.dtype.itemsize * size) > 4:
             return place
-        return self._fetched(place.dtype.kind, width, self._address(place, width))
+        if place.dtype.kind != "i" or width == 4:
+            return self._result(f"ldr{ACCESS_SUFFIXES[width]}", self._address(place, width))
+        # A load that extends the sign takes only a register as its offset, which the next may share.
+        base, offset, *_ = place.cursor.at(place.offset, range(256))
+        is_shared = self._last_signed[:2] == (len(self.code.lines), offset)
+        index = self._last_signed[2] if is_shared else self._counter("offset", cast(int, offset))
+        value = self._result(scalar_load(place.dtype), at(base, index))
+        self._last_signed = len(self.code.lines), offset, index
+        return value
 
     def _store(self, value: Register, place: Place, size: int) -> None:
         value, width = self._low(value), place.dtype.itemsize * size
@@ -164,13 +182,6 @@ class Thumb1(Compiler):
 
     def _address(self, place: Place, width: int) -> Address:
         return place.cursor.at(place.offset, scalar_reach(self.cpu.isa, width))
-
-    def _fetched(self, kind: str, size: int, address: Address) -> Register:
-        """A load that extends the sign takes only a register as its offset."""
-        suffix, is_indexed = ACCESS_SUFFIXES[size], isinstance(address.offset, Register)
-        is_signed = kind == "i" and size < 4
-        value = self._result(f"ldr{'s' * (is_signed and is_indexed)}{suffix}", address)
-        return self._result(f"sxt{suffix}", value) if is_signed and not is_indexed else value
 
     # Operations
 
@@ -192,7 +203,7 @@ class Thumb1(Compiler):
             case "lookup", (index, base) if (table := node.table) is not None:
                 offset = self._value(index)
                 offset = self._result("lsls", offset, table.itemsize // 2) if table.itemsize > 1 else offset
-                return self._fetched(table.dtype.kind, table.itemsize, at(self._value(base), offset))
+                return self._result(scalar_load(table.dtype), at(self._value(base), offset))
             case "add", (first, second) if second.is_constant:
                 total = self._owned(first)
                 if abs(second.value) < 256:

@@ -105,7 +105,7 @@ class SweepWalk:
                     for way, (node, total) in product(batch, totals.items()):
                         lanes.accumulate(node, total, way)
         code.define({node: lanes.across(node, total) for node, total in totals.items()})
-        if totals and step.stores:
+        if totals and any(node.operation == "kept" for node, _ in step.stores):
             with code.reorderable():  # ends a block: no kept value may be loaded before it is stored
                 pass
 

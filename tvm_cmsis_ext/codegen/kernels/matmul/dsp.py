@@ -47,6 +47,7 @@ class DspMatMul(MatMul):
         add_arithmetic(unit)
         first, second = (_widen(self.layer.depth, tensor.zero_point) for tensor in self.layer.inputs)
         blocks = -(-self.width // self.block)
+        counts = {"by_2": self.width // 2 / blocks, "odd": self.width % 2 / blocks}
 
         def rows(count: int, times: int) -> str:
             if not times:
@@ -54,9 +55,7 @@ class DspMatMul(MatMul):
             with unit.repeated(blocks * times):
                 widened = unit.call(first, "pair", "first", count, count=count)
                 tiles = _Tiles(self.layer, count, self.finish).code
-                return widened + unit.call(
-                    tiles, "products", "pair", "columns", "count", count=self.width / blocks
-                )
+                return widened + unit.call(tiles, "products", "pair", "columns", "count", **counts)
 
         return render(
             "kernels/matmul/widened.c.j2",
@@ -117,20 +116,14 @@ class _Tiles:
             zip(code.numbered("constant", ("r12", "lr")), finish.parameters().values(), strict=True)
         )
         self._load_constants(*self.constants)
-        top, test = code.new_label("pairs"), code.new_label("test")
-        code.b(test)
-        with code.repeated("count"), code.repeated(1 / 2), code.reorderable():
-            code.place(top)
-            self._tile(2)
-            code.place(test)
-            code.subs(count, count, 2)
-            code.bge(top)
-        if layer.output.channels % 2:
-            code.tst(count, 1)
-            code.beq(done := code.new_label("done"))
-            with code.repeated(0), code.reorderable():  # the estimate has every column in a pair
-                self._tile(1)
-            code.place(done)
+        with code.reorderable():
+            with code.while_left(count, 2):
+                self._tile(2)
+            if layer.output.channels % 2:
+                code.beq(done := code.new_label("done"))
+                with code.repeated("odd"):
+                    self._tile(1)
+                code.place(done)
 
     def _load_constants(self, *registers: Register) -> None:
         for register in registers:

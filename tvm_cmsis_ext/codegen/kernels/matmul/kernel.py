@@ -7,7 +7,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
-from tvm_cmsis_ext.codegen.kernels.matmul.routines import dot_products_routine
+from tvm_cmsis_ext.codegen.kernels.matmul.routines import dot_products_routine, row_counts
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import BatchMatMul, Interval
@@ -51,32 +51,50 @@ class MatMulByRows(MatMul):
     def _product(self, unit: Unit, pointers: list[str]) -> str:
         layer, height, width = self.layer, self.height, self.width
         add_arithmetic(unit)
-        is_int8 = layer.input.dtype == "int8"
-        zero_points = (np.full(layer.depth, tensor.zero_point, np.int8) for tensor in layer.inputs if is_int8)
+        terms = []
+        if is_int8 := layer.input.dtype == "int8":
+            p, q = (
+                unit.constant("zero_point", np.full(layer.depth, x.zero_point, "i1")) for x in layer.inputs
+            )
+            terms = [
+                self._dots(unit, "by_column", p, "second", width),
+                self._dots(unit, "by_row", q, "first", height),
+            ]
         with unit.repeated(height):
-            # In int8, the zero points take a row and a column more.
-            dot_products = self._dot_products(unit, width + is_int8 * (1 + width / height))
-            requantize = is_int8 and write_sweep(unit, self._requantization())
             unit.compiled(guesses.MATMUL_WIDE_FINISH, 0 if is_int8 else width)
-        return render(
-            "kernels/matmul/matrices.c.j2",
-            layer=layer,
-            pointers=pointers,
-            dot_products=dot_products,
-            is_portable=not has_assembly(self.isa),
-            zero_points=[unit.constant("zero_point", vector) for vector in zero_points],
-            requantize=requantize,
-        )
+            return render(
+                "kernels/matmul/matrices.c.j2",
+                layer=layer,
+                pointers=pointers,
+                terms=terms,
+                dots=self._dots(unit, "dots", "first + y * DEPTH", "second", width),
+                requantize=is_int8 and write_sweep(unit, self._requantization()),
+            )
 
-    def _dot_products(self, unit: Unit, count: float) -> str:
-        source = self.layer.input
+    def _dots(self, unit: Unit, dots: str, vector: str, matrix: str, rows: int) -> str:
+        """Multiplies a vector by each row of a matrix."""
+        source, depth = self.layer.input, self.layer.depth
         if has_assembly(self.isa):
-            routine = dot_products_routine(self.layer.depth, source.itemsize, self.isa)
-            unit.spend(routine, count=count)
-            return unit.routine(routine)
-        unit.compiled(guesses.MATMUL_PRODUCT, count * self.layer.depth)
-        unit.helper(render("kernels/matmul/dot_products.c.j2", dtype=source.dtype))
-        return f"dot_products_{source.dtype}"
+            routine = dot_products_routine(depth, source.itemsize, self.isa)
+            return unit.call(routine, dots, vector, matrix, rows, **row_counts(rows, source.itemsize))
+        if source.dtype == "int16":
+            unit.compiled(guesses.MATMUL_WIDE_PRODUCT, rows * depth)
+            return render("kernels/matmul/dot_products.c.j2")
+        formula = (Formula.operand(0, source.limits) * Formula.operand(1, source.limits)).across("add", depth)
+        streams = (
+            Stream(dots, "int32", 0, 1),
+            (Stream(vector, "int8"), Stream(matrix, "int8", run_step=depth)),
+        )
+        return write_sweep(
+            unit,
+            Sweep(
+                "dot_products",
+                formula,
+                *streams,
+                Count(depth),
+                Count(rows),
+            ),
+        )
 
     def _requantization(self) -> Sweep:
         """(a - p) . (b - q) = a . b - p . b - a . q + p . q, where p and q are the zero points."""

@@ -15,6 +15,12 @@ def dot_products_routine(depth: int, itemsize: int, isa: Isa) -> Routine:
     return (_Helium if isa is Isa.HELIUM else _Dsp)(depth, itemsize, isa).code
 
 
+def row_counts(rows: int, itemsize: int) -> dict[str, int]:
+    """How often each of the routine's loops runs."""
+    together = 4 // itemsize
+    return {"count": rows, f"by_{together}": rows // together, "by_1": rows % together}
+
+
 class _DotProducts(ABC):
     def __init__(self, depth: int, itemsize: int, isa: Isa) -> None:
         code = self.code = Routine("dot_products", isa, _PARAMETERS, f"Dot products of depth {depth}.")
@@ -90,16 +96,8 @@ class _Dsp(_DotProducts):
         self.source, self.values = Cursor(code, self.vector), Cursor(code, self.matrix)
         self.reach = scalar_reach(code.isa, 4)
         for dots in (groups, groups[:1]):
-            top, test = code.new_label(f"by_{len(dots)}"), code.new_label("test")
-            code.b(test)
-            # The estimate has every row in a whole group.
-            with code.repeated("count"), code.repeated((dots is groups) / len(dots)), code.reorderable():
-                code.place(top)
+            with code.reorderable(), code.while_left(self.count, len(dots)):
                 self._rows(dots)
-                code.place(test)
-                code.subs(self.count, self.count, len(dots))
-                code.bge(top)
-            code.add(self.count, self.count, len(dots))
 
     def _rows(self, dots: list[list[Register]]) -> None:
         code, size = self.code, self.row_bytes

@@ -4,7 +4,7 @@ import math
 
 from tvm_cmsis_ext.codegen.kernels.loops import (
     Count,
-    Loop,
+    Level,
     block,
     merged,
     nested,
@@ -63,9 +63,9 @@ class UpdateSliceKernel(TunedKernel[UpdateSlice]):
             if last
         )
         steps = zip(strides_of(whole.shape), strides_of(part.shape), strict=True)
-        loops = merged(map(Loop, map(Count, part.shape), steps))
+        loops = merged(map(Level, map(Count, part.shape), steps))
         run = loops.pop().count.factor if loops and loops[-1].steps == (1, 1) else 1
-        *outer, inner = loops or [Loop(Count(1), (0, 0))]
+        *outer, inner = loops or [Level(Count(1), (0, 0))]
         size, target_step, source_step = (whole.itemsize * values for values in (run, *inner.steps))
         runs = Runs(inner.count, size, target_step, source_step, alignment=whole.itemsize, fills=False)
         with unit.repeated(turns(outer)):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, merged, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.loops import Count, Level, merged, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.movement.pieces import CopyingLayer, Piece, pieces_of
 from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, write_runs
 from tvm_cmsis_ext.codegen.kernels.movement.walk import Walk
@@ -63,14 +63,14 @@ class CopyOfManyRows(Copy):
     rows_of_a_call = sys.maxsize
 
 
-def _without_run(loops: list[Loop]) -> tuple[list[Loop], int]:
+def _without_run(loops: list[Level]) -> tuple[list[Level], int]:
     """Splits off the fixed length over which both buffers are contiguous. At least one loop is left."""
     length = 1
     if loops and loops[-1].steps == (1, 1):
         length = loops[-1].count.factor
-        rest = Loop(replace(loops[-1].count, factor=1), (length, length))
+        rest = Level(replace(loops[-1].count, factor=1), (length, length))
         loops = merged([*loops[:-1], rest])
-    return loops or [Loop(Count(1), (0, 0))], length
+    return loops or [Level(Count(1), (0, 0))], length
 
 
 def _address(pointer: str, offset: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Loop, block, scaled, total
+from tvm_cmsis_ext.codegen.kernels.loops import Count, Level, block, scaled, total
 from tvm_cmsis_ext.codegen.kernels.movement.pieces import CopyingLayer, Piece
 from tvm_cmsis_ext.layers.tensor import strides_of
 from tvm_cmsis_ext.machine.unit import ROWS, Amount, Unit
@@ -37,7 +37,7 @@ class Walk:
     def __init__(self, unit: Unit, layer: CopyingLayer, piece: Piece) -> None:
         self.unit, self.layer, self.piece = unit, layer, piece
         self.target, self.source = Offset(), Offset()
-        self.loops: list[Loop] = []
+        self.loops: list[Level] = []
         self.turns: Amount = 1  # of the C loops
         self._declarations = ""
         self._heads: list[str] = []  # of the C blocks around the strided loops
@@ -63,8 +63,8 @@ class Walk:
         count, step = len(targets), targets.step * stride
         if cycle := _as_cycle(offsets):
             period, inner, outer = cycle
-            self.loops.append(Loop(Count(count // period), (period * step, outer)))
-            self.loops.append(Loop(Count(period), (step, inner)))
+            self.loops.append(Level(Count(count // period), (period * step, outer)))
+            self.loops.append(Level(Count(period), (step, inner)))
         else:
             self.turns *= count
             self._add_table("0", str(count), step, offsets)
@@ -91,7 +91,7 @@ class Walk:
             source = self.layer.inputs[self.piece.source]
             reach, source_row = self.layer.reach(self.piece.source), source.size // source.rows
         if is_strided and count == output.rows:
-            self.loops.append(Loop(Count.rows_of(output), (stride, step)))
+            self.loops.append(Level(Count.rows_of(output), (stride, step)))
             self.target.grain = math.gcd(self.target.grain, stride, step)
             if reach and reach.stride:
                 self.source.constant += reach.before * source_row
@@ -104,7 +104,7 @@ class Walk:
             self._heads.append("if (first < stop)")
             rows = Count(1, "(stop - first)", count, count / output.rows) if count > 1 else Count(1)
             self.turns *= 1 if count > 1 else ROWS / output.rows
-            self.loops.append(Loop(rows, (targets.step * stride, step)))
+            self.loops.append(Level(rows, (targets.step * stride, step)))
             self.target.add("first", targets.step * stride)
             self.source.add("first", step)
         else:

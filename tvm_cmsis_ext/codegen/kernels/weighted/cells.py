@@ -1,14 +1,12 @@
 """A band of cells: each column holds one cell of channels for each kernel row."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, scalar_reach, unroll
+from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, scalar_reach
+from tvm_cmsis_ext.codegen.kernels.counted import unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace, Staging
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT16, Format
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
@@ -129,18 +127,11 @@ class _Copier:
     def move_long(self, moves: list[_Move]) -> None:
         """Loops over the full-sized moves of a cell."""
         full = [move for move in moves if move.size == moves[0].size]
-        for steps in unroll(len(full), _UNROLL // 2, partial(self._loop, full)):
+        moves_on = {self.source: full[1].source - full[0].source, self.band: full[1].target - full[0].target}
+        counter = self.code.register("chunks", "r7")
+        for steps in unrolled(self.code, "chunk", len(full), _UNROLL // 2, counter, moves_on):
             self.move([full[step] for step in steps])
         self.move(moves[len(full) :])
-
-    @contextmanager
-    def _loop(self, moves: list[_Move], times: int, body: int) -> Iterator[None]:
-        counter = self.code.register("chunks", "r7")
-        self.code.load_constant(counter, times)
-        first, later = moves[0], moves[body]
-        steps = {self.source: later.source - first.source, self.band: later.target - first.target}
-        with self.code.countdown("chunk", counter, times=times), advancing(steps, times):
-            yield
 
     def _load(self, move: _Move, slot: int) -> Register:
         code = self.code

@@ -4,13 +4,11 @@ A halfword holds one tap of each channel, with 8 added, so one `and` makes an op
 taken back as 8 times the sum of the inputs.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
-from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, unroll
-from tvm_cmsis_ext.codegen.kernels.counted import counted
+from tvm_cmsis_ext.codegen.cursor import Cursor
+from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, grouped, side_by_side, words
@@ -98,7 +96,8 @@ class _NibbleLoops:
         for total in sums:
             code.sub(total, total, self.operand, "lsl #3")
         stream.move_to(4 * _GROUP)
-        for steps in unroll(self.tiles.steps, self.tiles.most_steps, partial(self._loop, patch, stream)):
+        moves = {patch: _STEP, stream: 2 * _STEP}
+        for steps in unrolled(code, "steps", self.tiles.steps, self.tiles.most_steps, self.left, moves):
             for step in steps:
                 code.ldr(even, patch.stream(_STEP * step, core))
                 for parity, taps in enumerate(self.taps):
@@ -119,11 +118,3 @@ class _NibbleLoops:
             self.tiles.finish.apply(code, total, constants)
             code.strb(total, post(self.output, 1))
         code.add(self.stream, self.stream, 4 * _GROUP * len(constants))
-
-    @contextmanager
-    def _loop(self, patch: Cursor, stream: Cursor, times: int, body: int) -> Iterator[None]:
-        with (
-            counted(self.code, "steps", times, self.left),
-            advancing({patch: _STEP * body, stream: 2 * _STEP * body}, times),
-        ):
-            yield

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, unroll
-from tvm_cmsis_ext.codegen.kernels.counted import counted
+from tvm_cmsis_ext.codegen.cursor import Cursor
+from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles, in_words
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32, Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
-from tvm_cmsis_ext.machine.instruction import Register
+from tvm_cmsis_ext.machine.instruction import LR, Register
 from tvm_cmsis_ext.machine.unit import Unit
 
 _PATCHES = ("r0", "r4", "r5", "r6", "r7", "r8")  # a pointer for each pixel of a tile
@@ -120,22 +120,18 @@ class FloatMatrix(FloatTiles):
     def _tile(self, unit: FloatUnit, pixels: int, size: int, output: Cursor, stream: Cursor) -> None:
         code = unit.code
         patches = [Cursor(code, each) for each in code.numbered("patch", _PATCHES[:pixels])]
-
-        @contextmanager
-        def loop(times: int, steps: int) -> Iterator[None]:
-            moves = dict.fromkeys(patches, 4 * steps * depth)
-            if self.plan.is_matrix:
-                moves[stream] = 4 * self.filters * steps * depth
-            with counted(code, "taps", times), advancing(moves, times):
-                yield
-
         with code.reorderable():
             for pixel, patch in enumerate(patches[1:], 1):
                 code.add_constant(patch.register, patches[0].register, pixel * self.band.pixel_bytes)
             totals = self._start(unit, output if self.plan.resumes else stream, pixels, self._values(size))
             output.move_to(0)
             depth = self._depth(unit, size)
-            for steps in unroll(self.taps // depth, max(self.most_taps // depth, 1), loop):
+            moves = dict.fromkeys(patches, 4 * depth)
+            if self.plan.is_matrix:
+                moves[stream] = 4 * self.filters * depth
+            for steps in unrolled(
+                code, "taps", self.taps // depth, max(self.most_taps // depth, 1), LR, moves
+            ):
                 for step in steps:
                     self._step(unit, totals, patches, stream, range(step * depth, (step + 1) * depth))
             if rest := self.taps % depth:
