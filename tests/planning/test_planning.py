@@ -136,7 +136,7 @@ def test_a_long_chain_overlaps_without_drifting():
 def test_blocks_pack_tightly_when_the_peak_comes_last():
     lives = (12288, 0, 5), (1568, 0, 1), (128, 0, 5), (432, 1, 5), (96, 2, 2), (48, 2, 5), (96, 3, 3)
     source, *_, output = blocks = [Block(*life) for life in (*lives, (48, 3, 5), (3072, 4, 5), (3072, 5, 5))]
-    assert extent(pack(blocks, 16400, {(output, source): (-384, 9600)})) == 16400
+    assert extent(pack(blocks, {(output, source): (-384, 9600)})) == 16400
 
 
 def test_large_inner_tensors_are_never_whole():

@@ -4,12 +4,10 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.part import Bank
-from tvm_cmsis_ext.planning.packing import ALIGNMENT, Block, Offsets, Overlaps, extent, pack
+from tvm_cmsis_ext.planning.packing import ALIGNMENT, Block, Offsets, Overlaps, extent, least_extent, pack
 
 ARENA, STATE = "arena", "state"  # banks that no part has: each is taken to lie in the fastest that holds it
 UNLIMITED = sys.maxsize
@@ -59,35 +57,15 @@ def distributed(blocks: Sequence[Block], rooms: Sequence[int], overlaps: Overlap
         taken = _fitting(blocks, room // ALIGNMENT * ALIGNMENT, overlaps)
         blocks = [block for block in blocks if block not in taken]
         yield taken
-    yield pack(blocks, _peak(blocks, overlaps), overlaps)
+    yield pack(blocks, overlaps)
 
 
 def _fitting(blocks: Sequence[Block], room: int, overlaps: Overlaps) -> Offsets:
     taken: list[Block] = []
-    used = np.zeros(max((block.last for block in blocks), default=0) + 1, int)
     for block in blocks:
-        if (more := used + _load(block, taken, overlaps, len(used))).max() <= room:
-            used = more
+        if least_extent([*taken, block], overlaps) <= room:
             taken.append(block)
-    while extent(offsets := pack(taken, _peak(taken, overlaps), overlaps)) > room:
+    while extent(offsets := pack(taken, overlaps)) > room:
         top = max(taken, key=lambda block: offsets[block] + block.size)
         taken.remove([block for block in taken if block.first <= top.last and top.first <= block.last][-1])
     return offsets
-
-
-def _peak(blocks: Sequence[Block], overlaps: Overlaps) -> int:
-    """What the blocks need if packing wastes nothing."""
-    times = max((block.last for block in blocks), default=0) + 1
-    loads = (_load(block, blocks[:index], overlaps, times) for index, block in enumerate(blocks))
-    return int(sum(loads, np.zeros(times, int)).max())
-
-
-def _load(block: Block, others: Sequence[Block], overlaps: Overlaps, times: int) -> np.ndarray:
-    """The bytes that `block` adds to `others` at each time."""
-    load = np.zeros(times, int)
-    load[block.first : block.last + 1] = block.size
-    for (output, source), (distance, _) in overlaps.items():
-        if (output is block and source in others) or (source is block and output in others):
-            together = max(source.size - min(distance, 0), output.size)
-            load[output.first : source.last + 1] -= source.size + output.size - together
-    return load

@@ -1,17 +1,17 @@
 """Lists the ways to run each run of layers as a stage, with their bytes and estimated cycles."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.machine.cost import Cost, undominated
+from tvm_cmsis_ext.machine.cost import undominated
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.planning.effort import Effort
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
 from tvm_cmsis_ext.planning.packing import aligned
-from tvm_cmsis_ext.planning.pricing import CopyCycles, Pricing, best_offers
+from tvm_cmsis_ext.planning.pricing import CopyCycles, Option, Pricing, best_offers
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
 from tvm_cmsis_ext.planning.stream import RowStream
 from tvm_cmsis_ext.planning.traffic import refetched_bytes
@@ -19,27 +19,6 @@ from tvm_cmsis_ext.planning.traffic import refetched_bytes
 LONG_STAGE = 20  # layers. Only a stage that starts at a narrow point grows longer: it keeps planning linear
 MOST_OUTPUTS = 6  # whole tensors that a stage writes: with more, its layers have little to pass on
 MOST_STEPS = 256  # of its first layer: it keeps the step tables small
-
-
-class Option(NamedTuple):
-    peak: int  # the arena that it needs if packing wastes nothing
-    cycles: float
-    flash_bytes: int
-    start: int
-    kernels: tuple[Kernel, ...]
-    rows_per_step: int = 0  # 0 for one layer in one call
-    stashes: bool = False
-    slack: int = 0  # with this much more, it fits wherever earlier stages leave its input
-    ram_stalls: float = 0  # a guess at what its whole tensors lose in a slow bank, until they are placed
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.kernels)
-
-    def cost(self) -> Cost:
-        return Cost(
-            self.cycles + self.ram_stalls, self.peak, self.flash_bytes, self.kernels[0].cpu.flash_price
-        )
 
 
 class FastBank(NamedTuple):
@@ -102,19 +81,17 @@ class StageOptions:
             scratch = aligned(kernel.scratch_bytes)
             peak = self.flow.whole_bytes(index) + scratch - _saving(self._in_place(index, kernel))
             effort = Effort.of(kernel, ((kernel.stepped_rows, 1),))
-            stalls = self._ram_stalls(whole, scratch, (kernel,), 1)
-            yield Option(
-                peak, effort.warm_cycles, effort.flash_bytes, index, (kernel,), 0, False, scratch, stalls
-            )
+            option = Option(peak, effort.warm_cycles, effort.flash_bytes, index, (kernel,), slack=scratch)
+            yield self._with_stalls(option, whole, scratch)
 
-    def _ram_stalls(
-        self, whole: Iterable[Buffer], workspace: int, kernels: Sequence[Kernel], steps: int
-    ) -> float:
+    def _with_stalls(self, option: Option, whole: Iterable[Buffer], workspace: int) -> Option:
         room, price = self.fast
         if not price:
-            return 0
-        again = refetched_bytes(self.flow, kernels, steps)
-        return price * sum(each.size + again.get(each, 0) for each in whole if each.size + workspace > room)
+            return option
+        steps = -(-option.kernels[0].stepped_rows // (option.rows_per_step or sys.maxsize))
+        again = refetched_bytes(self.flow, option.kernels, steps)
+        beyond = sum(each.size + again.get(each, 0) for each in whole if each.size + workspace > room)
+        return option._replace(ram_stalls=price * beyond)
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:
         """Each of the two must fill its buffer, though smaller tensors may lie in it at other times."""
@@ -134,19 +111,14 @@ class StageOptions:
         It is of none until it has the layer `crowded`, the first that is not within `floor` as it is.
         """
         stream, before = RowStream(self.flow, start, rows_per_step), self.flow.bytes_before[start]
-        steps = -(-self.flow.stepping_kernels[start][0].stepped_rows // rows_per_step)
         pricing = Pricing(stream, self.copy_cycles, self._offers)
         while stream.extend() and len(stream.outputs) <= MOST_OUTPUTS:
             pricing.update()
             overlap = stream.overlap()
             whole, lead = stream.whole_bytes() - _saving(overlap), max(overlap.lead, 0) if overlap else 0
             room = min(self.ceiling - whole, self.fast.bytes + 1) if stream.stop > crowded else 0
-            for workspace, cycles, flash, kernels, stashes in pricing.prices(
-                room, (floor - whole - lead) / 2
-            ):
-                peak, slack = whole + workspace, workspace + lead
-                stalls = self._ram_stalls(stream.whole_buffers(), workspace, kernels, steps)
-                yield Option(peak, cycles, flash, start, kernels, rows_per_step, stashes, slack, stalls)
+            for option in pricing.options(whole, lead, room, floor):
+                yield self._with_stalls(option, stream.whole_buffers(), option.peak - whole)
             # A new stage would be rid of the kept rows, but accumulating them is cheaper still.
             kept = sum(line.kept_size for line in stream.lines)
             is_cheaper_to_end = 2 * (whole - before) < kept and not self.flow.accumulates(stream.stop)

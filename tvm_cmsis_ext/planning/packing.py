@@ -1,8 +1,10 @@
 """Gives blocks of memory their offsets, so that no two that are alive together collide."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 ALIGNMENT = 16
 EFFORT_PER_BLOCK = 120  # in comparisons of two blocks: it bounds the backtracking, and keeps packing linear
@@ -28,9 +30,23 @@ def extent(offsets: Offsets) -> int:
     return max((offset + block.size for block, offset in offsets.items()), default=0)
 
 
-def pack(blocks: Sequence[Block], least: int, overlaps: Overlaps | None = None) -> Offsets:
-    """Offsets that come as near as it can to an extent of `least` bytes: it tries that, then bisects."""
-    packer = _Packer(blocks, overlaps or {})
+def least_extent(blocks: Sequence[Block], overlaps: Overlaps) -> int:
+    """What the blocks need if packing wastes nothing."""
+    spans, present = [(block.first, block.last, block.size) for block in blocks], set(blocks)
+    for (output, source), (distance, _) in overlaps.items():
+        if output in present and source in present:
+            together = max(source.size - min(distance, 0), output.size)
+            spans.append((output.first, source.last, together - source.size - output.size))
+    changes = Counter[int]()
+    for first, last, size in spans:
+        changes[first] += size
+        changes[last + 1] -= size
+    return max(accumulate(changes[time] for time in sorted(changes)), default=0)
+
+
+def pack(blocks: Sequence[Block], overlaps: Overlaps) -> Offsets:
+    """Offsets that come as near as it can to the least extent: it tries that, then bisects."""
+    packer, least = _Packer(blocks, overlaps), least_extent(blocks, overlaps)
     best, limit, lowest = packer.largest_first(), least, least
     while limit < extent(best):
         if found := packer.within(limit) or (

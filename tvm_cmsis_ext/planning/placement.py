@@ -14,7 +14,7 @@ from tvm_cmsis_ext.machine.part import Bank
 from tvm_cmsis_ext.planning.banks import ARENA, ONE_ARENA, STATE, UNLIMITED, Banks, distributed
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
 from tvm_cmsis_ext.planning.mailbox import has_mailbox
-from tvm_cmsis_ext.planning.packing import ALIGNMENT, Block, Offsets, Overlaps, aligned, pack
+from tvm_cmsis_ext.planning.packing import ALIGNMENT, Block, aligned
 from tvm_cmsis_ext.planning.routes import Route
 from tvm_cmsis_ext.planning.stack import stack_bound
 from tvm_cmsis_ext.planning.stage import Stage
@@ -119,14 +119,13 @@ def place(route: Route, given: Banks = ONE_ARENA) -> Plan:
     state = [block for buffer, block in blocks.items() if buffer.name == STATE_BUFFER]
     passing = [block for block in (*workspaces, *blocks.values()) if block.size and block not in state]
     state_bank = _state_bank(banks, flow.state_bytes, max((block.size for block in workspaces), default=0))
-    packed = _packed(
-        route,
-        given.by_speed,
-        state_bank,
-        passing,
-        overlaps,
-        _heat(workspaces, [[blocks[each] for each in used] for used in uses]),
-    )
+    # The fast banks take workspaces, then the tensors that most stages use.
+    heat = Counter(blocks[each] for used in uses for each in used)
+    if len(by_speed := given.by_speed) > 1:
+        passing.sort(key=lambda block: (block in workspaces, heat[block], block.size), reverse=True)
+    overread = max((kernel.overread_bytes for option in route.stages for kernel in option.kernels), default=0)
+    rooms = [bank.bytes - overread - flow.state_bytes * (bank == state_bank) for bank in by_speed]
+    packed = dict(zip(by_speed, distributed(passing, rooms, overlaps), strict=True))
     homes = {block: bank for bank in packed for block in packed[bank]}
     within = {
         block: packed[bank][block] + flow.state_bytes * (bank == state_bank) for block, bank in homes.items()
@@ -176,31 +175,6 @@ def _state_bank(banks: Sequence[Bank], size: int, workspace: int) -> Bank:
     by_speed = sorted(banks, key=lambda bank: (bank.name != STATE, bank.slowness))
     roomy = (bank for bank in by_speed if bank.name == STATE or size + workspace <= bank.bytes)
     return next(roomy, max(banks, key=lambda bank: bank.bytes))
-
-
-def _heat(workspaces: list[Block], uses: list[list[Block]]) -> Counter[Block]:
-    """What ranks the blocks for the fast banks: how many stages use a tensor. Workspaces come before all."""
-    return Counter(block for used in uses for block in used) + Counter(
-        dict.fromkeys(workspaces, len(uses) + 1)
-    )
-
-
-def _packed(
-    route: Route,
-    banks: Sequence[Bank],
-    state_bank: Bank,
-    blocks: list[Block],
-    overlaps: Overlaps,
-    heat: Counter[Block],
-) -> dict[Bank, Offsets]:
-    """The offsets in each of `banks`, which come fastest first, counted from behind any state."""
-    flow = route.options.flow
-    if len(banks) == 1:
-        return {banks[0]: pack(blocks, route.peak - flow.state_bytes, overlaps)}
-    overread = max((kernel.overread_bytes for option in route.stages for kernel in option.kernels), default=0)
-    rooms = [bank.bytes - overread - flow.state_bytes * (bank == state_bank) for bank in banks]
-    ranked = sorted(blocks, key=lambda block: (heat[block], block.size), reverse=True)
-    return dict(zip(banks, distributed(ranked, rooms, overlaps), strict=True))
 
 
 def _priced(bank: Bank, size: int, flow: Flow) -> Bank:

@@ -54,14 +54,27 @@ def best_offers(flow: Flow) -> Offers:
     return best
 
 
-class Price(NamedTuple):
-    """What a stream costs, with a kernel for each of its members."""
+class Option(NamedTuple):
+    """A way to run some layers as a stage."""
 
-    workspace: int
+    peak: int  # the arena that it needs if packing wastes nothing
     cycles: float
     flash_bytes: int
+    start: int
     kernels: tuple[Kernel, ...]
-    stashes: bool
+    rows_per_step: int = 0  # 0 for one layer in one call
+    stashes: bool = False
+    slack: int = 0  # with this much more, it fits wherever earlier stages leave its input
+    ram_stalls: float = 0  # a guess at what its whole tensors lose in a slow bank, until they are placed
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.kernels)
+
+    def cost(self) -> Cost:
+        return Cost(
+            self.cycles + self.ram_stalls, self.peak, self.flash_bytes, self.kernels[0].cpu.flash_price
+        )
 
 
 class Pricing:
@@ -86,26 +99,31 @@ class Pricing:
         """A lower bound for this stream, and for any that it grows into."""
         return min(map(max, self._held.values()))
 
-    def prices(self, room: int, enough: float) -> Iterator[Price]:
-        """Each choice of kernels worth having whose workspace is less than `room`, until one is `enough`."""
+    def options(self, whole: int, lead: int, room: int, floor: int) -> Iterator[Option]:
+        """Each choice of kernels worth having whose workspace is less than `room`, down to a peak of `floor`.
+
+        `whole` is the bytes of the whole tensors, of which the output must lead the input by `lead`.
+        """
         if self.least_workspace >= room:
             return
-        part = self.stream.members[0].kernels[0].cpu.part
+        stream, part = self.stream, self.stream.members[0].kernels[0].cpu.part
         # Which kernels are fastest depends on what the caches keep, and that depends on the kernels.
-        members = self._members(Evictions())
-        members = self._members(
-            Effort.total(offers[0].effort for offers in members).evictions(part).rounded()
-        )
-        table_bytes = self._table_bytes()
+        fastest = Effort.total(offers[0].effort for offers in self._members(Evictions()))
+        members, table_bytes = self._members(fastest.evictions(part).rounded()), self._table_bytes()
         for stashes, held in self._held.items():
             copying = sum(self._line_costs) * (2 if stashes else 1)  # to the stash, and back
             for workspace, chosen in _shrinking(held, members):
                 if workspace < room:
-                    effort = Effort.total([offer.effort for offer in chosen])
-                    cycles = effort.cycles(effort.evictions(part)) + copying
-                    kernels = tuple(offer.kernel for offer in chosen)
-                    yield Price(workspace, cycles, effort.flash_bytes + table_bytes, kernels, stashes)
-                    if workspace <= enough:
+                    kernels, _, efforts = zip(*chosen, strict=True)
+                    effort, peak, slack = Effort.total(efforts), whole + workspace, workspace + lead
+                    cycles, flash = (
+                        effort.cycles(effort.evictions(part)) + copying,
+                        effort.flash_bytes + table_bytes,
+                    )
+                    yield Option(
+                        peak, cycles, flash, stream.start, kernels, stream.rows_per_step, stashes, slack
+                    )
+                    if peak + slack <= floor:
                         break
 
     def _table_bytes(self) -> int:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cmsis_ext.planning.options import Option, StageOptions
+from tvm_cmsis_ext.planning.options import StageOptions
+from tvm_cmsis_ext.planning.pricing import Option
 
 MOST_BUDGETS = 512
 

@@ -109,5 +109,4 @@ def _pack_lasting_first(blocks: Sequence[Block], last: int) -> dict[Block, int]:
             offsets[block], base = base, base + block.size
         else:
             passing.append(block)
-    least = max(sum(b.size for b in passing if b.first <= time <= b.last) for time in range(last + 1))
-    return offsets | {block: base + offset for block, offset in pack(passing, least).items()}
+    return offsets | {block: base + offset for block, offset in pack(passing, {}).items()}
