@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from tvm_cmsis_ext import stages
 from tvm_cmsis_ext.checking.verdict import REFERENCES, Check, Reference, check_outputs
 from tvm_cmsis_ext.codegen.fitting import Fit, fit_part
-from tvm_cmsis_ext.codegen.program import Program, Tradeoff, front_of
+from tvm_cmsis_ext.codegen.program import Program, Tradeoff
 from tvm_cmsis_ext.codegen.workers import spread
 from tvm_cmsis_ext.data import labels as label_data
 from tvm_cmsis_ext.data import samples as sample_data
@@ -183,7 +183,7 @@ def front(model: Model | Graph, cpu: str | None = None, **options: Unpack[Option
     target = target_of(cpu, options)
     graph = stages.optimized(model if isinstance(model, Graph) else inspect(model, **options), options)
     announce("Planning", options)
-    return front_of(graph, target, options.get("kernels", "generated"), options.get("input_rows", False))
+    return stages.planned(graph, target, {**options, "ram": None, "flash": None}, has_files=False).front
 
 
 def fit(

@@ -101,7 +101,16 @@ class Program:
     @cached_property
     def front(self) -> tuple[Tradeoff, ...]:
         """What more or less RAM would give, from the smallest plan to the fastest."""
-        return _tradeoffs(self._draft.planner, self.cpu)
+        default, plans = self._draft.planner.plan(), self._draft.planner.front()
+        return tuple(
+            Tradeoff(
+                plan.ram_bytes,
+                cycles := _cycles(plan, self.cpu),
+                plan is default,
+                cycles + _worst_surplus(plan),
+            )
+            for plan in plans
+        )
 
     @property
     def constant_bytes(self) -> int:
@@ -137,15 +146,18 @@ def generate(
     whose choices of kernel need not be made again. Without its files, a program is only for its figures.
     """
     check_name(name)
-    graph = graph if like and graph is like.graph else _completed(graph)
+    graph = graph if like and graph is like.graph else with_safe_updates(_with_computed_outputs(graph))
 
     def planner_for(tuned: Cpu) -> Planner:
         known = like if like and tuned == like._draft.sources.cpu else None
         if known and graph is known.graph and not isinstance(ram, Banks):
             return known._draft.planner
-        return _planner_for(
-            graph, kernels, input_rows, tuned, known, isinstance(ram, Banks) and not ram.has_state_apart
-        )
+        whole = read_inputs_by_rows(graph) if input_rows else graph
+        may_have_copies = isinstance(ram, Banks) and not ram.has_state_apart
+        whole = with_mailbox(with_seal(whole, may_have_copies), cpu.cores)
+        chosen = known._draft.planner._kernels if known else {}
+        ways = {layer: chosen.get(layer) or kernels_for(layer, tuned, kernels) for layer in whole.layers}
+        return Planner(whole, ways, partial(copy_cycles, tuned))
 
     @cache
     def program(draft: Draft, has_files: bool) -> Program:
@@ -174,40 +186,6 @@ def generate(
         return program(drafter.usual(cpu), has_files)
     bound = cache(lambda draft, budget: flash_bound(program(draft, True), budget))
     return program(drafter.within(cpu, flash, bound), has_files)
-
-
-def front_of(
-    graph: Graph, cpu: Cpu, kernels: str = "generated", input_rows: bool = False
-) -> tuple[Tradeoff, ...]:
-    """`Program.front`, without writing any source."""
-    return _tradeoffs(_planner_for(_completed(graph), kernels, input_rows, cpu), cpu)
-
-
-def _completed(graph: Graph) -> Graph:
-    return with_safe_updates(_with_computed_outputs(graph))
-
-
-def _planner_for(
-    graph: Graph,
-    kernels: str,
-    input_rows: bool,
-    cpu: Cpu,
-    like: Program | None = None,
-    may_have_copies: bool = False,
-) -> Planner:
-    graph = read_inputs_by_rows(graph) if input_rows else graph
-    graph = with_mailbox(with_seal(graph, may_have_copies), cpu.cores)
-    known = like._draft.planner._kernels if like else {}
-    candidates = {layer: known.get(layer) or kernels_for(layer, cpu, kernels) for layer in graph.layers}
-    return Planner(graph, candidates, partial(copy_cycles, cpu))
-
-
-def _tradeoffs(planner: Planner, cpu: Cpu) -> tuple[Tradeoff, ...]:
-    default = planner.plan()
-    return tuple(
-        Tradeoff(plan.ram_bytes, cycles := _cycles(plan, cpu), plan is default, cycles + _worst_surplus(plan))
-        for plan in planner.front()
-    )
 
 
 def _cycles(plan: Plan, cpu: Cpu) -> int:

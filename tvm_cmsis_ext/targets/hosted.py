@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from tvm_cmsis_ext import passes
 from tvm_cmsis_ext.codegen.program import generate
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Graph
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.targets.executable import scratch_folder
 from tvm_cmsis_ext.targets.process import call
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
@@ -25,9 +25,9 @@ def host_object(graph: Graph, symbol: str, entry: str, includes: Sequence[str] =
     cpu, name = Cpu.parse("host"), f"region_{sha256(symbol.encode()).hexdigest()[:12]}"
     program = generate(passes.optimize(graph), cpu, name)
     toolchain = Toolchain(flags=("-fPIC",), includes=tuple(map(Path, includes)))
-    with TemporaryDirectory() as folder:
-        program.write(Path(folder))
-        source, result = Path(folder) / "region.c", Path(folder) / "region.o"
+    with scratch_folder() as folder:
+        program.write(folder)
+        source, result = folder / "region.c", folder / "region.o"
         source.write_text(render("writers/hosted.c.j2", name=name, graph=program.graph, entry=entry))
         call(*toolchain.compile_command(cpu), "-c", source, "-o", result)
         yield result

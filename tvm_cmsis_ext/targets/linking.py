@@ -1,13 +1,12 @@
 """The flash that a model takes once it is linked, against which a budget is checked."""
 
 import shutil
-import tempfile
-from pathlib import Path
 
 from tvm_cmsis_ext.codegen.flash import ENTRY_POINTS
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.targets import elf
+from tvm_cmsis_ext.targets.executable import compile_model, scratch_folder
 from tvm_cmsis_ext.targets.process import call
 from tvm_cmsis_ext.targets.toolchain import ARM_GCC, Toolchain
 
@@ -34,8 +33,6 @@ def linked_flash(program: Program) -> int:
     name, command = program.name, Toolchain().compile_command(program.cpu)
     kept = (f"-Wl,--undefined={name}_{function}" for function in ENTRY_POINTS)
     flags = "-nostartfiles", f"-Wl,--gc-sections,--entry={name}_run,--unresolved-symbols=ignore-all", *kept
-    with tempfile.TemporaryDirectory(prefix="tvm-cmsis-") as folder:
-        for path, text in program.files.items():
-            Path(folder, Path(path).name).write_text(text, encoding="utf-8")
-        call(*command, *flags, *program.sources, "-lm", "-o", "model.elf", cwd=Path(folder))
-        return elf.footprint(Path(folder, "model.elf")).flash_bytes
+    with scratch_folder() as folder:
+        call(*command, *flags, *compile_model(program, Toolchain(), folder), "-lm", "-o", "a.elf", cwd=folder)
+        return elf.footprint(folder / "a.elf").flash_bytes
