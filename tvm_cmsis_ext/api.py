@@ -210,7 +210,7 @@ def fit(
         if parts or cores != 2 or part.cores == 2
     ]
     graph = stages.optimized(inspect(model, **options), options)
-    own: Options = {key: options[key] for key in ("name", "kernels", "input_rows") if key in options}  # type: ignore[assignment, literal-required]
+    own: Options = {key: options[key] for key in ("name", "kernels", "input_rows") if key in options}  # type: ignore[assignment]
     most = len(graph.layers) * len(cpus) // _LAYERS_PER_PROCESS
     fits = []
     # Parts whose cores are timed alike have many of their schedules in common.

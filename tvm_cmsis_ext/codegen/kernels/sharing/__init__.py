@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tvm_cmsis_ext.codegen.kernels import elementwise
+from tvm_cmsis_ext.codegen.kernels.elementwise.kernel import Elementwise
 from tvm_cmsis_ext.codegen.kernels.sharing.kernel import ByRows, ByValues, SharedKernel
 from tvm_cmsis_ext.codegen.kernels.sharing.weighted import halved
 from tvm_cmsis_ext.codegen.kernels.weighted.choice import worthwhile
@@ -18,7 +18,7 @@ def every_shared(kernels: Sequence[Kernel]) -> list[Kernel]:
     if isinstance(first, PortableFloatConvolution):
         ways.append(SharedKernel(PortableFloatConvolution(layer, cpu, first.geometry, 2), cpu, "channels"))
     if half := ByValues.half_of(layer):
-        ways += (ByValues(layer, kernel) for kernel in elementwise.candidates(half, cpu))
+        ways += (ByValues(layer, kernel) for kernel in Elementwise.ways(half, cpu))
     return ways
 
 
