@@ -36,7 +36,7 @@ class Estimate:
     def repeated(self, times: Times, cache: Cache) -> "Estimate":
         """The estimate of a loop that has this code for its body."""
         turn = self
-        if times != 1 and not cache.holds(self.code_bytes):
+        if times != 1 and not cache.holds_loop(self.code_bytes):
             uncharged = self.code_bytes - self.charged_bytes
             turn += Estimate({(): cache.stalls(uncharged)}, 0, uncharged)
         if isinstance(times, str):

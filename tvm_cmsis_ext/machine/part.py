@@ -31,6 +31,10 @@ class Cache(NamedTuple):
     def holds(self, size: float) -> bool:
         return size <= self.room or not self.fill_cycles
 
+    def holds_loop(self, size: float) -> bool:
+        """Code that lies in one piece fills whole lines, but for its two ends, and every set alike."""
+        return size <= self.bytes - 2 * self.line_bytes or self.holds(size)
+
     def repeated_stalls(self, size: float) -> float:
         """What each turn but the first loses, in a loop that reads `size` bytes."""
         return 0 if self.holds(size) else self.stalls(size)
