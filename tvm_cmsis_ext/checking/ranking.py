@@ -2,10 +2,9 @@
 
 import copy
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
+from tvm_cmsis_ext.importers.onnx.model import Editor
 from tvm_cmsis_ext.importers.onnx.suppression import PADDING
 
 
@@ -26,19 +25,7 @@ def with_settled_rankings(model: onnx.ModelProto) -> onnx.ModelProto:
 def _pad(graph: onnx.GraphProto, node: onnx.NodeProto) -> None:
     padded, *count = node.output
     node.output[:] = [kept := f"{padded} kept"]
-
-    def call(operator: str, *operands: str | list[int], output: str = "", **attributes: int) -> str:
-        names = [each if isinstance(each, str) else constant(each) for each in operands]
-        output = output or f"{padded} step {len(graph.node)}"
-        graph.node.append(helper.make_node(operator, names, [output], **attributes))
-        return output
-
-    def constant(values: list[int]) -> str:
-        graph.initializer.append(
-            numpy_helper.from_array(np.array(values, np.int64), f"{padded} {len(graph.initializer)}")
-        )
-        return graph.initializer[-1].name
-
+    call = Editor(graph, padded).add
     images, classes, boxes = (call("Gather", call("Shape", node.input[1]), [axis]) for axis in range(3))
     most = call("Where", call("Less", boxes, node.input[2]), boxes, node.input[2])
     slots = call("Mul", call("Mul", images, classes), most)

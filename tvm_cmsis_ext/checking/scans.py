@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import partial
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from tvm_cmsis_ext.importers.onnx.model import rename_reads
+from tvm_cmsis_ext.importers.onnx.model import Editor, rename_reads
 from tvm_cmsis_ext.importers.onnx.types import described
 
 
@@ -24,15 +25,17 @@ def open_scans(
         own = [name for node in body.node for name in node.output if name in wanted and uses[name] == 1]
         replaced = {name: f"{name} in its place" for name in own if name in stand_ins}
         rename_reads(body, replaced)
+        # A body's outputs are all different tensors, and none is an input.
+        copied = partial(Editor(body, f"{scan.output[0]} copy").add, "Identity")
         for output in body.output:
             if output.name in replaced:
-                output.name = _copied(body, replaced[output.name])
+                output.name = copied(replaced[output.name])
         for name, inner in replaced.items():
             outer, values = stand_ins[name]
             scan.input.append(outer)
             body.input.append(described(inner, values.dtype, values.shape[1:]))
         for name in own:
-            body.output.add(name=_copied(body, name))
+            body.output.add(name=copied(name))
             scan.output.append(f"{name} at each step")
             labels[graph.output.add(name=scan.output[-1]).name] = name
         for attribute in scan.attribute:
@@ -41,9 +44,3 @@ def open_scans(
             elif attribute.name.startswith("scan_"):  # axes and directions
                 attribute.ints.extend([0] * len(replaced if "input" in attribute.name else own))
     return labels
-
-
-def _copied(body: onnx.GraphProto, name: str) -> str:
-    """A body's outputs are all different tensors, and none is an input."""
-    body.node.append(helper.make_node("Identity", [name], [f"{name}, copy {len(body.node)}"]))
-    return body.node[-1].output[0]

@@ -58,14 +58,7 @@ def parser() -> argparse.ArgumentParser:
     _add_target_options(inspector.add_argument_group("plans").add_argument)
     add = command("fit", "estimate a model's time, RAM and flash on each preset part").add_argument
     add("--ms", type=_milliseconds, metavar="DEADLINE", help="the milliseconds that a run may take")
-    add(
-        "--part",
-        dest="parts",
-        action="append",
-        default=[],
-        metavar="NAME|FILE.toml",
-        help="only this part; repeat it for several",
-    )
+    _add_repeatable(add, "--part", "NAME|FILE.toml", str, "only this part")
     add(
         "--cores",
         type=int,
@@ -78,41 +71,41 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def _add_repeatable(add: Callable[..., object], flag: str, metavar: str, kind: Any, meaning: str) -> None:
+    add(
+        flag,
+        type=kind,
+        action="append",
+        default=[],
+        metavar=metavar,
+        help=f"{meaning}; repeat it for several",
+    )
+
+
 def _add_model_options(command: argparse.ArgumentParser, is_compiled: bool) -> None:
     add = command.add_argument
     others = ", an NNEF folder or archive, or a saved Relay module" if is_compiled else ""
     add("model", type=Path, help=f"a .tflite, .onnx or .pt2 file{others}")
-    add(
+    _add_repeatable(
+        add,
         "--input-shape",
-        type=_input_shape,
-        action="append",
-        default=[],
-        metavar="[NAME=]1,96,96,3",
-        help="the shape of an input with a dynamic dimension; repeat it for several",
+        "[NAME=]1,96,96,3",
+        _input_shape,
+        "the shape of an input with a dynamic dimension",
     )
-    add(
-        "--state",
-        type=_pair,
-        action="append",
-        default=[],
-        metavar="OUTPUT=INPUT",
-        help="feed an output to an input in the next run, in place; repeat it for several",
+    _add_repeatable(
+        add, "--state", "OUTPUT=INPUT", _pair, "feed an output to an input in the next run, in place"
     )
-    add(
+    _add_repeatable(
+        add,
         "--fix",
-        type=_pair,
-        action="append",
-        default=[],
-        metavar="INPUT=VALUE",
-        help="make an input a constant: a number, several with commas, or a .npy file",
+        "INPUT=VALUE",
+        _pair,
+        "make an input a constant: a number, several with commas, or a .npy file",
     )
     if is_compiled:
-        add(
-            "--operators",
-            type=Path,
-            action="append",
-            metavar="FILE.py",
-            help="run this Python file, which registers custom operators; repeat it for several",
+        _add_repeatable(
+            add, "--operators", "FILE.py", Path, "run this Python file, which registers custom operators"
         )
         add("--integer-io", action="store_true", help="drop the float conversions at the inputs and outputs")
         add("--channels-last", action="store_true", help="take and give NCHW images as NHWC")
@@ -205,10 +198,8 @@ def _add_build_options(add: Callable[..., object]) -> None:
         default="2",
         help="the level (%(default)s)",
     )
-    add("--include", type=Path, action="append", default=[], metavar="DIR", help="CMSIS-NN's Include folder")
-    add(
-        "--link", type=Path, action="append", default=[], metavar="LIB.a", help="CMSIS-NN, built for this CPU"
-    )
+    _add_repeatable(add, "--include", "DIR", Path, "CMSIS-NN's Include folder")
+    _add_repeatable(add, "--link", "LIB.a", Path, "CMSIS-NN, built for this CPU")
 
 
 def _add_quantize_options(command: argparse.ArgumentParser) -> None:
@@ -232,14 +223,7 @@ def _add_quantize_options(command: argparse.ArgumentParser) -> None:
         metavar="POINTS",
         help="the fastest model that loses no more accuracy or, without labels, agreement",
     )
-    add(
-        "--keep",
-        type=_pair,
-        action="append",
-        default=[],
-        metavar="NAME=int16|float",
-        help="the precision of a layer or a module; repeat it for several",
-    )
+    _add_repeatable(add, "--keep", "NAME=int16|float", _pair, "the precision of a layer or a module")
     _add_part_options(add)
     add("--report", type=Path, metavar="FILE.html", help="write a page of the noise by layer")
 

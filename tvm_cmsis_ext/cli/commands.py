@@ -41,7 +41,7 @@ def fit(arguments: Namespace, progress: Progress) -> Outcome:
         arguments.print_now("\n".join([*heading, text.fit(summary.of_fit(fit))]))
         heading.clear()
 
-    fits = api.fit(arguments.model, arguments.ms, arguments.parts, found=found, **options)
+    fits = api.fit(arguments.model, arguments.ms, options.pop("part"), found=found, **options)
     return Outcome(summary.of_fits(fits), text.FIT_FOOTING, not all(each.lacks for each in fits))
 
 

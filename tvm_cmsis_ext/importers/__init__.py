@@ -1,5 +1,3 @@
 """From a model file to a TVM module, in whichever IR is installed."""
 
 from tvm_cmsis_ext.importers.loading import load
-
-__all__ = ["load"]

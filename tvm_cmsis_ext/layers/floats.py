@@ -1,7 +1,6 @@
 """Layers from float32 to float32. They share their geometry and its rules with the integer layers."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -25,11 +24,6 @@ class ClampedLayer(FloatLayer):
 
 class FloatWeightedLayer(FilterLayer, ClampedLayer):
     """output = clamp(bias + sum of weight * input), summed in any order. Weights are float32 or float16."""
-
-    @cached_property
-    def filters(self) -> np.ndarray:
-        """One row of weights for each output channel."""
-        return self.weights.reshape(len(self.weights), -1)
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         return (self.products(inputs[0], self.filters) + self.bias).clip(*self.activation)

@@ -1,7 +1,5 @@
 """Quantized convolutions and dense layers whose result has no quantizer."""
 
-from functools import cached_property
-
 import numpy as np
 
 from tvm_cmsis_ext.layers.floats import ClampedLayer
@@ -13,11 +11,6 @@ class ToFloatLayer(FilterLayer, ClampedLayer):
     """output = clamp(bias + gain * sum of weight * (input - its zero point)). The sum is an integer."""
 
     gains: np.ndarray  # for each output channel
-
-    @cached_property
-    def filters(self) -> np.ndarray:
-        """One row of int64 weights for each output channel."""
-        return self.weights.reshape(len(self.weights), -1).astype(np.int64)
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         sums = self.products(inputs[0].astype(float) - self.input.zero_point, self.filters)

@@ -17,6 +17,12 @@ class FilterLayer(Layer):
     weights: np.ndarray  # output channel first
     bias: np.ndarray
 
+    @cached_property
+    def filters(self) -> np.ndarray:
+        """One row of weights for each output channel. Integers are int64."""
+        rows = self.weights.reshape(len(self.weights), -1)
+        return rows if rows.dtype.kind == "f" else rows.astype(np.int64)
+
     @property
     def macs(self) -> int:
         return self.output.size * self.weights[0].size

@@ -1,5 +1,3 @@
 """Exact graph rewrites: none changes an output bit."""
 
 from tvm_cmsis_ext.passes.sequence import optimize, passes_for
-
-__all__ = ["optimize", "passes_for"]

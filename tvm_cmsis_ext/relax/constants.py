@@ -79,15 +79,11 @@ MOVES: dict[str, Callable[..., np.ndarray]] = {
     "tile": lambda call, x: np.tile(x, tuple(map(int, call.attrs.repeats))),
 }
 
+_NAMED_AS_IN_NUMPY = "add subtract multiply floor_divide minimum maximum"
 _OPERATORS: dict[str, Callable[..., np.ndarray | None]] = {
     **MOVES,
-    "add": lambda call, x, y: x + y,
-    "subtract": lambda call, x, y: x - y,
-    "multiply": lambda call, x, y: x * y,
-    "floor_divide": lambda call, x, y: x // y,
+    **dict.fromkeys(_NAMED_AS_IN_NUMPY.split(), lambda call, x, y: getattr(np, operator_of(call))(x, y)),
     "floor_mod": lambda call, x, y: x % y,
-    "minimum": lambda call, x, y: np.minimum(x, y),
-    "maximum": lambda call, x, y: np.maximum(x, y),
     "prod": lambda call, x: x.prod(_axes(call.attrs.axis), x.dtype, keepdims=bool(call.attrs.keepdims)),
     "concat": lambda call, *parts: np.concatenate(parts, call.attrs.axis),
     "take": lambda call, x, indices: x.take(indices, call.attrs.axis),

@@ -20,6 +20,7 @@ from tvm_cmsis_ext.relax.expressions import (
 )
 from tvm_cmsis_ext.relax.match import COMPARISONS, Match
 from tvm_cmsis_ext.relax.patterns import FLOAT_PATTERNS, QUANTIZED_PATTERNS
+from tvm_cmsis_ext.relax.rewriting import operands
 
 MAX_CALLS = 12  # keeps TVM's expressions shallow
 
@@ -52,7 +53,7 @@ class Group:
     @property
     def operands(self) -> list[relax.Expr]:
         """The constants, and the variables of other groups, that it reads."""
-        leaves = (leaf for value in self.values if operator_of(value) for leaf in _tensors_in(value.args))
+        leaves = (leaf for value in self.values if operator_of(value) for leaf in operands(value))
         return [leaf for leaf in dict.fromkeys(leaves) if leaf not in self.bindings]
 
     @property
@@ -80,7 +81,7 @@ class Group:
             return f"No integer layer computes {name}."
         if not _is_float(main):
             return f"No integer layer computes {name} of {dtype_of(main)} values that have no scale."
-        for operand in _tensors_in(main.args):
+        for operand in operands(main):
             if "float" in dtype_of(operand) and operator_of(self.bindings.get(operand)) != "dequantize":
                 kind = "A constant operand" if is_constant(operand) else "An input"
                 return f"{kind} of {name} is not quantized."
@@ -145,11 +146,6 @@ def _absorbed(call: relax.Call, producers: list[Group]) -> Mapping[relax.Var, re
     return members
 
 
-def _tensors_in(operands: list[relax.Expr]) -> list[relax.Expr]:
-    nested = (_tensors_in(each.fields) if isinstance(each, relax.Tuple) else [each] for each in operands)
-    return [leaf for leaves in nested for leaf in leaves if isinstance(leaf, relax.Var) or is_constant(leaf)]
-
-
 def _name_of(call: relax.Call) -> str:
     return call.args[0].name_hint if operator_of(call) == "call_tir" else operator_of(call)
 
@@ -164,4 +160,4 @@ def _is_per_channel(call: relax.Call) -> bool:
 
 
 def _is_float(call: relax.Call) -> bool:
-    return any("float" in dtype_of(t) for t in _tensors_in(call.args) if isinstance(t.ty, relax.TensorType))
+    return any("float" in dtype_of(t) for t in operands(call))

@@ -16,7 +16,7 @@ from tvm_cmsis_ext.matching.ports import Interface
 
 def load(path: Path, input_shapes: InputShapes = None, fix: Fixes | None = None) -> tvm.IRModule:
     proto = model.read(path)
-    ties.fix_inputs(proto, fix or {}, keeps_inputs=True)
+    ties.fix_inputs(proto, fix or {})
     suppression.add_counts(proto.graph)
     mod = Importer(model.opset_of(proto)).module(proto.graph, input_shapes)
     labels = [output.name for output in proto.graph.output]

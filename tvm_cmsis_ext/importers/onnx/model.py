@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, helper, inliner
+from onnx import external_data_helper, helper, inliner, numpy_helper
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
@@ -80,3 +81,24 @@ def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:
         raise FileNotFoundError(f"its weights are in {missing}, which is missing; copy that file too")
     limits.check_count("bytes", sum(file.stat().st_size for file in files), limits.MAX_FILE_BYTES)
     onnx.load_external_data_for_model(model, str(folder))
+
+
+class Editor:
+    """Adds nodes and constants to a graph, under names that start with `scope`."""
+
+    def __init__(self, graph: onnx.GraphProto, scope: str) -> None:
+        self.graph, self.scope, self.count = graph, scope, 0
+
+    def name(self, kind: str) -> str:
+        self.count += 1
+        return f"{self.scope}/{kind}_{self.count}"
+
+    def add(self, kind: str, *operands: Any, output: str = "", **attributes: Any) -> str:
+        """An operand is a name, or the values of a constant."""
+        inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
+        self.graph.node.append(helper.make_node(kind, inputs, [output or self.name(kind)], **attributes))
+        return self.graph.node[-1].output[0]
+
+    def constant(self, values: Any) -> str:
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(values), self.name("constant")))
+        return self.graph.initializer[-1].name

@@ -14,8 +14,8 @@ from tvm_cmsis_ext.layers.state import Tie
 _STATE = "tvm_cmsis_ext.state"  # the key of a list of ties, as JSON, in the model's metadata
 
 
-def fix_inputs(model: onnx.ModelProto, fix: Fixes, keeps_inputs: bool = False) -> None:
-    """Makes inputs constants, in place. If they are kept, in their positions, nothing reads them."""
+def fix_inputs(model: onnx.ModelProto, fix: Fixes) -> None:
+    """Makes inputs constants, in place. They keep their positions, but nothing reads them."""
     graph, inputs = model.graph, inputs_of(model.graph)
     labels = [entry.name for entry in inputs]
     for position, value in {position_of(key, labels, "input"): each for key, each in fix.items()}.items():
@@ -26,12 +26,9 @@ def fix_inputs(model: onnx.ModelProto, fix: Fixes, keeps_inputs: bool = False) -
         values = fixed_values(value, dtype, None, label)
         if values.ndim != len(shape) or all(shape):  # else the value gives the dynamic lengths
             values = fixed_values(value, dtype, [length or 1 for length in shape], label)
-        if keeps_inputs:
-            entry.CopyFrom(helper.make_tensor_value_info(label, kind.elem_type, values.shape))
-            rename_reads(graph, {entry.name: (label := f"{label}, fixed")})
-        else:
-            graph.input.remove(entry)
-        graph.initializer.append(numpy_helper.from_array(values, label))
+        entry.CopyFrom(helper.make_tensor_value_info(label, kind.elem_type, values.shape))
+        graph.initializer.append(numpy_helper.from_array(values, f"{label}, fixed"))
+        rename_reads(graph, {label: graph.initializer[-1].name})
 
 
 def declare_ties(model: onnx.ModelProto, ties: Sequence[Tie]) -> None:

@@ -8,6 +8,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
+from tvm_cmsis_ext.importers.nchw.indexing import take
 from tvm_cmsis_ext.importers.tflite.model import OperatorInfo
 from tvm_cmsis_ext.importers.tflite.node import Node
 from tvm_cmsis_ext.relax import fourier
@@ -31,8 +32,7 @@ def _rfft2d(node: Node) -> Expr:
 
 
 def _part(node: Node, index: int) -> Expr:
-    *shape, _ = node.shape()
-    return op.reshape(op.strided_slice(node.input(), [len(shape)], [index], [index + 1]), shape)
+    return take(node.input(), np.array(index), len(node.shape()) - 1)
 
 
 def _reshaped(node: Node) -> Expr:

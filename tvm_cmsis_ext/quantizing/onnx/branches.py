@@ -5,7 +5,7 @@ from onnx import helper
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.onnx.model import attributes_of, label_of
-from tvm_cmsis_ext.quantizing.onnx.runtime import one_run
+from tvm_cmsis_ext.quantizing.onnx.preparing import one_run
 
 
 def take_branches(model: onnx.ModelProto) -> None:

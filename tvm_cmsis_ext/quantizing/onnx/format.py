@@ -31,7 +31,7 @@ class Onnx(Format):
         model = read(path)
         if any("Quantize" in node.op_type or "QLinear" in node.op_type for node in model.graph.node):
             raise ModelError("the model is already quantized, wholly or in part: compile it as it is")
-        fix_inputs(model, options.get("fix") or {}, keeps_inputs=True)
+        fix_inputs(model, options.get("fix") or {})
         preparing.fix_shapes(model, input_shapes_of(options))
         take_branches(model)
         self._aliases = naming.name_by_module(model)

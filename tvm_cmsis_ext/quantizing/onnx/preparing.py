@@ -1,16 +1,21 @@
 """Brings a float model into the form that quantizes best, without changing what it computes."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import onnx
 import onnxruntime
 from onnx import shape_inference, version_converter
 
+from tvm_cmsis_ext.checking.onnx import run_nodes
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.input_shapes import InputShapes, resolve
 from tvm_cmsis_ext.importers.onnx.model import inputs_of, opset_of
+from tvm_cmsis_ext.importers.onnx.types import dtype_for
+from tvm_cmsis_ext.quantizing.format import harmless
 
 # The first with 16-bit and 4-bit quantizers. It also lets onnxruntime fuse a spelled-out GELU or layer norm.
 OPSET = 21
@@ -51,3 +56,13 @@ def simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     for unused in [entry for entry in model.opset_import if entry.domain not in domains]:
         model.opset_import.remove(unused)
     return model
+
+
+def one_run(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> dict[str, np.ndarray]:
+    """Harmless inputs of the model, and all that those of its nodes then write."""
+    types = {each.name: each.type.tensor_type for each in inputs_of(model.graph)}
+    values = {
+        name: harmless([axis.dim_value for axis in kind.shape.dim], dtype_for(kind.elem_type))
+        for name, kind in types.items()
+    }
+    return {**values, **run_nodes(model, nodes, values)}

@@ -23,8 +23,7 @@ from tvm_cmsis_ext.quantizing.network import (
     constant,
     places_of,
 )
-from tvm_cmsis_ext.quantizing.onnx.preparing import simplified
-from tvm_cmsis_ext.quantizing.onnx.runtime import one_run
+from tvm_cmsis_ext.quantizing.onnx.preparing import one_run, simplified
 from tvm_cmsis_ext.quantizing.ties import as_body
 
 _KINDS = {

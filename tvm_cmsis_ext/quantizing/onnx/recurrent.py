@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from tvm_cmsis_ext.importers.cells import Arithmetic
-from tvm_cmsis_ext.importers.onnx.model import attributes_of
+from tvm_cmsis_ext.importers.onnx.model import Editor, attributes_of
 from tvm_cmsis_ext.importers.onnx.recurrent import USUAL_FUNCTIONS, Stored, cell_of
 from tvm_cmsis_ext.quantizing.network import Network, Operator
 
@@ -48,26 +48,11 @@ def _is_plain(operator: Operator, network: Network) -> bool:
     )
 
 
-class _Builder:
-    def __init__(self, graph: onnx.GraphProto, scope: str) -> None:
-        self.graph, self.scope, self.count = graph, scope, 0
+class _Builder(Editor):
+    @property
+    def arithmetic(self) -> Arithmetic:
         add, subtract, multiply = (partial(self.add, kind) for kind in ("Add", "Sub", "Mul"))
-        self.arithmetic = Arithmetic(
-            add, subtract, multiply, self.dense, self.part, self.constant, lambda x: x
-        )
-
-    def name(self, kind: str) -> str:
-        self.count += 1
-        return f"{self.scope}/{kind}_{self.count}"
-
-    def add(self, kind: str, *operands: Any, **attributes: Any) -> str:
-        inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
-        self.graph.node.append(helper.make_node(kind, inputs, [self.name(kind)], **attributes))
-        return self.graph.node[-1].output[0]
-
-    def constant(self, values: Any) -> str:
-        self.graph.initializer.append(numpy_helper.from_array(np.asarray(values), self.name("constant")))
-        return self.graph.initializer[-1].name
+        return Arithmetic(add, subtract, multiply, self.dense, self.part, self.constant, lambda x: x)
 
     def dense(self, x: str, weights: np.ndarray, bias: np.ndarray | None) -> str:
         return self.add("Gemm", x, weights, *([] if bias is None else [bias]), transB=1)
@@ -88,7 +73,7 @@ def _spell(operator: Operator, network: Network, outer: _Builder) -> None:
         if name:
             parts = [outer.add("Unsqueeze", results[place], [0 if place else 1]) for results in ways]
             joined = outer.add("Concat", *parts, axis=0 if place else 1) if parts[1:] else parts[0]
-            outer.graph.node.append(helper.make_node("Identity", [joined], [name]))
+            outer.add("Identity", joined, output=name)
 
 
 def _direction(operator: Operator, network: Network, outer: _Builder, way: int) -> list[str]:

@@ -5,5 +5,3 @@ values works on codes, and weights are integers.
 """
 
 from tvm_cmsis_ext.relax.normal_form.pipeline import normalize
-
-__all__ = ["normalize"]

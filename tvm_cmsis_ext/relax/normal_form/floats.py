@@ -6,11 +6,10 @@ import numpy as np
 from tvm.relax import Call, Expr
 
 from tvm_cmsis_ext.passes.transposed import without_groups
-from tvm_cmsis_ext.relax import constants, qdq
+from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, operator_of, values_of
-from tvm_cmsis_ext.relax.normal_form import layouts
+from tvm_cmsis_ext.relax.normal_form import layouts, tables
 from tvm_cmsis_ext.relax.normal_form.images import as_ohwi, transposed_product, window_of
-from tvm_cmsis_ext.relax.normal_form.tables import FUNCTIONS
 from tvm_cmsis_ext.relax.normal_form.weighted import filters_of
 from tvm_cmsis_ext.relax.operands import Constant, Quantized
 from tvm_cmsis_ext.relax.rewriting import Rule, channels_last, operands
@@ -19,10 +18,8 @@ from tvm_cmsis_ext.relax.rewriting import Rule, channels_last, operands
 def on_images(call: Call) -> Expr | None:
     """Moves a float operator's channels last. What has them last already has become an integer layer."""
     name, tensors = operator_of(call), operands(call)
-    if dtype_of(call) != "float32" or not tensors:
+    if dtype_of(call) != "float32" or all(map(is_constant, tensors)):
         return None
-    if all(map(is_constant, tensors)):
-        return _folded(call, tensors)
     if name not in ("nn.conv2d", "nn.conv2d_transpose"):
         return layouts.turned(call)
     if call.attrs.data_layout == "NHWC" or not (known := Constant.of(tensors[-1])):
@@ -36,20 +33,6 @@ def on_images(call: Call) -> Expr | None:
     return channels_last(tensors[0], lambda x: qdq.conv2d(x, filters, window, groups))
 
 
-def _folded(call: Call, tensors: list[Expr]) -> Expr | None:
-    """Works out a float operator on constants, such as the gains of a batch normalization."""
-    if operator_of(call) in FUNCTIONS and operator_of(call) != "astype":
-        return _computed(call, tensors)
-    return None if (values := constants.evaluate(call)) is None else constant(values)
-
-
-def _computed(call: Call, tensors: list[Expr]) -> Expr | None:
-    if (function := FUNCTIONS.get(operator_of(call))) is None:
-        return None
-    with np.errstate(all="ignore"):
-        return constant(np.asarray(function(call, *map(values_of, tensors)), np.float32))
-
-
 def with_real_constants(spared: Collection[Expr]) -> Rule:
     """Makes floats of the quantized constants that are left once the integer layers have been matched."""
 
@@ -59,6 +42,6 @@ def with_real_constants(spared: Collection[Expr]) -> Rule:
             return None
         if operator_of(call) == "dequantize" and (known := Constant.of_dequantize(call)):
             return constant(known.array)
-        return _computed(call, tensors)  # an int64 bias is cast and scaled
+        return tables.evaluate(call)  # an int64 bias is cast and scaled
 
     return dequantized

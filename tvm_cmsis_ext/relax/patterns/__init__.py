@@ -25,5 +25,3 @@ QUANTIZED_PATTERNS = _patterns_in(weighted, arithmetic, conversions, movement, u
 FLOAT_PATTERNS = _patterns_in(floats)
 INDEX_PATTERNS = _patterns_in(indices)
 PATTERNS = QUANTIZED_PATTERNS + FLOAT_PATTERNS + INDEX_PATTERNS
-
-__all__ = ["FLOAT_PATTERNS", "INDEX_PATTERNS", "PATTERNS", "QUANTIZED_PATTERNS", "Pattern"]

@@ -7,10 +7,10 @@ from tvm.relax.dpl import is_const
 
 from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.errors import Unsupported
-from tvm_cmsis_ext.layers import Layer, Window
+from tvm_cmsis_ext.layers import Layer
 from tvm_cmsis_ext.layers.unquantized import Conv2DToFloat, FullyConnectedToFloat, ToFloatLayer
 from tvm_cmsis_ext.matching import Requirement
-from tvm_cmsis_ext.relax.expressions import shape_of
+from tvm_cmsis_ext.relax.expressions import shape_of, values_of
 from tvm_cmsis_ext.relax.match import Match
 from tvm_cmsis_ext.relax.operands import Constant
 from tvm_cmsis_ext.relax.patterns.vocabulary import call, pattern, real
@@ -22,10 +22,10 @@ _weights = call("dequantize", is_const(), is_const(), is_const())
 def qnn_conv2d_to_float(match: Match) -> Layer:
     """nn.conv2d(dequantize(x), dequantize(weights)), in an ONNX or NNEF model"""
     (source, weights), attrs = match.calls[0].args, match.calls[0].attrs
-    matching.require_nhwc(attrs.data_layout, attrs.out_layout)
+    _, window = matching.filters_and_window(
+        shape_of(source), values_of(match.value_of(weights).args[0]), attrs
+    )
     Requirement.KERNEL_LAYOUT.check(attrs.kernel_layout == "OHWI", attrs.kernel_layout)
-    size, kernel = shape_of(source)[1:3], shape_of(weights)[1:3]
-    window = Window.of(size, kernel, attrs.strides, attrs.dilation, attrs.padding)
     return _layer(match, Conv2DToFloat, channel_axis=0, window=window)
 
 
