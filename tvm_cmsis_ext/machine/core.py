@@ -5,9 +5,11 @@ Helium follow LLVM's scheduling models. The others are assumed to be like the ne
 scripts/timings.py sets loops on these cores beside the sources' figures.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from statistics import mean
 from typing import NamedTuple
 
 from tvm_cmsis_ext.machine.opcodes import Kind
@@ -51,6 +53,14 @@ class Core:
 
     def with_timings(self, timings: Mapping[Kind, Timing]) -> "Core":
         return replace(self, timings={**self.timings, **timings})
+
+
+def unaligned_cycles(size: int, grain: int) -> float:
+    """What an access of `size` bytes loses on average, at a multiple of `grain`. It is split into aligned
+    ones: a word at an odd address into three, and anything else into two.
+    """
+    addresses = range(0, 4, math.gcd(grain, 4))
+    return mean(1 + (size == 4 and address % 2) if address % min(size, 4) else 0 for address in addresses)
 
 
 def _same(timing: Timing, *kinds: Kind) -> dict[Kind, Timing]:

@@ -80,6 +80,7 @@ RING_ROW = Guess(6, 6)  # to step round the ring
 # Movement
 RUN = Guess(2, 3.5)
 RUN_UNIT = Guess(2, 3)  # a byte, halfword or word of a run
+TABLE_TURN = Guess(8, 10)  # to loop over a table of offsets, and to add one to each pointer
 GATHERED_INDEX = Guess(6, 6)
 RUNNING_SUM = Guess(6, 6)  # without its finish
 

@@ -30,7 +30,7 @@ class Unit:
         self.routines: dict[str, Routine] = {}
         self.includes: list[str] = []
         self.init_checks: list[str] = []  # C conditions that must hold for `init` to succeed
-        self.cycles = 0 * ROWS
+        self.cycles = self.worst_surplus = 0 * ROWS
         self._times: Amount = 1
         self._symbols: dict[Hashable, str] = {}
         self._uses = Counter[str]()
@@ -69,6 +69,11 @@ class Unit:
 
     def wait(self, cycles: Amount) -> None:
         self.cycles += self._times * cycles
+
+    def risk(self, cycles: Amount) -> None:
+        """Counts cycles that some inputs lose and others do not: half as usual, and all at worst."""
+        self.wait(cycles / 2)
+        self.worst_surplus += self._times * cycles / 2
 
     @contextmanager
     def repeated(self, times: Amount) -> Iterator[None]:

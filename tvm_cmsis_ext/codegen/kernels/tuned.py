@@ -41,6 +41,10 @@ class TunedKernel(Kernel[AnyLayer]):
         if self.is_real and not cpu.has_fpu:
             self.call_depth = _SOFT_FLOAT_DEPTH
 
+    @property
+    def worst_surplus(self) -> float:
+        return float(self.trial.worst_surplus(self.stepped_rows))
+
     @cached_property
     def name(self) -> str:  # type: ignore[override]
         """Only a trial shows which unit can compute a formula. If none can, it becomes C."""

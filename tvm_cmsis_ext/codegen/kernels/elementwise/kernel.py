@@ -49,7 +49,8 @@ class Elementwise(TunedKernel[ElementwiseLayer]):
         pointers = ["output", *(f"input{index}" for index in range(len(layer.inputs)))]
         loops: list[Level] = _lengthen_runs(unit, layer, _loops(layer), pointers)
         *outer, runs, values = loops if len(loops) > 1 else [Level(Count(1), (0,) * len(pointers)), *loops]
-        output, *operands = map(Stream, stepped(outer, pointers), dtypes, values.steps, runs.steps)
+        in_flash = (tensor.data is not None for tensor in (layer.output, *layer.inputs))
+        output, *operands = map(Stream, stepped(outer, pointers), dtypes, values.steps, runs.steps, in_flash)
         sweep = Sweep(self.operator, formula, output, tuple(operands), values.count, runs.count)
         with unit.repeated(turns(outer)):
             return nested(outer, write_sweep(unit, sweep))

@@ -10,6 +10,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.fpu import Fpu
 from tvm_cmsis_ext.codegen.kernels.lanes.helium import FloatHelium, Helium
 from tvm_cmsis_ext.codegen.kernels.lanes.portable import write_in_c
 from tvm_cmsis_ext.codegen.kernels.lanes.routine import lowered, routine_of
+from tvm_cmsis_ext.codegen.kernels.lanes.stalls import alignment_stalls, count_flash_stalls
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Cells, Stream, Sweep, several
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb1 import Thumb1, pools_words
 from tvm_cmsis_ext.codegen.kernels.lanes.thumb2 import Thumb2
@@ -31,6 +32,8 @@ def write_sweep(unit: Unit, sweep: Sweep) -> str:
             ]
             pointers, counts = (stream.pointer for stream in sweep.streams), sweep.counts
             amounts = {name: count.amount for name, count in counts.items()}
+            count_flash_stalls(unit, sweep)
+            unit.wait(alignment_stalls(assembled, routine.widths))
             return unit.call(routine, *pointers, *counts.values(), *tables, **amounts)
     return write_in_c(unit, sweep)
 

@@ -61,6 +61,7 @@ class SweepDraft(SpillingDraft):
         self.uses = Counter[Hashable]()
         self.weight = 0  # how much a use of a constant counts here. Code that runs once holds none
         self.is_hoisting = False
+        self.widths: list[int] = []  # the lanes of each pass
         self.uniforms: Known = {}  # the values that are the same in every lane
         self._gaps: dict[Hashable, tuple[str, list[Line]]] = {}
 

@@ -153,7 +153,8 @@ class Helium(Compiler):
     def fixed_turns(self, length: int, unrolled: int) -> Turns:
         """The last few values are predicated, or else a loop that masks its last lanes takes the rest."""
         part, rest = length % self.lanes, length if unrolled == 1 else length % (unrolled * self.lanes)
-        if part and not ((self.step.pooled or rest == part) and self._predicates(part)):
+        is_straight = self.step.pooled or rest == part or (unrolled > 1 and length < unrolled * self.lanes)
+        if part and not (is_straight and self._predicates(part)):
             yield from super().fixed_turns(length - rest, unrolled)
             yield from self._masked_turns(rest, rest, rest % 2)
         else:

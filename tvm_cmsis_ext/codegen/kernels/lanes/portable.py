@@ -3,6 +3,7 @@
 import math
 
 from tvm_cmsis_ext.codegen.kernels.lanes.expressions import Names, Printer, bracketed, instructions_of
+from tvm_cmsis_ext.codegen.kernels.lanes.stalls import count_flash_stalls
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import UNROLLED_CELLS, Sweep, SweepPass, nodes_of
 from tvm_cmsis_ext.codegen.kernels.loops import block, scaled, total
 from tvm_cmsis_ext.codegen.writers.literals import c_type
@@ -14,6 +15,7 @@ _SHORTEST_UNROLLED = 64  # values of a run
 
 
 def write_in_c(unit: Unit, sweep: Sweep) -> str:
+    count_flash_stalls(unit, sweep)
     with unit.repeated(sweep.runs.amount):
         unit.compiled(guesses.SWEEP_TURN)
         body = _SweepPrinter(unit, sweep).run()
@@ -64,11 +66,12 @@ class _SweepPrinter(Printer):
             return starts + self._over_cells(block(loop, self._lane(step, self.uniforms, self._in_cell("i"))))
         if not sweep.output.step:
             return self._lane(step, names, "0")
-        self._count(step.nodes, length.amount, turns=1)
+        in_cells = nodes_of(step.pooled, step.loads.__contains__)
+        self._count([node for node in step.nodes if node not in in_cells], length.amount, turns=1)
         if not step.pooled:
             is_unrolled = length.most >= _SHORTEST_UNROLLED and not sweep.formula.is_real
             return "#pragma GCC unroll 2\n" * is_unrolled + block(loop, self._lane(step, names, "i"))
-        self._count(nodes_of(step.pooled, step.loads.__contains__), length.amount * self.cells, turns=1)
+        self._count(in_cells, length.amount * self.cells, turns=1)
         starts = self._starts(step, step.pooled, names, "i")
         cell = self._lane(step._replace(stores=[], reductions=step.pooled), names, self._in_cell("i"))
         cells = self._over_cells(cell) if sweep.formula.is_real else self._over_cells(cell, 4, UNROLLED_CELLS)

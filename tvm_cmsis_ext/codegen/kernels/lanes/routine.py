@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
-from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler
+from tvm_cmsis_ext.codegen.kernels.lanes.compiler import CannotCompute, Compiler, SweepDraft
 from tvm_cmsis_ext.codegen.kernels.lanes.functions import in_primitives
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep
 from tvm_cmsis_ext.codegen.kernels.lanes.walk import SweepWalk
@@ -57,7 +57,7 @@ class _Request:
     sweep: Sweep = field(compare=False)
 
 
-def routine_of(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> Routine:
+def routine_of(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> SweepDraft:
     """The routine that takes a `lowered` sweep's streams, its counts and its tables."""
     numbers = {node: number for number, node in enumerate(sweep.nodes)}
     nodes = tuple(
@@ -78,7 +78,7 @@ def routine_of(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> Routine:
 
 
 @lru_cache(maxsize=1024)
-def _cheapest(request: _Request, kind: type[Compiler], cpu: Cpu) -> Routine:
+def _cheapest(request: _Request, kind: type[Compiler], cpu: Cpu) -> SweepDraft:
     sweep = request.sweep
 
     def price(routine: Routine) -> float:
@@ -92,7 +92,7 @@ def _cheapest(request: _Request, kind: type[Compiler], cpu: Cpu) -> Routine:
     is_long = len(sweep.nodes) > _LONG_FORMULA and not sweep.formula.is_real
     is_plain = not sweep.having("across", "pooled")
     for unrollings in ({*kind.unrollings(sweep), *[1] * is_long}, {1}):
-        routines: list[Routine] = []
+        routines: list[SweepDraft] = []
         for unrolled in sorted(unrollings):
             with suppress(OutOfRegisters):
                 routines.append(_fitted(sweep, kind, cpu, unrolled))
@@ -103,7 +103,7 @@ def _cheapest(request: _Request, kind: type[Compiler], cpu: Cpu) -> Routine:
     raise CannotCompute
 
 
-def _fitted(sweep: Sweep, kind: type[Compiler], cpu: Cpu, unrolled: int) -> Routine:
+def _fitted(sweep: Sweep, kind: type[Compiler], cpu: Cpu, unrolled: int) -> SweepDraft:
     """Spills what is least used until the registers suffice."""
     spilled: set[Hashable] = set()
     while True:

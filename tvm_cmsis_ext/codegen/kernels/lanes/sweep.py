@@ -22,6 +22,7 @@ class Stream:
     dtype: str
     step: int = 1  # within a run: 1, or 0 for one value that stands for the whole run
     run_step: int = 0  # from the start of one run to the start of the next
+    is_constant: bool = False  # so it lies in flash
 
     @property
     def itemsize(self) -> int:

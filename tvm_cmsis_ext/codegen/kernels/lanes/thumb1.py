@@ -69,13 +69,15 @@ class Thumb1(Compiler):
 
     @classmethod
     def unrollings(cls, sweep: Sweep) -> list[int]:
-        choices = (1,) if pools_words(sweep) else (1, 2) if sweep.having("pooled") else (1, 2, 4, 8)
-        return [unrolled for unrolled in choices if unrolled <= sweep.length.most]
+        longest = (
+            1 if pools_words(sweep) else 2 if sweep.having("pooled") else 16 if sweep.having("across") else 8
+        )
+        return [unrolled for unrolled in (1, 2, 4, 8, 16) if unrolled <= min(longest, sweep.length.most)]
 
     @classmethod
     def next_spilled(cls, sweep: Sweep, code: SweepDraft, shortage: OutOfRegisters) -> Hashable:
         """Where every value needs more low registers than there are, gcc does better."""
-        if shortage.family is Family.LOW and not sweep.having("pooled", "across"):
+        if shortage.family is Family.LOW and not (sweep.has_runs or sweep.having("pooled", "across")):
             raise shortage
         return code.least_used(cls.machines)
 

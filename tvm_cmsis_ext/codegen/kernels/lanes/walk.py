@@ -43,6 +43,7 @@ class SweepWalk:
             with self._runs():
                 for self.step in sweep.passes:
                     self._pass(self.step)
+                    code.widths.append(self.lanes.lanes)
         code.close_gaps()
 
     def _argument(self, name: str) -> Register:

@@ -12,6 +12,7 @@ from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, write_runs
 from tvm_cmsis_ext.codegen.kernels.movement.walk import Walk
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.layers import Pad, Transpose
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
@@ -47,7 +48,9 @@ class Copy(TunedKernel[CopyingLayer]):
         )
         target, source = stepped(outer, [str(walk.target), str(walk.source)])
         source = self._padding() if runs.fills else _address(f"input{piece.source}", source)
+        unit.compiled(guesses.TABLE_TURN, walk.turns if walk.has_tables else 0)
         with unit.repeated(walk.turns * turns(outer)):
+            unit.compiled(guesses.RUN, 1 if outer else 0)
             body = write_runs(unit, runs, self.isa, _address("output", target), source)
         return walk.around(nested(outer, body))
 

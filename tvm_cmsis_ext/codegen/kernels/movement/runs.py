@@ -9,6 +9,7 @@ from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, VECTOR_ACCESS_SUFFIXES, Routine
+from tvm_cmsis_ext.machine.core import unaligned_cycles
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import LR, Register, at, post
 from tvm_cmsis_ext.machine.unit import Unit
@@ -37,6 +38,9 @@ def write_runs(unit: Unit, runs: Runs, isa: Isa, target: str, source: str) -> st
     code = Routine("fill" if runs.fills else "copy", isa, parameters, summary)
     registers = code.registers(target="r0", source="r1", count="r2")
     (_helium if isa is Isa.HELIUM else _thumb)(code, runs, *registers)
+    width = min(runs.size, 16 if isa is Isa.HELIUM else 4)
+    accesses = -(-runs.size // width) * (1 if runs.fills else 2) * runs.count.amount
+    unit.wait(accesses * unaligned_cycles(width, math.gcd(runs.alignment, runs.size)))
     return unit.call(code, target, source, runs.count, count=runs.count.amount)
 
 

@@ -39,6 +39,7 @@ class Walk:
         self.target, self.source = Offset(), Offset()
         self.loops: list[Level] = []
         self.turns: Amount = 1  # of the C loops
+        self.has_tables = False
         self._declarations = ""
         self._heads: list[str] = []  # of the C blocks around the strided loops
         for axis, stride in enumerate(strides_of(layer.output.shape)):
@@ -72,6 +73,7 @@ class Walk:
     def _add_table(self, first: str, stop: str, step: int, offsets: np.ndarray) -> None:
         index, grain = f"j{len(self._heads)}", math.gcd(*offsets.tolist())
         self._heads.append(f"for (int {index} = {first}; {index} < {stop}; {index}++)")
+        self.has_tables = True
         self.target.add(index, step)
         if len(offsets) > _LONGEST_NEEDLESS_TABLE and (cycle := _as_cycle(offsets)):
             period, inner, outer = cycle

@@ -57,7 +57,11 @@ class _Normalize(TunedKernel[Normalize]):
     def _outputs(self, unit: Unit, line: Formula, table: str, vectors: Count, *more: Stream) -> str:
         """`line` takes a code, its channel's gain and offset from `table`, and `more`."""
         output, source = (Stream(name, "int8", run_step=self.channels) for name in ("output", "input0"))
-        operands = source, Stream(table, "int32"), Stream(f"{table} + {self.channels}", "int32"), *more
+        rows = (
+            Stream(row, "int32", is_constant=table in unit.constants)
+            for row in (table, f"{table} + {self.channels}")
+        )
+        operands = source, *rows, *more
         formula = (line >> self.numbers.output_bits).clamp(self.layer.output.limits)
         return write_sweep(unit, Sweep("scale", formula, output, operands, Count(self.channels), vectors))
 

@@ -27,7 +27,7 @@ from tvm_cmsis_ext.machine.unit import ROWS, Unit
 _INT16_FORMS: dict[Isa, type[Butterflies]] = {Isa.HELIUM: HeliumButterflies, Isa.DSP: DspButterflies}
 _FEWEST_POINTS = 16  # in int16 assembly: a vector for each leg
 _PER_POINT = {"int16": guesses.INT16_POINT, "int32": guesses.INT32_POINT, "float32": guesses.FLOAT_POINT}
-_OPERATIONS_A_POINT = 8  # in a pass, on average
+_BUTTERFLIES = {2: (4, 0), 3: (12, 4), 4: (16, 0), 5: (32, 16)}  # their sums and products, by radix
 _ROUND_FRAME = 512  # unoptimised, a round in C has a slot for every complex value that it computes
 
 
@@ -105,7 +105,7 @@ class Transform(SignalKernel[Fourier]):
         layer = self.layer
         gains = layer.gains if self.element == "float" else np.ones(1)
         if not (form := self._form(radix, layer.points // radix)):
-            self._count_c(unit)
+            self._count_c(unit, 0, 2 * bool((gains != 1).any()))
             window = unit.constant("window", gains) if len(gains) > 1 else ""
             gain = literals.real_operand(gains[0]) if gains[0] != 1 else ""
             places = table(unit, "fft_places", layer.places)
@@ -131,7 +131,7 @@ class Transform(SignalKernel[Fourier]):
     def _mirror(self, unit: Unit, bins: str) -> str:
         layer = self.layer
         if not (form := self._form(2, layer.points // 2 if layer.points % 2 == 0 else 1)):
-            self._count_c(unit)
+            self._count_c(unit, 5 + self.is_power, 2 + 2 * self.is_power)
             twiddles = unit.constant("fft_twiddles", layer.mirror_twiddles)
             return self.rendered("mirror", bins=bins, twiddles=twiddles)
         if self.is_power and issubclass(form, FloatButterflies):
@@ -149,7 +149,7 @@ class Transform(SignalKernel[Fourier]):
             layer.roots(range(0, layer.points, layer.points // radix)),
             f"{self.work}, POINTS, {span}",
         )
-        self._count_c(unit, 1 if radix <= LARGEST_FAST_RADIX else radix)
+        self._count_c(unit, *_operations(radix, span), 1 if radix <= LARGEST_FAST_RADIX else radix)
         if radix > LARGEST_FAST_RADIX:
             unit.helper(self.rendered("prime_round"))
             circle = unit.constant("fft_roots", roots)
@@ -162,11 +162,12 @@ class Transform(SignalKernel[Fourier]):
         )
         return f"{name}({arguments}, {twiddles});\n"
 
-    def _count_c(self, unit: Unit, passes: int = 1) -> None:
+    def _count_c(self, unit: Unit, sums: float, products: float, passes: int = 1) -> None:
+        """A step in C, with so many operations on floats for each point."""
         if self.element == "float" and not self.cpu.has_fpu and self.isa is not Isa.HOST:
-            unit.compiled(guesses.SOFT_FLOAT, _OPERATIONS_A_POINT * passes * self.layer.points)
-        else:
-            unit.compiled(_PER_POINT[self.layer.input.dtype], passes * self.layer.points)
+            unit.compiled(guesses.SOFT_SUM, sums * self.layer.points)
+            unit.compiled(guesses.SOFT_PRODUCT, products * self.layer.points)
+        unit.compiled(_PER_POINT[self.layer.input.dtype], passes * self.layer.points)
 
 
 class SparseSums(SignalKernel[SparseDense]):
@@ -179,6 +180,14 @@ class SparseSums(SignalKernel[SparseDense]):
             sums = weighed_sums(unit, self.layer.weights, "output", "input0")
         steps = f"input0 += {depth}, output += {outputs}"
         return f"for (int left = rows * {vectors}; left; left--, {steps}) {{\n{indent(sums, '    ')}}}\n"
+
+
+def _operations(radix: int, span: int) -> tuple[float, float]:
+    """The sums and the products that a round in C takes for each point."""
+    if radix > LARGEST_FAST_RADIX:  # each result meets each twiddled leg
+        return 4 * radix, 4 * radix
+    twiddled, (sums, products) = (radix - 1) * (span - 1) / span, _BUTTERFLIES[radix]
+    return (sums + 2 * twiddled) / radix, (products + 4 * twiddled) / radix
 
 
 def _forms_for(layer: Fourier, cpu: Cpu) -> list[type[Butterflies]]:

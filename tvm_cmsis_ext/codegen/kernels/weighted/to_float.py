@@ -31,7 +31,7 @@ class Conversion(TunedKernel[ToFloatLayer]):
         operands = (
             Stream("(const int32_t *)reals", "int32", run_step=output.channels),
             *(
-                Stream(unit.constant(name, each.astype(np.float32)), "float32")
+                Stream(unit.constant(name, each.astype(np.float32)), "float32", is_constant=True)
                 for name, each in constants.items()
             ),
         )
