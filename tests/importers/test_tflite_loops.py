@@ -60,7 +60,7 @@ def gathers(net):
         return net.operator("CAST", [number], net.tensor(np.zeros(()), "float32"))
 
     def two_rows(at, x):
-        return net.reduce("SUM", net.row(x, net.pair(at, net.number("SUB", 2, at))), [0])
+        return net.reduce("SUM", net.row(x, net.pair(at, net.number("SUB", 2, at)), axis=1), [1])
 
     for read in (
         lambda at, x, rows: net.row(x, at, axis=1),

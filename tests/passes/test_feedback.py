@@ -178,8 +178,10 @@ def test_a_state_between_quantizers_is_what_onnxruntime_would_be_fed(read_as, wr
     for frame, (found,) in zip(frames, outputs_of(api.inspect(path), frames), strict=True):
         expected, state = run(path, [*frame, state])
         np.testing.assert_allclose(found, expected, atol=1e-6)
-    (fixed_too,) = outputs_of(api.inspect(path, fix={"memory": 0}), frames[:1])
-    np.testing.assert_allclose(fixed_too[0], frames[0][0], atol=1e-6)
+    for frame, (found, _) in zip(
+        frames, outputs_of(api.inspect(path, fix={"memory": 0}), frames), strict=True
+    ):
+        np.testing.assert_allclose(found, frame[0], atol=1e-6)
 
 
 def test_an_output_of_another_type_cannot_be_a_state():

@@ -15,6 +15,8 @@ from tvm_cmsis_ext.layers.formula import Bounds
 from tvm_cmsis_ext.layers.signal import Energy
 from tvm_cmsis_ext.passes import interface, optimize
 from tvm_cmsis_ext.passes.detection import detect_from_codes
+from tvm_cmsis_ext.passes.feedback import Feedback
+from tvm_cmsis_ext.passes.packed import unpack_states
 
 NONE, S = (0, 0), np.s_
 RAMP = np.arange(-128, 128)
@@ -696,3 +698,18 @@ def test_transposes_cancel_only_around_what_ignores_them(between, axes, kinds):
     g = Sketch()
     y = g.transpose(between(g, g.transpose(g.input(3, 3, 3), 2, 0, 1)), *axes)
     assert kinds_of(g.rewritten(y, rewrite=interface.with_channels_last)) == kinds
+
+
+def test_a_state_stays_whole_if_a_parts_next_value_is_made_from_the_whole():
+    g = Sketch()
+    state = g.state(2, 2, 2)
+    following = g.assign(state, g.transpose(g.transpose(state, 1, 2, 0), 1, 2, 0))
+    g.rewritten(g.lookup(following), rewrite=unpack_states)
+
+
+def test_the_real_values_of_a_constant_are_no_codes_to_give_or_to_keep():
+    g = Sketch()
+    x, fixed = g.input(4, dtype="float32"), g.add(layers.Dequantize, [g.constant(4)], dtype="float32")
+    graph = g.graph(g.real(abs, x), fixed)
+    assert interface.with_integers(graph).outputs[1].dtype == "float32"
+    assert [state.tensor.dtype for state in Feedback.of(graph, {1: 0}, {}).graph().states] == ["float32"]

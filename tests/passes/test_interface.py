@@ -102,6 +102,11 @@ def convolved(net, x, channels):
         ((1, 3, 4, 5), lambda net, x: convolved(net, net.Reshape(x, [1, 60, 1, 1]), 60), ""),
         ((1, 1, 4, 5), lambda net, x: convolved(net, net.Reshape(x, [1, 20, 1, 1]), 20), ""),
         ((1, 3, 4, 5), lambda net, x: convolved(net, net.MatMul(x, net.weights(5, 5)), 3), ""),
+        (
+            (1, 3, 4, 5),
+            lambda net, x: convolved(net, net.Transpose(net.Reshape(x, [1, 4, 5, 3]), perm=[0, 3, 1, 2]), 3),
+            "",
+        ),
         ((1, 3, 4, 5), lambda net, x: convolved(net, net.Concat(x, x, axis=1), 6), "NCHW"),
     ],
 )

@@ -1,10 +1,13 @@
 """However a model spells its audio front end, it becomes one layer; what only looks like one stays."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from sketches import outputs_of
+from sketches import Sketch, outputs_of
 
 from tvm_cmsis_ext import api
+from tvm_cmsis_ext.layers.formula import Bounds
 from tvm_cmsis_ext.layers.signal.spectra import windowed_dft
 from tvm_cmsis_ext.passes import optimize
 
@@ -163,10 +166,6 @@ NEAR_MISSES = {
     "waves over a row of padding": lambda n, x: waves(
         n, x, (1, 1, 1, -1), AS_IMAGE, pads=[1, 0, 0, 0], strides=[2, 8]
     ),
-    "waves with a bias": lambda n, x: n.Conv(n.Unsqueeze(x, [1]), COSINES[:, None] + 0.0, np.ones(BINS)),
-    "a sparse layer with a bias": lambda n, x: n.Add(
-        n.MatMul(n.Reshape(x, [5, 16]), np.ones((16, 4)) * SPARSE), 1.0
-    ),
     "sparse filters of two taps": lambda n, x: waves(n, x, (1, 8, -1), SPARSE.T.reshape(4, 8, 2)),
     "sparse filters in groups": lambda n, x: waves(
         n, n.Concat(x, x, axis=1), (1, 32, -1), SPARSE.T[..., None], group=2
@@ -176,7 +175,9 @@ NEAR_MISSES = {
     ),
     "a product of two signals": lambda n, x: n.MatMul(n.Reshape(x, [5, 16]), n.Reshape(x, [16, 5])),
     "padding with ones": lambda n, x: transformed(n, n.Pad(cut(n, x, [0, 12], 25), [0, 0, 0, 0, 0, 7], 1.0)),
-    "padding in front": lambda n, x: transformed(n, n.Pad(cut(n, x, [0, 12], 25), [0, 0, 3, 0, 0, 4])),
+    "padding in front": lambda n, x: n.DFT(
+        n.Unsqueeze(n.Pad(cut(n, x, [0, 12], 25), [0, 0, 3, 0, 0, 4]), [-1]), onesided=1
+    ),
     "padding of the whole signal": lambda n, x: transformed(
         n, n.Reshape(n.Pad(x, [0, 0, 0, 16]), [1, 3, LENGTH])
     ),
@@ -195,7 +196,7 @@ NEAR_MISSES = {
     ),
     "frames of a function": lambda n, x: transformed(n, framed(n, n.Abs(x))),
     "frames of a signal and a constant": lambda n, x: transformed(
-        n, framed(n, n.Concat(np.ones((1, 4)), x, axis=1))
+        n, framed(n, n.Concat(np.zeros((1, 1)), n.Slice(x, [1], [SAMPLES], [1]), axis=1))
     ),
     "a negative power": lambda n, x: n.Neg(powers(n, x)),
     "a negative power, transposed": lambda n, x: n.Transpose(n.Neg(powers(n, x)), perm=[0, 2, 1]),
@@ -211,7 +212,7 @@ NEAR_MISSES = {
     "a logarithm with a term for each bin": lambda n, x: logarithm(n, powers(n, x), np.arange(1.0, BINS + 1)),
     "a logarithm of a spread power": lambda n, x: logarithm(n, powers(n, x), np.ones((2, 1, 1))),
     "a logarithm of two powers": lambda n, x: logarithm(n, powers(n, x), powers(n, n.Abs(x))),
-    "a logarithm of a power twice": lambda n, x: logarithm(n, power := powers(n, x), power),
+    "a logarithm of a magnitude twice": lambda n, x: logarithm(n, size := n.Sqrt(powers(n, x)), size),
     "a logarithm of a difference": lambda n, x: n.Log(n.Sub(900.0, powers(n, x))),
 }
 
@@ -221,7 +222,16 @@ def test_near_misses_keep_the_values_that_onnxruntime_gives(name, tmp_path):
     net = Net(20)
     outputs = NEAR_MISSES[name](net, net.input(1, SAMPLES))
     path, sample = net.save(tmp_path / "model.onnx", *np.atleast_1d(outputs).tolist()), net.sample()
-    once = optimize(api.inspect(path))
-    for graph in (once, optimize(once)):  # the second time, layers have taken in their biases
-        for found, expected in zip(*outputs_of(graph, [sample]), reference.run(path, sample), strict=True):
-            np.testing.assert_allclose(found, expected, 0, 1e-4 * abs(expected).max())
+    (outputs,) = outputs_of(optimize(api.inspect(path)), [sample])
+    for found, expected in zip(outputs, reference.run(path, sample), strict=True):
+        np.testing.assert_allclose(found, expected, 0, 1e-4 * abs(expected).max())
+
+
+@pytest.mark.parametrize("weights", [SPARSE.T, COSINES])
+@pytest.mark.parametrize("more", [{"bias": 1}, {"activation": Bounds(0)}])
+def test_a_layer_keeps_its_bias_and_its_clamp(weights, more):
+    g = Sketch("float32")
+    y = g.dense(g.input(2, weights.shape[1]), weights=weights.astype(np.float32))
+    bias = np.full(len(weights), more.get("bias", 0), np.float32)
+    g.layers[-1] = replace(g.layers[-1], **more | {"bias": bias})
+    g.rewritten(y)

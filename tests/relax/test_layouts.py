@@ -86,7 +86,6 @@ def test_near_misses_keep_the_values_that_tvm_gives():
     x, ramp = relax.Var("x", relax.TensorType(shape, "float32")), np.arange(1, 5)
 
     def outputs(builder):
-        row = op.reshape(x, (1, 4, 16))
         scales, points = floats(ramp / 50), relax.const(np.zeros(4, np.int32))
         return [
             op.nn.softmax(op.nn.max_pool2d(x, 2), 1),
@@ -98,9 +97,10 @@ def test_near_misses_keep_the_values_that_tvm_gives():
             op.add(op.reshape(x, (4, 4, 4)), floats(ramp[:, None])),
             op.add(op.reshape(x, (4, 4, 4)), floats(np.outer(ramp, ramp))),
             op.add(op.reshape(x, (8, 8)), floats(np.arange(8))),
-            op.add(row, floats(np.ones((2, 1, 1)))),
+            op.add(op.reshape(x, (64, 1)), floats(ramp)),
             op.add(op.reshape(x, (16, 4)), op.sum(op.reshape(x, (16, 4)), 0)),
-            op.quantize(op.reshape(x, (4, 16)), scales, points, axis=0),
+            op.quantize(op.reshape(x, (4, 4, 4)), scales, points, axis=0),
+            op.dequantize(op.astype(op.abs(x), "uint8"), floats(0.5), relax.const(1), out_dtype="float16"),
         ]
 
     mod, sample = build([x], outputs), tvm.runtime.tensor(random.normal(size=shape).astype(np.float32))

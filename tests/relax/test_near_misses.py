@@ -283,6 +283,21 @@ def curves(net):
     ]
 
 
+def resizes(net):
+    def resized(shape, scales, dtype=np.float32, **attributes):
+        values = net.random.integers(-(2**30), 2**30, shape) if dtype == np.int32 else net.weights(*shape)
+        return net.Resize(net.given(values.astype(dtype)), "", np.float32(scales), **attributes)
+
+    return [
+        resized((2, 3), [2, 2]),
+        resized((1, 2, 3), [1, 2, 2]),
+        resized((1, 2, 3, 3), [1, 2, 2, 2]),
+        resized((1, 2, 3, 3), [1, 1, 1, 1]),
+        resized((1, 1, 2, 2, 2), [1, 1, 2, 2, 2]),
+        resized((1, 1, 3, 3), [1, 1, 2, 2], np.int32),
+    ]
+
+
 @pytest.mark.parametrize(
     "forms",
     [
@@ -295,6 +310,7 @@ def curves(net):
         indexing,
         transposed_convolutions,
         curves,
+        resizes,
     ],
 )
 def test_near_misses_keep_their_values(tmp_path, forms):

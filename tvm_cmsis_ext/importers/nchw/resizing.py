@@ -40,7 +40,8 @@ def resize(data: Expr, places: Mapping[int, np.ndarray], linear: bool) -> Expr:
     changed = [axis for axis, length in enumerate(shape) if not np.array_equal(every[axis], range(length))]
     if len(shape) == 3 and changed == [2]:
         return as_sequence(resize(as_image(data), {3: every[2]}, linear))
-    if len(shape) == 4 and changed and changed[0] >= 2:
+    is_exact = linear or np.can_cast(dtype, np.float32)  # TVM resizes through float32
+    if is_exact and len(shape) == 4 and changed and changed[0] >= 2:
         size = len(every[2]), len(every[3])
         for mode, rounding in _ROUNDING.items():
             offered = _tflite_places(mode, shape[2:], size, linear)

@@ -95,7 +95,7 @@ class LoopParts:
     def _filling(self, tensor: TensorInfo) -> Filled | None:
         item, places = self._row_set(self.makers.get(self.following[tensor]), tensor)
         shape = self.shapes[tensor]
-        if item is None or places is None or places[:, 1:].any() or item.shape != (1, *shape[1:]):
+        if item is None or places is None or item.shape != (1, *shape[1:]):
             return None
         return Filled(item, places[:, 0]) if sorted(places[:, 0]) == list(range(shape[0])) else None
 
