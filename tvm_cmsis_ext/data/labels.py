@@ -99,7 +99,7 @@ def _holds_indices(output: Tensor) -> bool:
 
 
 def _class_axis(output: Tensor) -> int | None:
-    """None if there is one score, for two classes."""
+    """The axis along which the classes lie; None if there is one score, for two classes."""
     if output.layout:
         axis = output.layout.index("C")
         return axis if output.shape[axis] > 1 else None

@@ -212,7 +212,7 @@ def contents(source: str | Path) -> bytes:
 
 
 def _pick(arrays: Mapping[str, np.ndarray], graph: Graph, wanted: Sequence[int]) -> list[np.ndarray]:
-    """By the model's own names first: those of Keras, such as input_1, look like positions."""
+    """The wanted inputs' arrays. The model's own names come first: Keras's input_1 looks like a position."""
     if len(arrays) == len(wanted) == 1:
         return [np.asarray(array) for array in arrays.values()]
     namings = [[f"{stem}_{index}" for index in wanted] for stem in ("input", "arr")]

@@ -29,7 +29,7 @@ def float_marker(value: float, dtype: str) -> str:
 
 
 def no_plain_c(operator: str, inputs: Iterable[Tensor], reason: str) -> ModelError:
-    """For when TVM fails too. Its own message is of no use to a user, and stays the exception's cause."""
+    """The error for an operator that TVM cannot compile either. TVM's own message is of no use to a user."""
     operands = ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in inputs)
     return ModelError(
         f"{operator} cannot be compiled: TVM has no plain C for it with these attributes and operands "

@@ -18,7 +18,7 @@ def without_logs() -> Iterator[None]:
 
 @contextmanager
 def without_stderr() -> Iterator[None]:
-    """For libraries in C++, which write to the descriptor itself."""
+    """Silences libraries in C++, which write to the descriptor itself."""
     stderr = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:

@@ -26,7 +26,7 @@ def view_sign_casts(layer: Layer, graph: Graph) -> Iterator[Layer]:
 
 @each_layer
 def remove_energy_masks(join: Layer, graph: Graph) -> Iterator[Layer]:
-    """Our `Energy` writes those zeros itself."""
+    """Drops the zeros that are put around a cut of energies: our `Energy` writes them itself."""
     if not isinstance(join, Concatenate) or len(join.output.shape) != 1:
         return
     parts = [part for part in join.inputs if part.data is None or part.data.any()]

@@ -32,7 +32,7 @@ _ALGEBRAIC = {"operand", "constant", "add", "subtract", "multiply", "divide", "n
 
 
 def fuse_spectra(graph: Graph) -> Graph:
-    """It runs while each elementwise layer is one operator, and no weighted layer has taken in a bias."""
+    """Runs before `fuse_floats`, while each elementwise layer is one operator and no layer has a bias."""
     for rewrite in (_dft_as_transform, _as_sparse, _with_framing, _with_power, _with_bands, _known_positive):
         parts = [rewrite(layer, graph) for layer in graph.layers]
         if any(parts):

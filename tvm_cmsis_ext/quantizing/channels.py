@@ -244,5 +244,5 @@ class Channels:
 
 
 def _axis_of(ids: np.ndarray) -> int | None:
-    """None if there is one channel."""
+    """The axis along which a tensor's channels lie; None if it has one channel."""
     return int(np.argmax(ids.shape)) if ids.size > 1 else None

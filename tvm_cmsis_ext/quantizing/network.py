@@ -69,7 +69,7 @@ def places_of(shape: tuple[int, ...], order: Iterable[int], groups: int = 1) -> 
     return places.reshape(groups, len(places) // groups, places.shape[1], -1)
 
 
-class Loop(NamedTuple):
+class Recurrence(NamedTuple):
     """A loop takes the first states and some sequences, and gives the last states and other sequences."""
 
     body: "Network"  # one step: from the states and an element of each sequence, in that order, to the same
@@ -89,7 +89,7 @@ class Operator:
     zeros_before: Mapping[int, int] = field(default_factory=dict)  # by axis, if it only pads with zeros
     ceiling: float = math.inf  # the size at which it clamps its result, as ReLU6 does
     filter: Filter | None = None
-    loop: Loop | None = None
+    loop: Recurrence | None = None
     fixed: Mapping[str, Quantization] = field(default_factory=dict)  # its kernels' results, by precision
 
     def renamed(self, names: Mapping[str, str]) -> "Operator":
@@ -200,7 +200,7 @@ class Network:
         return replace(self, operators=tuple(operators)).pruned()
 
     def pruned(self) -> "Network":
-        """Without the tensors that nothing uses."""
+        """The network without the tensors that nothing uses."""
         used = {*self.inputs, *self.outputs}.union(*(each.inputs + each.outputs for each in self.operators))
         tensors = {name: tensor for name, tensor in self.tensors.items() if name in used}
         return replace(self, tensors=tensors, rounded=self.rounded & tensors.keys())

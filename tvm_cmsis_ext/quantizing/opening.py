@@ -39,7 +39,7 @@ class Opening:
         gauges: Mapping[str, Gauge],
         progress: Progress,
     ) -> list[Curve]:
-        """By the rule that widens tensors."""
+        """The curves whose noise is worth the cycles of opening them, by the rule in `widening`."""
         network = self.network
         curves = [curve for curve in curves if {curve.source, curve.result} <= network.rounded]
         channels = Channels(self._opened(curves), curves)

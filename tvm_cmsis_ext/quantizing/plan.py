@@ -21,7 +21,7 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """With no precisions, it is the float model."""
+    """A network's precisions, ranges and weights. With no precisions, it is the float model."""
 
     network: Network
     precisions: Mapping[str, str] = field(default_factory=dict)  # of each leader
@@ -38,7 +38,7 @@ class Plan:
         return self.precisions.get(self.network.leaders.get(name, ""), FLOAT)
 
     def tensor(self, name: str, precision: str | None = None) -> Tensor:
-        """As the quantized model has it, or as it would be in another precision."""
+        """A tensor as the quantized model has it, or as it would be in another precision."""
         tensor, precision = self.network.tensors[name], precision or self.precision(name)
         if precision == FLOAT or name not in self.network.rounded:
             return tensor

@@ -91,7 +91,7 @@ def _error_of(name: str) -> str:
 
 
 def _opened(form: Format, network: Network, computed: Sequence[str], constants: Sequence[str]) -> Network:
-    """With an input for each of the constants, and one that is added to each of the computed tensors."""
+    """The network with an input for each of the constants, and one that is added to each computed tensor."""
     tensors = {**network.tensors, **{name: replace(network.tensors[name], data=None) for name in constants}}
     changed: dict[Operator, list[Operator]] = {}
     for name in computed:

@@ -37,7 +37,7 @@ def as_body(network: Network, carried: int) -> Network:
 
 
 def tied(network: Network, options: Options, declared: Sequence[Tie] = ()) -> Network:
-    """With the state that the options and the file declare, and constants for the inputs that are fixed."""
+    """The network with the state that the options and the file declare, and constants for fixed inputs."""
     ends = replace(_ends(network, network.inputs, network.outputs), ties=tuple(declared))
     feedback = stages.feedback(ends, options)
     states = {network.outputs[source]: network.inputs[place] for place, source in feedback.sources.items()}

@@ -24,7 +24,7 @@ _FAINTEST = 2.0**-24  # a filter's scale, beside the largest
 
 
 def rounded(plan: Plan, name: str, dtype: str, statistics: Statistics | None, form: Format) -> Weights:
-    """Without `statistics`, each weight goes to its nearest code."""
+    """One tensor of weights in `dtype`. Without `statistics`, each weight goes to its nearest code."""
     network, users = plan.network, plan.network.weighted[name]
     window = network.filter_of(name)
     groups, outputs = window.places.shape[:2]

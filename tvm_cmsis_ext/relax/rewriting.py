@@ -223,7 +223,7 @@ def transpose(data: Expr, axes: Sequence[int]) -> Expr:
 
 
 def take(data: Expr, indices: np.ndarray, axis: int) -> Expr:
-    """In any other mode, no layer takes it."""
+    """A gather by constant indices, in the mode that a layer takes."""
     return emit(op.take(data, constant(np.asarray(indices, np.int32)), axis, "clip"))
 
 

@@ -12,7 +12,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw.module import converted, converting
 from tvm_cmsis_ext.importers.nnef import plain, windows
 from tvm_cmsis_ext.importers.nnef.model import PLAIN_TYPES, Model, results_of, spread
-from tvm_cmsis_ext.importers.nnef.node import Node
+from tvm_cmsis_ext.importers.nnef.node import NnefNode
 from tvm_cmsis_ext.importers.nnef.quantization import OPERATIONS, Encoding
 from tvm_cmsis_ext.layers import Interval
 from tvm_cmsis_ext.relax.expressions import array_of, constant, shape_of
@@ -44,7 +44,7 @@ def convert(model: Model) -> tvm.IRModule:
                 shapes = [tuple(model.tensors[name].shape) for name in names]
                 dtype = PLAIN_TYPES[model.tensors[names[0]].dtype]
                 operands = list(map(operand, spread(operation.inputs)))
-                node = Node(operation.name, operands, operation.attribs, shapes, dtype)
+                node = NnefNode(operation.name, operands, operation.attribs, shapes, dtype)
                 for name, result in zip(names, _results(node), strict=True):
                     builder.label, encoding = name, model.encodings.get(name)
                     stored[name] = _encoded(result, encoding) if encoding else result
@@ -53,7 +53,7 @@ def convert(model: Model) -> tvm.IRModule:
     return build([stored[name] for name in model.inputs], body)
 
 
-def _results(node: Node) -> list[Expr]:
+def _results(node: NnefNode) -> list[Expr]:
     results = converted(_CONVERTERS.get(node.operation, _rounded), node)
     if (shapes := list(map(shape_of, results))) != node.output_shapes:
         raise ModelError(
@@ -62,7 +62,7 @@ def _results(node: Node) -> list[Expr]:
     return results
 
 
-def _rounded(node: Node) -> Expr:
+def _rounded(node: NnefNode) -> Expr:
     """A quantization operation that stands in the graph itself."""
     assert node.operation in OPERATIONS
     names = ("zero_point", "scale") if "zero_point" in node.operation else ("min", "max")

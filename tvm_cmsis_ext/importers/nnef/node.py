@@ -11,7 +11,7 @@ from tvm_cmsis_ext.relax.rewriting import reshape
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class NnefNode:
     operation: str
     inputs: list[Expr]  # in the order of the operation's parameters, a list of tensors spread out
     attributes: Mapping[str, Any]
@@ -40,4 +40,4 @@ class Node:
         return [reshape(x, (*shape_of(x), *[1] * rank)[:rank]) if shape_of(x) else x for x in self.inputs]
 
 
-Converter = Callable[[Node], Expr | list[Expr]]
+Converter = Callable[[NnefNode], Expr | list[Expr]]

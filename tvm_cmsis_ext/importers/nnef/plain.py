@@ -8,7 +8,7 @@ import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.importers.nchw import indexing, operators
-from tvm_cmsis_ext.importers.nnef.node import Converter, Node
+from tvm_cmsis_ext.importers.nnef.node import Converter, NnefNode
 from tvm_cmsis_ext.relax.operands import Constant
 from tvm_cmsis_ext.relax.rewriting import emit, floats, inverse, matrix_transpose, reshape, transpose
 
@@ -57,23 +57,23 @@ _ELEMENTWISE: dict[str, Callable[..., Expr]] = {
 _REDUCTIONS = {"sum": op.sum, "mean": op.mean, "max": op.max, "min": op.min}
 
 
-def _elementwise(node: Node) -> Expr:
+def _elementwise(node: NnefNode) -> Expr:
     return _ELEMENTWISE[node.operation](*node.aligned_inputs)
 
 
-def _reshape(node: Node) -> Expr:
+def _reshape(node: NnefNode) -> Expr:
     return reshape(node.data, node.output_shape)
 
 
-def _transpose(node: Node) -> Expr:
+def _transpose(node: NnefNode) -> Expr:
     return transpose(node.data, [*node["axes"], *range(len(node["axes"]), len(node.shape))])
 
 
-def _stack(node: Node) -> Expr:
+def _stack(node: NnefNode) -> Expr:
     return op.concat([op.expand_dims(part, node["axis"]) for part in node.inputs], node["axis"])
 
 
-def _split(node: Node) -> list[Expr]:
+def _split(node: NnefNode) -> list[Expr]:
     """Converts split, and unstack, whose parts lose the axis."""
     axis = node["axis"]
     lengths = [shape[axis] if node.operation == "split" else 1 for shape in node.output_shapes]
@@ -81,7 +81,7 @@ def _split(node: Node) -> list[Expr]:
     return [reshape(part, shape) for part, shape in zip(parts, node.output_shapes, strict=True)]
 
 
-def _slice(node: Node) -> Expr:
+def _slice(node: NnefNode) -> Expr:
     data, steps = node.data, node["stride"] or [1] * len(node["axes"])
     for axis, begin, step in zip(node["axes"], node["begin"], steps, strict=True):
         start = slice(begin, None, step).indices(node.shape[axis])[0]
@@ -89,7 +89,7 @@ def _slice(node: Node) -> Expr:
     return data
 
 
-def _gather(node: Node) -> Expr:
+def _gather(node: NnefNode) -> Expr:
     data, indices = node.inputs
     known = Constant.of(indices)
     if known:
@@ -97,12 +97,12 @@ def _gather(node: Node) -> Expr:
     return op.take(data, indices, node["axis"], "clip")
 
 
-def _reduce(kind: str, node: Node) -> Expr:
+def _reduce(kind: str, node: NnefNode) -> Expr:
     reduction = _REDUCTIONS["mean" if node.attributes.get("normalize") else kind]
     return reduction(node.data, node["axes"], keepdims=True)
 
 
-def _over_axes(node: Node, compute: Callable[[Expr, int], Expr]) -> Expr:
+def _over_axes(node: NnefNode, compute: Callable[[Expr, int], Expr]) -> Expr:
     """Applies a function of one axis to the node's `axes`, taken together."""
     axes = sorted(node["axes"])
     if len(axes) == 1:
@@ -113,11 +113,11 @@ def _over_axes(node: Node, compute: Callable[[Expr, int], Expr]) -> Expr:
     return transpose(result, inverse(order))
 
 
-def _search(search: Callable[..., Expr], node: Node) -> Expr:
+def _search(search: Callable[..., Expr], node: NnefNode) -> Expr:
     return _over_axes(node, lambda data, axis: op.astype(search(data, axis, keepdims=True), "int32"))
 
 
-def _matmul(node: Node) -> Expr:
+def _matmul(node: NnefNode) -> Expr:
     first, second = node.inputs
     return op.matmul(
         matrix_transpose(first) if node["transposeA"] else first,
@@ -125,12 +125,12 @@ def _matmul(node: Node) -> Expr:
     )
 
 
-def _linear(node: Node) -> Expr:
+def _linear(node: NnefNode) -> Expr:
     data, weights, bias = node.inputs
     return op.add(op.matmul(data, transpose(weights, [1, 0])), bias)
 
 
-def _batch_normalization(node: Node) -> Expr:
+def _batch_normalization(node: NnefNode) -> Expr:
     data, mean, variance, offset, scale = node.aligned_inputs
     return operators.batch_normalization(data, scale, offset, mean, variance, node["epsilon"])
 

@@ -8,7 +8,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.importers.nchw import indexing, operators, resizing, sliding
 from tvm_cmsis_ext.importers.nchw.sliding import Pair, Slide
-from tvm_cmsis_ext.importers.nnef.node import Converter, Node
+from tvm_cmsis_ext.importers.nnef.node import Converter, NnefNode
 from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import shape_of
 from tvm_cmsis_ext.relax.rewriting import floats
@@ -26,7 +26,7 @@ def _padded(data: Expr, widths: Sequence[Pair], border: str, value: float = 0.0)
     return indexing.pad(data, widths, _NUMPY_MODES[border], value)
 
 
-def _window(node: Node, sizes: Sequence[int], lengths: Sequence[int]) -> list[Slide]:
+def _window(node: NnefNode, sizes: Sequence[int], lengths: Sequence[int]) -> list[Slide]:
     """An empty padding is automatic: as TFLite's SAME over `lengths`."""
     window = sliding.slides(sizes, node["stride"], node["dilation"])
     same = [
@@ -37,7 +37,7 @@ def _window(node: Node, sizes: Sequence[int], lengths: Sequence[int]) -> list[Sl
 
 
 def _bordered(
-    node: Node, window: list[Slide], border: str, natural: Sequence[str]
+    node: NnefNode, window: list[Slide], border: str, natural: Sequence[str]
 ) -> tuple[Expr, list[Slide]]:
     """Leaves padding to the window where the border is one that it has anyway, and applies the rest."""
     is_natural = border in natural
@@ -48,14 +48,14 @@ def _bordered(
     return data, [slide.padded(tuple(pair)) for slide, pair in zip(window, left.tolist(), strict=True)]
 
 
-def _convolution(node: Node) -> Expr:
+def _convolution(node: NnefNode) -> Expr:
     _, weights, bias = node.inputs
     window = _window(node, shape_of(weights)[2:], node.shape[2:])
     data, window = _bordered(node, window, node["border"], natural=("constant", "ignore"))
     return sliding.convolution(data, weights, bias, window, node["groups"] or node.shape[1])
 
 
-def _deconvolution(node: Node) -> Expr:
+def _deconvolution(node: NnefNode) -> Expr:
     data, weights, bias = node.inputs
     window = []
     for slide, length, size in zip(
@@ -70,7 +70,7 @@ def _deconvolution(node: Node) -> Expr:
     return sliding.transposed_convolution(data, weights, bias, window, groups)
 
 
-def _pool(node: Node) -> Expr:
+def _pool(node: NnefNode) -> Expr:
     window = _window(node, node["size"], node.shape)
     is_sum = node.operation == "box" and not node["normalize"]
     border = "constant" if is_sum and node["border"] == "ignore" else node["border"]  # alike, to a sum
@@ -79,13 +79,13 @@ def _pool(node: Node) -> Expr:
     return op.multiply(pooled, floats(math.prod(node["size"]))) if is_sum else pooled
 
 
-def _nearest_upsample(node: Node) -> Expr:
+def _nearest_upsample(node: NnefNode) -> Expr:
     factors = enumerate(node["factor"], start=2)
     places = {axis: np.arange(node.output_shape[axis]) // factor for axis, factor in factors}
     return resizing.resize(node.data, places, linear=False)
 
 
-def _multilinear_upsample(node: Node) -> Expr:
+def _multilinear_upsample(node: NnefNode) -> Expr:
     # Resizing repeats the edge, as two of the borders do. The others get a frame of their own.
     frame = int(node["border"] in ("constant", "reflect") and node["method"] != "aligned")
     data = node.data
@@ -99,7 +99,7 @@ def _multilinear_upsample(node: Node) -> Expr:
     return resizing.resize(data, places, linear=True)
 
 
-def _local_response_normalization(node: Node) -> Expr:
+def _local_response_normalization(node: NnefNode) -> Expr:
     return operators.local_response_normalization(
         node.data, node["size"], node["alpha"], node["beta"], node["bias"]
     )

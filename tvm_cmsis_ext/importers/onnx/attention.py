@@ -9,7 +9,7 @@ from tvm.relax import Expr, op
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw import indexing
 from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, shape_of
 from tvm_cmsis_ext.relax.rewriting import emit, floats, reshape, transpose
@@ -42,21 +42,21 @@ def _grouped_product(left: Expr, right: Expr) -> Expr:
     return reshape(product, (batch, heads, steps, shape_of(right)[-1]))
 
 
-def _scores(node: Node, queries: Expr, keys: Expr) -> Expr:
+def _scores(node: OnnxNode, queries: Expr, keys: Expr) -> Expr:
     scale = node.get("scale") or shape_of(queries)[-1] ** -0.5
     return emit(op.multiply(_grouped_product(queries, transpose(keys, (0, 1, 3, 2))), floats(scale)))
 
 
-def _hidden_below(node: Node, bias: Expr, values: Expr, least: Expr, fill: float = -math.inf) -> Expr:
+def _hidden_below(node: OnnxNode, bias: Expr, values: Expr, least: Expr, fill: float = -math.inf) -> Expr:
     return node.call("Where", node.call("Less", values, least), floats(fill), bias)
 
 
-def _per_sequence(node: Node, lengths: Expr) -> Expr:
+def _per_sequence(node: OnnxNode, lengths: Expr) -> Expr:
     """Numbers of steps, as floats that broadcast against the scores."""
     return node.call("Reshape", node.call("Cast", lengths, to=Type.FLOAT), constant(np.array([-1, 1, 1, 1])))
 
 
-def _bias(node: Node, steps: int, length: int) -> Expr:
+def _bias(node: OnnxNode, steps: int, length: int) -> Expr:
     """What the mask, causality and the window add to the scores of `steps` queries for `length` keys."""
     bias, mask, lengths = floats([0]), node.optional(3), node.optional(6)
     if mask is not None:
@@ -93,7 +93,7 @@ def _biased(scores: Expr, bias: Expr) -> Expr:
     return scores if known is not None and not known.any() else emit(op.add(scores, bias))
 
 
-def _standard(node: Node) -> list[Expr]:
+def _standard(node: OnnxNode) -> list[Expr]:
     def with_past(position: int) -> Expr:
         new, past = _by_head(node.operand(position), node.get("kv_num_heads")), node.optional(position + 3)
         return new if past is None else node.call("Concat", past, new, axis=2)
@@ -110,7 +110,7 @@ def _standard(node: Node) -> list[Expr]:
     return [_by_step(result) if len(node.shape) == 3 else result, keys, values, shown]
 
 
-def _with_projections(node: Node) -> Expr:
+def _with_projections(node: OnnxNode) -> Expr:
     """onnxruntime's, which makes the queries, keys and values from one input."""
     if node.optional(4) is not None:
         raise ModelError("its past keys and values are not supported; export the standard's Attention")
@@ -138,7 +138,7 @@ def _with_projections(node: Node) -> Expr:
     return _by_step(_grouped_product(shares, values))
 
 
-def _rotary_embedding(node: Node) -> Expr:
+def _rotary_embedding(node: OnnxNode) -> Expr:
     data, head_axis = node.data, 1
     if len(node.shape) == 3:
         data, head_axis = reshape(data, (*node.shape[:2], node.get("num_heads", 0), -1)), 2

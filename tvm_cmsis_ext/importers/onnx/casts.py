@@ -8,7 +8,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.onnx import table
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.importers.onnx.types import Type, dtype_for, held_as
 from tvm_cmsis_ext.relax.expressions import dtype_of
 from tvm_cmsis_ext.relax.rewriting import emit, floats
@@ -23,7 +23,7 @@ _COMPUTED_IN = {
 }
 
 
-def in_another_type(node: Node) -> Expr | None:
+def in_another_type(node: OnnxNode) -> Expr | None:
     types, stand_in = _COMPUTED_IN.get(node.operator, ((), None))
     if not node.inputs or dtype_of(node.data) not in types:
         return None
@@ -31,7 +31,7 @@ def in_another_type(node: Node) -> Expr | None:
     return node.call("CastLike", result, node.data)
 
 
-def _cast(node: Node) -> Expr:
+def _cast(node: OnnxNode) -> Expr:
     target = dtype_for(node.get("to"))
     held = held_as(target)
     result = node.data
@@ -52,7 +52,7 @@ def _rounded_to_half(values: Expr) -> Expr:
     return op.where(op.less(size, floats(65520)), finite, op.multiply(values, floats(math.inf)))
 
 
-def _cast_like(node: Node) -> Expr:
+def _cast_like(node: OnnxNode) -> Expr:
     code = Type(helper.np_dtype_to_tensor_dtype(node.file_types[node.operand(1)]))
     if fault := table.STANDARD["Cast"].attribute_fault({"to": code}):
         raise ModelError(fault)

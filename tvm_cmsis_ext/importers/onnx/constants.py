@@ -11,7 +11,7 @@ from tvm.relax import Expr
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS
-from tvm_cmsis_ext.importers.onnx.node import Node
+from tvm_cmsis_ext.importers.onnx.node import OnnxNode
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, values_of
 from tvm_cmsis_ext.relax.operands import Constant
 
@@ -39,7 +39,7 @@ def can_evaluate(operator: str, domain: str) -> bool:
     return is_standard and not operator.startswith(_NEVER_FIXED)
 
 
-def evaluated(node: Node, keeps_weights: bool = True) -> list[Expr] | None:
+def evaluated(node: OnnxNode, keeps_weights: bool = True) -> list[Expr] | None:
     """An operator's results, if its operands decide them at compile time.
 
     With `keeps_weights`, quantized weights stay codes. Lists never do: onnxruntime quantizes sizes too.

@@ -10,7 +10,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw import operators
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.importers.remainder import floored_remainder
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of
 from tvm_cmsis_ext.relax.operands import Constant
@@ -21,7 +21,7 @@ _UNSIGNED = {"uint16": "uint32", "int32": "uint32", "int64": "uint64"}
 _NEAR_ZERO = 1 / 32  # below it, four terms of a series fill a float32
 
 
-def _clip(node: Node) -> Expr:
+def _clip(node: OnnxNode) -> Expr:
     if any(bound is not None and Constant.of(bound) is None for bound in node.inputs[1:]):
         dtype = dtype_of(node.data)
         limits: Any = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
@@ -34,7 +34,7 @@ def _clip(node: Node) -> Expr:
     return operators.clip(node.data, low, high)
 
 
-def _dropout(node: Node) -> list[Expr]:
+def _dropout(node: OnnxNode) -> list[Expr]:
     if any(node.setting(2, "training_mode")) and any(node.setting(1, "ratio") or [0.5]):
         raise ModelError(
             "its training_mode is true, so it drops values at random: export the model for inference"
@@ -47,23 +47,23 @@ def _dropout(node: Node) -> list[Expr]:
     ]
 
 
-def _thresholded_relu(node: Node) -> Expr:
+def _thresholded_relu(node: OnnxNode) -> Expr:
     return op.where(op.greater(node.data, node.number(node.get("alpha", 1.0))), node.data, node.number(0))
 
 
-def _celu(node: Node) -> Expr:
+def _celu(node: OnnxNode) -> Expr:
     alpha, zero = node.number(node.get("alpha", 1.0)), node.number(0)
     below = op.multiply(op.subtract(op.exp(op.divide(node.data, alpha)), node.number(1)), alpha)
     return op.add(op.maximum(node.data, zero), op.minimum(below, zero))
 
 
-def _swish(node: Node) -> Expr:
+def _swish(node: OnnxNode) -> Expr:
     alpha = node.get("alpha", 1.0)
     gate = node.data if alpha == 1 else op.multiply(node.data, node.number(alpha))
     return op.multiply(node.data, op.sigmoid(gate))
 
 
-def _by_series_near_zero(node: Node, plain: Expr, factors: Sequence[float]) -> Expr:
+def _by_series_near_zero(node: OnnxNode, plain: Expr, factors: Sequence[float]) -> Expr:
     """Near zero, `plain` has lost its digits to a 1. The series is x + factors[0] * x^2 + ..."""
     series = node.number(factors[-1])
     for factor in (*reversed(factors[:-1]), 1):
@@ -72,21 +72,21 @@ def _by_series_near_zero(node: Node, plain: Expr, factors: Sequence[float]) -> E
     return op.where(is_near, op.multiply(series, node.data), plain)
 
 
-def _log1p(node: Node) -> Expr:
+def _log1p(node: OnnxNode) -> Expr:
     return _by_series_near_zero(node, op.log(op.add(node.data, node.number(1))), (-1 / 2, 1 / 3, -1 / 4))
 
 
-def _expm1(node: Node) -> Expr:
+def _expm1(node: OnnxNode) -> Expr:
     return _by_series_near_zero(node, op.subtract(op.exp(node.data), node.number(1)), (1 / 2, 1 / 6, 1 / 24))
 
 
-def _mod(node: Node) -> Expr:
+def _mod(node: OnnxNode) -> Expr:
     if "float" in dtype_of(node.data) and not node.get("fmod"):
         return floored_remainder(op, node.data, node.operand(1), node.number(0))
     return node.in_tvm()
 
 
-def _where(node: Node) -> Expr:
+def _where(node: OnnxNode) -> Expr:
     """PyTorch replaces the NaNs of a masked softmax. As a comparison, that is one float layer."""
     condition, chosen, other = map(node.operand, range(3))
     if (tested := behind(condition, "isnan")) is not None and dtype_of(tested) == "float32":
@@ -94,7 +94,7 @@ def _where(node: Node) -> Expr:
     return op.where(condition, chosen, other)
 
 
-def _is_inf(node: Node) -> Expr:
+def _is_inf(node: OnnxNode) -> Expr:
     signs = {"detect_negative": -math.inf, "detect_positive": math.inf}
     # NaN equals nothing.
     tests = (
@@ -104,12 +104,12 @@ def _is_inf(node: Node) -> Expr:
     return op.logical_or(*tests)
 
 
-def _power(node: Node) -> Expr:
+def _power(node: OnnxNode) -> Expr:
     exponent, dtype = node.operand(1), dtype_of(node.data)
     return node.in_tvm() if dtype_of(exponent) == dtype else op.power(node.data, op.astype(exponent, dtype))
 
 
-def _shift(node: Node) -> Expr:
+def _shift(node: OnnxNode) -> Expr:
     """A shift by the type's width or more, or by a negative amount, is undefined in C."""
     dtype, amount = dtype_of(node.data), node.operand(1)
     last = node.number(np.iinfo(dtype).bits - 1)
@@ -124,7 +124,7 @@ def _shift(node: Node) -> Expr:
     return shifted if keeps_sign else op.where(fits, shifted, node.number(0))
 
 
-def wrapping(node: Node) -> Expr | None:
+def wrapping(node: OnnxNode) -> Expr | None:
     """Integer arithmetic that wraps. A layer's does, but in TVM's C only that of wide unsigned types does."""
     wide = _UNSIGNED.get(dtype_of(node.data)) if node.operator in _WRAPPING else None
     if wide is None or (node.operator in ("Add", "Sub", "Mul") and dtype_of(node.data) != "uint16"):
@@ -134,30 +134,30 @@ def wrapping(node: Node) -> Expr | None:
     return op.astype(node.as_operator(node.operator, *terms, *node.inputs[count:]), dtype_of(node.data))
 
 
-def _negative(node: Node) -> Expr:
+def _negative(node: OnnxNode) -> Expr:
     is_wide = dtype_of(node.data) in _UNSIGNED
     return node.as_operator("Sub", node.number(0), node.data) if is_wide else op.negative(node.data)
 
 
-def _abs(node: Node) -> Expr:
+def _abs(node: OnnxNode) -> Expr:
     if dtype_of(node.data) not in ("int32", "int64"):
         return op.abs(node.data)
     return op.where(op.less(node.data, node.number(0)), _negative(node), node.data)
 
 
-def _sign(node: Node) -> Expr:
+def _sign(node: OnnxNode) -> Expr:
     return (
         op.minimum(node.data, node.number(1)) if dtype_of(node.data).startswith("u") else op.sign(node.data)
     )
 
 
-def _prelu(node: Node) -> Expr:
+def _prelu(node: OnnxNode) -> Expr:
     if "float" in dtype_of(node.data):
         return operators.prelu(node.data, node.operand(1))
     return op.where(op.less(node.data, node.number(0)), node.as_operator("Mul", *node.inputs), node.data)
 
 
-def _combined(combine: Callable[[Expr, Expr], Expr], node: Node) -> Expr:
+def _combined(combine: Callable[[Expr, Expr], Expr], node: OnnxNode) -> Expr:
     return reduce(combine, node.inputs)
 
 

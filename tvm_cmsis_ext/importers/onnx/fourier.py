@@ -5,7 +5,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.relax import fourier
 from tvm_cmsis_ext.relax.expressions import shape_of
 from tvm_cmsis_ext.relax.rewriting import Builder, emit, inverse, reshape, transpose
@@ -13,7 +13,7 @@ from tvm_cmsis_ext.relax.rewriting import Builder, emit, inverse, reshape, trans
 _AXIS_AS_OPERAND = 20  # the opset that made it one, and changed its default
 
 
-def _dft(node: Node) -> Expr:
+def _dft(node: OnnxNode) -> Expr:
     rank, is_inverse, is_onesided = len(node.shape), bool(node.get("inverse")), node.get("onesided")
     (axis,) = node.setting(2, "axis") or [1 if node.opset < _AXIS_AS_OPERAND else -2]
     if (axis := node.axis(axis)) == rank - 1 or node.shape[-1] not in (1, 2):
@@ -34,7 +34,7 @@ def _dft(node: Node) -> Expr:
     return transpose(emit(result), inverse(order))
 
 
-def _stft(node: Node) -> Expr:
+def _stft(node: OnnxNode) -> Expr:
     shape, label = (*node.shape, 1) if len(node.shape) == 2 else node.shape, Builder.current().label
     if len(shape) != 3 or shape[2] > 2:
         raise ModelError(f"its signal has the shape {node.shape}, not (batch, samples, 1 or 2)")
@@ -52,7 +52,7 @@ def _stft(node: Node) -> Expr:
     return fourier.fft(fourier.resized(frames, -1, 2), length, label)
 
 
-def _positive(node: Node, position: int, default: int) -> int:
+def _positive(node: OnnxNode, position: int, default: int) -> int:
     value = default if (given := node.array(position)) is None else int(given.item())
     if value < 1:
         raise ModelError(f"operand {position} is {value}, but must be positive")
@@ -60,7 +60,7 @@ def _positive(node: Node, position: int, default: int) -> int:
     return value
 
 
-def _require_real(node: Node) -> None:
+def _require_real(node: OnnxNode) -> None:
     if len(node.shape) > 1 + (node.operator == "STFT") and node.shape[-1] == 2:
         raise ModelError("it is one-sided, but its input is complex")
 

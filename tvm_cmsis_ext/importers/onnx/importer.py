@@ -34,7 +34,7 @@ from tvm_cmsis_ext.importers.onnx import (
 )
 from tvm_cmsis_ext.importers.onnx.constants import evaluated
 from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS, attributes_of, label_of
-from tvm_cmsis_ext.importers.onnx.node import FileTypes, Node
+from tvm_cmsis_ext.importers.onnx.node import FileTypes, OnnxNode
 from tvm_cmsis_ext.importers.onnx.types import Type
 from tvm_cmsis_ext.relax.expressions import dtype_of
 from tvm_cmsis_ext.relax.operands import Constant
@@ -149,17 +149,19 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         self, proto: onnx.NodeProto, operands: list[Any], attributes: Mapping[str, Any], refusal: str | None
     ) -> list[Expr]:
         """An operator that the table refuses can still be worked out from constants."""
-        node = Node(proto.op_type, operands, attributes, self.opset, len(proto.output), proto.domain, self)
+        node = OnnxNode(
+            proto.op_type, operands, attributes, self.opset, len(proto.output), proto.domain, self
+        )
         if refusal is None:
             return self.convert(node)
         if constants := evaluated(node, keeps_weights=False):
             return constants
         raise ModelError(refusal)
 
-    def convert(self, node: Node) -> list[Expr]:
+    def convert(self, node: OnnxNode) -> list[Expr]:
         return converted(self._convert, node)
 
-    def _convert(self, node: Node) -> Expr | list[Expr]:
+    def _convert(self, node: OnnxNode) -> Expr | list[Expr]:
         if node.operator not in quantized.CONVERTERS and (constants := evaluated(node)):
             return constants
         _check_operands(node)
@@ -168,7 +170,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 return result
         return CONVERTERS.get(node.operator, self.convert_in_tvm)(node)
 
-    def convert_in_tvm(self, node: Node) -> Expr | list[Expr]:
+    def convert_in_tvm(self, node: OnnxNode) -> Expr | list[Expr]:
         attributes = {
             **node.attributes,
             "tvm_custom": {"name": self.bb.label, "num_outputs": node.output_count},
@@ -184,7 +186,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         return result
 
 
-def _check_operands(node: Node) -> None:
+def _check_operands(node: OnnxNode) -> None:
     signature = table.DOMAINS[node.domain].get(node.operator) or table.STANDARD[node.operator]
     for position, operand in enumerate(node.inputs):
         allowed = signature.types if position == signature.typed else table.ALL

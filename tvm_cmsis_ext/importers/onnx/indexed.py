@@ -9,7 +9,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw import assigning, indexing
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.layers.tensor import strides_of
 from tvm_cmsis_ext.relax.expressions import array_of, constant, shape_of
 from tvm_cmsis_ext.relax.operands import Constant
@@ -33,7 +33,7 @@ def _places(indices: Expr, lengths: Sequence[int], strides: Sequence[int], offse
     return emit(op.add(places, constant(np.asarray(offsets, np.int32))))
 
 
-def _element_places(node: Node) -> Expr:
+def _element_places(node: OnnxNode) -> Expr:
     axis, shape, strides = node.axis(node.get("axis", 0)), shape_of(node.operand(1)), strides_of(node.shape)
     others = np.indices(shape)
     others[axis] = 0
@@ -46,7 +46,7 @@ def _taken(rows: Expr, places: Expr) -> Expr:
     return op.take(rows, places, 0, "clip") if known is None else indexing.take(rows, known, 0)
 
 
-def _gather_elements(node: Node) -> Expr:
+def _gather_elements(node: OnnxNode) -> Expr:
     """Indices that are the same all along the other axes, as a head spreads them, pick whole rows."""
     axis, indices, shape = node.axis(node.get("axis", 0)), node.operand(1), shape_of(node.operand(1))
     unspread = behind(indices, "broadcast_to", "tile")
@@ -60,7 +60,7 @@ def _gather_elements(node: Node) -> Expr:
     return _taken(reshape(node.data, [-1]), _element_places(node))
 
 
-def _gather_nd(node: Node) -> Expr:
+def _gather_nd(node: OnnxNode) -> Expr:
     (*picks, depth), batch = shape_of(node.operand(1)), node.get("batch_dims", 0)
     lengths = node.shape[batch : batch + depth]
     if node.shape[:batch] != tuple(picks[:batch]) or len(lengths) != depth:
@@ -72,7 +72,7 @@ def _gather_nd(node: Node) -> Expr:
     return _taken(reshape(node.data, (-1, *node.shape[batch + depth :])), places)
 
 
-def _scattered(node: Node, data: Expr, places: Expr, updates: Expr) -> Expr:
+def _scattered(node: OnnxNode, data: Expr, places: Expr, updates: Expr) -> Expr:
     if math.prod(shape_of(places)) != math.prod(shape_of(updates)):
         raise ModelError(f"updates of shape {shape_of(updates)} do not fit its indices")
     reduction = node.get("reduction", "none").replace("none", "update")
@@ -86,7 +86,7 @@ def _scattered(node: Node, data: Expr, places: Expr, updates: Expr) -> Expr:
     return op.reshape(op.scatter_elements(*flat, 0, reduction), shape_of(data))
 
 
-def _by_copies(node: Node, data: Expr, places: np.ndarray, updates: Expr, reduction: str) -> Expr | None:
+def _by_copies(node: OnnxNode, data: Expr, places: np.ndarray, updates: Expr, reduction: str) -> Expr | None:
     """A scatter to constant places, in rounds that each update a place once; None if it takes many."""
     order = np.argsort(places, kind="stable")
     rounds = np.empty_like(order)
@@ -103,14 +103,14 @@ def _by_copies(node: Node, data: Expr, places: np.ndarray, updates: Expr, reduct
     return data
 
 
-def _scatter_nd(node: Node) -> Expr:
+def _scatter_nd(node: OnnxNode) -> Expr:
     *picks, depth = shape_of(node.operand(1))
     indices, within = reshape(node.operand(1), (*picks, 1, depth)), np.arange(math.prod(node.shape[depth:]))
     places = _places(indices, node.shape[:depth], strides_of(node.shape)[:depth], within)
     return _scattered(node, node.data, places, node.operand(2))
 
 
-def _max_unpool(node: Node) -> Expr:
+def _max_unpool(node: OnnxNode) -> Expr:
     kernel = np.array(node.get("kernel_shape"))
     pads = np.reshape(node.get("pads", [0] * 2 * kernel.size), (2, -1)).sum(axis=0)
     lengths = (np.array(node.shape[2:]) - 1) * node.get("strides", 1) + kernel - pads
@@ -119,7 +119,7 @@ def _max_unpool(node: Node) -> Expr:
     return _scattered(node, emit(op.broadcast_to(node.number(0), shape)), places, node.data)
 
 
-def _one_hot(node: Node) -> Expr:
+def _one_hot(node: OnnxNode) -> Expr:
     (depth,), values = map(int, node.setting(1, "depth")), np.asarray(node.array(2))
     axis = node.get("axis", -1) % (len(node.shape) + 1)
     indices = op.astype(op.expand_dims(node.data, axis), "int64")
@@ -128,7 +128,7 @@ def _one_hot(node: Node) -> Expr:
     return op.where(is_hot, constant(values[1]), constant(values[0]))
 
 
-def _scatter_elements(node: Node) -> Expr:
+def _scatter_elements(node: OnnxNode) -> Expr:
     return _scattered(node, node.data, _element_places(node), node.operand(2))
 
 

@@ -22,7 +22,7 @@ def scan(operands: Values, attributes: Mapping[str, Any], body: Body, outside: M
     count, carried = attributes["num_scan_inputs"], len(operands) - attributes["num_scan_inputs"]
 
     def ways(side: str, tensors: Values) -> list[tuple[Expr, list[int], int]]:
-        """Each with the order of its axes that has time first, and whether time runs backwards."""
+        """Each tensor, the order of its axes that has time first, and whether time runs backwards."""
         axes, directions = (
             attributes.get(f"scan_{side}_{each}", [0] * len(tensors)) for each in ("axes", "directions")
         )

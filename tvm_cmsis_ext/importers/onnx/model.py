@@ -49,7 +49,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def inputs_of(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Those that a caller gives. Old files list their initializers as inputs too."""
+    """The inputs that a caller gives. Old files list their initializers as inputs too."""
     constants = {tensor.name for tensor in graph.initializer}
     return [entry for entry in graph.input if entry.name not in constants]
 

@@ -7,13 +7,13 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw import indexing
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.operands import Constant
 from tvm_cmsis_ext.relax.rewriting import reshape, transpose
 
 
-def _pad(node: Node) -> Expr:
+def _pad(node: OnnxNode) -> Expr:
     pads, axes = node.setting(1, "pads"), node.setting(3, "axes") or range(len(node.shape))
     if len(pads) != 2 * len(axes):
         raise ModelError(f"padding {pads} does not fit shape {node.shape}")
@@ -32,16 +32,16 @@ def _pad(node: Node) -> Expr:
     return op.where(is_kept, padded, reshape(value, ())) if mode == "constant" else padded
 
 
-def _concat(node: Node) -> Expr:
+def _concat(node: OnnxNode) -> Expr:
     parts = [part for part in node.inputs if 0 not in shape_of(part)]
     return parts[0] if len(parts) == 1 else op.concat(parts, node.axis(node.get("axis")))
 
 
-def _unsqueeze(node: Node) -> Expr:
+def _unsqueeze(node: OnnxNode) -> Expr:
     return reshape(node.data, np.expand_dims(np.broadcast_to(0, node.shape), node.setting(1, "axes")).shape)
 
 
-def _slice(node: Node) -> Expr:
+def _slice(node: OnnxNode) -> Expr:
     starts, ends = node.setting(1, "starts"), node.setting(2, "ends")
     axes, steps = node.setting(3, "axes") or range(len(starts)), node.setting(4, "steps") or [1] * len(starts)
     data = node.data
@@ -50,14 +50,14 @@ def _slice(node: Node) -> Expr:
     return data
 
 
-def _split(node: Node) -> list[Expr]:
+def _split(node: OnnxNode) -> list[Expr]:
     axis = node.axis(node.get("axis", 0))
     length, share = node.shape[axis], -(-node.shape[axis] // node.output_count)
     even = [min(share, length - start) for start in range(0, length, share)]
     return indexing.split(node.data, node.setting(1, "split") or even, axis)
 
 
-def _gather(node: Node) -> Expr:
+def _gather(node: OnnxNode) -> Expr:
     axis, indices = node.axis(node.get("axis", 0)), node.operand(1)
     length = node.shape[axis]
     if known := Constant.of(indices):
@@ -66,7 +66,7 @@ def _gather(node: Node) -> Expr:
     return op.take(node.data, indices, axis, "wrap")
 
 
-def _space_to_depth(node: Node) -> Expr:
+def _space_to_depth(node: OnnxNode) -> Expr:
     (images, channels, height, width), block = node.shape, node.get("blocksize")
     blocks = reshape(node.data, (images, channels, height // block, block, width // block, block))
     order = (0, 1, 3, 5, 2, 4) if node.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4)

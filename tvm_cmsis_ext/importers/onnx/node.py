@@ -31,7 +31,7 @@ class FileTypes(dict[Expr, np.dtype]):
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class OnnxNode:
     operator: str
     inputs: Sequence[Expr | None]
     attributes: Mapping[str, Any]
@@ -102,4 +102,4 @@ class Node:
         return replace(self, attributes=attributes, opset=_CALLED_OPSET).as_operator(operator, *inputs)
 
 
-Converter = Callable[[Node], Expr | list[Expr]]
+Converter = Callable[[OnnxNode], Expr | list[Expr]]

@@ -4,12 +4,12 @@ import numpy as np
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, shape_of
 from tvm_cmsis_ext.relax.rewriting import emit, matrix_transpose
 
 
-def _gemm(node: Node) -> Expr:
+def _gemm(node: OnnxNode) -> Expr:
     first = matrix_transpose(node.data) if node.get("transA") else node.data
     second = matrix_transpose(node.operand(1)) if node.get("transB") else node.operand(1)
     product = _scaled(_matmul(first, second), node.get("alpha", 1.0))

@@ -8,7 +8,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.nchw.module import check_scales
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.importers.onnx.types import NARROW_LIMITS, Type, dtype_for, held_as
 from tvm_cmsis_ext.relax import constants
 from tvm_cmsis_ext.relax.expressions import constant, dtype_of, is_constant, shape_of, values_of
@@ -18,7 +18,7 @@ from tvm_cmsis_ext.relax.rewriting import emit, floats, inverse, transpose
 _CODE_TYPES = ("uint8", "int8", "uint16", "int16")
 
 
-def _parameters(node: Node, data: Expr, position: int, axis: int) -> tuple[Expr, Expr, int]:
+def _parameters(node: OnnxNode, data: Expr, position: int, axis: int) -> tuple[Expr, Expr, int]:
     """The scale at `position`, the zero point after it, and their axis."""
     scales, points = node.array(position), node.array(position + 1)
     if scales is None or not scales.size:
@@ -34,7 +34,7 @@ def _parameters(node: Node, data: Expr, position: int, axis: int) -> tuple[Expr,
     return floats(scales), constant(points.astype(np.int32)), axis
 
 
-def _real(node: Node, position: int, axis: int = 1) -> Expr:
+def _real(node: OnnxNode, position: int, axis: int = 1) -> Expr:
     """The operand at `position`, dequantized by the two after it."""
     codes = node.operand(position)
     if "int" not in dtype_of(codes):
@@ -48,7 +48,7 @@ def _real(node: Node, position: int, axis: int = 1) -> Expr:
     return emit(op.dequantize(codes, scales, points, axis))
 
 
-def _codes(node: Node, real: Expr, position: int, default_type: str, axis: int = 1) -> Expr:
+def _codes(node: OnnxNode, real: Expr, position: int, default_type: str, axis: int = 1) -> Expr:
     """`real`, quantized by the scale at `position` and the zero point after it."""
     point = node.optional(position + 1)
     dtype = default_type if point is None else dtype_of(point)
@@ -60,7 +60,7 @@ def _codes(node: Node, real: Expr, position: int, default_type: str, axis: int =
     return emit(codes) if (values := constants.evaluate(codes)) is None else constant(values)
 
 
-def _quantize(node: Node) -> Expr:
+def _quantize(node: OnnxNode) -> Expr:
     point, code = node.optional(2), node.get("output_dtype") or Type.UINT8
     dtype = dtype_for(code) if point is None else node.file_types[point]
     codes = _codes(node, node.data, 1, held_as(dtype), node.get("axis", 1))
@@ -69,7 +69,7 @@ def _quantize(node: Node) -> Expr:
     return node.file_types.noted(emit(codes), dtype)
 
 
-def _bias(node: Node, position: int, weight_scale: int, factor: float = 1.0) -> Expr | None:
+def _bias(node: OnnxNode, position: int, weight_scale: int, factor: float = 1.0) -> Expr | None:
     """An int32 bias is in units of the input's scale times the weights'."""
     if (codes := node.array(position)) is None:
         return None
@@ -79,44 +79,44 @@ def _bias(node: Node, position: int, weight_scale: int, factor: float = 1.0) -> 
     return floats(codes * (input_scale * weight_scales) * factor)
 
 
-def _in_file_layout(node: Node, operator: str, *others: Expr | None) -> Expr:
+def _in_file_layout(node: OnnxNode, operator: str, *others: Expr | None) -> Expr:
     """onnxruntime's optimizer may have made a convolution or pool NHWC."""
     rank = len(node.shape)
     axes = (0, rank - 1, *range(1, rank - 1)) if node.get("channels_last") else tuple(range(rank))
     return transpose(node.as_operator(operator, transpose(_real(node, 0), axes), *others), inverse(axes))
 
 
-def _convolution(node: Node) -> Expr:
+def _convolution(node: OnnxNode) -> Expr:
     real = _in_file_layout(node, "Conv", _real(node, 3, axis=0), _bias(node, 8, weight_scale=4))
     return _codes(node, real, 6, dtype_of(node.data))
 
 
-def _gemm(node: Node) -> Expr:
+def _gemm(node: OnnxNode) -> Expr:
     weights = _real(node, 3, axis=0 if node.get("transB") else 1)
     real = node.as_operator("Gemm", _real(node, 0), weights, _bias(node, 6, 4, node.get("alpha", 1.0)))
     return real if node.optional(7) is None else _codes(node, real, 7, dtype_of(node.data))
 
 
-def _binary(operator: str, node: Node) -> Expr:
+def _binary(operator: str, node: OnnxNode) -> Expr:
     real = node.as_operator(operator, _real(node, 0, axis=-2), _real(node, 3, axis=-1))
     return _codes(node, real, 6, dtype_of(node.data))
 
 
-def _unary(operator: str, node: Node) -> Expr:
+def _unary(operator: str, node: OnnxNode) -> Expr:
     return _codes(node, _in_file_layout(node, operator), 3, dtype_of(node.data))
 
 
-def _softmax(node: Node) -> Expr:
+def _softmax(node: OnnxNode) -> Expr:
     attributes = {"axis": -1, **node.attributes}
     return _unary("Softmax", replace(node, attributes=attributes, opset=node.get("opset", node.opset)))
 
 
-def _concat(node: Node) -> Expr:
+def _concat(node: OnnxNode) -> Expr:
     parts = [_real(node, position) for position in range(2, len(node.inputs), 3)]
     return _codes(node, node.as_operator("Concat", *parts), 0, dtype_of(node.operand(2)))
 
 
-def _where(node: Node) -> Expr:
+def _where(node: OnnxNode) -> Expr:
     real = node.as_operator("Where", node.data, _real(node, 1), _real(node, 4))
     return _codes(node, real, 7, dtype_of(node.operand(1)))
 

@@ -9,7 +9,7 @@ from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import cells
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.operands import Constant, Quantized
@@ -53,7 +53,7 @@ def cell_of(
     return cell, weights[order.ravel()], biases.sum(axis=0)[order.ravel()]
 
 
-def _recurrent(node: Node) -> list[Expr]:
+def _recurrent(node: OnnxNode) -> list[Expr]:
     is_time_major, direction = not node.get("layout", 0), node.get("direction", "forward")
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     if len(node.shape) != 3:
@@ -91,8 +91,8 @@ def _recurrent(node: Node) -> list[Expr]:
     return [stacked(list(outputs), 1 if is_time_major else 2), *finals]
 
 
-def _reals(node: Node, position: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Zeros for an operand that is absent."""
+def _reals(node: OnnxNode, position: int, shape: tuple[int, ...]) -> np.ndarray:
+    """A constant operand of that shape, or zeros if it is absent."""
     if (values := node.array(position)) is None:
         return np.zeros(shape, np.float32)
     if values.shape != shape:
@@ -100,7 +100,9 @@ def _reals(node: Node, position: int, shape: tuple[int, ...]) -> np.ndarray:
     return values
 
 
-def _first_state(node: Node, position: int, way: int, shape: tuple[int, ...], is_time_major: bool) -> Expr:
+def _first_state(
+    node: OnnxNode, position: int, way: int, shape: tuple[int, ...], is_time_major: bool
+) -> Expr:
     if (given := node.optional(position)) is None:
         return constant(np.zeros(shape[1:], np.float32))
     axes = [0, 1, 2] if is_time_major else [1, 0, 2]
@@ -112,7 +114,7 @@ def _first_state(node: Node, position: int, way: int, shape: tuple[int, ...], is
     return reshape(both if shape[0] == 1 else emit(op.strided_slice(both, [0], [way], [way + 1])), shape[1:])
 
 
-def _functions(node: Node, ways: int) -> Iterator[cells.Function]:
+def _functions(node: OnnxNode, ways: int) -> Iterator[cells.Function]:
     """The activation functions of one direction, then of the other."""
     usual, bound = USUAL_FUNCTIONS[node.operator], node.get("clip")
     names = [name.decode("latin-1") for name in node.get("activations", ())] or usual * ways

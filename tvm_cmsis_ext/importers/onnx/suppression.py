@@ -8,7 +8,7 @@ from tvm.relax import Expr, TensorType
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.importers.onnx.support import needed_nodes
 from tvm_cmsis_ext.relax.composites import emit_layer
 from tvm_cmsis_ext.relax.expressions import is_constant, shape_of, values_of
@@ -33,7 +33,7 @@ def add_counts(graph: onnx.GraphProto) -> None:
             node.output.append(graph.output.add(name=f"{node.output[0]}_count").name)
 
 
-def _suppress(node: Node) -> list[Expr]:
+def _suppress(node: OnnxNode) -> list[Expr]:
     if node.output_count != 2:
         raise ModelError("it lies in a branch or a loop, so its count cannot be an output of the model")
     images, classes, boxes = shape_of(node.operand(1))

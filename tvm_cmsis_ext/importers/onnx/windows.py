@@ -11,7 +11,7 @@ from tvm_cmsis_ext.importers.limits import check_shape
 from tvm_cmsis_ext.importers.nchw import indexing, operators, resizing, sliding
 from tvm_cmsis_ext.importers.nchw.module import check_scales
 from tvm_cmsis_ext.importers.nchw.sliding import Pair, Slide
-from tvm_cmsis_ext.importers.onnx.node import Converter, Node
+from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
 from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.rewriting import emit, producer, reshape
@@ -24,7 +24,7 @@ _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _window(node: Node, sizes: Sequence[int]) -> list[Slide]:
+def _window(node: OnnxNode, sizes: Sequence[int]) -> list[Slide]:
     """A slide for each spatial axis."""
     mode, pads = node.get("auto_pad") or "NOTSET", node.get("pads") or [0] * 2 * len(sizes)
     if len(sizes) != len(node.shape) - 2 or len(pads) != 2 * len(sizes) or min(pads) < 0:
@@ -43,13 +43,13 @@ def _window(node: Node, sizes: Sequence[int]) -> list[Slide]:
     return [slide.padded(pair) for slide, pair in zip(window, pairs, strict=True)]
 
 
-def _convolution(node: Node) -> Expr:
+def _convolution(node: OnnxNode) -> Expr:
     weights = node.operand(1)
     window = _window(node, shape_of(weights)[2:])
     return sliding.convolution(node.data, weights, node.optional(2), window, node.get("group", 1))
 
 
-def _transposed_convolution(node: Node) -> Expr:
+def _transposed_convolution(node: OnnxNode) -> Expr:
     weights, mode = node.operand(1), node.get("auto_pad", "")
     window = _window(node, shape_of(weights)[2:])
     wanted, added = node.get("output_shape"), node.get("output_padding") or [0] * len(window)
@@ -67,7 +67,7 @@ def _transposed_convolution(node: Node) -> Expr:
     return sliding.transposed_convolution(node.data, weights, node.optional(2), window, node.get("group", 1))
 
 
-def _pool_window(node: Node) -> tuple[Expr, list[Slide]]:
+def _pool_window(node: OnnxNode) -> tuple[Expr, list[Slide]]:
     """The data, with any padding that counts, and a slide for every axis."""
     data, window = node.data, [Slide(), Slide(), *_window(node, node.get("kernel_shape", []))]
     overhangs = [
@@ -83,7 +83,7 @@ def _pool_window(node: Node) -> tuple[Expr, list[Slide]]:
     return data, window
 
 
-def _lp_pool(node: Node) -> Expr:
+def _lp_pool(node: OnnxNode) -> Expr:
     data, window = _pool_window(node)
     power = node.get("p", 2)
     terms = indexing.pad(
@@ -95,20 +95,20 @@ def _lp_pool(node: Node) -> Expr:
     )
 
 
-def _max_pool(node: Node) -> list[Expr]:
+def _max_pool(node: OnnxNode) -> list[Expr]:
     data, window = _pool_window(node)
     pooled = sliding.pool(data, window, average=False)
     return [pooled] if node.output_count == 1 else [pooled, _max_indices(node, window[2:], shape_of(pooled))]
 
 
-def _global_max_pool(node: Node) -> Expr:
+def _global_max_pool(node: OnnxNode) -> Expr:
     """In float, a global maximum is a pool, which as in onnxruntime starts from the lowest finite number."""
     if producer(node.data, "dequantize") is not None:
         return node.in_tvm()
     return sliding.pool(node.data, [Slide(), Slide(), *map(Slide, node.shape[2:])], average=False)
 
 
-def _max_indices(node: Node, window: Sequence[Slide], shape: tuple[int, ...]) -> Expr:
+def _max_indices(node: OnnxNode, window: Sequence[Slide], shape: tuple[int, ...]) -> Expr:
     """Where in the flattened input each window has its first largest value."""
     lengths, rank = node.shape[2:], len(window)
     coordinates = []
@@ -137,7 +137,7 @@ def _overhang(length: int, slide: Slide) -> int:
     return extra if travel + extra < length + slide.padding[0] else 0
 
 
-def _resize(node: Node) -> Expr:
+def _resize(node: OnnxNode) -> Expr:
     """Converts Resize and Upsample. Until opset 11, both take only scales."""
     is_old = node.operator == "Upsample" or node.opset < 11
     mode = "asymmetric" if is_old else node.get("coordinate_transformation_mode", "half_pixel")
@@ -162,14 +162,14 @@ def _resize(node: Node) -> Expr:
     return resizing.resize(node.data, places, linear=method == "linear")
 
 
-def _roi_align(node: Node) -> Expr:
+def _roi_align(node: OnnxNode) -> Expr:
     """TVM's converter subtracts the half pixel before it scales."""
     boxes = emit(op.multiply(node.operand(1), node.number(node.get("spatial_scale", 1.0))))
     attributes = {**node.attributes, "spatial_scale": 1.0}
     return node.in_tvm(inputs=[node.data, boxes, node.operand(2)], attributes=attributes)
 
 
-def _local_response_normalization(node: Node) -> Expr:
+def _local_response_normalization(node: OnnxNode) -> Expr:
     sizes = [1, node.get("size"), *[1] * (len(node.shape) - 2)]
     numbers = node.get("alpha", 1e-4), node.get("beta", 0.75), node.get("bias", 1.0)
     return operators.local_response_normalization(node.data, sizes, *numbers)

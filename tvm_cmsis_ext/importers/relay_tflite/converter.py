@@ -13,7 +13,7 @@ from tvm.relay.frontend.tflite import OperatorConverter, TensorWrapper
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.c_array import model_bytes
 from tvm_cmsis_ext.importers.input_shapes import InputShapes
-from tvm_cmsis_ext.importers.relay_tflite.node import Node, activated, qnn_operands, reshaped
+from tvm_cmsis_ext.importers.relay_tflite.node import RelayNode, activated, qnn_operands, reshaped
 from tvm_cmsis_ext.importers.relay_tflite.overrides import OVERRIDES
 from tvm_cmsis_ext.importers.tflite import support
 from tvm_cmsis_ext.importers.tflite.dilation import with_dilations
@@ -62,7 +62,7 @@ class _Graph:
     def outputs(self) -> list[relay.Expr]:
         for operator in with_dilations(self.model):
             with blaming(operator):
-                node = Node(operator, self._stand_in, self.model)
+                node = RelayNode(operator, self._stand_in, self.model)
                 for tensor, expr in zip(operator.outputs, self.converter.convert(node), strict=True):
                     self._bind(operator, tensor, expr)
         if self.refused:
@@ -125,13 +125,13 @@ class _Constants(ExprTable):
 
 
 class _Converter(TensorHooks, OperatorConverter):
-    node: Node
+    node: RelayNode
 
     def __init__(self, model: Model) -> None:
         super().__init__(model.table, model.table.Subgraphs(0), _Constants())
         self.file = model
 
-    def convert(self, node: Node) -> list[relay.Expr]:
+    def convert(self, node: RelayNode) -> list[relay.Expr]:
         self.node, name = node, node.operator.name
         result = OVERRIDES[name](node) if name in OVERRIDES else self.convert_map[name](node.operator.table)
         return list(result) if isinstance(result, relay.expr.TupleWrapper | list) else [result]

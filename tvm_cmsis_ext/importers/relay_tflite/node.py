@@ -14,7 +14,7 @@ from tvm_cmsis_ext.relay.expressions import constant, describe
 
 
 @dataclass(frozen=True, eq=False)
-class Node(reading.Reading):
+class RelayNode(reading.Reading):
     model: Model
     op = relay
 

@@ -7,12 +7,12 @@ from tvm import relay
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.relay_tflite import weighted
-from tvm_cmsis_ext.importers.relay_tflite.node import Node, qnn_operands, reshaped
+from tvm_cmsis_ext.importers.relay_tflite.node import RelayNode, qnn_operands, reshaped
 from tvm_cmsis_ext.importers.tflite import formulas, reading
 from tvm_cmsis_ext.relay.expressions import constant
 
 
-def prelu(node: Node) -> relay.Expr:
+def prelu(node: RelayNode) -> relay.Expr:
     """TVM ignores the scales, and repeats the slopes for every value."""
     shape, slopes = node.shape(), node.array(1)
     varying = next((slopes.ndim - axis for axis, length in enumerate(slopes.shape) if length > 1), 1)
@@ -24,12 +24,12 @@ def prelu(node: Node) -> relay.Expr:
     )
 
 
-def relu(node: Node) -> relay.Expr:
+def relu(node: RelayNode) -> relay.Expr:
     """TVM's clip and requantize would be read as a clamp and a QUANTIZE, which rounds otherwise."""
     return node.quantized(relay.nn.relu(node.real()))
 
 
-def hard_swish(node: Node) -> relay.Expr:
+def hard_swish(node: RelayNode) -> relay.Expr:
     """TVM spells it out in float."""
     if node.is_quantized:
         ends = (*qnn_operands(node.tensor(0).quantization), *qnn_operands(node.output.quantization))
@@ -37,7 +37,7 @@ def hard_swish(node: Node) -> relay.Expr:
     return node.input() * relay.clip(node.input() + relay.const(3.0), 0, 6) / relay.const(6.0)
 
 
-def quantize(node: Node) -> relay.Expr:
+def quantize(node: RelayNode) -> relay.Expr:
     """Operators that the model keeps in float must not be matched as integer layers: the copy prevents it."""
     if node.tensor(0).dtype != "float32":
         ends = (*qnn_operands(node.tensor(0).quantization), *qnn_operands(node.output.quantization))
@@ -45,7 +45,7 @@ def quantize(node: Node) -> relay.Expr:
     return node.quantized(node.input() if node.tensor(0) in node.model.inputs else relay.copy(node.input()))
 
 
-def dequantize(node: Node) -> relay.Expr:
+def dequantize(node: RelayNode) -> relay.Expr:
     """TVM takes per-channel scales to run along the last axis."""
     source = node.tensor(0)
     if source.dtype == "float16":
@@ -55,7 +55,7 @@ def dequantize(node: Node) -> relay.Expr:
     return relay.qnn.dequantize(node.input(), relay.const(scales), relay.const(zero_points), axis)
 
 
-def reduce_extreme(node: Node) -> relay.Expr:
+def reduce_extreme(node: RelayNode) -> relay.Expr:
     """TVM widens the codes, which no layer takes."""
     if node.is_quantized and node.tensor(0).quantization != node.output.quantization:
         raise ModelError("its input and output must be quantized alike")
@@ -63,13 +63,13 @@ def reduce_extreme(node: Node) -> relay.Expr:
     return extreme(node.input(), *reading.reduction_of(node))
 
 
-def space_to_batch(node: Node) -> relay.Expr:
+def space_to_batch(node: RelayNode) -> relay.Expr:
     """TVM pads with the code 0."""
     zero = node.output.quantization.zero_point if node.is_quantized else 0
     return relay.nn.space_to_batch_nd(node.input(), node.integers(1), node.array(2).tolist(), zero)
 
 
-def gelu(node: Node) -> relay.Expr:
+def gelu(node: RelayNode) -> relay.Expr:
     """TVM ignores the approximate option."""
     value, number = node.input(), node.scalar
     if node.operator.options("GeluOptions").Approximate():
@@ -79,14 +79,14 @@ def gelu(node: Node) -> relay.Expr:
     return value * number(0.5) * (gate + number(1))
 
 
-def round_to_even(node: Node) -> relay.Expr:
+def round_to_even(node: RelayNode) -> relay.Expr:
     """TVM rounds ties away from zero."""
     value, half = node.input(), node.scalar(0.5)
     is_tie = relay.equal(relay.abs(value - relay.trunc(value)), half)
     return relay.where(is_tie, relay.round(value * half) * node.scalar(2), relay.round(value))
 
 
-OVERRIDES: dict[str, Callable[[Node], relay.Expr | list[relay.Expr]]] = {
+OVERRIDES: dict[str, Callable[[RelayNode], relay.Expr | list[relay.Expr]]] = {
     **formulas.FORMULAS,
     "CONV_2D": weighted.convolution,
     "DEPTHWISE_CONV_2D": weighted.convolution,

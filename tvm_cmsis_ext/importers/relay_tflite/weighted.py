@@ -9,12 +9,12 @@ from tvm import relay
 
 from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.relay_tflite.node import Node, activated, qnn_operands, reshaped
+from tvm_cmsis_ext.importers.relay_tflite.node import RelayNode, activated, qnn_operands, reshaped
 from tvm_cmsis_ext.importers.tflite import reading
 from tvm_cmsis_ext.relay.expressions import constant
 
 
-def convolution(node: Node) -> relay.Expr:
+def convolution(node: RelayNode) -> relay.Expr:
     """TVM needs a bias of the widest type, and knows no dilation that arrives as SPACE_TO_BATCH_ND."""
     form = reading.convolution_of(node)
     images = node.input() if form.unit_axis is None else relay.expand_dims(node.input(), form.unit_axis)
@@ -36,7 +36,7 @@ def convolution(node: Node) -> relay.Expr:
     return result if form.unit_axis is None else relay.squeeze(result, [form.unit_axis])
 
 
-def transposed_convolution(node: Node) -> relay.Expr:
+def transposed_convolution(node: RelayNode) -> relay.Expr:
     """TVM ignores the fused activation, and the output's size."""
     options, filters = node.operator.options("TransposeConvOptions"), node.shape(1)[0]
     window, spare = reading.transposed_window(node, options)
@@ -59,7 +59,7 @@ def transposed_convolution(node: Node) -> relay.Expr:
     return activated(sums, options.FusedActivationFunction(), node.output)
 
 
-def fully_connected(node: Node) -> relay.Expr:
+def fully_connected(node: RelayNode) -> relay.Expr:
     """TVM takes one weight scale only, and a bias of the widest type."""
     options = node.operator.options("FullyConnectedOptions")
     *leading, depth = reading.vectors_shape(node, options)
@@ -70,7 +70,7 @@ def fully_connected(node: Node) -> relay.Expr:
     return reshaped(result, (flat[0], units), (*leading, units))
 
 
-def batch_matmul(node: Node) -> relay.Expr:
+def batch_matmul(node: RelayNode) -> relay.Expr:
     """TVM ignores the scales."""
     options = node.operator.options("BatchMatMulOptions")
     batch = np.broadcast_shapes(node.shape(0)[:-2], node.shape(1)[:-2])
@@ -87,7 +87,7 @@ def batch_matmul(node: Node) -> relay.Expr:
 
 
 def _sums(
-    node: Node,
+    node: RelayNode,
     operator: str,
     source: relay.Expr,
     weights: np.ndarray,
@@ -127,5 +127,5 @@ def _sums(
     )
 
 
-def _with_bias(node: Node, sums: relay.Expr, position: int) -> relay.Expr:
+def _with_bias(node: RelayNode, sums: relay.Expr, position: int) -> relay.Expr:
     return relay.nn.bias_add(sums, node.input(position), axis=-1) if node.has_input(position) else sums

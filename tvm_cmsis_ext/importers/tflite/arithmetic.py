@@ -5,14 +5,14 @@ from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, TensorInfo
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.importers.tflite.reading import activation_bounds, reduction_of, window_of
 from tvm_cmsis_ext.matching import code_bounds
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant
 
 
-def pool(node: Node) -> relax.Expr:
+def pool(node: RelaxNode) -> relax.Expr:
     options, source, output = node.operator.options("Pool2DOptions"), node.input(), node.output
     window = window_of(options, node.shape(rank=4)[1:3], (options.FilterHeight(), options.FilterWidth()))
     attributes, bounds = qdq.pool_attributes(window), activation_bounds(options.FusedActivationFunction())
@@ -29,52 +29,52 @@ def pool(node: Node) -> relax.Expr:
     return relax.op.clip(pooling(source, **attributes), *code_bounds(*bounds, wanted, output.dtype))
 
 
-def elu(node: Node) -> relax.Expr:
+def elu(node: RelaxNode) -> relax.Expr:
     below = relax.op.subtract(relax.op.exp(node.input()), relax.const(1.0))
     return relax.op.where(relax.op.less(node.input(), relax.const(0.0)), below, node.input())
 
 
-def gelu(node: Node) -> relax.Expr:
+def gelu(node: RelaxNode) -> relax.Expr:
     is_approximate = node.operator.options("GeluOptions").Approximate()
     return (relax.op.nn.gelu_tanh if is_approximate else relax.op.nn.gelu)(node.input())
 
 
-def subtract(node: Node) -> relax.Expr:
+def subtract(node: RelaxNode) -> relax.Expr:
     function = node.operator.options("SubOptions").FusedActivationFunction()
     return qdq.clip(_difference(node), *activation_bounds(function))
 
 
-def squared_difference(node: Node) -> relax.Expr:
+def squared_difference(node: RelaxNode) -> relax.Expr:
     return relax.op.square(_difference(node))
 
 
-def _difference(node: Node) -> relax.Expr:
+def _difference(node: RelaxNode) -> relax.Expr:
     if node.tensor(0) is node.tensor(1) and node.output.dtype == "float32":  # TVM takes inf - inf for 0
         return relax.op.add(node.input(), relax.op.negative(node.input()))
     return relax.op.subtract(node.real(0), node.real(1))
 
 
-def l2_normalization(node: Node) -> relax.Expr:
+def l2_normalization(node: RelaxNode) -> relax.Expr:
     real = node.real()
     length = relax.op.sqrt(relax.op.sum(relax.op.square(real), -1, keepdims=True))
     return relax.op.divide(real, length if node.is_quantized else relax.op.maximum(length, relax.const(1e-6)))
 
 
-def prelu(node: Node) -> relax.Expr:
+def prelu(node: RelaxNode) -> relax.Expr:
     return qdq.prelu(node.real(0), node.real(1))
 
 
-def reduce_extreme(node: Node) -> relax.Expr:
+def reduce_extreme(node: RelaxNode) -> relax.Expr:
     reduce = relax.op.max if node.operator.name == "REDUCE_MAX" else relax.op.min
     return requantized(reduce(node.input(), *reduction_of(node)), node.tensor(0), node.output)
 
 
-def mean_or_sum(node: Node) -> relax.Expr:
+def mean_or_sum(node: RelaxNode) -> relax.Expr:
     reduce = relax.op.mean if node.operator.name == "MEAN" else relax.op.sum
     return reduce(node.real(), *reduction_of(node))
 
 
-def quantize(node: Node) -> relax.Expr:
+def quantize(node: RelaxNode) -> relax.Expr:
     source, target = node.tensor(0), node.output
     if source.dtype == "float32" and (values := array_of(node.input())) is not None:
         # Relax would fold it with ties to even.
@@ -87,7 +87,7 @@ def quantize(node: Node) -> relax.Expr:
     return qdq.quantize(real, target.quantization, target.dtype)
 
 
-def dequantize(node: Node) -> relax.Expr:
+def dequantize(node: RelaxNode) -> relax.Expr:
     source, values = node.tensor(0), array_of(node.input())
     if source.dtype == "float16":
         return (
@@ -112,6 +112,6 @@ def requantized(codes: relax.Expr, source: TensorInfo, target: TensorInfo) -> re
     return qdq.quantize(qdq.dequantize(codes, source.quantization), target.quantization, target.dtype)
 
 
-def reduce_truths(node: Node) -> relax.Expr:
+def reduce_truths(node: RelaxNode) -> relax.Expr:
     reduce = relax.op.min if node.operator.name == "REDUCE_ALL" else relax.op.max
     return relax.op.astype(reduce(relax.op.astype(node.input(), "int8"), *reduction_of(node)), "bool")

@@ -12,7 +12,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.tflite import formulas
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.importers.tflite.reading import activation_bounds
 from tvm_cmsis_ext.matching import code_bounds
 from tvm_cmsis_ext.relax.composites import emit_layer
@@ -20,7 +20,7 @@ from tvm_cmsis_ext.relax.composites import emit_layer
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
-def divide(node: Node) -> relax.Expr | None:
+def divide(node: RelaxNode) -> relax.Expr | None:
     if not node.is_quantized:
         return None
     bounds = activation_bounds(node.operator.options("DivOptions").FusedActivationFunction())
@@ -29,23 +29,23 @@ def divide(node: Node) -> relax.Expr | None:
     )
 
 
-def _if_quantized(kind: type[layers.Layer], node: Node) -> relax.Expr | None:
+def _if_quantized(kind: type[layers.Layer], node: RelaxNode) -> relax.Expr | None:
     return _on_reals(kind, node, len(node.operator.inputs)) if node.is_quantized else None
 
 
-def compare(node: Node) -> relax.Expr | None:
+def compare(node: RelaxNode) -> relax.Expr | None:
     if node.tensor(0).dtype != "int8":
         return None
     return _on_reals(layers.Compare, node, 2, relation=node.operator.name.lower())
 
 
-def cumulative_sum(node: Node) -> relax.Expr:
+def cumulative_sum(node: RelaxNode) -> relax.Expr:
     options, (axis,) = node.operator.options("CumsumOptions"), node.integers(1)
     flags = {"is_exclusive": options.Exclusive(), "is_reversed": options.Reverse()}
     return _on_reals(layers.CumulativeSum, node, 1, axis=range(len(node.shape()))[axis], **flags)
 
 
-def select(node: Node) -> relax.Expr:
+def select(node: RelaxNode) -> relax.Expr:
     """Picks values by a condition; as in TFLM, codes are picked whatever their quantization."""
     choice = relax.BlockBuilder.current().normalize(formulas.select(node))
     if node.output.dtype not in ("int8", "int16"):
@@ -53,14 +53,14 @@ def select(node: Node) -> relax.Expr:
     return emit_layer(layers.Select, choice.args, [choice.ty], label=node.output.label)[0]
 
 
-def update_slice(node: Node) -> relax.Expr:
+def update_slice(node: RelaxNode) -> relax.Expr:
     if 0 in node.shape(1):
         return node.input()
     operands, result = list(map(node.input, range(3))), relax.TensorType(node.shape(), node.output.dtype)
     return emit_layer(layers.UpdateSlice, operands, [result], label=node.output.label)[0]
 
 
-def detect(node: Node) -> list[relax.Expr]:
+def detect(node: RelaxNode) -> list[relax.Expr]:
     options = node.operator.custom_options
 
     def option(name: str, default: Any = None) -> Any:
@@ -91,7 +91,7 @@ def detect(node: Node) -> list[relax.Expr]:
     )
 
 
-def _on_reals(kind: type[layers.Layer], node: Node, count: int, **fields: Any) -> relax.Expr:
+def _on_reals(kind: type[layers.Layer], node: RelaxNode, count: int, **fields: Any) -> relax.Expr:
     """A layer on the first `count` inputs, which broadcast to its result."""
     tensors = *map(node.tensor, range(count)), node.output
     quantizations = [each.quantization if each.dtype in CODE_TYPES else None for each in tensors]
@@ -100,7 +100,7 @@ def _on_reals(kind: type[layers.Layer], node: Node, count: int, **fields: Any) -
     return emit_layer(kind, operands, [result], quantizations, label=node.output.label, **fields)[0]
 
 
-COMPOSITES: dict[str, Callable[[Node], Any]] = {
+COMPOSITES: dict[str, Callable[[RelaxNode], Any]] = {
     **dict.fromkeys(_COMPARISONS, compare),
     "DIV": divide,
     "RSQRT": partial(_if_quantized, layers.InverseRoot),

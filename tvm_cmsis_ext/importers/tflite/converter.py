@@ -30,7 +30,7 @@ from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution, with_dil
 from tvm_cmsis_ext.importers.tflite.formulas import FORMULAS
 from tvm_cmsis_ext.importers.tflite.infinities import LARGEST, clamped_results
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
-from tvm_cmsis_ext.importers.tflite.node import Node, real_values
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode, real_values
 from tvm_cmsis_ext.importers.tflite.operators import OPERATORS, REGISTERED, Computes
 from tvm_cmsis_ext.importers.tflite.periods import Periods
 from tvm_cmsis_ext.importers.tflite.reading import TensorHooks, blaming, checked_shape
@@ -42,7 +42,7 @@ from tvm_cmsis_ext.relax.memory import Cell, Memory
 from tvm_cmsis_ext.relax.rewriting import Builder
 
 # TVM converts the other supported operators, and the types for which one of these gives None.
-OWN_CONVERSIONS: dict[str, Callable[[Node], Any]] = {
+OWN_CONVERSIONS: dict[str, Callable[[RelaxNode], Any]] = {
     **FORMULAS,
     **signal.CONVERSIONS,
     **COMPOSITES,
@@ -117,7 +117,7 @@ def _changed_tensors(model: Model) -> list[TensorInfo]:
     return [tensor for tensor in dict.fromkeys(changed) if tensor and tensor.is_variable]
 
 
-def _registered(registration: CustomOperator, node: Node) -> list[relax.Expr]:
+def _registered(registration: CustomOperator, node: RelaxNode) -> list[relax.Expr]:
     """Real results become codes where the file has codes."""
     operator = node.operator
     inputs = [tensor and node.expression(tensor) for tensor in operator.inputs]
@@ -189,7 +189,7 @@ class _Converter(TensorHooks, OperatorConverter):
     def _is_constant(self, tensor: TensorInfo) -> bool:
         return tensor.dtype != "resource" and is_constant(self._expression(tensor))
 
-    def _call_once(self, node: Node) -> list[relax.Expr]:
+    def _call_once(self, node: RelaxNode) -> list[relax.Expr]:
         """Runs now, so what it assigns must fold to constants."""
         graph = self.file.called(node.operator.options("CallOnceOptions").InitSubgraphIndex())
         support.check(graph)
@@ -197,7 +197,7 @@ class _Converter(TensorHooks, OperatorConverter):
             _Converter(graph, self.bb, (), self.variables).convert_graph()
         return []
 
-    def _if(self, node: Node) -> list[relax.Expr]:
+    def _if(self, node: RelaxNode) -> list[relax.Expr]:
         """Only the branch that is taken is compiled."""
         options, condition = node.operator.options("IfOptions"), array_of(node.input())
         if condition is None:
@@ -222,7 +222,7 @@ class _Converter(TensorHooks, OperatorConverter):
         return self.cells[tensor]
 
     def _converted(self, operator: OperatorInfo) -> list[relax.Expr]:
-        self.node = node = Node(operator, self._expression, self.variables.memory, self._cell)
+        self.node = node = RelaxNode(operator, self._expression, self.variables.memory, self._cell)
         if isinstance(operator, Tabulated):
             return [qdq.lookup(node.input(), operator.outputs_by_code(), -128)]
         if own_operator := custom.registration(operator):

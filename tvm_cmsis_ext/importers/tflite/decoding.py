@@ -8,7 +8,7 @@ from tvm import relax
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.compression import Palette
 from tvm_cmsis_ext.importers.tflite.model import TensorInfo
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.relax.constants import along
 from tvm_cmsis_ext.relax.expressions import constant
 
@@ -17,14 +17,14 @@ _METHOD, _VERSION, _METHOD_VERSION, _PARAMETERS, _TABLE_LENGTH, _HEADER_BYTES = 
 _LONGEST_STEP = 16  # bits, through one Huffman table
 
 
-def decode(node: Node) -> list[relax.Expr]:
+def decode(node: RelaxNode) -> list[relax.Expr]:
     return [
         constant(_decoded(_bytes(node, 2 * index), _bytes(node, 2 * index + 1), output))
         for index, output in enumerate(node.operator.outputs)
     ]
 
 
-def _bytes(node: Node, position: int) -> bytes:
+def _bytes(node: RelaxNode, position: int) -> bytes:
     return node.array(position).tobytes()
 
 

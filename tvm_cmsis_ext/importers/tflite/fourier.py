@@ -10,7 +10,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
 from tvm_cmsis_ext.importers.nchw.indexing import take
 from tvm_cmsis_ext.importers.tflite.model import OperatorInfo
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.relax import fourier
 from tvm_cmsis_ext.relax.rewriting import transpose
 
@@ -19,7 +19,7 @@ def is_complex(operator: OperatorInfo) -> bool:
     return any(tensor and tensor.dtype == "complex64" for tensor in (*operator.inputs, *operator.outputs))
 
 
-def _rfft2d(node: Node) -> Expr:
+def _rfft2d(node: RelaxNode) -> Expr:
     (height, width), label, rank = node.integers(1), node.output.label, len(node.shape())
     if min(height, width) < 1 or rank < 2:
         raise ModelError(f"it cannot transform {height} by {width} values of the shape {node.shape()}")
@@ -31,11 +31,11 @@ def _rfft2d(node: Node) -> Expr:
     return turn(fourier.fft(turn(rows), height, label))
 
 
-def _part(node: Node, index: int) -> Expr:
+def _part(node: RelaxNode, index: int) -> Expr:
     return take(node.input(), np.array(index), len(node.shape()) - 1)
 
 
-def _reshaped(node: Node) -> Expr:
+def _reshaped(node: RelaxNode) -> Expr:
     outline, name = node.outline()[..., 0], node.operator.name
     if name == "SQUEEZE":
         outline = np.squeeze(outline, tuple(node.operator.chosen_options.get("squeezeDims", ())) or None)
@@ -46,12 +46,12 @@ def _reshaped(node: Node) -> Expr:
     return op.reshape(node.input(), (*outline.shape, 2))
 
 
-def _transposed(node: Node) -> Expr:
+def _transposed(node: RelaxNode) -> Expr:
     axes = node.integers(1)
     return op.permute_dims(node.input(), [*(axis % len(axes) for axis in axes), len(axes)])
 
 
-CONVERSIONS: dict[str, Callable[[Node], Expr]] = {
+CONVERSIONS: dict[str, Callable[[RelaxNode], Expr]] = {
     "RFFT2D": _rfft2d,
     "COMPLEX_ABS": lambda node: op.sqrt(op.sum(op.multiply(node.input(), node.input()), -1)),
     "REAL": partial(_part, index=0),

@@ -11,7 +11,7 @@ from tvm_cmsis_ext.importers.nchw.indexing import gather
 from tvm_cmsis_ext.importers.tflite import counting
 from tvm_cmsis_ext.importers.tflite.loop_parts import Gathered, LoopParts
 from tvm_cmsis_ext.importers.tflite.model import Model, TensorInfo
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import array_of, constant, shape_of
 from tvm_cmsis_ext.relax.loops import Values, emit_loop
@@ -20,7 +20,7 @@ from tvm_cmsis_ext.relax.rewriting import reshape, transpose
 Convert = Callable[[Model, Values], Values]  # a graph's outputs, from its inputs
 
 
-def while_loop(node: Node, model: Model, convert: Convert) -> list[relax.Expr]:
+def while_loop(node: RelaxNode, model: Model, convert: Convert) -> list[relax.Expr]:
     options = node.operator.options("WhileOptions")
     condition, body = model.called(options.CondSubgraphIndex()), model.called(options.BodySubgraphIndex())
     first = [node.input(position) for position in range(len(node.operator.inputs))]

@@ -15,7 +15,7 @@ from tvm_cmsis_ext.relax.memory import Cell, Memory
 
 
 @dataclass(frozen=True, eq=False)
-class Node(Reading):
+class RelaxNode(Reading):
     memory: Memory  # for state that the operator keeps to itself
     cell: Callable[[TensorInfo], Cell]  # of a variable tensor that it changes
     op = relax.op

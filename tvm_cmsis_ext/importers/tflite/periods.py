@@ -50,7 +50,7 @@ class Periods:
         self.count = runs.value
 
     def _period_of(self, buffer: OperatorInfo) -> int:
-        """Without the option, TFLM recognises the buffers of two known models by their shapes."""
+        """A buffer's `cycles_max`. Without that, TFLM knows the buffers of two models by their shapes."""
         if (given := int(buffer.custom_options.get("cycles_max", 0))) > 0:
             return given
         self.unmarked += 1

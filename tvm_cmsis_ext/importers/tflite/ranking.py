@@ -9,17 +9,17 @@ from tvm import relax
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.relax.composites import emit_layer
 
 
-def top_k(node: Node) -> list[relax.Expr]:
+def top_k(node: RelaxNode) -> list[relax.Expr]:
     *lines, _ = node.shape()
     results = [relax.TensorType((*lines, *node.integers(1)), each.dtype) for each in node.operator.outputs]
     return emit_layer(layers.TopK, [node.input()], results, label=node.output.label, axis=len(lines))
 
 
-def suppress(node: Node) -> list[relax.Expr]:
+def suppress(node: RelaxNode) -> list[relax.Expr]:
     """A score must exceed its threshold, and an overlap that equals its own suppresses."""
     (most,), has_scores = node.integers(2), node.operator.name.endswith("V5")
     overlap, threshold = (np.float32(node.array(position).item()) for position in (3, 4))
@@ -40,7 +40,7 @@ def suppress(node: Node) -> list[relax.Expr]:
     return [boxes, *scores, count]
 
 
-CONVERSIONS: dict[str, Callable[[Node], Any]] = {
+CONVERSIONS: dict[str, Callable[[RelaxNode], Any]] = {
     "TOPK_V2": top_k,
     "NON_MAX_SUPPRESSION_V4": suppress,
     "NON_MAX_SUPPRESSION_V5": suppress,

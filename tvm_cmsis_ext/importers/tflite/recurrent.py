@@ -9,7 +9,7 @@ from tvm.relax import op
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import cells
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.importers.tflite.reading import Shape, activation_bounds
 from tvm_cmsis_ext.layers import Interval, Lstm, Rescale, Svdf
 from tvm_cmsis_ext.layers.recurrent import GATE_SUM, Projection
@@ -25,7 +25,7 @@ _HIDDEN, _CELL = 18, 19
 _EXTRAS = {"peepholes": range(9, 12), "a projection": range(16, 18), "layer normalization": range(20, 24)}
 
 
-def lstm(node: Node) -> relax.Expr:
+def lstm(node: RelaxNode) -> relax.Expr:
     options = node.operator.options("UnidirectionalSequenceLSTMOptions")
     for extra, operands in _EXTRAS.items():
         if any(map(node.has_input, operands)):
@@ -65,7 +65,7 @@ def lstm(node: Node) -> relax.Expr:
     return output
 
 
-def svdf(node: Node) -> relax.Expr:
+def svdf(node: RelaxNode) -> relax.Expr:
     options = node.operator.options("SVDFOptions")
     (batch, depth), (filters, length), rank = node.shape(rank=2), node.shape(2, rank=2), options.Rank()
     if rank < 1 or filters % rank:
@@ -98,7 +98,7 @@ def svdf(node: Node) -> relax.Expr:
     return qdq.clip(sums, *activation_bounds(options.FusedActivationFunction()))
 
 
-def circular_buffer(node: Node) -> relax.Expr:
+def circular_buffer(node: RelaxNode) -> relax.Expr:
     shape, slots = node.shape(rank=4), node.output.shape
     if shape[:2] != (1, 1) or (1, 1, *slots[2:]) != shape or slots[0] != 1:
         raise ModelError(f"its input of shape {shape} is not one row of its output of shape {slots}")
@@ -112,14 +112,14 @@ def _latest(old: relax.Expr, new: relax.Expr, axis: int) -> relax.Expr:
     return emit(op.concat([*kept, new], axis))
 
 
-def _require_shapes(node: Node, positions: Sequence[int], shape: Shape) -> None:
+def _require_shapes(node: RelaxNode, positions: Sequence[int], shape: Shape) -> None:
     for position in positions:
         if node.shape(position) != shape:
             raise ModelError(f"its input {position} has the shape {node.shape(position)}, not {shape}")
 
 
 def _projection(
-    node: Node, operand: int, positions: Sequence[int], bias: np.ndarray, output_scale: float
+    node: RelaxNode, operand: int, positions: Sequence[int], bias: np.ndarray, output_scale: float
 ) -> Projection:
     """The weights at `positions`, one after another, as a dense layer on the input at `operand`."""
     quantizations = [node.tensor(position).quantization for position in positions]

@@ -9,7 +9,7 @@ from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import limits
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.importers.tflite.reading import Shape
 from tvm_cmsis_ext.layers import Layer, signal
 from tvm_cmsis_ext.relax.composites import emit_layer
@@ -18,7 +18,7 @@ Results = list[relax.Expr]
 _FLAG = relax.TensorType((), "bool")
 
 
-def window(node: Node) -> relax.Expr:
+def window(node: RelaxNode) -> relax.Expr:
     """Tapers the samples. As in TFLM, the weights repeat along the flattened input."""
     (length,), size = node.shape(1, rank=1), math.prod(node.shape())
     if size % length:
@@ -29,26 +29,26 @@ def window(node: Node) -> relax.Expr:
     return relax.op.reshape(tapered, node.shape())
 
 
-def auto_scale(node: Node) -> Results:
+def auto_scale(node: RelaxNode) -> Results:
     return _emit(node, signal.AutoScale, [node.input()], node.shape(rank=1), relax.TensorType((), "int32"))
 
 
-def rfft(node: Node) -> Results:
+def rfft(node: RelaxNode) -> Results:
     length = _option(node, "fft_length")
     return _emit(node, signal.Rfft, [node.input()], (*node.shape()[:-1], length + 2), length=length)
 
 
-def irfft(node: Node) -> Results:
+def irfft(node: RelaxNode) -> Results:
     length = _option(node, "fft_length")
     return _emit(node, signal.Irfft, [node.input()], (*node.shape()[:-1], length), length=length)
 
 
-def energy(node: Node) -> Results:
+def energy(node: RelaxNode) -> Results:
     start, end = _option(node, "start_index"), _option(node, "end_index")
     return _emit(node, signal.Energy, [node.input()], node.output.shape, start=start, end=end)
 
 
-def filter_bank(node: Node) -> Results:
+def filter_bank(node: RelaxNode) -> Results:
     """The file has bands of bins. Each falls off into one channel by its weights, and rises into the next."""
     (bins,), channels = node.shape(rank=1), _option(node, "num_channels", least=1)
     falling, rising, *bands = (node.array(position).ravel() for position in range(1, 6))
@@ -69,11 +69,11 @@ def filter_bank(node: Node) -> Results:
     return _emit(node, signal.FilterBank, [node.input()], (channels,), starts=starts, weights=weights)
 
 
-def square_root(node: Node) -> Results:
+def square_root(node: RelaxNode) -> Results:
     return _emit(node, signal.SquareRoot, [node.input(), _operand(node, 1, "int32")], node.shape(rank=1))
 
 
-def spectral_subtraction(node: Node) -> Results:
+def spectral_subtraction(node: RelaxNode) -> Results:
     shape = (_option(node, "num_channels"),)
     if node.shape() != shape:
         raise ModelError(f"its input of shape {node.shape()} does not have its {shape[0]} channels")
@@ -89,17 +89,17 @@ def spectral_subtraction(node: Node) -> Results:
     return [output, noise]
 
 
-def pcan(node: Node) -> Results:
+def pcan(node: RelaxNode) -> Results:
     operands = [node.input(), _operand(node, 1, "uint32"), _operand(node, 2, "int16")]
     return _emit(node, signal.GainControl, operands, node.shape(rank=1), shift=_option(node, "snr_shift"))
 
 
-def log(node: Node) -> Results:
+def log(node: RelaxNode) -> Results:
     scale, shift = _option(node, "output_scale"), _option(node, "input_correction_bits")
     return _emit(node, signal.ScaledLog, [node.input()], node.shape(rank=1), scale=scale, shift=shift)
 
 
-def framer(node: Node) -> Results:
+def framer(node: RelaxNode) -> Results:
     size, step = _option(node, "frame_size", least=1), _option(node, "frame_step", least=1)
     *streams, samples = node.shape()
     if samples % step:
@@ -115,13 +115,13 @@ def framer(node: Node) -> Results:
     return [frames, valid]
 
 
-def delay(node: Node) -> relax.Expr:
+def delay(node: RelaxNode) -> relax.Expr:
     (*streams, step), lag = node.shape(), _option(node, "delay_length")
     kept = math.prod(streams) * lag + 1
     return _emit_with_memory(node, signal.Framer, kept, node.shape(), step=step, lag=lag)[0]
 
 
-def stacker(node: Node) -> Results:
+def stacker(node: RelaxNode) -> Results:
     channels, step = _option(node, "num_channels"), _option(node, "stacker_step", least=1)
     before, after = _option(node, "stacker_left_context"), _option(node, "stacker_right_context")
     if node.shape() != (channels,):
@@ -132,13 +132,13 @@ def stacker(node: Node) -> Results:
     return [stack, valid]
 
 
-def overlap_add(node: Node) -> relax.Expr:
+def overlap_add(node: RelaxNode) -> relax.Expr:
     (*streams, frames, size), step = node.shape(), _option(node, "frame_step", least=1)
     kept = max(math.prod(streams) * (size - step), 1)
     return _emit_with_memory(node, signal.OverlapAdd, kept, (*streams, frames * step), step=step)[0]
 
 
-CONVERSIONS: dict[str, Callable[[Node], Any]] = {
+CONVERSIONS: dict[str, Callable[[RelaxNode], Any]] = {
     "'SignalWindow'": window,
     "'SignalFftAutoScale'": auto_scale,
     "'SignalRfft'": rfft,
@@ -156,7 +156,7 @@ CONVERSIONS: dict[str, Callable[[Node], Any]] = {
 }
 
 
-def _option(node: Node, name: str, least: int = 0) -> int:
+def _option(node: RelaxNode, name: str, least: int = 0) -> int:
     value = node.operator.custom_options.get(name)
     if not isinstance(value, int):
         raise ModelError(f"it lacks the integer option {name}")
@@ -165,14 +165,19 @@ def _option(node: Node, name: str, least: int = 0) -> int:
     return int(value)
 
 
-def _operand(node: Node, position: int, dtype: str) -> relax.Expr:
+def _operand(node: RelaxNode, position: int, dtype: str) -> relax.Expr:
     if node.tensor(position).dtype != dtype:
         raise ModelError(f"its input {position} is {node.tensor(position).dtype}, not {dtype}")
     return node.input(position)
 
 
 def _emit(
-    node: Node, kind: type[Layer], operands: Results, shape: Shape, *more: relax.TensorType, **fields: Any
+    node: RelaxNode,
+    kind: type[Layer],
+    operands: Results,
+    shape: Shape,
+    *more: relax.TensorType,
+    **fields: Any,
 ) -> Results:
     """Emits a layer whose first result has `shape`, and whose others have the types in `more`."""
     results = [relax.TensorType(shape, node.output.dtype), *more]
@@ -180,7 +185,7 @@ def _emit(
 
 
 def _emit_with_memory(
-    node: Node, kind: type[Layer], kept: int, shape: Shape, *more: relax.TensorType, **fields: Any
+    node: RelaxNode, kind: type[Layer], kept: int, shape: Shape, *more: relax.TensorType, **fields: Any
 ) -> Results:
     """Emits a layer whose second operand and second result are `kept` values of state."""
     label = f"{node.output.label} memory"

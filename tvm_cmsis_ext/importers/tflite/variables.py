@@ -9,7 +9,7 @@ from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, TensorInfo
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, shape_of
 from tvm_cmsis_ext.relax.memory import Cell, Memory
 from tvm_cmsis_ext.relax.rewriting import reshape
@@ -35,12 +35,12 @@ class Variables:
         yield
         self.is_starting = was_starting
 
-    def read(self, node: Node) -> relax.Expr:
+    def read(self, node: RelaxNode) -> relax.Expr:
         return _shaped(
             self._cell(node, node.output, node.output.shape).value, node.output.shape, node.output.dtype
         )
 
-    def assign(self, node: Node) -> list[relax.Expr]:
+    def assign(self, node: RelaxNode) -> list[relax.Expr]:
         value = node.input(1)
         if not self.is_starting:
             cell = self._cell(node, node.tensor(1), shape_of(value))
@@ -51,12 +51,12 @@ class Variables:
             self.initial[key] = node.array(1)
         return []
 
-    def _key(self, node: Node) -> Key:
+    def _key(self, node: RelaxNode) -> Key:
         if node.tensor(0) not in self.keys:
             raise ModelError("its variable does not come from a VAR_HANDLE")
         return self.keys[node.tensor(0)]
 
-    def _cell(self, node: Node, like: TensorInfo, shape: tuple[int, ...]) -> Cell:
+    def _cell(self, node: RelaxNode, like: TensorInfo, shape: tuple[int, ...]) -> Cell:
         key = self._key(node)
         if key in self.cells:
             return self.cells[key]

@@ -5,18 +5,18 @@ from typing import Any
 from tvm import relax
 
 from tvm_cmsis_ext.importers.tflite import reading
-from tvm_cmsis_ext.importers.tflite.node import Node
+from tvm_cmsis_ext.importers.tflite.node import RelaxNode
 from tvm_cmsis_ext.relax import qdq
 
 
-def convolution(node: Node) -> relax.Expr:
+def convolution(node: RelaxNode) -> relax.Expr:
     layer = reading.convolution_of(node)
     images = node.real() if layer.unit_axis is None else relax.op.expand_dims(node.real(), layer.unit_axis)
     sums = qdq.conv2d(images, node.weights(layer.to_ohwi, 0), layer.window, layer.groups)
     return _finished(node, sums, layer.filters, layer.options)
 
 
-def transposed_convolution(node: Node) -> relax.Expr:
+def transposed_convolution(node: RelaxNode) -> relax.Expr:
     options = node.operator.options("TransposeConvOptions")
     window, spare = reading.transposed_window(node, options)
     geometry = (window.stride, tuple(window.padding), spare, window.dilation, 1)
@@ -31,14 +31,14 @@ def transposed_convolution(node: Node) -> relax.Expr:
     return _finished(node, sums, node.shape(1)[0], options, source=2, bias=3)
 
 
-def fully_connected(node: Node) -> relax.Expr:
+def fully_connected(node: RelaxNode) -> relax.Expr:
     options = node.operator.options("FullyConnectedOptions")
     shape = reading.vectors_shape(node, options)
     vectors = node.real() if shape == node.shape() else relax.op.reshape(node.real(), shape)
     return _finished(node, relax.op.matmul(vectors, node.weights((1, 0), 1)), node.shape(1)[0], options)
 
 
-def batch_matmul(node: Node) -> relax.Expr:
+def batch_matmul(node: RelaxNode) -> relax.Expr:
     options = node.operator.options("BatchMatMulOptions")
     factors = []
     for position, is_adjoint in enumerate((options.AdjX(), options.AdjY())):
@@ -49,7 +49,7 @@ def batch_matmul(node: Node) -> relax.Expr:
 
 
 def _finished(
-    node: Node, sums: relax.Expr, channels: int, options: Any, source: int = 0, bias: int = 2
+    node: RelaxNode, sums: relax.Expr, channels: int, options: Any, source: int = 0, bias: int = 2
 ) -> relax.Expr:
     """Adds the bias and the fused activation. `source` and `bias` are positions among the inputs."""
     if node.is_quantized:  # as TFLM does, this ignores the bias's own scale

@@ -56,7 +56,7 @@ class Fit:
 
 
 def fit_to_codes(response: Response, ruler: Ruler) -> Fit | None:
-    """For codes that the model has."""
+    """The fastest fit that reads codes which the model has."""
     reals = ruler.reals(ruler.codes(_probes(response, ruler)))
     if reals.shape[1] * (ruler.limits.high - ruler.limits.low) < 2 * _PROBES:
         reals = ruler.reals(np.arange(ruler.limits.low, ruler.limits.high + 1)[:, None])
@@ -64,7 +64,7 @@ def fit_to_codes(response: Response, ruler: Ruler) -> Fit | None:
 
 
 def fit_to_sums(response: Response, sums: Ruler, most_gain: float) -> Fit | None:
-    """For a weighted layer's sums. It will round them to the fit's codes, up to `most_gain` codes a sum."""
+    """The fastest fit after a weighted layer, which rounds each sum to at most `most_gain` codes of it."""
     finest = sums.units / most_gain
 
     def fits() -> Iterator[Fit]:

@@ -35,7 +35,7 @@ def fix_shapes(model: onnx.ModelProto, input_shapes: InputShapes) -> None:
 
 
 def simplified(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With constants folded, and batch normalization fused."""
+    """The model with constants folded, and batch normalization fused."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.log_severity_level = 4

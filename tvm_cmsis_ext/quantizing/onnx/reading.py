@@ -16,9 +16,9 @@ from tvm_cmsis_ext.quantizing.network import (
     INT8,
     INT16,
     Filter,
-    Loop,
     Network,
     Operator,
+    Recurrence,
     Role,
     constant,
     places_of,
@@ -123,7 +123,7 @@ def _with_body(operator: Operator, model: onnx.ModelProto, tensors: dict[str, Te
         entry.CopyFrom(described(entry.name, tensors[name].dtype, tensors[name].shape[place >= carried :]))
     steps = tensors[operator.inputs[carried]].shape[0]
     return replace(
-        operator, loop=Loop(as_body(network_of(simplified(step)), carried), steps, directions == {1})
+        operator, loop=Recurrence(as_body(network_of(simplified(step)), carried), steps, directions == {1})
     )
 
 

@@ -11,7 +11,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite import counting
 from tvm_cmsis_ext.importers.tflite.loop_parts import Gathered, LoopParts
 from tvm_cmsis_ext.importers.tflite.model import Model
-from tvm_cmsis_ext.quantizing.network import Loop, Network, Operator, Role, constant
+from tvm_cmsis_ext.quantizing.network import Network, Operator, Recurrence, Role, constant
 from tvm_cmsis_ext.quantizing.tflite.file import stored
 from tvm_cmsis_ext.quantizing.tflite.reading import network_of
 from tvm_cmsis_ext.quantizing.ties import as_body
@@ -72,7 +72,7 @@ def _as_loop(operator: Operator, network: Network, model: Any, checked: Model) -
         operator,
         inputs=tuple(firsts[each] for each in (*states, *gathered)),
         outputs=tuple(lasts[each] for each in (*states, *parts.lists)),
-        loop=Loop(as_body(cell, len(states)), len(steps)),
+        loop=Recurrence(as_body(cell, len(states)), len(steps)),
     )
 
 

@@ -58,7 +58,7 @@ class Chain:
         return [self.gains, self.offsets, *(each.values for each in known if each)]
 
     def function(self, reals: np.ndarray) -> np.ndarray:
-        """For constants that differ along one axis at most, which is the last of `reals`."""
+        """The steps' result. Their constants may differ along one axis, which is the last of `reals`."""
         values = {_identity(self.argument): reals}
         for variable, call in self.steps:
             arguments = (
