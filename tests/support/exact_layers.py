@@ -28,8 +28,9 @@ class Layers:
         )
         is_narrow = self.dtype == "int8" or np.asarray(bias).dtype == "int32"
         biases = net.stored(np.asarray(bias, "int32" if is_narrow else "int64"), scales)
+        height, width = np.subtract(codes.shape[1:3], weights.shape[1:3]) // (1, stride) + 1
         y = net.tensor(
-            np.zeros((*codes.shape[:2], (codes.shape[2] - weights.shape[2]) // stride + 1, len(weights))),
+            np.zeros((len(codes), height, width, len(weights))),
             self.dtype,
             Quantization(1.0, zero_point),
         )

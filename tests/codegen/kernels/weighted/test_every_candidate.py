@@ -37,7 +37,7 @@ def chosen_layers(net, **options):
         return net.input(shape, quantization=Quantization(0.1, -128) if net.dtype == "int8" else None)
 
     yield net.dense(thinned(1, 36), 24, "RELU", **options)
-    yield net.conv(thinned(1, 2, 3, 8), 10, 3, activation="RELU6", **options)
+    yield net.conv(thinned(1, 3, 3, 8), 10, 3, activation="RELU6", **options)
     yield net.conv(net.input((1, 1, 3, 41)), 13, **options)
     yield net.depthwise(net.input((1, 3, 4, 22 if options else 5)), 1, 5 if options else 3, **options)
     if not options:

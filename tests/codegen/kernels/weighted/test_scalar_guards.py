@@ -87,6 +87,21 @@ def scattered_reads(layers, codes):
         layers.inputs.append(codes(1, *shape).astype("int8"))
 
 
+def full_fields(layers, codes):
+    """A long multiply's field holds the sum of weights whose sizes add up to 2^13 - 1. More take chunks."""
+    extremes = np.where(np.arange(10)[:, None] % 3, -128, 127)[None, None]
+    for taps, last in ((65, 63), (65, 64), (131, 127), (200, 127)):
+        weights = np.append(np.full(taps - 1, 127), last) * SIGNS[:4, None, None, None]
+        layers.add("CONV_2D", extremes.repeat(taps, axis=3), weights, 2.0**-15, SIGNS[:4])
+
+
+def large_squares(layers, codes):
+    """Winograd's sums arrive shifted left by 6 if it transforms the columns too."""
+    for bits in (24, 25):
+        bias = SIGNS * (5 << bits - 2)
+        layers.add("CONV_2D", codes(1, 6, 5, 8), codes(8, 3, 3, 8) | 1, 2.0 ** (6 - bits), bias, stride=1)
+
+
 def wide_sums(layers, codes):
     """int16 sums can pass 32 bits, and are wide enough to show a stray carry where there is no last shift."""
     layers.add("CONV_2D", codes(1, 1, 40, 2), codes(8, 1, 1, 2), 0.6, np.full(8, 40000, "int32"), 0, RELU)
@@ -96,7 +111,15 @@ def wide_sums(layers, codes):
 @cache
 def case(dtype="int8"):
     layers, rng = Layers(dtype), np.random.default_rng(0)
-    families = large_sums, unlike_shifts, odd_scales, thinned_vectors, scattered_reads
+    families = (
+        large_sums,
+        unlike_shifts,
+        odd_scales,
+        thinned_vectors,
+        scattered_reads,
+        full_fields,
+        large_squares,
+    )
     for family in families if dtype == "int8" else [wide_sums]:
         family(layers, lambda *shape: rng.integers(-128, 128, shape))
     model = layers.net.build(*layers.outputs)
@@ -104,7 +127,8 @@ def case(dtype="int8"):
 
 
 def kind_of(kernel):
-    return type(kernel.tiles), type(kernel.band), kernel.band.is_whole, kernel.band.lines > 1
+    band = kernel.band
+    return type(kernel.tiles), type(band), band.is_whole, band.lines > 1, getattr(band, "is_square", False)
 
 
 @pytest.mark.parametrize(

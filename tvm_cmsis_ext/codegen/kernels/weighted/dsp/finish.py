@@ -114,6 +114,11 @@ class ScaledFinish(ScalarFinish):
         self._clamp(code, total, 0 if right else int(self._shifts[0]))
 
 
+def levelled_finish(plan: Requantization, least: int = 2) -> ScalarFinish:
+    """The short sequence, for sums that are each shifted left so far that all end with the same shift."""
+    return ScaledFinish.of(plan, least + plan.right.max() - plan.right) or ScalarFinish(plan)
+
+
 class UniformFinish(ScalarFinish):
     """Two roundings of sums that all take one shift, which then is part of the clamp."""
 

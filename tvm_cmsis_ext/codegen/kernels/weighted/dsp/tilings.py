@@ -8,6 +8,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise import DspDepthwise
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix import DspMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.nibbles import UNROLLS, DspNibbles
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.sparse import DspSkipping
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.triples import DspTriples
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd import DspWinograd
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
@@ -23,6 +24,7 @@ def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles
     for band in bands:
         yield from DspMatrix.variants(band, plan)
     yield from DspSkipping.variants(bands[0], plan)
+    yield from DspTriples.variants(geometry, plan, cpu)
     yield from DspWinograd.variants(geometry, plan, cpu)
 
 

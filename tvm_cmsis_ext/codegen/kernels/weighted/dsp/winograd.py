@@ -1,52 +1,57 @@
-"""DSP tiles that halve a convolution's multiplies with Winograd's F(4, 3) along its rows.
+"""DSP tiles that halve a convolution's multiplies with Winograd's F(4, 3) along its rows, and halve those of
+a 3x3 one again down its columns.
 
 Flash holds the weights as they are. Each few filters are transformed into the workspace, and then meet every
 pixel of a band that is as large as RAM allows.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import body_size
-from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging
-from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp import winograd_loops as loops
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import STEP_BYTES
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd_loops import CELL_BYTES, QUAD, SCALE, TAPS
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp import winograd_transforms as transforms
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish, levelled_finish
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.rows import RowBand, band_heights
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd_loops import (
+    ROW_BYTES,
+    SUMS,
+    Products,
+    Quads,
+    finish_routine,
+    multiply_routine,
+)
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd_transforms import POINTS, QUAD, TAPS
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8, Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, overlapping_blocks, side_by_side, words
 from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.layers import Window
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.unit import Unit
 
-_FORMS = ((1, 2), (2, 2), (4, 2), (4, 4), (8, 2), (8, 4))  # the lines of a band, and the quads of a tile
-_UNROLLS = (6, 8, 12, 24)
+SCALE = 3  # each transform leaves the outputs shifted left by this
+_RUNS = (4, 8, 16, 32)
+_UNROLLS = (24, 8)  # steps: for a large cache of code, and for a small one
 _FEWEST_CHANNELS = 8  # in and out: with fewer, the transforms cost more than they save
 
 
 @dataclass(frozen=True)
-class WinogradBand(Band):
-    """Holds one padded row at a time. Its cells, in the tiles' workspace, lie by quad, row and channel."""
+class WinogradBand(RowBand):
+    """A plane holds its words by quad, row, piece and channel. If the columns are transformed too, each row
+    of a patch has its own six planes, which hold them by patch and channel.
+    """
 
-    output_lines: int = 1
+    run: int
+    patches: int  # of a tile
+    is_square: bool  # a patch gives four lines
 
-    @property
-    def lines(self) -> int:
-        return self.output_lines
-
-    @property
-    def column_bytes(self) -> int:
-        return self.words * 4
+    group = QUAD
 
     @property
     def words(self) -> int:
@@ -58,21 +63,46 @@ class WinogradBand(Band):
         return -(-self.geometry.window.kernel[1] // TAPS)
 
     @property
+    def points(self) -> int:
+        return POINTS ** (1 + self.is_square)
+
+    @property
+    def steps(self) -> int:
+        """The words of a patch in one plane."""
+        return 2 * self.words * self.pieces * (1 if self.is_square else self.geometry.window.kernel[0])
+
+    @property
+    def is_stacked(self) -> bool:
+        """A tile's patches lie one above the other, and share rows."""
+        return self.lines > 1 and not self.is_square
+
+    @property
     def line_bytes(self) -> int:
-        return self.pieces * 2 * self.words * CELL_BYTES
+        return POINTS * self.plane_bytes if self.is_square else 8 * self.words * self.pieces
 
     @property
     def quad_bytes(self) -> int:
-        return self.height * self.line_bytes
+        return self.height * self.line_bytes if self.is_stacked else 4 * self.steps
+
+    def tiles(self, pixels: int, lines: int) -> int:
+        if self.is_stacked:
+            return self.groups(pixels) * -(-lines // self.patches)
+        return -(-self.groups(pixels) * self.groups(lines) // self.patches)
 
     @cached_property
-    def _row(self) -> CellBand:
-        window = self.geometry.window
-        one_row = Window((1, window.kernel[1]), window.stride, window.dilation)
-        return CellBand(replace(self.geometry, window=one_row), self.cpu, self.channels)
+    def plane_bytes(self) -> int:
+        quads = self.groups(self.run) if self.is_stacked else self.tiles(self.run, self.lines) * self.patches
+        return quads * self.quad_bytes
 
-    def scratch_bytes(self, pixels: int) -> int:
-        return (pixels + -pixels % QUAD + TAPS * self.pieces - 1) * self.column_bytes
+    def spread_bytes(self, pixels: int) -> int:
+        return self.points * self.plane_bytes
+
+    def spread_rows(self, lines: int) -> int:
+        return POINTS * self.groups(lines) if self.is_square else super().spread_rows(lines)
+
+    @property
+    def surplus_bytes(self) -> int:
+        return -self.geometry.window.kernel[1] % TAPS * self.column_bytes + -self.channels % 4
 
     def taps(self) -> np.ndarray:
         height, width = self.geometry.window.kernel
@@ -81,143 +111,152 @@ class WinogradBand(Band):
         exists = (column < width) & (channel < self.channels)
         return np.where(exists, (row * width + column) * self.channels + channel, -1).ravel()
 
-    def staging(self) -> Staging:
-        return Staging({}, self._row.staging().copies[range(1)])
-
     @property
-    def code_bytes(self) -> int:
-        return self._row.code_bytes
-
-    def cycles(self, pixels: int) -> float:
-        return self.height * (self._row.cycles(pixels) + 2 * self.cpu.compiled(guesses.WINOGRAD_CALL))
+    def spread(self) -> Routine:
+        return transforms.input_rows(
+            self.column_bytes, self.words, self.pieces, self.quad_bytes, self.plane_bytes
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class DspWinograd(Tiles):
+    """The workspace holds the sums of a tile, then the constants of its filters, then their planes."""
+
     band: WinogradBand
     finish: ScalarFinish
-    quads: int
-    most_steps: int
 
     operator = "winograd"
     reads_any_memory = False
 
     @classmethod
-    def variants(cls, geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator["DspWinograd"]:
-        window = geometry.window
-        slides = geometry.pixel_step == geometry.groups == 1 and window.kernel[1] >= TAPS
-        is_large = (
-            min(geometry.channels, geometry.filters) >= _FEWEST_CHANNELS and geometry.output_width >= TAPS
-        )
-        may_scale = not plan.is_raw and plan.fits(SCALE).all()
-        if not (slides and is_large and geometry.activation is plan.encoding is INT8 and may_scale):
+    def variants(cls, g: Geometry, plan: Requantization, cpu: Cpu) -> Iterator["DspWinograd"]:
+        slides = g.pixel_step == g.groups == 1 and g.window.kernel[1] >= TAPS
+        is_large = min(g.channels, g.filters) >= _FEWEST_CHANNELS and g.output_width >= TAPS
+        if not (slides and is_large and g.activation is plan.encoding is INT8) or plan.is_raw:
             return
-        finish = ScaledFinish.of(plan, SCALE) or ScalarFinish(plan)
-        tallest = geometry.output_height if window.stride[0] == window.dilation[0] == 1 else 1
-        for lines, quads in (form for form in _FORMS if form[0] < 2 * tallest):
-            band = WinogradBand(geometry, cpu, geometry.channels, lines)
-            steps = window.kernel[0] * band.line_bytes // CELL_BYTES
-            bodies = {body_size(steps, most) for most in _UNROLLS if cpu.part.code.holds(STEP_BYTES * most)}
-            for most_steps in sorted(bodies or _UNROLLS[:1])[-3:]:
-                yield cls(band, plan, finish, quads, most_steps)
+        heights = [
+            1 << (lines - 1).bit_length()
+            for lines in band_heights(g)
+            if lines == 1 or g.window.stride[0] == 1
+        ]
+        runs = sorted({min(run, -(-g.output_width // g.phases)) for run in _RUNS})
+        for is_square in (False, True)[: 1 + (g.window.kernel == (TAPS, TAPS))]:
+            scale = SCALE << is_square
+            finish = levelled_finish(plan, scale)
+            if not plan.fits(scale).all() or len(finish.parameters()) > 2:
+                return
+            for lines in dict.fromkeys(lines for lines in heights if lines >= QUAD or not is_square):
+                for run, patches in ((run, patches) for run in runs for patches in (2, 4)):
+                    band = WinogradBand(g, cpu, g.channels, lines, run, patches, is_square)
+                    if patches == 2 or (lines if band.is_stacked else band.groups(run) * lines // QUAD) > 2:
+                        yield cls(band, plan, finish)
+
+    @property
+    def runs(self) -> list[int]:
+        return [self.band.run]
 
     @property
     def pixel_multiple(self) -> int:
-        return QUAD if self.band.lines > 1 else QUAD * self.quads
+        return QUAD
 
-    def _shape(self, has_short_quads: bool) -> loops.WinogradShape:
-        band, geometry, is_stacked = self.band, self.band.geometry, self.band.lines > 1
-        return loops.WinogradShape(
-            quads=self.quads,
-            steps=geometry.window.kernel[0] * band.line_bytes // CELL_BYTES,
-            most_steps=self.most_steps,
-            patch_step=band.line_bytes if is_stacked else band.quad_bytes,
-            output_step=geometry.output_width * geometry.filters * geometry.output.bytes
-            if is_stacked
-            else QUAD * geometry.output_step,
+    @cached_property
+    def _products(self) -> Products:
+        band = self.band
+        return Products(
+            band.patches,
+            band.points,
+            band.steps,
+            body_size(band.steps, _UNROLLS[not band.cpu.part.code.holds(4096)]),
+            band.line_bytes if band.is_stacked else band.quad_bytes,
+            band.plane_bytes,
+        )
+
+    def _quads(self, run_lengths: frozenset[int]) -> Quads:
+        band, geometry, filters = self.band, self.band.geometry, self._products.filters
+        line_bytes = geometry.output_width * geometry.filters * geometry.output.bytes
+        return Quads(
+            filters=filters,
+            sums_step=ROW_BYTES if band.is_square else 4 * filters,
+            output_step=line_bytes if band.lines > 1 else QUAD * geometry.output_step,
             pixel_step=geometry.output_step,
-            is_stacked=is_stacked,
-            has_short_quads=has_short_quads,
+            is_stacked=band.lines > 1,
+            may_be_short=any(length % QUAD for length in run_lengths),
+            scale=SCALE << band.is_square,
             finish=self.finish,
         )
 
     @cached_property
-    def _whole(self) -> loops.WinogradShape:
-        return self._shape(has_short_quads=False)
-
-    @cached_property
     def _groups(self) -> list[range]:
-        return overlapping_blocks(self.filters, self._whole.filters)
+        return overlapping_blocks(self.filters, self._products.filters)
 
     @property
     def _layout(self) -> Layout:
-        taps = {"word": self._whole.steps // 2, "byte": 4, "tap": TAPS}
-        return Layout(
-            self.requantization.encoding, {"filter": self._whole.filters}, taps, "word filter tap byte"
-        )
+        taps = {"word": self.band.steps // 2 * (TAPS if self.band.is_square else 1), "byte": 4, "tap": TAPS}
+        return Layout(INT8, {"filter": self._products.filters}, taps, "word filter tap byte")
+
+    @cached_property
+    def _constants(self) -> int:
+        """The words that come with a tile's weights."""
+        return self._products.filters * (2 + len(self.finish.parameters()))
 
     @cached_property
     def block_bytes(self) -> int:
-        return len(self._groups) * (self._layout.bytes + 4 * self._whole.constants)
+        return len(self._groups) * (self._layout.bytes + 4 * self._constants)
 
     def pack(self, channels: range) -> bytes:
-        groups = np.array(self._groups)
-        constants = np.stack([self.requantization.bias << SCALE, *self.finish.parameters().values()], axis=1)
+        groups, finish, least = np.array(self._groups), self.finish, SCALE << self.band.is_square
+        scale = finish.scale if isinstance(finish, ScaledFinish) else np.full_like(finish.plan.bias, least)
+        inverse = pow(3, -1 - self.band.is_square, 2**32) << scale - least
+        constants = np.stack([inverse, finish.plan.bias << scale, *finish.parameters().values()], axis=1)
         return side_by_side(
-            [self._layout.pack(self._patch_weights(channels, 1)[groups]), words(constants[channels][groups])]
+            [words(constants[channels][groups]), self._layout.pack(self._patch_weights(channels, 1)[groups])]
         )
 
     def workspace_bytes(self, run: int) -> int:
-        quads = -(-run // self.pixel_multiple) * self.pixel_multiple // QUAD
-        return self._whole.weight_bytes + quads * self.band.quad_bytes
+        return 4 * (SUMS * self.band.points + self._constants) + self._products.weight_bytes
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         return 1
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
-        stacks = -(-lines // self.quads) if self._whole.is_stacked else 1
-        rows = lines + self.band.geometry.window.kernel[0] - 1
-        return {
-            "rows": rows,
-            "quads": -(-pixels // QUAD),
-            "tiles": -(-pixels // self.pixel_multiple) * stacks,
-        }
+        band, tiles = self.band, self.band.tiles(pixels, lines)
+        finishes = band.groups(pixels) * band.groups(lines) if band.is_square else tiles
+        return {"tiles": tiles, "finishes": finishes / tiles, "quads": band.groups(pixels) * lines / finishes}
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
-        return loops.tile_routine(self._shape(any(length % QUAD for length in run_lengths)))
+        return multiply_routine(self._products)
 
-    @property
-    def _input_transform(self) -> Routine:
-        band = self.band
-        return loops.input_transform(band.column_bytes, band.words, band.pieces, band.quad_bytes)
+    def routine_stack(self, run_lengths: frozenset[int]) -> int:
+        return finish_routine(self._quads(run_lengths)).stack_bytes
 
     @property
     def _weight_transform(self) -> Routine:
-        return loops.weight_transform(self._whole.steps // 2, self._whole.filters, self._whole.constants)
+        band = self.band
+        return transforms.weights(band.steps // 2, self._products.filters, self._constants, band.is_square)
 
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:
-        cpu = self.band.cpu
-        caller = Estimate({(): cpu.compiled(guesses.WINOGRAD_CALL)}, guesses.WINOGRAD_LOOP_BYTES)
-        tiles = (super().estimate(run_lengths) + caller).repeated("tiles", cpu.part.code)
-        groups = (self._weight_transform.estimate(cpu) + tiles).repeated(len(self._groups), cpu.part.code)
-        return self._input_transform.estimate(cpu).repeated("rows", cpu.part.code) + groups
-
-    @property
-    def _cells(self) -> str:
-        return f"(uint8_t *)scratch + {self._whole.weight_bytes}"
-
-    def write_row(self, unit: Unit) -> str:
-        cells = f"{self._cells} + ky * {self.band.line_bytes}"
-        return f"{unit.routine(self._input_transform)}({cells}, band, (pixels + 3) / 4);"
+        cpu, cache = self.band.cpu, self.band.cpu.part.code
+        call = Estimate({(): cpu.compiled(guesses.WINOGRAD_CALL)}, guesses.WINOGRAD_LOOP_BYTES // 2)
+        finishes = (finish_routine(self._quads(run_lengths)).estimate(cpu) + call).repeated("finishes", cache)
+        like = self._products._replace(plane_bytes=256)  # which changes one constant
+        tiles = (multiply_routine(like).estimate(cpu) + call + finishes).repeated("tiles", cache)
+        groups = (self._weight_transform.estimate(cpu) + tiles).repeated(len(self._groups), cache)
+        if self.band.is_square:
+            return groups + transforms.input_columns(self.band.plane_bytes).estimate(cpu)
+        return groups
 
     def write(self, unit: Unit, run_lengths: frozenset[int], expressions: Mapping[str, str]) -> str:
+        band = self.band
         return render(
             "kernels/weighted/dsp/winograd.c.j2",
-            shape=self._whole,
+            band=band,
+            quads=self._quads(run_lengths),
             filters="BLOCK_FILTERS" if self.split else "FILTERS",
-            band=self.band,
-            cells=self._cells,
-            filter_words=self.block_bytes // len(self._groups) // self._whole.filters // 4,
+            filter_words=self.block_bytes // len(self._groups) // self._products.filters // 4,
+            sums=SUMS * band.points,
+            constants=self._constants,
+            columns=band.is_square and unit.routine(transforms.input_columns(band.plane_bytes)),
             transform=unit.routine(self._weight_transform),
-            tile=unit.routine(self.routine(run_lengths)),
+            multiply=unit.routine(self.routine(run_lengths)),
+            finish=unit.routine(finish_routine(self._quads(run_lengths))),
         ).strip()

@@ -1,0 +1,112 @@
+"""A band that is made a row at a time, by a routine that changes the values as it spreads them.
+
+It serves several lines of output, so an input is spread about once. The routine reads a row where it lies, or
+from a padded copy if the run meets the border.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging, fill_routine
+from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
+from tvm_cmsis_ext.codegen.row_copy import copy_cycles, copy_function
+from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.assembly import Routine
+from tvm_cmsis_ext.machine.cpu import Isa
+from tvm_cmsis_ext.machine.estimate import Estimate
+from tvm_cmsis_ext.machine.unit import Unit
+
+SPREAD_PARAMETERS = ("void *band", "const void *row", "int groups")
+_LINES = (1, 2, 4, 8)
+
+
+def band_heights(geometry: Geometry) -> list[int]:
+    """The numbers of lines that are worth trying. More than one needs rows that follow one another."""
+    window = geometry.window
+    is_dense = window.dilation[0] == 1 and window.stride[0] <= window.kernel[0]
+    return sorted({min(lines, geometry.output_height) for lines in _LINES}) if is_dense else [1]
+
+
+@dataclass(frozen=True)
+class RowBand(Band):
+    output_lines: int
+
+    group: ClassVar[int]  # the pixels that are spread together
+    template = "kernels/weighted/dsp/rows.c.j2"
+
+    @property
+    @abstractmethod
+    def line_bytes(self) -> int:
+        """The distance between two of its rows."""
+
+    @abstractmethod
+    def spread_bytes(self, pixels: int) -> int:
+        """Its size without the padded copy of a row, which follows."""
+
+    @property
+    @abstractmethod
+    def spread(self) -> Routine: ...
+
+    def spread_rows(self, lines: int) -> int:
+        return self.rows_for(lines)
+
+    @property
+    def surplus_bytes(self) -> int:
+        """How far `spread` reads past the columns of its last group."""
+        return 0
+
+    @property
+    def lines(self) -> int:
+        return self.output_lines
+
+    @property
+    def pads_y(self) -> bool:
+        return any(self.geometry.window.padding[::2])
+
+    @property
+    def column_bytes(self) -> int:
+        return self.source_column_bytes
+
+    @cached_property
+    def fill(self) -> Routine:
+        return fill_routine(Isa.DSP, 16)
+
+    @property
+    def padding(self) -> int:
+        return self.geometry.zero_point % 256 * 0x01010101
+
+    def groups(self, pixels: int) -> int:
+        return -(-pixels // self.group)
+
+    def padded_bytes(self, pixels: int) -> int:
+        size = self.geometry.columns(self.groups(pixels) * self.group) * self.column_bytes
+        return (size + -size % 16) * self.geometry.window.needs_pad
+
+    def scratch_bytes(self, pixels: int) -> int:
+        return self.spread_bytes(pixels) + self.padded_bytes(pixels) + self.surplus_bytes
+
+    @property
+    def overread_bytes(self) -> int:
+        return (self.group - 1) * self.pixel_bytes + self.surplus_bytes
+
+    def copy_function(self, unit: Unit) -> str:
+        return copy_function(unit, self.channels)
+
+    def staging(self) -> Staging:
+        return Staging({}, self.spread)
+
+    @cached_property
+    def _estimate(self) -> Estimate:
+        return self.spread.estimate(self.cpu)
+
+    def block_cycles(self, pixels: int, lines: int) -> float:
+        geometry, cpu = self.geometry, self.cpu
+        row = cpu.compiled(guesses.WINOGRAD_CALL) + self._estimate.cycles(groups=self.groups(pixels))
+        at_borders = min(sum(map(bool, geometry.window.padding[1::2])) * pixels / geometry.output_width, 1)
+        row += at_borders * copy_cycles(
+            cpu, self.channels, geometry.columns(pixels) * geometry.column_step, 1
+        )
+        in_c = guesses.PADDED_BAND if geometry.window.needs_pad else guesses.BAND
+        return cpu.compiled(in_c) + self.spread_rows(lines) * row
