@@ -10,6 +10,8 @@ from tvm_cmsis_ext.machine.opcodes import Kind
 from tvm_cmsis_ext.machine.part import Cache
 from tvm_cmsis_ext.machine.pipeline import Pending, advance
 
+_SHORT_LOOP_BYTES = 160  # beyond it, what a turn waits for from the one before hardly shows
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -48,25 +50,31 @@ def estimate(body: Iterable[Block | Line], core: Core, cache: Cache, is_thumb1: 
     """A branch counts as taken if it goes back, or has no condition."""
     pending, labels, remaining = Pending(), set(), iter(body)
 
-    def region() -> Estimate:
+    def region(repeats: bool = False) -> Estimate:
         """Up to the end of the loop that is open."""
         nonlocal pending
-        cycles, size, loops = 0, 0, Estimate({}, 0)
+        blocks, cycles, size, loops = [], 0, 0, Estimate({}, 0)
         for part in remaining:
             if isinstance(part, Block):
                 last, effects = part.instructions[-1], part.effects[-1]
                 is_taken = effects.kind is Kind.BRANCH and (
                     last.mnemonic == "b" or last.operands[-1] in labels
                 )
-                spent, pending = advance(core, pending, part.effects, is_taken or "pc" in effects.results)
+                blocks.append((part.effects, is_taken or "pc" in effects.results))
+                spent, pending = advance(core, pending, *blocks[-1])
                 sizes = [2] * len(part.effects) if is_thumb1 else map(attrgetter("size"), part.effects)
                 cycles, size = cycles + spent, size + sum(sizes) + 2 * (is_thumb1 and last.mnemonic == "bl")
             elif isinstance(part, Repeat):
-                loops += region().repeated(part.times, cache)
+                loops += region(part.times != 1).repeated(part.times, cache)
             elif part is Mark.REPEAT_END:
                 break
             elif isinstance(part, str):
                 labels.add(part.removesuffix(":"))
+        if repeats and not loops.code_bytes and size <= _SHORT_LOOP_BYTES:  # a second turn is the usual one
+            cycles = 0
+            for block in blocks:
+                spent, pending = advance(core, pending, *block)
+                cycles += spent
         return loops + Estimate({(): cycles}, size)
 
     return region()
