@@ -15,8 +15,7 @@ from tvm_cmsis_ext.machine.allocation import OutOfRegisters
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cost import Cost
 from tvm_cmsis_ext.machine.cpu import Cpu
-
-_LONG_FORMULA = 20  # nodes
+from tvm_cmsis_ext.machine.narrowing import narrowed
 
 
 def lowered(sweep: Sweep, kind: type[Compiler]) -> Sweep:
@@ -73,7 +72,9 @@ def routine_of(sweep: Sweep, kind: type[Compiler], cpu: Cpu) -> SweepDraft:
     )
     streams = tuple(replace(stream, pointer="") for stream in sweep.streams)
     return _cheapest(
-        _Request((sweep.stem, nodes, streams, sweep.length, sweep.runs, sweep.window), sweep), kind, cpu
+        _Request((sweep.stem, nodes, streams, sweep.length, sweep.runs, sweep.window, sweep.calls), sweep),
+        kind,
+        cpu,
     )
 
 
@@ -84,23 +85,18 @@ def _cheapest(request: _Request, kind: type[Compiler], cpu: Cpu) -> SweepDraft:
     def price(routine: Routine) -> float:
         estimate = routine.estimate(cpu)
         cycles = estimate.cycles(**{name: count.most for name, count in sweep.counts.items()})
-        cycles += cpu.part.code.stalls(estimate.code_bytes)
+        cycles = sweep.calls * cycles + cpu.part.code.stalls(estimate.code_bytes)
         return Cost(cycles, 0, estimate.code_bytes, cpu.flash_price).price
 
-    # A plain loop waits for its results from turn to turn, which the estimate misses. Where that wait is much
-    # of a turn, it is the last resort.
-    is_long = len(sweep.nodes) > _LONG_FORMULA and not sweep.formula.is_real
-    is_plain = not sweep.having("across", "pooled")
-    for unrollings in ({*kind.unrollings(sweep), *[1] * is_long}, {1}):
-        routines: list[SweepDraft] = []
-        for unrolled in sorted(unrollings):
-            with suppress(OutOfRegisters):
-                routines.append(_fitted(sweep, kind, cpu, unrolled))
-            if is_plain and len(routines) > 1 and price(routines[-1]) > price(routines[-2]):
-                break  # more would only cost more
-        if routines:
-            return min(routines, key=price)
-    raise CannotCompute
+    is_plain, routines = not sweep.having("across", "pooled"), list[SweepDraft]()
+    for unrolled in sorted({1, *kind.unrollings(sweep)}):
+        with suppress(OutOfRegisters):
+            routines.append(_fitted(sweep, kind, cpu, unrolled))
+        if is_plain and len(routines) > 1 and price(routines[-1]) > price(routines[-2]):
+            break  # more would only cost more
+    if not routines:
+        raise CannotCompute
+    return min(routines, key=price)
 
 
 def _fitted(sweep: Sweep, kind: type[Compiler], cpu: Cpu, unrolled: int) -> SweepDraft:
@@ -113,4 +109,5 @@ def _fitted(sweep: Sweep, kind: type[Compiler], cpu: Cpu, unrolled: int) -> Swee
         except OutOfRegisters as shortage:
             spilled.add(kind.next_spilled(sweep, code, shortage))
         else:
+            code.lines = narrowed(code.lines)
             return code

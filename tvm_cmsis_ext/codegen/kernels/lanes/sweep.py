@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -65,6 +65,7 @@ class Sweep:
     runs: Count = Count(1)  # noqa: RUF009
     window: tuple[Cells, ...] = ()  # the outermost axis first
     more_outputs: tuple[Stream, ...] = ()  # if so, the formula is `several`
+    calls: float = 1  # in one run of the layer, which its unrolling is chosen for
 
     @property
     def has_runs(self) -> bool:
@@ -89,6 +90,14 @@ class Sweep:
         is_open = self.length.variable or not self.having("across", "pooled")
         count = {"count": self.runs} if self.has_runs else {"count": self.length} if is_open else {}
         return count | {length.variable: length for length, _ in self.window if length.variable}
+
+    def without_unread(self) -> "Sweep":
+        """The same sweep, with only the operands that its formula reads."""
+        read = sorted({node.value for node in self.having("operand")})
+        formula = self.formula.rewritten(
+            lambda node: replace(node, value=read.index(node.value)) if node.operation == "operand" else node
+        )
+        return replace(self, formula=formula, operands=tuple(self.operands[index] for index in read))
 
     def has_few_cells(self, axis: int = 0) -> bool:
         """Whether the window, from this axis on, is small enough to unroll."""

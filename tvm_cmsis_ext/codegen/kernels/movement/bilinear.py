@@ -1,5 +1,6 @@
 """Bilinear resizing: two input rows are blended into a line, then two of its pixels for each output."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -36,9 +37,9 @@ class Bilinear(TunedKernel[ResizeBilinear | FloatResizeBilinear]):
 
         def blend(formula: Formula, target: Stream, source: Stream, entry: str, length: int) -> Sweep:
             ends = (replace(source, pointer=f"{source.pointer} + {entry}[{side}]") for side in (0, 1))
-            return Sweep(
-                "blend", formula, target, (*ends, Stream(f"{entry} + 2", self.wide, 0)), Count(length)
-            )
+            operands = *ends, Stream(f"{entry} + 2", self.wide, 0)
+            calls = math.prod(layer.output.shape[: 2 if entry == "row" else 3])
+            return Sweep("blend", formula, target, operands, Count(length), calls=calls)
 
         formulas = (
             (_REAL_BLEND, _REAL_BLEND) if self.is_real else (_blend(layer.input.limits), self._across())

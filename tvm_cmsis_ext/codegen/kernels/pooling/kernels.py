@@ -100,10 +100,10 @@ class Pooling(TunedKernel[PoolingLayer]):
                 self.operator, formula, replace(output, step=0), (source,), Count(g.most_cells), pixels
             )
         formula = self._finish(self.cell.pooled(self.operation, g.most_cells), is_clipped)
-        operands = (source, *_CLIPPED_SIZES)[
-            : 1 + max(node.value for node in formula.nodes() if node.operation == "operand")
-        ]
-        return Sweep(self.operator, formula, output, operands, Count(g.channels), pixels, window)
+        sweep = Sweep(
+            self.operator, formula, output, (source, *_CLIPPED_SIZES), Count(g.channels), pixels, window
+        )
+        return sweep.without_unread()
 
     def _finish(self, total: Formula, is_clipped: bool = False) -> Formula:
         layer, most = self.layer, self.geometry.most_cells

@@ -45,7 +45,9 @@ class Shares(TunedKernel[SharingLayer]):
             formula = layer.formula(Formula.operand(0), functions.exp_of_negative, functions.log_of_sum)
         else:
             formula = layer.formula(Formula.operand(0))
-        return Sweep(self.operator, formula, output, (source,), length, runs)
+        return Sweep(
+            self.operator, formula, output, (source,), length, runs, calls=self.vectors.most / runs.most
+        )
 
 
 class MaskedShares(Shares):
