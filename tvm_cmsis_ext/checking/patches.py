@@ -4,9 +4,10 @@ from copy import copy
 from itertools import compress
 from typing import Any
 
-import flatbuffers
 import numpy as np
 from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema
+
+from tvm_cmsis_ext.importers.tflite.model import packed
 
 _PARTLY_WRITING = (b"SignalEnergy", b"SignalFramer", b"SignalStacker")
 
@@ -26,12 +27,6 @@ def patched(file: bytes) -> bytes:
             if writes_partly[operator.opcodeIndex]:  # a variable starts as zeros, and nothing overwrites it
                 graph.tensors[operator.outputs[0]].isVariable = True
     return packed(model) if any(is_tile + writes_partly) else file
-
-
-def packed(model: Any) -> bytes:
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    return bytes(builder.Output())
 
 
 def _gathers(model: Any, tensors: list[Any], tile: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema
 
-from tvm_cmsis_ext.checking.patches import packed
+from tvm_cmsis_ext.importers.tflite.model import packed
 
 
 def alone(

@@ -9,7 +9,7 @@ from tvm_cmsis_ext.layers.elementwise import BroadcastingLayer
 from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.layers.layer import Layer, VectorLayer, rule, typed
 from tvm_cmsis_ext.layers.movement import Resize
-from tvm_cmsis_ext.layers.pooling import AlongAxes, PoolingWindow
+from tvm_cmsis_ext.layers.pooling import PoolingWindow, Reduction
 from tvm_cmsis_ext.layers.products import MatrixProduct, TransposedConvolution
 from tvm_cmsis_ext.layers.weighted import Convolution, Dense, FilterLayer
 
@@ -61,7 +61,7 @@ class FloatPool(PoolingWindow, ClampedLayer):
         return pool(self.window.cells(inputs[0], np.nan), (4, 5)).clip(*self.activation)
 
 
-class FloatReduce(AlongAxes, ClampedLayer):
+class FloatReduce(Reduction, ClampedLayer):
     """The largest value, the mean or the sum over `axes`. The output may keep or drop them."""
 
     operation: str  # "max", "mean" or "sum"

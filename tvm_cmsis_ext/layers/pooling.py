@@ -10,7 +10,7 @@ from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, MixingLayer, WindowLayer, rule, typed
 from tvm_cmsis_ext.layers.rescale import Rescale, quantize_multiplier
 from tvm_cmsis_ext.layers.rows import Axis, Taps
-from tvm_cmsis_ext.layers.rules import CodeLayer, ScaledLayer, beyond
+from tvm_cmsis_ext.layers.rules import CodeLayer, RatioLayer, ScaledLayer, beyond
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach, window_cells
 
@@ -109,20 +109,18 @@ def _quotient(total: Formula, cells: Formula, reciprocal: Formula) -> Formula:
 class Reduction(Layer):
     """Gives one value for all those that differ only along some axes."""
 
-    @property
-    def reduced_axes(self) -> tuple[int, ...]:
-        raise NotImplementedError
+    axes: tuple[int, ...]  # ascending, not negative
 
     @property
     def count(self) -> int:
-        return math.prod(self.input.shape[axis] for axis in self.reduced_axes)
+        return math.prod(self.input.shape[axis] for axis in self.axes)
 
     def reach(self, index: int) -> Reach | None:
-        keeps_rows = self.input.row_axis not in self.reduced_axes and self.input.rows == self.output.rows > 1
+        keeps_rows = self.input.row_axis not in self.axes and self.input.rows == self.output.rows > 1
         return Reach() if keeps_rows else None
 
     def taps(self, axis: int) -> list[Taps | None] | None:
-        lengths = (1 if at in self.reduced_axes else n for at, n in enumerate(self.input.shape))
+        lengths = (1 if at in self.axes else n for at, n in enumerate(self.input.shape))
         own = Axis(self.output, axis)
         kept = own.seen_in(replace(self.output, shape=tuple(lengths)))
         return Taps.one_each(self.input, kept.number) if kept and kept.rows == own.rows else None
@@ -130,26 +128,13 @@ class Reduction(Layer):
     @rule
     def output_has_the_other_axes(self) -> str | None:
         """The axes are the input's, and the output has one value for each place along the others."""
-        axes = self.reduced_axes
-        are_axes = set(axes) <= set(range(len(self.input.shape)))
+        are_axes = set(self.axes) <= set(range(len(self.input.shape)))
         if are_axes and self.output.size * self.count == self.input.size:
             return None
-        return f"axes {axes}, input {self.input.shape} and output {self.output.shape}"
+        return f"axes {self.axes}, input {self.input.shape} and output {self.output.shape}"
 
 
-class AlongAxes(Reduction):
-    axes: tuple[int, ...]  # ascending, not negative
-
-    @property
-    def reduced_axes(self) -> tuple[int, ...]:
-        return self.axes
-
-
-class AxesReduction(AlongAxes, IntegerLayer):
-    """A reduction from codes to codes."""
-
-
-class SummingReduction(AxesReduction, MixingLayer, ScaledLayer):
+class SummingReduction(Reduction, MixingLayer, RatioLayer):
     def formula(self, total: Formula) -> Formula:
         """The output code for a sum of input codes."""
         steps, ratio = total - self.input.zero_point * self.count, self.input.scale / self.output.scale
@@ -163,11 +148,6 @@ class SummingReduction(AxesReduction, MixingLayer, ScaledLayer):
 
     def _scaling(self, steps: Formula, ratio: float) -> tuple[Formula, Rescale]:
         return steps, self.rescale_by(ratio)
-
-    @rule
-    def scale_ratio_is_in_range(self) -> str | None:
-        """The input's scale is below 2^30 times the output's."""
-        return beyond(self.input.scale / self.output.scale, 30)
 
     @rule
     def sums_do_not_wrap(self) -> str | None:
@@ -192,7 +172,7 @@ class Mean(SummingReduction):
         return steps * 2**spare, self.rescale_by(ratio / self.count / 2**spare)
 
 
-class ReduceMax(AxesReduction, CodeLayer):
+class ReduceMax(Reduction, IntegerLayer, CodeLayer):
     """The largest code over `axes`. The output may keep or drop them."""
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
@@ -200,12 +180,6 @@ class ReduceMax(AxesReduction, CodeLayer):
 
 
 class ArgMax(Reduction):
-    """The index, int32 or int64, of the first largest value along `axis`."""
-
-    axis: int
-
-    @property
-    def reduced_axes(self) -> tuple[int, ...]:
-        return (self.axis,)
+    """The index, int32 or int64, of the first largest value along the one of `axes`."""
 
     types_are_codes_to_indices = typed("int8 uint8 int16 float32", "int32 int64")

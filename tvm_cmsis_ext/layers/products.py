@@ -6,7 +6,7 @@ from tvm_cmsis_ext.layers.layer import IntegerLayer, Layer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
 from tvm_cmsis_ext.layers.rows import Axis, Taps
 from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond
-from tvm_cmsis_ext.layers.weighted import FilterLayer, WeightedLayer
+from tvm_cmsis_ext.layers.weighted import FilterLayer, SymmetricLayer
 from tvm_cmsis_ext.layers.window import Reach, Window
 
 
@@ -33,13 +33,8 @@ class TransposedConvolution(FilterLayer):
         return f"input {source}, output {target} and OHWI weights {shape}"
 
 
-class TransposeConv2D(TransposedConvolution, WeightedLayer):
+class TransposeConv2D(TransposedConvolution, SymmetricLayer):
     """Transposed convolution with OHWI weights."""
-
-    @rule
-    def weights_are_symmetric(self) -> str | None:
-        """Weights have zero point 0."""
-        return f"zero point {self.weight_zero_point}" if self.weight_zero_point else None
 
 
 class MatrixProduct(Layer):

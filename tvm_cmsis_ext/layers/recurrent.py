@@ -10,6 +10,7 @@ from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import Layer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
 from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond
+from tvm_cmsis_ext.layers.state import Remembering
 from tvm_cmsis_ext.layers.tensor import Interval, Quantization, Tensor
 from tvm_cmsis_ext.layers.unary import Logistic, Tanh
 from tvm_cmsis_ext.layers.weighted import FullyConnected
@@ -47,14 +48,10 @@ class LstmGates(Layer):
         return curve.formula((first + second).clamp(GATE_SUM.limits))
 
 
-class LstmCell(Layer):
+class LstmCell(Remembering):
     """One step of an LSTM: from its gates and its cell state, to the hidden state and the next cell state."""
 
     cell_limits: Interval
-
-    @property
-    def overwrites(self) -> dict[int, int]:
-        return {1: 1}
 
     @property
     def cell_exponent(self) -> int:
@@ -140,7 +137,7 @@ class Lstm(ScaledLayer):
         return self.of_input.offence() or self.of_hidden.offence() or next(scales, None)
 
 
-class TimeFilter(Layer):
+class TimeFilter(Remembering):
     """Moves one new value into each filter's memory, and weighs the memories of each unit's filters.
 
     From the new values and the memory, which is (batch, filters, time), to the output and the next memory.
@@ -153,10 +150,6 @@ class TimeFilter(Layer):
     @property
     def macs(self) -> int:
         return self.inputs[1].size
-
-    @property
-    def overwrites(self) -> dict[int, int]:
-        return {1: 1}
 
 
 class Svdf(TimeFilter, ScaledLayer):

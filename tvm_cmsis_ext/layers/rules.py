@@ -36,6 +36,13 @@ class ScaledLayer(Layer):
         return None
 
 
+class RatioLayer(ScaledLayer):
+    @rule
+    def scale_ratio_is_in_range(self) -> str | None:
+        """The input's scale is below 2^30 times the output's."""
+        return beyond(self.input.scale / self.output.scale, 30)
+
+
 class Int8Layer(ScaledLayer):
     types_are_int8 = typed("int8")
 

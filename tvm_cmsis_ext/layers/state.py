@@ -34,6 +34,14 @@ class Duplicate(Layer):
     """The same bytes, in a buffer of their own."""
 
 
+class Remembering(Layer):
+    """Input 1 is its memory, and the second output is the next memory."""
+
+    @property
+    def overwrites(self) -> dict[int, int]:
+        return {1: 1}
+
+
 class History(CodeLayer):
     """The latest rows: those of input 0 move up, the oldest drop out, and those of input 1 follow.
 

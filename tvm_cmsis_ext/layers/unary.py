@@ -10,7 +10,7 @@ from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import IntegerLayer, VectorLayer, rule, typed
 from tvm_cmsis_ext.layers.rescale import Rescale, rounding_shift
 from tvm_cmsis_ext.layers.rows import Taps
-from tvm_cmsis_ext.layers.rules import ScaledLayer, beyond, unless_output_has
+from tvm_cmsis_ext.layers.rules import RatioLayer, ScaledLayer, beyond, unless_output_has
 from tvm_cmsis_ext.layers.tensor import Interval
 
 
@@ -63,14 +63,9 @@ class Clamp(UnaryLayer, IntegerLayer):
         return code.clamp(self.activation)
 
 
-class RescalingLayer(UnaryLayer, ScaledLayer):
+class RescalingLayer(UnaryLayer, RatioLayer):
     def _rescale(self, factor: float = 1.0) -> Rescale:
         return self.rescale_by(self.input.scale * float(np.float32(factor)) / self.output.scale)
-
-    @rule
-    def scale_ratio_is_in_range(self) -> str | None:
-        """The input's scale is below 2^30 times the output's."""
-        return beyond(self.input.scale / self.output.scale, 30)
 
 
 class Relu(RescalingLayer, IntegerLayer):

@@ -186,13 +186,15 @@ class WeightedLayer(FilterLayer, MixingLayer):
         return None if fits.all() else f"sums of up to {largest.max()}"
 
 
-class Conv2D(Convolution, WeightedLayer):
-    """Convolution: plain, grouped or depthwise. Weights are OHWI, I being the channels of one group."""
-
+class SymmetricLayer(WeightedLayer):
     @rule
     def weights_are_symmetric(self) -> str | None:
         """Weights have zero point 0."""
         return f"zero point {self.weight_zero_point}" if self.weight_zero_point else None
+
+
+class Conv2D(Convolution, SymmetricLayer):
+    """Convolution: plain, grouped or depthwise. Weights are OHWI, I being the channels of one group."""
 
 
 class FullyConnected(Dense, WeightedLayer):

@@ -29,7 +29,7 @@ from tvm_cmsis_ext.layers import (
     UnaryLayer,
 )
 from tvm_cmsis_ext.layers.formula import INT32, Formula
-from tvm_cmsis_ext.layers.pooling import AlongAxes
+from tvm_cmsis_ext.layers.pooling import Reduction
 from tvm_cmsis_ext.passes.rewriting import each_layer
 from tvm_cmsis_ext.passes.transposed import as_convolutions
 from tvm_cmsis_ext.passes.views import remove_reshapes
@@ -54,7 +54,7 @@ def _lowered(layer: Layer) -> Iterator[Layer]:
         yield from _through_scaled_sums(layer)
     elif isinstance(layer, BatchMatMul):
         yield from _as_dot_products(layer)
-    elif isinstance(layer, AlongAxes):
+    elif isinstance(layer, Reduction):
         yield from _with_neighbouring_axes(layer)
     elif isinstance(layer, Concatenate):
         yield from _in_groups(layer)
@@ -152,7 +152,7 @@ def _as_dot_products(layer: BatchMatMul) -> Iterator[Layer]:
     )
 
 
-def _with_neighbouring_axes(layer: AlongAxes) -> Iterator[Layer]:
+def _with_neighbouring_axes(layer: Reduction) -> Iterator[Layer]:
     """Where a kept axis parts the reduced ones, moves those to the front."""
     shape, axes = layer.input.shape, layer.axes
     if all(axis in axes or shape[axis] == 1 for axis in range(min(axes, default=0), max(axes, default=0))):

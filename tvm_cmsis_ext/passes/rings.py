@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.layers import Graph, History, Layer, Pool, Slice, State, Tensor
-from tvm_cmsis_ext.layers.pooling import AxesReduction
+from tvm_cmsis_ext.layers.pooling import ReduceMax, SummingReduction
 from tvm_cmsis_ext.layers.state import Ring
 
 _ROW_OVERHEAD = 96  # the bytes that a shift moves in the time that a ring takes to find and start on a row
@@ -54,7 +54,7 @@ def _ignores_order(layer: Layer, row_size: int) -> bool:
     if isinstance(layer, Pool) and layer.window.kernel == shape[1:3] and not layer.window.needs_pad:
         reduced: tuple[int, ...] = (1, 2)
     else:
-        reduced = layer.axes if isinstance(layer, AxesReduction) else ()
+        reduced = layer.axes if isinstance(layer, SummingReduction | ReduceMax) else ()
     kept = next((axis for axis, size in enumerate(shape) if size > 1 and axis not in reduced), len(shape))
     return row_size % math.prod(shape[kept:]) == 0
 

@@ -23,6 +23,7 @@ from tvm_cmsis_ext.layers import (
 )
 from tvm_cmsis_ext.layers.weighted import Convolution
 from tvm_cmsis_ext.passes.rewriting import each_layer
+from tvm_cmsis_ext.passes.sets import Sets
 
 _CHANNEL_MULTIPLE = 4  # kernels compute this many at once, so fewer save nothing
 
@@ -108,13 +109,7 @@ def _channel_masks(graph: Graph) -> dict[str, np.ndarray]:
 
     It starts full where anything but weights would notice a missing channel, and empty elsewhere.
     """
-    leaders: dict[str, str] = {}
-
-    def leader(name: str) -> str:
-        while name in leaders:
-            name = leaders[name]
-        return name
-
+    alike = Sets[str]()
     channels = {tensor.name: tensor.channels for tensor in graph.sources}
     pinned = {*channels, *graph.output_names}
     for layer in graph.layers:
@@ -122,15 +117,15 @@ def _channel_masks(graph: Graph) -> dict[str, np.ndarray]:
         channels |= {tensor.name: tensor.channels for tensor in layer.outputs}
         pinned.update(tensor.name for tensor in layer.inputs if tensor.data is not None)
         if _keeps_channels(layer) and all(channels[t.name] == t.channels for t in layer.inputs):
-            first, *others = dict.fromkeys(leader(tensor.name) for tensor in (*layer.inputs, layer.output))
-            leaders |= dict.fromkeys(others, first)
+            for tensor in layer.inputs:
+                alike.join(layer.output.name, tensor.name)
         elif not _mixes_channels(layer):
             pinned.update(tensor.name for tensor in (*layer.inputs, *layer.outputs))
         elif layer.weights.shape[-1] % channels[layer.input.name]:
             pinned.add(layer.input.name)
-    full = set(map(leader, pinned))
+    full = set(map(alike.root, pinned))
     masks = {name: np.full(count, name in full) for name, count in channels.items()}
-    return {name: masks[leader(name)] for name in channels}
+    return {name: masks[alike.root(name)] for name in channels}
 
 
 def _narrowed(layer: Layer, used: dict[str, np.ndarray]) -> Layer:

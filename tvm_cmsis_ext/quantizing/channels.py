@@ -9,32 +9,9 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
+from tvm_cmsis_ext.passes.sets import Sets
 from tvm_cmsis_ext.quantizing.curves import Curve
 from tvm_cmsis_ext.quantizing.network import Network, Operator, along
-
-
-class _Sets:
-    """Disjoint sets of numbers."""
-
-    def __init__(self) -> None:
-        self.parents: list[int] = []
-
-    def new(self, count: int) -> np.ndarray:
-        start = len(self.parents)
-        self.parents += range(start, start + count)
-        return np.arange(start, start + count)
-
-    def root(self, number: int) -> int:
-        while (parent := self.parents[number]) != number:
-            self.parents[number], number = self.parents[parent], parent
-        return number
-
-    def join(self, numbers: Iterable[int], others: Iterable[int]) -> None:
-        for number, other in zip(numbers, others, strict=True):
-            self.parents[self.root(int(number))] = self.root(int(other))
-
-    def roots(self) -> np.ndarray:
-        return np.array([self.root(number) for number in range(len(self.parents))], int)
 
 
 class Channels:
@@ -50,7 +27,7 @@ class Channels:
     families: list[np.ndarray]  # the channels that meet in tensors, and so share a scale
 
     def __init__(self, network: Network, opened: Collection[Curve]) -> None:
-        self.network, self._same = network, _Sets()
+        self.network, self._same, self._count = network, Sets[int](), 0
         self._ids: dict[str, np.ndarray] = {}
         self._read: dict[Operator, np.ndarray] = {}
         self._made: dict[Operator, np.ndarray] = {}
@@ -65,16 +42,16 @@ class Channels:
                 self._start_pinned(operator)
         self._pin(network.outputs)
 
-        roots = self._same.roots()
+        roots = self._roots()
         self.of_tensor = {name: roots[ids] for name, ids in self._ids.items()}
         self.read_by = {operator: roots[ids] for operator, ids in self._read.items()}
         self.made_by = {operator: roots[ids] for operator, ids in self._made.items()}
         self.is_pinned = np.zeros(len(roots), bool)
         self.is_pinned[roots[self._pinned]] = True
         for ids in self.of_tensor.values():
-            self._same.join(ids.flat[1:], ids.flat[:-1])
+            self._share(ids.flat[1:], ids.flat[:-1])
         distinct = np.unique(roots)
-        family = self._same.roots()[distinct]
+        family = self._roots()[distinct]
         self.families = [distinct[family == each] for each in np.unique(family)]
 
     def axis(self, name: str) -> int | None:
@@ -86,12 +63,20 @@ class Channels:
         names = {name for name, ids in self.of_tensor.items() if own in ids}
         return names | {operator.outputs[0] for operator, (_, gate) in self.gated.items() if gate in names}
 
+    def _share(self, ids: Iterable[int], others: Iterable[int]) -> None:
+        for one, other in zip(ids, others, strict=True):
+            self._same.join(int(one), int(other))
+
+    def _roots(self) -> np.ndarray:
+        return np.array(list(map(self._same.root, range(self._count))), int)
+
     def _pin(self, names: Iterable[str]) -> None:
         self._pinned += [int(each) for name in names if name in self._ids for each in self._ids[name].flat]
 
     def _start(self, name: str, axis: int | None) -> np.ndarray:
         shape = self.network.tensors[name].shape
-        self._ids[name] = along(self._same.new(1 if axis is None else shape[axis]), axis, len(shape))
+        first, self._count = self._count, self._count + (1 if axis is None else shape[axis])
+        self._ids[name] = along(np.arange(first, self._count), axis, len(shape))
         return self._ids[name].ravel()
 
     def _start_pinned(self, operator: Operator) -> None:
@@ -188,7 +173,7 @@ class Channels:
         ):
             # The channels of zeros are new, and take the factors of any that are added to them.
             wider = self._start(operator.outputs[0], padded)
-            self._same.join(wider[operator.zeros_before[padded] :][: ids.size], ids.flat)
+            self._share(wider[operator.zeros_before[padded] :][: ids.size], ids.flat)
             return True
         if ids is None or not operator.passed or (ids.size > 1 and _axis_of(ids) not in operator.passed):
             return False
@@ -240,7 +225,7 @@ class Channels:
     def _unite(self, names: Iterable[str]) -> None:
         first, *others = (self._ids[name].ravel() for name in names)
         for ids in others:
-            self._same.join(ids, first)
+            self._share(ids, first)
 
 
 def _axis_of(ids: np.ndarray) -> int | None:

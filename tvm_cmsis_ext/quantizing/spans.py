@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tvm_cmsis_ext.passes.sets import Sets
 from tvm_cmsis_ext.quantizing.format import Format
 from tvm_cmsis_ext.quantizing.network import FLOAT, Network, Operator, widest
 
@@ -31,21 +32,14 @@ class Span:
 
 
 def spans_of(network: Network) -> list[Span]:
-    firsts: dict[Operator, Operator] = {}
-
-    def first_of(operator: Operator) -> Operator:
-        while firsts[operator] is not operator:
-            operator = firsts[operator]
-        return operator
-
+    joined = Sets[Operator]()
     for operator in network.operators:
-        firsts[operator] = operator
         for name in set(network.activations(operator.inputs)) - network.rounded:
             if name in network.writers:
-                firsts[first_of(operator)] = first_of(network.writers[name])
+                joined.join(operator, network.writers[name])
     members = defaultdict(list)
     for operator in network.operators:
-        members[first_of(operator)].append(operator)
+        members[joined.root(operator)].append(operator)
     spans = []
     for operators in members.values():
         results = [name for each in operators for name in each.outputs if name in network.rounded]

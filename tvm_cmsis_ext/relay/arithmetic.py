@@ -104,7 +104,7 @@ def read_arg_max(match: Match) -> Layer:
     attrs = match.first.attrs
     axes, takes_last = _reduced_axes(attrs, match.input), bool(int(attrs.select_last_index))
     Requirement.ARG_MAX.check(len(axes) == 1 and not takes_last, f"axes {axes}, last index {takes_last}")
-    return match.layer(layers.ArgMax, axis=axes[0])
+    return match.layer(layers.ArgMax, axes=axes)
 
 
 def _require_wide_sums(match: Match) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import flatbuffers
 import numpy as np
 import tflite
 from flatbuffers import flexbuffers
 from numpy.typing import ArrayLike
 
 from tvm_cmsis_ext import importers
+from tvm_cmsis_ext.importers.tflite.model import packed, packed_nibbles
 from tvm_cmsis_ext.layers import Interval, Quantization
 
 # The options tables that are not named after their operator.
@@ -93,9 +93,8 @@ class ModelWriter:
 
     def pack_nibbles(self, value: Value) -> None:
         """Turns an int8 constant whose values fit into an int4 one."""
-        nibbles = np.append(value.sample, [0] * (value.sample.size % 2)).astype(np.uint8) & 15
         self.graph.tensors[value.index].type = tflite.TensorType.INT4
-        self._store(value, nibbles[::2] | nibbles[1::2] << 4)
+        self._store(value, packed_nibbles(value.sample))
 
     def integers(self, values: ArrayLike) -> Value:
         return self.stored(np.asarray(values, np.int32))
@@ -148,9 +147,7 @@ class ModelWriter:
     def build(self, *outputs: Value) -> bytes:
         """The .tflite file. Without `outputs`, it has those of the last build."""
         self.graph.outputs = [value.index for value in outputs] or self.graph.outputs
-        builder = flatbuffers.Builder()
-        builder.Finish(self.model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return packed(self.model)
 
     def module(self, *outputs: Value) -> Any:
         """The model as a TVM module, Relay or Relax."""

@@ -293,7 +293,7 @@ def test_what_tflm_lacks_matches_numpy(cpu):
     add(layers.Pad, wide, np.pad(wide, 1, constant_values=-300), widths=((1, 1),) * 4, value=-300)
     add(layers.Transpose, small.astype(np.float32), small.T, axes=(3, 2, 1, 0))
     add(layers.ReduceMax, wide, wide.max(axis=(1, 3)), axes=(1, 3))
-    add(layers.ArgMax, wide >> 14, (wide >> 14).argmax(axis=2), "int64", axis=2)
+    add(layers.ArgMax, wide >> 14, (wide >> 14).argmax(axis=2), "int64", axes=(2,))
     add(
         layers.Mean,
         small[:, :5],

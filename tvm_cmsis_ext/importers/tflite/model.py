@@ -203,6 +203,19 @@ def _read_tensor(
     )
 
 
+def packed(model: Any) -> bytes:
+    """The file for a model that is held as the schema's objects."""
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def packed_nibbles(codes: np.ndarray) -> np.ndarray:
+    """Two to a byte, the first in the low half."""
+    nibbles = np.pad(codes.ravel() & 15, (0, codes.size % 2)).astype(np.uint8)
+    return nibbles[::2] | nibbles[1::2] << 4
+
+
 def _unpacked(stored: np.ndarray, count: int) -> np.ndarray:
     """A byte for each nibble, the low one first."""
     nibbles = np.stack([stored << 4, stored], axis=1).view(np.int8).ravel() >> 4

@@ -7,6 +7,7 @@ import numpy as np
 from tvm_cmsis_ext.layers.elementwise import BinaryLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.layer import Layer, rule
+from tvm_cmsis_ext.layers.state import Remembering
 from tvm_cmsis_ext.layers.tensor import Interval
 
 _GAINS = 125  # three for 0 to 2, and then a parabola in every four for each longer bit length
@@ -68,7 +69,7 @@ class SquareRoot(Layer):
         return None if self.inputs[1].size == 1 else f"shape {self.inputs[1].shape}"
 
 
-class SpectralSubtraction(Layer):
+class SpectralSubtraction(Remembering):
     """Takes a running estimate of the noise, input 1, off each channel. The second output is the next one."""
 
     signal_shares: Sequence[int]  # in the next estimate, for even and for odd channels
@@ -77,10 +78,6 @@ class SpectralSubtraction(Layer):
     share_bits: int  # the fraction bits of all shares
     noise_bits: int  # those of the estimate
     clamps_noise: bool  # the estimate never exceeds the signal
-
-    @property
-    def overwrites(self) -> dict[int, int]:
-        return {1: 1}
 
     @rule
     def settings_fit(self) -> str | None:

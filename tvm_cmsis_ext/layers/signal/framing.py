@@ -1,19 +1,12 @@
-"""Layers that cut a stream into overlapping frames, or join such frames."""
+"""Layers that cut a stream into overlapping frames, or join such frames. Memories start as zeros."""
 
-from tvm_cmsis_ext.layers.layer import Layer, rule
+from tvm_cmsis_ext.layers.layer import rule
+from tvm_cmsis_ext.layers.state import Remembering
 
 _LONGEST_WAIT = 32766  # it is counted in an int16
 
 
-class Buffering(Layer):
-    """Input 1 is its memory, which starts as zeros. The second output is the next memory."""
-
-    @property
-    def overwrites(self) -> dict[int, int]:
-        return {1: 1}
-
-
-class Framer(Buffering):
+class Framer(Remembering):
     """For each `step` new samples of a stream, the frame that starts `lag` samples before them.
 
     The memory is each stream's latest `lag` samples, and then a count of the first `wait` frames, which
@@ -30,7 +23,7 @@ class Framer(Buffering):
         return f"{self.wait + 1} steps" if self.wait > _LONGEST_WAIT else None
 
 
-class Stacker(Buffering):
+class Stacker(Remembering):
     """The latest frames side by side, due after `wait` runs and then every `step`, as the third output says.
 
     The first frame stands in for those before it. The memory is the latest frames, then the last output if
@@ -47,7 +40,7 @@ class Stacker(Buffering):
         return None if self.step <= frames <= _LONGEST_WAIT else f"a step of {self.step} for {frames} frames"
 
 
-class OverlapAdd(Buffering):
+class OverlapAdd(Remembering):
     """Sums frames that start `step` samples apart. The memory is each stream's unfinished sums."""
 
     step: int

@@ -12,7 +12,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 from tvm_cmsis_ext.checking import litert
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.c_array import model_bytes
-from tvm_cmsis_ext.importers.tflite.model import CALLING, read
+from tvm_cmsis_ext.importers.tflite.model import CALLING, packed, read
 from tvm_cmsis_ext.options import Options, input_shapes_of
 from tvm_cmsis_ext.quantizing.format import Format, Step, Values
 from tvm_cmsis_ext.quantizing.network import INT8, Network, Operator, Role
@@ -49,7 +49,7 @@ class TFLite(Format):
         if not plan.network.is_body:
             ports = (*plan.network.inputs, *plan.network.outputs)
             writer.graph.file.sign({name: writer.operand(plan.port(name)) for name in ports})
-        return reading.packed(writer.graph.file.model)
+        return packed(writer.graph.file.model)
 
     def _written(self, plan: Plan) -> writing.Writer:
         calls = any(each.kind in CALLING and not each.loop for each in plan.network.operators)
@@ -61,7 +61,7 @@ class TFLite(Format):
         writer.graph.table.outputs = outputs = list(
             dict.fromkeys([*writer.graph.table.outputs, *places.values()])
         )
-        file = reading.packed(writer.graph.file.model)
+        file = packed(writer.graph.file.model)
 
         def step(runtime: litert.Runtime, given: Values) -> Values:
             found = dict(

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.tools import flatbuffer_utils
 
 from tvm_cmsis_ext.checking import litert
+from tvm_cmsis_ext.importers.tflite.model import packed
 from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.format import harmless
 from tvm_cmsis_ext.quantizing.network import MOVES, Filter, Network, Operator, Role, constant, places_of
@@ -37,10 +37,6 @@ def names_of(graph: Any) -> list[str]:
         name if name and uses[name] == 1 else f"{name or 'tensor'}:{index}"
         for index, name in enumerate(names)
     ]
-
-
-def packed(model: Any) -> bytes:
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 def network_of(model: Any, shapes: Sequence[Sequence[int]]) -> Network:

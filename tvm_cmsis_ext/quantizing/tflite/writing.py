@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-import numpy as np
-
+from tvm_cmsis_ext.importers.tflite.model import packed_nibbles
 from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.network import FLOAT, INT16, MOVES, PRECISIONS, Operator, constant, widest
 from tvm_cmsis_ext.quantizing.plan import Plan
@@ -133,7 +132,7 @@ class Writer:
         name, weights = operator.inputs[1], self.plan.weights[operator.inputs[1]]
         stored = Tensor(name, weights.codes.shape, weights.dtype)
         if stored not in self.graph.indices:
-            codes = _packed(weights.codes) if weights.dtype == "int4" else weights.codes
+            codes = packed_nibbles(weights.codes) if weights.dtype == "int4" else weights.codes
             self.graph.constant(stored, codes, weights.scales, operator.filter.scale_axis or 0)
         codes, scales = self.plan.bias(operator, source, "int64" if source.dtype == INT16 else "int32")
         return [
@@ -147,12 +146,6 @@ class Writer:
         is_port = name in self.network.inputs or name in self.network.outputs
         is_own = tensor == (self.plan.port(name) if is_port else self.plan.tensor(name))
         return self.graph.tensor(tensor, name if is_own else f"{name} {tensor.dtype}")
-
-
-def _packed(codes: np.ndarray) -> np.ndarray:
-    """Two to a byte, the first in the low half."""
-    nibbles = np.pad(codes.ravel() & 15, (0, codes.size % 2)).astype(np.uint8)
-    return nibbles[::2] | nibbles[1::2] << 4
 
 
 def _like(tensor: Tensor, other: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from tvm.relax.dpl import DFPattern, is_const, wildcard
 
 from tvm_cmsis_ext import layers, matching
 from tvm_cmsis_ext.layers import Layer
-from tvm_cmsis_ext.layers.pooling import AlongAxes
+from tvm_cmsis_ext.layers.pooling import Reduction
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.expressions import is_constant, shape_of
 from tvm_cmsis_ext.relax.match import Match, clip_bounds
@@ -26,7 +26,7 @@ def _one_operator(name: str, kind: type[Layer], operator: str, form: DFPattern, 
 
     def read(match: Match) -> Layer:
         found = match.call(operator)
-        if issubclass(kind, AlongAxes):
+        if issubclass(kind, Reduction):
             return match.layer(kind, *found.args, axes=tuple(sorted(set(axes_of(found)))))
         if issubclass(kind, layers.BinaryLayer):
             return match.layer(kind, *found.args, activation=match.activation)
@@ -114,7 +114,7 @@ def argmax(match: Match) -> Layer:
     source, axis = search.args[0], search.attrs.axis
     rank = len(shape_of(source))
     Requirement.ARG_MAX.check(axis is not None or rank == 1, "all axes")
-    return match.layer(layers.ArgMax, source, axis=int(axis or 0) % rank)
+    return match.layer(layers.ArgMax, source, axes=(int(axis or 0) % rank,))
 
 
 @pattern("nn.softmax", codes(call("nn.softmax", optional("multiply", real(), is_const()))))

@@ -27,7 +27,7 @@ class PoolGeometry:
         if isinstance(layer, PoolingWindow):
             row_is = "whole" if not has_rows else "image" if shape[0] > 1 else "row"
             return cls(shape[1], shape[2], shape[3], layer.window, row_is)
-        last = max((axis for axis in layer.reduced_axes if shape[axis] > 1), default=len(shape) - 2)
+        last = max((axis for axis in layer.axes if shape[axis] > 1), default=len(shape) - 2)
         channels = math.prod(shape[last + 1 :])
         height = layer.input.rows if has_rows else 1
         window = Window((1, layer.count), (1, layer.count))
