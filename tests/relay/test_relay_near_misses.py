@@ -117,3 +117,12 @@ def test_near_misses_stay_within_a_step(forms):
     pairs = zip(m.evaluated(after, inputs), m.evaluated(before, inputs), strict=True)
     for number, (found, expected) in enumerate(pairs):
         np.testing.assert_allclose(found, expected, 0, 1, err_msg=f"output {number}", strict=True)
+
+
+def test_fractional_bounds_of_unsigned_codes_are_cut_as_tvm_cuts_them():
+    def module():
+        return m.module(relay.clip(relay.nn.max_pool2d(image(dtype="uint8"), 1), 60.5, 100.5))
+
+    inputs = m.inputs_for(module())
+    after = normal_form.normalize(module())
+    np.testing.assert_array_equal(m.evaluated(after, inputs), m.evaluated(module(), inputs))

@@ -3,6 +3,7 @@
 import numpy as np
 from tvm import relay
 
+from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.relay.expressions import constant, describe, describe_all, operator_of
 from tvm_cmsis_ext.relay.movement import RESHAPES
 from tvm_cmsis_ext.relay.normal_form.rewriting import Made, rewritten, with_operands
@@ -108,9 +109,8 @@ def _lowered(point: relay.Expr) -> relay.Expr:
 
 
 def _clipped(clip: relay.Call, signed: relay.Expr) -> relay.Expr:
-    return relay.clip(
-        signed, max(clip.attrs.a_min, 0) - _OFFSET, min(clip.attrs.a_max - _OFFSET, _OFFSET - 1)
-    )
+    low, high = matching.clip_codes("uint8", clip.attrs.a_min, clip.attrs.a_max)
+    return relay.clip(signed, low - _OFFSET, high - _OFFSET)
 
 
 def _recoded(codes: relay.Expr, old: int, new: int, dtype: str) -> relay.Expr:
