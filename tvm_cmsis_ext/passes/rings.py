@@ -53,8 +53,10 @@ def _ignores_order(layer: Layer, row_size: int) -> bool:
     shape = layer.input.shape
     if isinstance(layer, Pool) and layer.window.kernel == shape[1:3] and not layer.window.needs_pad:
         reduced: tuple[int, ...] = (1, 2)
+    elif isinstance(layer, SummingReduction | ReduceMax):
+        reduced = layer.axes
     else:
-        reduced = layer.axes if isinstance(layer, SummingReduction | ReduceMax) else ()
+        return False
     kept = next((axis for axis, size in enumerate(shape) if size > 1 and axis not in reduced), len(shape))
     return row_size % math.prod(shape[kept:]) == 0
 
