@@ -8,11 +8,12 @@ from probes import Anything, Probe
 from sketches import Sketch, seen
 
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
-from tvm_cmsis_ext.layers import Reach
+from tvm_cmsis_ext.layers import InputRows, Reach
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
 from tvm_cmsis_ext.planning.options import StageOptions
+from tvm_cmsis_ext.planning.pricing import Option
 from tvm_cmsis_ext.planning.stream import RowStream
 
 S = np.s_
@@ -73,6 +74,8 @@ OVERLAPS = [
         (lambda g, x: rows(g, x, dtype="int16"), False, True),
         (lambda g, x: rows(g, g.slice(x, S[1:])), False, True),
         (lambda g, x: g.slice(rows(g, x), S[1:]), True, True),
+        (lambda g, x: g.join(*[rows(g, x), rows(g, g.input(8, 16))][::-1]), False, True),
+        (lambda g, x: g.lookup(g.assign(g.state(8, 16), rows(g, x))), False, True),
         (lambda g, x: rows(g, g.join(x, g.input(8, 16))), True, True),
         (lambda g, x: g.add(Anything, [x, g.slice(x, S[:1])], reaches=(Reach(), None)), False, True),
     ],
@@ -130,3 +133,48 @@ def test_a_loops_last_value_is_read_only_after_its_last_step():
     )
     stream = RowStream(flow_of(g, g.binary(steps, last)), 0, 1)
     assert stream.extend() and not stream.extend()
+
+
+def summed(g, x):
+    return g.add(Anything, [x], [16], reaches=(None,))
+
+
+def flow_that_accumulates(g, *outputs):
+    graph = g.graph(*outputs)
+    folds = {each: isinstance(each, Anything) and each.reaches == (None,) for each in graph.layers}
+    kernels = {each: [Probe(each, {}, accumulates_rows=folds[each])] for each in graph.layers}
+    return Flow(graph, graph.layers, kernels, Nesting())
+
+
+def test_nothing_follows_a_layer_that_accumulates():
+    g = Sketch()
+    stream = RowStream(flow_that_accumulates(g, summed(g, g.input(8, 16)), rows(g, g.input(8, 16))), 0, 1)
+    assert stream.extend() and not stream.extend()
+
+
+def running_total(g, x):
+    body = Sketch()
+    total = body.state(16)
+    return g.loop(body, [body.assign(total, body.binary(total, body.input(16)))], [x], [g.input(16)])
+
+
+def with_rows_read_in(g, x):
+    g.layers.append(InputRows(inputs=(), output=g.tensor((8, 16)), index=1))
+    return [g.binary(g.layers[-1].output, x)]
+
+
+@pytest.mark.parametrize(
+    ("build", "directions"),
+    [
+        (lambda g, x: [rows(g, rows(g, x))], 2),
+        (lambda g, x: [y := rows(g, x), summed(g, y)], 1),
+        (running_total, 1),
+        (with_rows_read_in, 1),
+    ],
+)
+def test_steps_go_upward_only_if_no_layer_needs_its_rows_in_order(build, directions):
+    g = Sketch()
+    flow = flow_that_accumulates(g, *build(g, g.input(8, 16)))
+    option = Option(0, 0, 0, 0, tuple(ways[0] for ways in flow.kernels), rows_per_step=1)
+    stages = StageOptions(flow, partial(copy_cycles, Cpu.parse("host"))).stages(option)
+    assert stages[0].overlap and len(stages) == directions

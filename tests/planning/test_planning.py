@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from probes import PRELUDE, Anything, Probe, ProbedModel
+from probes import PRELUDE, Anything, Probe, ProbedModel, arbitrary_route
 
 from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
@@ -24,7 +24,6 @@ from tvm_cmsis_ext.planning.options import MOST_OUTPUTS, StageOptions
 from tvm_cmsis_ext.planning.packing import Block, extent, pack
 from tvm_cmsis_ext.planning.placement import place
 from tvm_cmsis_ext.planning.planner import RAM_PER_CYCLES, Planner
-from tvm_cmsis_ext.planning.routes import Route
 from tvm_cmsis_ext.planning.stage import Overlap
 from tvm_cmsis_ext.targets.runner import execute
 
@@ -48,20 +47,6 @@ def run_probed(models, folder, monkeypatch, ram=None):
     return subprocess.run(["./a.out"], cwd=folder, capture_output=True, text=True)
 
 
-def arbitrary_plan(graph, kernels, choices):
-    """Any cut into stages, long ones by preference: most would never be the planner's choice."""
-    options, stages = (
-        StageOptions(Flow(graph, graph.layers, kernels, Nesting()), COPY_CYCLES),
-        [],
-    )
-    options.ceiling = 2**30
-    while (start := stages[-1].stop if stages else 0) < len(graph.layers):
-        offers = options.starting_at(start)
-        (option,) = choices.choices(offers, [len(offer.kernels) ** 2 for offer in offers])
-        stages.append(option._replace(stashes=choices.random() < 0.5))
-    return place(Route(options, tuple(stages), max(stage.peak for stage in stages), 1))
-
-
 @pytest.mark.parametrize("ram", [None, "min"])
 def test_no_live_byte_is_overwritten(ram, tmp_path, monkeypatch):
     done = run_probed([ProbedModel(seed) for seed in range(20)], tmp_path, monkeypatch, ram)
@@ -73,7 +58,7 @@ def test_no_live_byte_is_overwritten_in_any_kind_of_stage(tmp_path, monkeypatch)
 
     class AnyPlanner:
         def __init__(self, graph, kernels, _):
-            self.chosen = arbitrary_plan(graph, kernels, choices)
+            self.chosen = place(arbitrary_route(graph, kernels, choices))
             stages.extend(self.chosen.stages)
 
         def plan(self, *_):

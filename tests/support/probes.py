@@ -4,11 +4,18 @@ Every tensor has known contents. A probe writes its output rows and fills its sc
 input rows with those contents: the worst order that the kernel contract allows. It knows nothing of the plan.
 """
 
+from functools import partial
+
 import numpy as np
 
+from tvm_cmsis_ext.codegen.row_copy import copy_cycles
 from tvm_cmsis_ext.layers import Concatenate, Graph, Layer, Reach, Slice, Tensor
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
+from tvm_cmsis_ext.planning.flow import Flow
+from tvm_cmsis_ext.planning.nesting import Nesting
+from tvm_cmsis_ext.planning.options import StageOptions
+from tvm_cmsis_ext.planning.routes import Route
 
 
 class Anything(Layer):
@@ -184,6 +191,22 @@ class ProbedModel:
             + tensor_calls("output", self.graph.outputs, "assert(!memcmp({}));\n")
             + "free(arena); }\n"
         )
+
+
+def arbitrary_route(graph, kernels, choices):
+    """Any cut into stages, long ones by preference: most would never be the planner's choice."""
+    options, stages = (
+        StageOptions(
+            Flow(graph, graph.layers, kernels, Nesting()), partial(copy_cycles, Cpu.parse("cortex-m55"))
+        ),
+        [],
+    )
+    options.ceiling = 2**30
+    while (start := stages[-1].stop if stages else 0) < len(graph.layers):
+        offers = options.starting_at(start)
+        (option,) = choices.choices(offers, [len(offer.kernels) ** 2 for offer in offers])
+        stages.append(option._replace(stashes=choices.random() < 0.5))
+    return Route(options, tuple(stages), max(stage.peak for stage in stages), 1)
 
 
 def _string(values):

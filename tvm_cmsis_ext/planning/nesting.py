@@ -62,8 +62,7 @@ class Nesting:
 
     def _can_nest(self, parts: list[tuple[Tensor, Home]]) -> bool:
         return len({part.name for part, _ in parts}) == len(parts) and all(
-            part.name not in self._parents and home.offset % max(4, part.itemsize) == 0
-            for part, home in parts
+            part.name not in self._parents and home.offset % 4 == 0 for part, home in parts
         )
 
 

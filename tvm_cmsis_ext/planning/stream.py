@@ -83,7 +83,7 @@ class RowStream:
         for (_, tensor, buffer), reach in zip(operands, reaches, strict=True):
             self._reads[buffer].append(_Read(index, _passed_rows(member, tensor, reach) * tensor.row_bytes))
         for buffer in dict.fromkeys(buffer for _, _, buffer in operands):
-            if buffer in self.outputs and buffer.dies < self.stop and not buffer.is_shared:
+            if buffer in self.outputs and buffer.dies < self.stop:
                 self.lines.append(self._line_buffer(self.outputs.pop(buffer), self._reads.pop(buffer)))
         return True
 
