@@ -67,6 +67,14 @@ def test_a_quarter_of_the_arena_in_tcm_comes_within_a_tenth_of_all_of_it():
     assert page.render(facts, "cnn").count('class="bank"') == 2
 
 
+def test_scratch_that_the_tcm_cannot_hold_lies_in_two_banks():
+    net = Network()
+    model = net.build(net.conv(net.input((1, 16, 16, 16)), 16, 5, activation="RELU"))
+    program = api.compile(load_bytes(model), part="stm32h743", ram="dtcm=6k,axi=400k")
+    assert program.schedule[0].kernel.side_bytes and banks_of(program, "workspace") == {"dtcm", "axi"}
+    assert_matches(model, program, execute_watched)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_any_graph_is_right_in_three_small_banks(seed):
     module = load_bytes(model := random_model(seed, 8))

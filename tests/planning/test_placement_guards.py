@@ -5,14 +5,16 @@ from dataclasses import replace
 from itertools import combinations
 
 import pytest
-from probes import ProbedModel, arbitrary_route
+from probes import Anything, Probe, ProbedModel, arbitrary_route
 
 from tvm_cmsis_ext.codegen.writers.seal import with_seal
 from tvm_cmsis_ext.errors import Error
+from tvm_cmsis_ext.layers import Graph, Tensor
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.part import Bank
 from tvm_cmsis_ext.machine.presets import find_part
-from tvm_cmsis_ext.planning.banks import ONE_ARENA, UNLIMITED, Banks
+from tvm_cmsis_ext.planning.banks import ONE_ARENA, UNLIMITED, Banks, distributed
+from tvm_cmsis_ext.planning.packing import Block, extent
 from tvm_cmsis_ext.planning.placement import _directions, place
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
 from tvm_cmsis_ext.planning.state import STATE_BUFFER
@@ -75,6 +77,21 @@ def test_copies_of_weights_get_room_only_in_a_fast_bank_of_known_size():
     assert grown.state_bytes == plan.state_bytes + plan.spare_bytes
     for banks in (ONE_ARENA, Banks((SLOW,)), Banks((fast, Bank("state", 4096)))):
         assert not place(route, banks).spare_bytes
+
+
+def test_a_bank_leaves_room_for_reads_past_its_last_tensor():
+    layer = Anything(inputs=(Tensor("x", (32,), "int8"),), output=Tensor("y", (16,), "int8"), reaches=(None,))
+    graph = with_seal(Graph(layer.inputs, layer.outputs, (layer,)), True)
+    route = arbitrary_route(graph, {layer: [Probe(layer, {}, overread_bytes=3)]}, random.Random(0))
+    assert_sound(place(route, Banks((Bank("fast", 16 + 32), SLOW))))
+
+
+def test_a_bank_gives_up_a_block_if_packing_wastes_room():
+    """Any two fit in 96 bytes, but each must start 32 ahead of the one before."""
+    first, second, third = blocks = [Block(64, time, time + 1) for time in range(3)]
+    overlaps = {(second, first): (-32, 64), (third, second): (-32, 64)}
+    fast, slow = distributed(blocks, [96, UNLIMITED], overlaps)
+    assert extent(fast) <= 96 and len(fast) + len(slow) == 3 > len(fast)
 
 
 def test_a_state_that_the_fast_bank_cannot_hold_goes_to_another():

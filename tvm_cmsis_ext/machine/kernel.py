@@ -33,6 +33,8 @@ class Kernel(ABC, Generic[AnyLayer]):
 
     name: str  # <instruction set>_<operator>_<type>[_<variant>], such as helium_conv_s8_3x2
     scratch_bytes = 0  # dead between calls
+    side_bytes = 0  # more of the same, which may lie in another bank: `side` then follows `scratch`
+    side_passes = 0  # how often a call on all rows reads that
     c_stack_bytes = 0  # of arrays in its C, and of a library's own frames
     call_depth = 1  # C frames when nothing is inlined, its own included; at least 2 if it declares arrays
     takes_row_ranges = True  # if not, it is called once, for all rows
@@ -127,6 +129,10 @@ class Kernel(ABC, Generic[AnyLayer]):
         if rows not in self._call_cycles:
             self._call_cycles[rows] = self.cycles(rows)
         return self._call_cycles[rows]
+
+    def with_side(self) -> "Kernel | None":
+        """The same with a large part of its scratch at `side`, if it has such a part."""
+        return None
 
     def refetches(self, rows: int) -> tuple[float, float]:
         """How many times more than once a call brings its first input, and its output, into a data cache."""

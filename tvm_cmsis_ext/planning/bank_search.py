@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tvm_cmsis_ext.machine.part import Bank
 from tvm_cmsis_ext.planning.banks import Banks
 from tvm_cmsis_ext.planning.options import FastBank
+from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.placement import Plan, place
 from tvm_cmsis_ext.planning.routes import Route
 
@@ -21,8 +22,9 @@ def plans_in(banks: Banks, routes_for: Callable[[FastBank | None], list[Route]])
     if kernels and slow and (extra := slow[0].slowness - fast.slowness):
         # A workspace that the cache holds, in a slow bank, may beat a smaller one in the fast bank.
         cached = kernels[0][0].cpu.part.constants.room * bool(slow[0].fill_cycles)
-        for room in dict.fromkeys((fast.bytes, max(fast.bytes, cached))):
-            plans += _sampled(routes_for(FastBank(room, extra / 4)), banks)
+        own = fast.bytes - aligned(max(kernel.overread_bytes for ways in kernels for kernel in ways) + 1)
+        for room in dict.fromkeys((own, max(own, cached))):
+            plans += _sampled(routes_for(FastBank(room, extra / 4, own)), banks)
     return sorted(
         plans, key=lambda plan: (plan.excess_bytes, _doubt(plan, fast) * plan.cycles - _saved_by_copies(plan))
     )

@@ -14,7 +14,7 @@ from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.pricing import CopyCycles, Option, Pricing, best_offers
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
 from tvm_cmsis_ext.planning.stream import RowStream
-from tvm_cmsis_ext.planning.traffic import refetched_bytes
+from tvm_cmsis_ext.planning.traffic import refetched_bytes, side_refetches
 
 LONG_STAGE = 20  # layers. Only a stage that starts at a narrow point grows longer: it keeps planning linear
 MOST_OUTPUTS = 6  # whole tensors that a stage writes: with more, its layers have little to pass on
@@ -26,6 +26,7 @@ class FastBank(NamedTuple):
 
     bytes: int = sys.maxsize
     stalls_beyond: float = 0
+    own_bytes: int = sys.maxsize  # the bank's own, if `bytes` counts on the cache
 
 
 class StageOptions:
@@ -77,21 +78,29 @@ class StageOptions:
         kernels, layer = self.flow.kernels[index], self.flow.layers[index]
         most = max(self.fast.bytes, min(kernel.scratch_bytes for kernel in kernels))
         whole = [self.flow.buffer(layer.output), *(buffer for _, _, buffer in self.flow.operands(index))]
-        for kernel in (kernel for kernel in kernels if kernel.scratch_bytes <= most):
-            scratch = aligned(kernel.scratch_bytes)
+        for kernel in (each for each in map(self._suited, kernels) if each.scratch_bytes <= most):
+            scratch = aligned(kernel.scratch_bytes) + aligned(kernel.side_bytes)
             peak = self.flow.whole_bytes(index) + scratch - _saving(self._in_place(index, kernel))
             effort = Effort.of(kernel, ((kernel.stepped_rows, 1),))
             option = Option(peak, effort.warm_cycles, effort.flash_bytes, index, (kernel,), slack=scratch)
             yield self._with_stalls(option, whole, scratch)
 
+    def _suited(self, kernel: Kernel) -> Kernel:
+        """Scratch that the fast bank cannot hold goes in two parts, if it can then hold one."""
+        room = self.fast.own_bytes
+        other = kernel.with_side() if kernel.scratch_bytes > room else None
+        return other if other and min(other.scratch_bytes, other.side_bytes) <= room else kernel
+
     def _with_stalls(self, option: Option, whole: Iterable[Buffer], workspace: int) -> Option:
-        room, price = self.fast
+        room, price, own = self.fast
         if not price:
             return option
         steps = -(-option.kernels[0].stepped_rows // (option.rows_per_step or sys.maxsize))
         again = refetched_bytes(self.flow, option.kernels, steps)
         beyond = sum(each.size + again.get(each, 0) for each in whole if each.size + workspace > room)
-        return option._replace(ram_stalls=price * beyond)
+        first = option.kernels[0]
+        lost = side_refetches(first) if first.side_bytes > own else 0
+        return option._replace(ram_stalls=price * (beyond + lost))
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:
         """Each of the two must fill its buffer, though smaller tensors may lie in it at other times."""

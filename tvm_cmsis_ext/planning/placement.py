@@ -121,8 +121,11 @@ def place(route: Route, given: Banks = ONE_ARENA) -> Plan:
     state_bank = _state_bank(banks, flow.state_bytes, max((block.size for block in workspaces), default=0))
     # The fast banks take workspaces, then the tensors that most stages use.
     heat = Counter(blocks[each] for used in uses for each in used)
+    scratch = {*workspaces, *(blocks[stage.side] for stage, *_ in choices if stage.side)}
     if len(by_speed := given.by_speed) > 1:
-        passing.sort(key=lambda block: (block in workspaces, heat[block], block.size), reverse=True)
+        passing.sort(
+            key=lambda block: (block in scratch, block in scratch or heat[block], block.size), reverse=True
+        )
     overread = max((kernel.overread_bytes for option in route.stages for kernel in option.kernels), default=0)
     rooms = [bank.bytes - overread - flow.state_bytes * (bank == state_bank) for bank in by_speed]
     packed = dict(zip(by_speed, distributed(passing, rooms, overlaps), strict=True))
@@ -186,7 +189,7 @@ def _priced(bank: Bank, size: int, flow: Flow) -> Bank:
 def _whole_operands(flow: Flow, stage: Stage, blocks: dict[Buffer, Block]) -> list[Buffer]:
     tensors = (each for kernel in stage.kernels for each in (*kernel.layer.inputs, *kernel.layer.outputs))
     buffers = dict.fromkeys(flow.buffer(tensor) for tensor in tensors if tensor.data is None)
-    return [buffer for buffer in buffers if buffer in blocks]
+    return [buffer for buffer in (*buffers, stage.side) if buffer in blocks]  # type: ignore[misc]
 
 
 def _directions(stages: list[Stage], spare_bytes: int) -> list[Stage]:
@@ -203,7 +206,7 @@ def _buffer_blocks(flow: Flow, stages: list[Stage]) -> dict[Buffer, Block]:
     streamed = {line.tensor.name for stage in stages for line in stage.lines}
     return {
         buffer: Block(buffer.size, spans[max(buffer.born, 0)][0], spans[min(buffer.dies, len(spans) - 1)][1])
-        for buffer in flow.buffers.values()
+        for buffer in (*flow.buffers.values(), *(stage.side for stage in stages if stage.side))
         if buffer.name not in streamed
     }
 

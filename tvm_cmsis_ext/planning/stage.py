@@ -12,6 +12,8 @@ from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.planning.flow import Buffer
 from tvm_cmsis_ext.planning.packing import Block, aligned, extent, pack
 
+SIDE_BUFFER = "more scratch"
+
 
 @dataclass(frozen=True, eq=False)
 class LineBuffer:
@@ -73,6 +75,12 @@ class Stage:
 
     def calls(self, member: int) -> int:
         return int(np.count_nonzero(np.diff(self.done[:, member])))
+
+    @cached_property
+    def side(self) -> Buffer | None:
+        """The side scratch of a layer that runs in one call. It is placed as a tensor is."""
+        size = self.kernels[0].side_bytes
+        return Buffer(SIDE_BUFFER, size, self.start, self.start, False) if size else None
 
     @cached_property
     def workspace(self) -> Workspace:

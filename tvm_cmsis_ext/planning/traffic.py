@@ -25,6 +25,8 @@ def stage_stalls(
     # Even a tensor that the cache could hold is mostly written to lines that are not in it yet.
     passes = (1 + lost_share(cache, constants + cached + own * bool(workspace.fill_cycles))) / 2
     again = refetched_bytes(flow, stage.kernels, stage.steps)
+    if stage.side:
+        again[stage.side] = side_refetches(stage.kernels[0])
     fills = sum(
         (buffer.size * passes + again.get(buffer, 0)) * bank.fill_cycles for buffer, bank in whole.items()
     )
@@ -36,6 +38,12 @@ def stage_stalls(
     busiest = workspace if own else next(iter(whole.values()), workspace)
     waits = sum(buffer.size / _BYTES_PER_ACCESS * bank.wait_cycles for buffer, bank in whole.items())
     return fills / cache.line_bytes + waits + cycles / _CYCLES_PER_READ * busiest.wait_cycles
+
+
+def side_refetches(kernel: Kernel) -> float:
+    """The bytes that it fetches again of a side scratch behind the cache. Weights and tensors pass too."""
+    cache = kernel.cpu.part.constants
+    return lost_share(cache, kernel.side_bytes + cache.bytes // 8) * kernel.side_bytes * kernel.side_passes
 
 
 def refetched_bytes(flow: Flow, kernels: Sequence[Kernel], steps: int) -> dict[Buffer, float]:

@@ -146,7 +146,8 @@ class Steps:
         rows = ["first", "rows"] if self.is_loop else ["0", str(total)]
         completes = f"first + rows == {total}" if self.is_loop and kernel.accumulates_rows else ""
         more = [self._pointer(tensor, 0) for tensor in kernel.layer.more_outputs]
-        arguments = [*inputs, target, *more, scratch, *rows]
+        side = [address(self.plan, self.plan.buffers[self.stage.side].offset)] if self.stage.side else []
+        arguments = [*inputs, target, *more, scratch, *side, *rows]
         if kernel.is_shared:
             arguments[len(inputs) : len(inputs)] = ["NULL"] * (JOB_INPUTS - len(inputs))
             return Call(

@@ -71,15 +71,14 @@ class ByValues(SharedKernel):
 
     @staticmethod
     def half_of(layer: Layer) -> FloatElementwise | None:
-        """None unless each operand is one value, or one for each output."""
-        size = layer.output.size
-        is_plain = isinstance(layer, FloatElementwise) and {each.size for each in layer.inputs} <= {1, size}
-        if not is_plain or size % 2 or layer.output.rows > 1 or len(layer.inputs) > JOB_INPUTS:
+        """In a single row, each operand is one value or has one for each output."""
+        is_even_row = layer.output.rows == 1 and layer.output.size % 2 == 0
+        if not (isinstance(layer, FloatElementwise) and is_even_row and len(layer.inputs) <= JOB_INPUTS):
             return None
         *inputs, output = (
             replace(each, shape=(-(-each.size // 2),), data=None) for each in (*layer.inputs, layer.output)
         )
-        return replace(layer, inputs=tuple(inputs), output=output)  # type: ignore[return-value]
+        return replace(layer, inputs=tuple(inputs), output=output)
 
     def write(self, unit: Unit) -> str:
         moved = [f"input{position}" for position, each in enumerate(self.layer.inputs) if each.size > 1]

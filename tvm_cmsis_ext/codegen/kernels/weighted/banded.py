@@ -1,6 +1,7 @@
 """The loop structure that all assembly kernels share: for each run of pixels, stage a band and run tiles."""
 
 import math
+from copy import copy
 from enum import Enum, auto
 from functools import cached_property
 
@@ -108,6 +109,16 @@ class BandedConvolution(Kernel[FilterLayer]):
         own_blocks = -(-blocks // 2) if self.halves is Halves.CHANNELS else blocks
         return self.cpu.compiled(guesses.BANDED_CALL) + own_blocks * block_cycles + stalls
 
+    def with_side(self) -> Kernel | None:
+        """The band goes there. A subclass may keep more in its scratch."""
+        if type(self) is not BandedConvolution or self.scratch_bytes == self.band_offset:
+            return None
+        other = copy(self)
+        other.scratch_bytes, other.side_bytes = self.band_offset, self.scratch_bytes - self.band_offset
+        bands = sum(count for *_, count in self.geometry.bands(self.stepped_rows, self.run, self.band.lines))
+        other.side_passes = bands * self.band.filters // 2  # the narrowest tiles have two
+        return other
+
     def refetches(self, rows: int) -> tuple[float, float]:
         """Each block touches a line of every pixel, which the next finds only if the cache holds all."""
         geometry, band, cache = self.geometry, self.band, self.cpu.part.constants
@@ -181,7 +192,6 @@ class BandedConvolution(Kernel[FilterLayer]):
             copy_weights=copy_weights,
             weights=weights,
             block_words=block_words,
-            each_row=tiles.write_row(unit),
             tiles=tiles.write(unit, self.run_lengths, arguments),
         )
 

@@ -136,10 +136,6 @@ class Tiles(ABC):
         band = replace(self.band, geometry=replace(self.band.geometry, zeros=0))
         return replace(self, band=band) if self.skips_zeros else self
 
-    def write_row(self, unit: Unit) -> str:
-        """For a band that is staged a row at a time: the C that takes over row `ky`."""
-        return ""
-
     def write(self, unit: Unit, run_lengths: frozenset[int], expressions: Mapping[str, str]) -> str:
         """The C that runs a band, given an expression for each argument that it may take."""
         routine = self.routine(run_lengths)
