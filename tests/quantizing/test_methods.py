@@ -12,7 +12,7 @@ from tvm_cmsis_ext.quantizing.channels import Channels
 from tvm_cmsis_ext.quantizing.curves import curves_of, with_open_curves
 from tvm_cmsis_ext.quantizing.equalizing import equalized
 from tvm_cmsis_ext.quantizing.format import Runner
-from tvm_cmsis_ext.quantizing.plan import Plan, codes_of
+from tvm_cmsis_ext.quantizing.plan import Plan
 from tvm_cmsis_ext.quantizing.preparing import prepared
 from tvm_cmsis_ext.quantizing.ranges import fitted, ranges_of
 from tvm_cmsis_ext.quantizing.statistics import Extremes, observed
@@ -127,9 +127,7 @@ def test_tflm_runs_each_operator_in_each_precision_that_is_listed(name, tmp_path
         ranges = ranges_of(network, statistics.extremes)
         plan = Plan(network, dict.fromkeys(ranges, precision), ranges)
         stored = {each: weights.rounded(plan, each, "int8", statistics, form) for each in network.weighted}
-        given = [
-            codes_of(plan.port(port), np.stack([each[port] for each in samples])) for port in network.inputs
-        ]
+        given = [plan.port(port).codes(np.stack([each[port] for each in samples])) for port in network.inputs]
         found = tflm.interpret(form.write(Plan(network, plan.precisions, ranges, stored)), given)
         for output, wanted, codes in zip(network.outputs, exact, found, strict=True):
             noise = np.square(wanted - plan.port(output).real(codes)).mean()
