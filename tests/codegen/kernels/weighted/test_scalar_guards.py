@@ -90,6 +90,16 @@ def scattered_reads(layers, codes):
 def full_fields(layers, codes):
     """A long multiply's field holds the sum of weights whose sizes add up to 2^13 - 1. More take chunks."""
     extremes = np.where(np.arange(10)[:, None] % 3, -128, 127)[None, None]
+    nearly_full = np.append(np.full(64, 127), 63) * SIGNS[:4, None, None, None]  # with no room for a nudge
+    layers.add(
+        "CONV_2D",
+        extremes.repeat(65, axis=3),
+        nearly_full,
+        [0.01, 0.00117, 0.00123, 0.00131],
+        SIGNS[:4],
+        -128,
+        RELU,
+    )
     for taps, last in ((65, 63), (65, 64), (131, 127), (200, 127)):
         weights = np.append(np.full(taps - 1, 127), last) * SIGNS[:4, None, None, None]
         layers.add("CONV_2D", extremes.repeat(taps, axis=3), weights, 2.0**-15, SIGNS[:4])
@@ -102,6 +112,15 @@ def large_squares(layers, codes):
         layers.add("CONV_2D", codes(1, 6, 5, 8), codes(8, 3, 3, 8) | 1, 2.0 ** (6 - bits), bias, stride=1)
 
 
+def every_step(layers, codes):
+    """Sums on both sides of each step of the output. No line suits the second layer's far scales."""
+    weights = np.tile([1] + [127] * 23, (4, 1, 1, 1))
+    for scales in ([0.0061, 0.0043, 0.0019, 0.0011], [0.1, 0.0004688, 0.00047477, 0.00046895]):
+        sums = ((np.arange(256)[:, None, None] + 0.5) / scales + [[-1], [0], [1]]).astype(int).ravel() - 2**18
+        pixels = np.hstack([sums[:, None] % 127, (sums[:, None] // 127 + np.arange(23)) // 23])
+        layers.add("CONV_2D", pixels[None, None], weights, scales, [2**18] * 4, -128, RELU)
+
+
 def wide_sums(layers, codes):
     """int16 sums can pass 32 bits, and are wide enough to show a stray carry where there is no last shift."""
     layers.add("CONV_2D", codes(1, 1, 40, 2), codes(8, 1, 1, 2), 0.6, np.full(8, 40000, "int32"), 0, RELU)
@@ -111,15 +130,8 @@ def wide_sums(layers, codes):
 @cache
 def case(dtype="int8"):
     layers, rng = Layers(dtype), np.random.default_rng(0)
-    families = (
-        large_sums,
-        unlike_shifts,
-        odd_scales,
-        thinned_vectors,
-        scattered_reads,
-        full_fields,
-        large_squares,
-    )
+    families = large_sums, unlike_shifts, odd_scales, thinned_vectors, scattered_reads
+    families += full_fields, large_squares, every_step
     for family in families if dtype == "int8" else [wide_sums]:
         family(layers, lambda *shape: rng.integers(-128, 128, shape))
     model = layers.net.build(*layers.outputs)

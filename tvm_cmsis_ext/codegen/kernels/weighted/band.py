@@ -8,7 +8,7 @@ dilation, and each input is copied once for each output row, not once for each p
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -174,6 +174,7 @@ class InPlace(Band):
         return None
 
 
+@cache
 def fill_routine(isa: Isa, unit_bytes: int) -> Routine:
     """Writes a repeating pattern over `bytes`, which like the address is a multiple of `unit_bytes`."""
     code = Routine("fill", isa, ("void *band", "uint32_t pattern", "int bytes"), "Pad part of a band.")
@@ -184,7 +185,7 @@ def fill_routine(isa: Isa, unit_bytes: int) -> Routine:
             code.vstrb_8(padding, post(band, 16))
         return code
     size = min(unit_bytes, 4)
-    with code.countdown("unit", count, unit_bytes):
+    with code.countdown("unit", count, unit_bytes, times="units"):
         for offset in range(0, unit_bytes, size):
             code.emit(f"str{ACCESS_SUFFIXES[size]}", pattern, at(band, offset))
         code.adds(band, unit_bytes)

@@ -48,13 +48,19 @@ class CellBand(Band):
     def overshoots(self) -> bool:
         return self._cell(0, overshoots=True) != self._cell(0, overshoots=False)
 
-    def taps(self) -> np.ndarray:
+    @property
+    def channel_order(self) -> np.ndarray:
         cell = np.arange(self.channels)
         if self.widens:
             quads = cell[: self.channels // 4 * 4].reshape(-1, 4)
             quads[:] = quads[:, [0, 2, 1, 3]]
+        return cell
+
+    def taps(self) -> np.ndarray:
         height, width = self.geometry.window.kernel
-        columns = np.arange(height * width * self.channels).reshape(height, width, -1)[..., cell]
+        columns = np.arange(height * width * self.channels).reshape(height, width, -1)[
+            ..., self.channel_order
+        ]
         holes = self.column_bytes // self.element.bytes - height * self.channels
         padded = np.pad(columns.swapaxes(0, 1).reshape(width, -1), ((0, 0), (0, holes)), constant_values=-1)
         return padded.ravel()[: padded.size - holes]

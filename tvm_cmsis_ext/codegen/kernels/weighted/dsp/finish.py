@@ -89,29 +89,30 @@ class ScaledFinish(ScalarFinish):
     """The short sequence, for sums that arrive shifted left: one addend does both roundings."""
 
     scale: np.ndarray
+    multipliers: np.ndarray
     offsets: np.ndarray
+    shifts: np.ndarray
+    nudges: np.ndarray | int = 0  # that the shifted sums must come with
 
     @classmethod
     def of(cls, plan: Requantization, scale: int | np.ndarray) -> "ScaledFinish | None":
         offsets = plan.offsets(scale)
         if offsets is None or not plan.fits(scale).all():
             return None
-        return cls(plan, np.broadcast_to(scale, offsets.shape), offsets)
-
-    @property
-    def _shifts(self) -> np.ndarray:
-        return self.plan.right + self.scale - 1
+        return cls(
+            plan, np.broadcast_to(scale, offsets.shape), plan.multipliers, offsets, plan.right + scale - 1
+        )
 
     def parameters(self) -> dict[str, np.ndarray]:
-        right = {"right": self._shifts} if np.ptp(self._shifts) else {}
-        return {"multiplier": self.plan.multipliers, "offset": self.offsets, **right}
+        right = {"right": self.shifts} if np.ptp(self.shifts) else {}
+        return {"multiplier": self.multipliers, "offset": self.offsets, **right}
 
     def apply(self, code: Routine, total: Register, constants: Sequence[Register]) -> None:
         multiplier, offset, *right = constants
         code.smmla(total, total, multiplier, offset)
         if right:
             code.asr(total, total, right[0])
-        self._clamp(code, total, 0 if right else int(self._shifts[0]))
+        self._clamp(code, total, 0 if right else int(self.shifts[0]))
 
 
 def levelled_finish(plan: Requantization, least: int = 2) -> ScalarFinish:

@@ -9,17 +9,18 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import body_size, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
     may_share_halfwords,
     shared_finishes,
     with_shared_halfwords,
 )
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.lines import line_finish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import Loops, MatrixShape
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT16
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
-    ARGUMENTS,
     Tiles,
     grouped,
     side_by_side,
@@ -29,7 +30,8 @@ from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 
 _UNROLLS = (4, 6, 8, 12, 18, 36)  # steps
-_MOST_BODIES = 4
+_MOST_BODIES = 3
+_WIDEST_SIDE_BY_SIDE = 8  # a loop's body has a step for each column
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +43,13 @@ class DspMatrix(Tiles):
     def variants(cls, band: Band, plan: Requantization) -> Iterator["DspMatrix"]:
         """Each unrolling that the code cache might hold, with and without a copy of the weights."""
         first, part = cls(band, plan, _UNROLLS[0]), band.cpu.part
-        steps = first._shape.steps
-        size = first._shape.step_bytes
-        bodies = {body_size(steps, most) for most in _UNROLLS if part.code.holds(size * most)}
+        shape = first._shape
+        if band.lines > 1 and shape.width != band.geometry.window.kernel[1]:
+            return
+        unrolls = (
+            max(most // shape.width, 1) for most in _UNROLLS if part.code.holds(shape.step_bytes * most)
+        )
+        bodies = {shape.width * body_size(shape.steps // shape.width, most) for most in unrolls}
         may_copy = band.geometry.output_width > 2 and not part.constants.holds(first._tile_bytes)
         for most_steps, copies in product(
             sorted(bodies or _UNROLLS[:1])[-_MOST_BODIES:], (False, True)[: 1 + may_copy]
@@ -52,7 +58,7 @@ class DspMatrix(Tiles):
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "workspace") if self.copies else ARGUMENTS
+        return self._shape.arguments
 
     @property
     def pixel_multiple(self) -> int:
@@ -73,9 +79,12 @@ class DspMatrix(Tiles):
     def workspace_bytes(self, run: int) -> int:
         return self._tile_bytes * self.copies
 
+    def counts(self, pixels: int, lines: int) -> dict[str, float]:
+        return super().counts(pixels, lines) | {"lines": lines}
+
     def weight_reads(self, pixels: int, lines: int) -> float:
         is_kept = self.copies or self.band.cpu.part.constants.holds(self._tile_bytes)
-        return 1 if is_kept else -(-pixels // self.pixel_multiple)
+        return 1 if is_kept else lines * -(-pixels // self.pixel_multiple)
 
     @cached_property
     def shares_halfwords(self) -> bool:
@@ -89,12 +98,30 @@ class DspMatrix(Tiles):
         reaches_both = band.pixel_bytes + 8 * _UNROLLS[-1] in reach and band.geometry.output_step in reach
         return band.geometry.output_width > 1 and band.element is INT16 and reaches_both
 
+    @property
+    def _width(self) -> int:
+        """How many columns of a patch are taken side by side, a word of each in turn."""
+        band, width = self.band, self.band.geometry.window.kernel[1]
+        is_in_reach = width * band.column_bytes + band.pixel_bytes + 8 * _UNROLLS[-1] in scalar_reach(
+            Isa.DSP, 4
+        )
+        shares_words = self._has_pairs and band.geometry.pixel_step < width
+        is_regular = isinstance(band, CellBand) and width <= _WIDEST_SIDE_BY_SIDE and is_in_reach
+        return width if is_regular and (shares_words or band.lines > 1) else 1
+
+    @cached_property
+    def _finishes(self) -> tuple[ScalarFinish, ScalarFinish]:
+        plan = self.requantization
+        lower, upper = shared_finishes(plan) if self.shares_halfwords else (ScalarFinish(plan),) * 2
+        return line_finish(plan) or lower, line_finish(plan, 8 * self.shares_halfwords) or upper
+
     @cached_property
     def _shape(self) -> MatrixShape:
         band, plan = self.band, self.requantization
         return MatrixShape(
             band=band,
             steps=-(-len(band.taps()) // band.element.per_word),
+            width=self._width,
             is_wide=plan.needs_saturation,
             shares_halfwords=self.shares_halfwords,
             shares_constants=plan.is_uniform,
@@ -102,7 +129,7 @@ class DspMatrix(Tiles):
             has_pairs=self._has_pairs,
             most_steps=self.most_steps,
             copies=self.copies,
-            finishes=shared_finishes(plan) if self.shares_halfwords else (ScalarFinish(plan),) * 2,
+            finishes=self._finishes,
         )
 
     def pack(self, channels: range) -> bytes:
@@ -116,9 +143,14 @@ class DspMatrix(Tiles):
 
         shape = self._shape
         bias = in_pairs(self.requantization.bias[channels])
-        weights = in_pairs(self._patch_weights(channels, shape.step_taps))
+        by_word = self._patch_weights(channels, shape.step_taps).reshape(len(channels), shape.steps, -1)
+        weights = in_pairs(by_word[:, shape.order].reshape(len(channels), -1))
         if shape.shares_halfwords:
             bias, weights = with_shared_halfwords(bias, weights)
+        for half, finish in enumerate(shape.finishes):
+            if isinstance(finish, ScaledFinish):
+                nudges = in_pairs(np.broadcast_to(finish.nudges, finish.offsets.shape)[channels])[..., half]
+                bias[..., half : 2 if shape.shares_halfwords else half + 1] += nudges[..., None]
         steps = shape.layout(size).pack(weights)
         constants = [
             words(values[channels][lane::size, None])

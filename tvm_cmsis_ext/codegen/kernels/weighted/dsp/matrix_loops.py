@@ -12,6 +12,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
@@ -20,7 +23,8 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
     part_shared_sums,
 )
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Layout
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import pixel_loops
+from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, pixel_loops
 from tvm_cmsis_ext.codegen.row_copy import copy_words
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
@@ -35,6 +39,7 @@ _TEMPORARIES = ("r1", "r3", "r4", "r5")
 class MatrixShape:
     band: Band
     steps: int  # words in a patch
+    width: int  # the columns that are taken side by side, so that one pixel's word serves the other too
     is_wide: bool  # sums have 64 bits
     shares_halfwords: bool
     shares_constants: bool  # all channels have the same, so they wait in the frame
@@ -43,6 +48,24 @@ class MatrixShape:
     most_steps: int
     copies: bool
     finishes: tuple[ScalarFinish, ScalarFinish]  # for the lower and the upper channel of a word
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        more = {"workspace": self.copies, "lines": self.band.lines > 1}
+        return (*ARGUMENTS, *filter(more.get, more))
+
+    @cached_property
+    def _columns(self) -> list[int]:
+        return sorted(range(self.width), key=lambda column: column % self.band.geometry.pixel_step)[::-1]
+
+    @property
+    def order(self) -> np.ndarray:
+        """The word of a patch that each step takes."""
+        return np.arange(self.steps).reshape(self.width, -1)[self._columns].T.ravel()
+
+    def offset(self, step: int) -> int:
+        """Where that word lies."""
+        return 4 * (step // self.width) + self._columns[step % self.width] * self.band.column_bytes
 
     @property
     def step_taps(self) -> int:
@@ -100,6 +123,25 @@ def loop_until(
         code.bne(top)
 
 
+@contextmanager
+def each_line(code: Routine, arguments: Sequence[str], geometry: Geometry, row_bytes: int) -> Iterator[None]:
+    """If there are `lines`, repeats its body with the patch, output and count of each. It borrows r4."""
+    if "lines" not in arguments:
+        yield
+        return
+    patch, output, _, lines = kept = code.registers(patch="r0", output="r1", count="r3", lines="r4")
+    slots = [code.slot() for _ in kept]
+    code.ldr(lines, code.stack_argument(arguments.index("lines")))
+    with code.countdown("line", lines, times="lines"):
+        for register, slot in zip(kept, slots, strict=True):
+            code.emit("str", register, slot)
+        yield
+        for register, slot in zip(kept, slots, strict=True):
+            code.ldr(register, slot)
+        code.add_constant(patch, patch, geometry.window.stride[0] * row_bytes)
+        code.add_constant(output, output, geometry.output_width * geometry.filters * geometry.output.bytes)
+
+
 class Loops:
     """Emits the loops over tiles and pixels. A tile takes all 14 registers, so the rest is in the frame."""
 
@@ -107,7 +149,7 @@ class Loops:
         self.code, self.shape, self.run_lengths = code, shape, run_lengths
         self.patch, self.output, self.stream = code.registers(patch="r0", output="r1", weights="r2")
         self.count = code.register("count", "r3")
-        self.has_runs = max(run_lengths) > 1
+        self.has_runs = max(run_lengths) > 1 or shape.band.lines > 1
         kept = (self.patch, self.output, self.count) if self.has_runs else ()
         self.at_start = {register: code.slot() for register in kept}  # of the run, for the next tile
         self.next_output, self.last_tile, self.last_step = code.slot(), code.slot(), code.slot()
@@ -141,13 +183,16 @@ class Loops:
             self._copy_weights(size, self.next_tile)
         for register, slot in self.at_start.items():
             code.ldr(register, slot)
-        code.emit("str", self.output, self.next_output)
-        code.add(self.output, self.output, written)
-        code.emit("str", self.output, self.at_start[self.output])
-        for pixels in pixel_loops(code, self.count, self.run_lengths, shape.has_pairs):
-            moves = pixels * shape.band.pixel_bytes, pixels * shape.band.geometry.output_step, 0
-            _MatrixTile(self, pixels, channels).emit(most_steps, moves)
-            most_steps = shape.rare_steps
+        code.add(later := code.register("later", "r5"), self.output, written)
+        code.emit("str", later, self.at_start[self.output])
+        with each_line(
+            code, shape.arguments, shape.band.geometry, shape.band.column_bytes // shape.band.height
+        ):
+            code.emit("str", self.output, self.next_output)
+            for pixels in pixel_loops(code, self.count, self.run_lengths, shape.has_pairs):
+                moves = pixels * shape.band.pixel_bytes, pixels * shape.band.geometry.output_step, 0
+                _MatrixTile(self, pixels, channels).emit(most_steps, moves)
+                most_steps = shape.rare_steps
         if self.next_tile:
             code.ldr(self.stream, self.next_tile)
         else:
@@ -175,6 +220,7 @@ class _MatrixTile:
         ]
         wide = [total for row in self.sums for total in row if self.shape.is_wide]
         self.highs = {total: self.code.register(f"high_{total}", free.pop(0)) for total in wide}
+        self.values = self.code.numbered("values", _TEMPORARIES[:2])
         self.temporaries = [*_TEMPORARIES, *free]
         self.is_full = (pixels, channels, self.shape.shares_halfwords) == (2, 4, True)
         # Of a channel's two sums, the one that is multiplied first starts from the bias in the other.
@@ -195,7 +241,8 @@ class _MatrixTile:
 
         has_room = len(self.sums) == 1 and shape.step_taps == 2 and len(self.temporaries) >= 7
         batch = 2 if has_room else 1  # steps whose loads go together
-        for steps in unroll(shape.steps, most_steps, self._loop):
+        for cells in unroll(shape.steps // shape.width, max(most_steps // shape.width, 1), self._loop):
+            steps = range(cells.start * shape.width, cells.stop * shape.width)
             for start in range(0, len(steps), batch):
                 if self.is_full:
                     self._full_step(steps[start])
@@ -213,7 +260,7 @@ class _MatrixTile:
     @contextmanager
     def _loop(self, times: int, body: int) -> Iterator[None]:
         loops, first_word = self.loops, next(self.words)
-        step_bytes = self.shape.layout(len(self.sums[0])).offset(step=body)
+        step_bytes = self.shape.layout(len(self.sums[0])).offset(step=body * self.shape.width)
         self._start_sums()
         self.words = itertools.count(first_word, 4)
         with (
@@ -228,10 +275,15 @@ class _MatrixTile:
         two instructions at once can load or unpack it beside that multiply.
         """
         code, (first, second) = self.code, self.sums
-        left, right, low, high = code.registers(values0="r1", values1="r3", taps01="r4", taps23="r5")
-        code.ldr(right, self._word(self.patch, 4 * step + self.shape.band.pixel_bytes, is_next=False))
+        low, high = code.registers(taps01="r4", taps23="r5")
+        offset, later = self.shape.offset(step), self.shape.offset(step) + self.shape.band.pixel_bytes
+        if step % self.shape.width and self.shape.offset(step - 1) == later:
+            left, right = self.values = self.values[::-1]
+        else:
+            left, right = self.values
+            code.ldr(right, self._word(self.patch, later, is_next=False))
         code.ldr(low, self._next_word())
-        code.ldr(left, self._word(self.patch, 4 * step))
+        code.ldr(left, self._word(self.patch, offset))
         code.ldr(high, self._next_word())
         self._add(second[1], right, low)
         self._add(first[1], left, low)
@@ -249,8 +301,11 @@ class _MatrixTile:
         upper_taps = None if shape.shares_halfwords else code.register("upper_taps", free.pop())
         operands = []  # each has a word of two 16-bit values for each pixel, the last pixel first
         for step in steps:
-            offsets = [4 * step + pixel * shape.band.pixel_bytes for pixel in reversed(range(len(self.sums)))]
-            places = (self._word(self.patch, each, is_next=each == 4 * step) for each in offsets)
+            pixels = reversed(range(len(self.sums)))
+            places = (
+                self._word(self.patch, shape.offset(step) + pixel * shape.band.pixel_bytes, is_next=not pixel)
+                for pixel in pixels
+            )
             operands.append([self._load("values", free.pop(0), place) for place in places])
         if shape.step_taps == 4:
             operands.append([code.register("odd_values", free.pop(0))])
@@ -309,12 +364,14 @@ class _MatrixTile:
         code, loops, geometry = self.code, self.loops, self.shape.band.geometry
         output, results = self.shape.finishes[0].plan.output, Cursor(code, loops.output)
         code.ldr(loops.output, loops.next_output)
+        free = self.temporaries[:0:-1]  # the more of them are in use, the more loads can go together
         for channel, totals in enumerate(zip(*self.sums, strict=True)):
             finish = self.shape.finishes[channel % 2]
             constants = [
                 self._load(name, machine, loops.shared.get((channel % 2, name)) or self._next_in_a_row())
-                for name, machine in zip(finish.parameters(), _TEMPORARIES[1:], strict=False)
+                for name, machine in zip(finish.parameters(), free, strict=False)
             ]
+            free = [*free[len(constants) :], *(each.machine for each in (*constants, *totals))]
             for total in totals:
                 finish.apply(code, total, constants)
             for pixel, total in enumerate(totals):

@@ -7,7 +7,9 @@ from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand, plain_band
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise import DspDepthwise
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix import DspMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.nibbles import UNROLLS, DspNibbles
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.rows import band_heights
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.sparse import DspSkipping
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.tall import TallBand
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.triples import DspTriples
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd import DspWinograd
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
@@ -23,6 +25,10 @@ def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles
         bands.append(CellBand(geometry, cpu, geometry.group_channels, widens=True))
     for band in bands:
         yield from DspMatrix.variants(band, plan)
+    if geometry.activation is INT8 and geometry.window.kernel[0] > 1:
+        for lines in band_heights(geometry)[1:]:
+            tall = TallBand(geometry, cpu, geometry.group_channels, widens=True, output_lines=lines)
+            yield from DspMatrix.variants(tall, plan)
     yield from DspSkipping.variants(bands[0], plan)
     yield from DspTriples.variants(geometry, plan, cpu)
     yield from DspWinograd.variants(geometry, plan, cpu)

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, body_size, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import loop_until
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import each_line, loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.rows import SPREAD_PARAMETERS
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, begin_routine
@@ -125,6 +125,7 @@ class TripleLoops:
     finish: ScalarFinish
     chunks: int
     cells: int  # of a chunk
+    is_nudged: bool  # the finish takes the sums as they are, if each starts from a constant of its own
     is_stored_spread: bool = False  # flash holds the weights as the tile reads them
 
     @property
@@ -141,9 +142,25 @@ class TripleLoops:
         return self.chunks * self.cells * self.cell.width
 
     @cached_property
+    def adjustments(self) -> tuple[str, ...]:
+        """The constants that make a sum what the finish expects."""
+        return (
+            ()
+            if self.is_nudged
+            else ("scale", "bias")
+            if isinstance(self.finish, ScaledFinish)
+            else ("bias",)
+        )
+
+    @property
+    def starts_bytes(self) -> int:
+        """Of the long sums' first values, which come before a tile's weights."""
+        return 4 * FILTERS * self.is_nudged
+
+    @cached_property
     def constants(self) -> int:
-        """The words that follow a tile's weights."""
-        return FILTERS * (1 + isinstance(self.finish, ScaledFinish) + len(self.finish.parameters()))
+        """The words that follow them."""
+        return FILTERS * (len(self.adjustments) + len(self.finish.parameters()))
 
     @property
     def packed_bytes(self) -> int:
@@ -152,7 +169,7 @@ class TripleLoops:
 
     @property
     def spread_bytes(self) -> int:
-        return _TAP_BYTES * self.taps + 4 * self.constants
+        return self.starts_bytes + _TAP_BYTES * self.taps + 4 * self.constants
 
     def routine(self, groups: int, is_ragged: bool, cell_bytes: int, triple_bytes: int) -> Routine:
         """As unrolled as the code cache allows. If it `is_ragged`, a line's last triple may lack pixels."""
@@ -204,37 +221,17 @@ class _Call:
                 code.emit("str", self.weights, stream)
                 code.ldr(self.weights, self.workspace)
             code.ldr(self.patch, first_patch)
-            with self._lines():
-                code.ldr(self.count, pixels)
-                with code.repeated("triples"):
-                    top = code.place(code.new_label("triple"))
-                    self._tile()
-                    code.subs(self.count, TRIPLE)
-                    code.bgt(top)
+            code.ldr(self.count, pixels)
+            row_bytes = loops.geometry.channels * self.cell_bytes
+            with each_line(code, loops.arguments, loops.geometry, row_bytes), code.repeated("triples"):
+                top = code.place(code.new_label("triple"))
+                self._tile()
+                code.subs(self.count, TRIPLE)
+                code.bgt(top)
             if loops.is_stored_spread:
                 code.add_constant(self.weights, self.weights, loops.spread_bytes)
             else:
                 code.ldr(self.weights, stream)
-
-    @contextmanager
-    def _lines(self) -> Iterator[None]:
-        code, geometry = self.code, self.loops.geometry
-        if "lines" not in self.loops.arguments:
-            yield
-            return
-        slots = {each: code.slot() for each in (self.patch, self.output, code.register("lines", "r4"))}
-        *_, lines = slots
-        code.ldr(lines, code.stack_argument(self.loops.arguments.index("lines")))
-        with code.countdown("line", lines, times="lines"):
-            for register, slot in slots.items():
-                code.emit("str", register, slot)
-            yield
-            for register, slot in slots.items():
-                code.ldr(register, slot)
-            rows_bytes = geometry.window.stride[0] * geometry.channels * self.cell_bytes
-            code.add_constant(self.patch, self.patch, rows_bytes)
-            line_bytes = geometry.output_width * geometry.filters * geometry.output.bytes
-            code.add_constant(self.output, self.output, line_bytes)
 
     def _spread_weights(self) -> None:
         """The outer bytes of a word, and then its inner ones, are x + 128 and y. As halfwords they are
@@ -247,6 +244,7 @@ class _Call:
         code.emit("str", self.output, self.next_output)
         pairs = code.numbered("pair", CORE_REGISTERS[4:12])
         code.ldr(target, self.workspace)
+        copy_words(code, target, stream, self.loops.starts_bytes // 4, pairs, counter)
         for register, value in ((mask, 0xFF0000FF), (factors, 1 + (1 << FIELD_BITS + 8)), (offset, -128)):
             code.load_constant(register, value)
         for taps in unrolled(
@@ -269,13 +267,21 @@ class _Call:
         patch, weights = Cursor(code, self.patch), Cursor(code, self.weights)
         code.emit("str", self.output, self.next_output)
         code.emit("str", self.count, self.left)
+        if loops.is_nudged:
+            code.ldmia(Past(self.weights), [total for sums in self.sums for total in sums[:2]])
+            for first, second in (
+                pair for sums in self.sums for pair in zip(sums[:2], sums[2:], strict=True)
+            ):
+                code.mov(second, first)
+        else:
+            self._clear()
         if loops.chunks == 1:
             self._chunk(patch, weights)
             self._finish(weights, [])
         else:
             self._finish(weights, self._chunks(patch, weights))
         patch.move_to(self.triple_bytes)
-        weights.move_to(0)
+        weights.move_to(-loops.starts_bytes)
 
     def _chunks(self, patch: Cursor, weights: Cursor) -> list[list[Address]]:
         """Leaves the last chunk in the registers. Returns where the others' sums are, by pair of channels."""
@@ -301,20 +307,22 @@ class _Call:
                 totals = self._parted(sums, slots if loops.chunks > 2 else [])
                 for total, slot in zip(totals, slots, strict=True):
                     code.emit("str", total, slot)
+            self._clear()
             code.b(top)
         code.place(done)
         return earlier
 
-    def _chunk(self, patch: Cursor, weights: Cursor) -> None:
-        code, loops = self.code, self.loops
-        first_high = self.sums[0][1]
-        # The middle field starts from twice the offset, since a sum and its offset are taken from it.
+    def _clear(self) -> None:
+        """The middle field starts from twice the offset, since a sum and its offset are taken from it."""
+        code, first_high = self.code, self.sums[0][1]
         code.mov(first_high, FIELD_OFFSET << 2 * FIELD_BITS - 32)
         code.orr(first_high, first_high, 2 * FIELD_OFFSET >> _REST_BITS)
         for index, total in enumerate(total for sums in self.sums for total in sums):
             if total != first_high:
                 code.mov(total, first_high if index % 2 else FIELD_OFFSET)
-        for cells in unroll(loops.cells, self.most_cells, partial(self._loop, patch, weights)):
+
+    def _chunk(self, patch: Cursor, weights: Cursor) -> None:
+        for cells in unroll(self.loops.cells, self.most_cells, partial(self._loop, patch, weights)):
             for index in cells:
                 self._cell(patch, weights, index)
 
@@ -373,7 +381,7 @@ class _Call:
 
         def constants(*names: str) -> list[Register]:
             registers = list(map(code.register, names, sorted(islice(free, len(names)))))
-            if self.loops.cpu.timing.is_dual_issue or len(names) == 1:
+            if self.loops.cpu.timing.is_dual_issue or len(names) < 2:
                 for register in registers:
                     code.ldr(register, weights.at(next(places), _REACH))
             else:
@@ -388,14 +396,9 @@ class _Call:
             free = deque([each.machine for each in self.sums[0]] if pair else ["r1", "r3"])
             totals = self._parted(sums, earlier[pair] if earlier else [])
             for pixels in (totals[:TRIPLE], totals[TRIPLE:]):
-                if isinstance(finish, ScaledFinish):
-                    scale, bias = constants("scale", "bias")
+                if adjustments := constants(*self.loops.adjustments):
                     for total in pixels:
-                        code.mla(total, total, scale, bias)
-                else:
-                    (bias,) = constants("bias")
-                    for total in pixels:
-                        code.add(total, total, bias)
+                        code.emit("mla" if adjustments[1:] else "add", total, total, *adjustments)
                 parameters = constants(*finish.parameters())
                 for total in pixels:
                     finish.apply(code, total, parameters)

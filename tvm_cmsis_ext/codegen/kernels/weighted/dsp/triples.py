@@ -12,6 +12,7 @@ from itertools import product
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScaledFinish, levelled_finish
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.lines import line_finish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.rows import RowBand, band_heights
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.triple_loops import (
     FIELD_BITS,
@@ -105,7 +106,11 @@ class DspTriples(Tiles):
         )
         chunks = _fewest_chunks(cells)
         spare = -cells.shape[1] % chunks
-        loops = TripleLoops(g, cpu, finish, chunks, (cells.shape[1] + spare) // chunks)
+        size = (cells.shape[1] + spare) // chunks
+        line = line_finish(plan, around=(around := chunks * FIELD_OFFSET - plan.bias))
+        if line and (128 * cells[:, :size].sum(axis=1) + np.abs(line.nudges - around) < FIELD_OFFSET).all():
+            finish = line
+        loops = TripleLoops(g, cpu, finish, chunks, size, is_nudged=finish is line)
         stored = replace(loops, is_stored_spread=True)
         size = stored.packed_bytes * -(-g.filters // FILTERS)
         is_worth_storing = g.output_width * g.output_height >= _FEWEST_USES and size <= _MOST_STORED_BYTES
@@ -158,10 +163,20 @@ class DspTriples(Tiles):
             in_bytes = words(weights.reshape(len(groups), -1, 2) @ [1, 1 << FIELD_BITS])
         else:
             in_bytes = weights[..., [0, 3, 2, 1]] + [128, 0, 128, 0]
-        bias = plan.bias - self.loops.chunks * FIELD_OFFSET
-        scaling = [1 << finish.scale, bias << finish.scale] if isinstance(finish, ScaledFinish) else [bias]
-        constants = np.stack([*scaling, *finish.parameters().values()], axis=1)[channels][groups]
-        return side_by_side([words(groups[:, :1] * plan.output.bytes), in_bytes, words(constants)])
+        bias, starts = plan.bias - self.loops.chunks * FIELD_OFFSET, []
+        adjustments = {"bias": bias}
+        if isinstance(finish, ScaledFinish):
+            adjustments = {"scale": 1 << finish.scale, "bias": bias << finish.scale}
+            x, y = (
+                (FIELD_OFFSET + finish.nudges + bias)[channels][groups]
+                .reshape(len(groups), 2, 2)
+                .transpose(2, 0, 1)
+            )
+            sums = x + (x + y << FIELD_BITS) + (y << 2 * FIELD_BITS)
+            starts = [words(np.stack([sums, sums >> 32], axis=-1))] * self.loops.is_nudged
+        constants = [*map(adjustments.__getitem__, self.loops.adjustments), *finish.parameters().values()]
+        by_filter = words(np.stack(constants, axis=1)[channels][groups])
+        return side_by_side([words(groups[:, :1] * plan.output.bytes), *starts, in_bytes, by_filter])
 
     def _alike(self, run_lengths: frozenset[int]) -> frozenset[int]:
         return frozenset([TRIPLE + any(length % TRIPLE for length in run_lengths)])
