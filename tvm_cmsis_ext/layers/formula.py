@@ -22,6 +22,7 @@ Term = Union["Formula", float]
 INT32 = Interval.of_type("int32")
 _OPERATIONS: dict[str, Callable[..., Any]] = {  # any other is numpy's of the same name
     "saturating_add": lambda a, b: np.clip(a + b, *INT32),
+    "wide_add": operator.add,
     "high_multiply": doubling_high_multiply,
     "high_word": lambda a, b: a * b >> 32,
     "unsigned_divide": lambda a, b: a % 2**32 // b,
@@ -245,7 +246,8 @@ class Formula:
         """The same value, with bounds that the caller can prove and interval arithmetic cannot."""
         return replace(self, bounds=bounds)
 
-    # Reductions. They repeat "add", "saturating_add", or "maximum", which passes over a NaN.
+    # Reductions. They repeat "add", "saturating_add", or "maximum", which passes over a NaN. A total of
+    # "wide_add" has 64 bits, and can only be stored.
 
     def across(self, operation: str, count: int = 1, start: "Formula | None" = None) -> "Formula":
         """One value for a whole run: numpy's last axis. At most `count` values meet, those in `start` too."""

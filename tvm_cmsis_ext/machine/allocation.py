@@ -31,6 +31,7 @@ class Family(str, Enum):
     LOW = "l"
     HIGH = "h"
     EVEN = "e"
+    ODD = "o"
     ARGUMENT = "a"  # it arrives in the core register of its own number
     SINGLE = "s"
     VECTOR = "q"
@@ -244,6 +245,7 @@ def _homes(lives: dict[int, _Life], machines: Sequence[str]) -> dict[int, int]:
         Family.LOW: [number for number in core if number < 8],
         Family.HIGH: [number for number in core if number >= 8],
         Family.EVEN: [number for number in core if number % 2 == 0],
+        Family.ODD: [number for number in core if number % 2],
         Family.VECTOR: range(0, _SINGLES, 4),
     }
     homes, busy = {}, {True: [0] * len(CORE_REGISTERS), False: [0] * _SINGLES}

@@ -73,8 +73,7 @@ CMSIS_NN_PRODUCT = Guess(1, 1)  # the library's code is not known here
 CMSIS_NN_FINISH = Guess(20, 20)
 
 # Products of activations, and recurrent layers
-MATMUL_WIDE_PRODUCT = Guess(4, 8)
-MATMUL_WIDE_FINISH = Guess(25, 25)
+MATMUL_WIDE_FINISH = Guess(22, 75)
 RING_ROW = Guess(6, 6)  # to step round the ring
 
 # Movement

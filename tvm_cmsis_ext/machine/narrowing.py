@@ -29,7 +29,7 @@ def _has_narrow_setter(instruction: Instruction) -> bool:
         case "mov", (_, int(value)):
             return 0 <= value < 256
         case "add" | "sub", (target, source, last):
-            return isinstance(last, Register) or 0 <= last < (256 if target == source else 8)
+            return not isinstance(last, int) or 0 <= last < (256 if target == source else 8)
         case "lsl" | "lsr" | "asr", (_, _, int()):
             return True
         case "lsl" | "lsr" | "asr" | "and" | "eor" | "bic" | "mul", (target, source, Register()):

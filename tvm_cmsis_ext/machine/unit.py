@@ -60,7 +60,10 @@ class Unit:
     def spend(self, routine: Routine, **counts: Amount) -> None:
         """Counts a call of `routine`, and an instruction to pass each argument."""
         self.compiled(len(routine.parameters) + 1)
-        self.wait(routine.estimate(self.cpu).cycles(**counts))  # type: ignore[arg-type]
+        estimate, cache = routine.estimate(self.cpu), self.cpu.part.code
+        self.wait(estimate.cycles(**counts))  # type: ignore[arg-type]
+        if not cache.holds_loop(estimate.code_bytes):  # so each call but the first fetches it again
+            self.cycles += (self._times - 1) * cache.stalls(estimate.code_bytes - estimate.charged_bytes)
 
     def compiled(self, work: Guess | Amount, times: Amount = 1) -> None:
         """Counts C that runs `times` times: a row of guesses.py, or instructions counted from a formula."""

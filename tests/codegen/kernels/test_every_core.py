@@ -40,6 +40,7 @@ def of_any_type(net):
     yield net.depthwise(x)
     yield net.dense(rows, 6)
     yield net.matmul(rows, rows, adjoint_y=True)
+    yield net.matmul(net.input((2, 131)), net.input((7, 131)), adjoint_y=True)
     yield net.binary("MUL", x, net.input((8,)), "RELU6")
     yield net.unary("TANH", rows)
     yield net.pool("AVERAGE_POOL_2D", x, 3, 2, "SAME")

@@ -30,7 +30,7 @@ def write_sweep(unit: Unit, sweep: Sweep) -> str:
             tables = [
                 unit.constant("table", cast(np.ndarray, node.table)) for node in assembled.having("table")
             ]
-            pointers, counts = (stream.pointer for stream in sweep.streams), sweep.counts
+            pointers, counts = (stream.pointer for stream in sweep.streams if not stream.beyond), sweep.counts
             amounts = {name: count.amount for name, count in counts.items()}
             count_flash_stalls(unit, sweep)
             unit.wait(alignment_stalls(assembled, routine.widths))

@@ -22,6 +22,7 @@ from tvm_cmsis_ext.machine.listing import Line, Times
 
 Known = dict[Formula, Any]  # the register of each value that has been computed
 Turns = Iterator[tuple[int, int]]  # inside each loop: the values of a turn, and the turns (0 if not known)
+_SUMS = ("add", "wide_add")
 
 
 class CannotCompute(Exception):
@@ -116,6 +117,7 @@ class Compiler(ABC):
     batch = 1  # the registers that one instruction can load or store
     most_cells = 12  # registers that a turn along a window's row loads
     most_held = 4  # registers full of a run's values, that may wait from one pass to the next
+    is_masked = False  # inside a loop that leaves out the lanes beyond a run
     narrow_operations: ClassVar[frozenset[str]] = frozenset()  # those that it has on lanes under 32 bits
 
     def __init__(self, code: SweepDraft, sweep: Sweep, cpu: Cpu) -> None:
@@ -173,7 +175,7 @@ class Compiler(ABC):
 
         def reduces(node: Formula) -> bool:
             term = node.arguments[0]
-            factors = term.arguments if (node.value, term.operation) == ("add", "multiply") else [term]
+            factors = term.arguments if node.value in _SUMS and term.operation == "multiply" else [term]
             return all(factor in step.loads and factor.is_within(limits) for factor in factors)
 
         def computes(node: Formula) -> bool:
@@ -247,7 +249,10 @@ class Compiler(ABC):
         return self.load(place, [1])[0]
 
     def store_uniform(self, node: Formula, place: Place) -> None:
-        self.store(node, [Way(0, 1, {})], place)
+        if node.value != "wide_add":
+            return self.store(node, [Way(0, 1, {})], place)
+        for first, word in enumerate(self.code.uniforms[node], 2 * place.first):
+            self._store(word, Place(place.cursor, np.dtype(np.int32), first), 1)
 
     def compute(self, formula: Formula, known: Known) -> Register:
         with self._reading(formula, known):
@@ -333,6 +338,13 @@ class Compiler(ABC):
 
 def bits_of(constant: Formula) -> int:
     return int(np.float32(constant.value).view(np.int32)) if constant.is_real else constant.value
+
+
+def factors_of(term: Formula) -> tuple[Formula, ...]:
+    """A sum of 64 bits takes only products."""
+    if term.operation != "multiply":
+        raise CannotCompute
+    return term.arguments
 
 
 def scalar_load(dtype: str | np.dtype) -> str:

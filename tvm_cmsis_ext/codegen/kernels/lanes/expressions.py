@@ -17,7 +17,7 @@ from tvm_cmsis_ext.machine.unit import Unit
 
 Names = dict[Formula, str]
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "xor": "^"}
-_INFIX |= {"shift_left": "<<", "shift_right": ">>"}
+_INFIX |= {"shift_left": "<<", "shift_right": ">>", "wide_add": "+"}
 _FUNCTIONS = {name: f"{name}f({{}})" for name in ("sqrt", "exp", "log", "tanh", "erf")}
 _FUNCTIONS["sigmoid"] = "1 / (1 + expf(-{}))"
 _EXPRESSIONS = _FUNCTIONS | {  # any other is the function of that name in arithmetic.c.j2
@@ -79,7 +79,7 @@ def instructions_per_float(cpu: Cpu, soft: guesses.Guess = guesses.SOFT_FLOAT) -
 
 
 def type_of(node: Formula) -> str:
-    return "float" if node.is_real else "int32_t"
+    return "float" if node.is_real else "int64_t" if node.value == "wide_add" else "int32_t"
 
 
 def bracketed(text: str) -> str:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import filterfalse
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
     Turns,
     Way,
     bits_of,
+    factors_of,
 )
 from tvm_cmsis_ext.codegen.kernels.lanes.halfwords import HalfwordForm, Halfwords, Narrowing
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Stream, Sweep, SweepPass
@@ -55,7 +57,7 @@ class Helium(Compiler):
     machines = tuple(machine for machine in Thumb2.machines if machine != "lr")  # that counts the loops
     narrow_operations = frozenset({"minimum", "maximum", "clamp", "xor", "lookup"})
     _mask = 0  # the bytes that predicated instructions take. A routine has one such number
-    _is_partial = _is_masked = _widens = _shifts_multiply = False
+    _is_partial = _widens = _shifts_multiply = False
 
     @classmethod
     def lowered(cls, node: Formula, sweep: Sweep) -> Formula:
@@ -135,7 +137,7 @@ class Helium(Compiler):
         yield
         body, lines[start:] = lines[start:], []
         is_outer = any(isinstance(line, Instruction) and LR in line.operands for line in body)
-        if is_outer or self._is_masked:
+        if is_outer or self.is_masked:
             repeat = super().loop(stem, count, times)
         else:
             repeat = self.code.hardware_loop(stem, self._loop_count(count), times=times)
@@ -192,12 +194,12 @@ class Helium(Compiler):
     ) -> Turns:
         """A mask must not split a lane that has widened."""
         with self.in_lanes_of(32 if self._widens and may_be_odd else self.bits):
-            times, self._is_masked = -(-usual // self.lanes), True
+            times, self.is_masked = -(-usual // self.lanes), True
             with self.code.tail_predicated_loop(
                 "rest", self._loop_count(count), self.bits, may_be_zero, times
             ):
                 yield self.lanes, times * isinstance(count, int)
-            self._is_masked = False
+            self.is_masked = False
 
     # Loads and stores
 
@@ -272,22 +274,25 @@ class Helium(Compiler):
 
     # Reductions
 
-    def identity(self, reduction: Formula) -> Register:
+    def identity(self, reduction: Formula) -> Any:
         if reduction.operation == "pooled" or reduction.is_real or reduction.arguments[1:]:
             return super().identity(reduction)
-        total = self.code.virtual("total", Family.EVEN)
-        self.code.load_constant(total, reduction.identity.value)
-        return total
+        words = self.code.virtual("total", Family.EVEN), self.code.virtual("upper", Family.ODD)
+        for word in words[: 1 + (reduction.value == "wide_add")]:
+            self.code.load_constant(word, reduction.identity.value)
+        return words if reduction.value == "wide_add" else words[0]
 
     def accumulate(self, reduction: Formula, total: Register | None, way: Way) -> Register:
         self._is_partial = way.size < self.lanes
         return super().accumulate(reduction, total, way)
 
-    def _accumulate(self, reduction: Formula, total: Register, size: int) -> None:
+    def _accumulate(self, reduction: Formula, total: Any, size: int) -> None:
         term = reduction.arguments[0]
         if reduction.operation == "pooled":
             mnemonic = "vadd.i" if reduction.value == "add" else "vmax.s"
             self.code.emit(f"{mnemonic}{self.bits}", total, total, self._value(term))
+        elif reduction.value == "wide_add":
+            self.code.emit(f"vmlaldava.s{self.bits}", *total, *map(self._value, factors_of(term)))
         elif self.bits == 32:
             value, (stem, kind) = self._value(term), _ACROSS[reduction.value].split(".")
             self.code.emit(f"{self._masking(stem)}.{kind}32", total, value)

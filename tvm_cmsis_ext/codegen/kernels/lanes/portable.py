@@ -35,7 +35,9 @@ class _SweepPrinter(Printer):
         read = {sweep.place_of(node) for node in sweep.having("operand", "kept")}
         for index, (name, stream) in enumerate(zip(self.pointers, sweep.streams, strict=True)):
             if index < len(sweep.outputs) or index in read:
-                start = bracketed(total(stream.pointer, scaled("run", stream.run_step * sweep.has_runs)))
+                start = bracketed(
+                    total(stream.pointer, stream.beyond, scaled("run", stream.run_step * sweep.has_runs))
+                )
                 const = "const " * (index in read)
                 text += f"{const}{self._aliasing(stream.dtype)} *const {name} = ({const}void *){start};\n"
         for node in sweep.having("operand"):

@@ -23,6 +23,7 @@ class Stream:
     step: int = 1  # within a run: 1, or 0 for one value that stands for the whole run
     run_step: int = 0  # from the start of one run to the start of the next
     is_constant: bool = False  # so it lies in flash
+    beyond: int = 0  # if not 0, it shares the pointer of the stream before it, and starts so far past that
 
     @property
     def itemsize(self) -> int:
@@ -131,7 +132,7 @@ class Sweep:
                 node.operation == "across"
             )
         kept, passes = list[Formula](), []
-        every_result = self.formula.arguments if self.more_outputs else [self.formula]
+        every_result = self.formula.arguments if self.formula.operation == "several" else [self.formula]
 
         def is_leaf(node: Formula) -> bool:
             return node in kept or not self.varies(node)

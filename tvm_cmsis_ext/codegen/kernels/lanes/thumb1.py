@@ -88,11 +88,12 @@ class Thumb1(Compiler):
     # Reductions
 
     def identity(self, reduction: Formula) -> Any:
-        if self.lanes == 1:
-            return super().identity(reduction)
-        if reduction.value == "maximum":
+        if self.lanes > 1 and reduction.value == "maximum":
             return self._result("mov", self._mask(_SIGNS))
-        return self._counter("whole", 0), self._counter("odd", 0)
+        is_pair = self.lanes > 1 or reduction.value == "wide_add"
+        return (
+            (self._counter("total", 0), self._counter("total", 0)) if is_pair else super().identity(reduction)
+        )
 
     def accumulate(self, reduction: Formula, total: Any, way: Way) -> Any:
         if self.lanes == 1:
@@ -122,13 +123,18 @@ class Thumb1(Compiler):
         code.eors(total, codes)
         return total
 
-    def _accumulate(self, reduction: Formula, total: Register, size: int) -> None:
-        if reduction.value == "saturating_add":
-            raise CannotCompute
-        if reduction.value == "add":
-            self.code.add(total, self._value(reduction.arguments[0]))
-        else:
-            self._extreme("maximum", total, reduction.arguments[0])
+    def _accumulate(self, reduction: Formula, total: Any, size: int) -> None:
+        match reduction.value, reduction.arguments[0]:
+            case "add", term:
+                self.code.add(total, self._value(term))
+            case "wide_add", term:
+                sign = self._result("asrs", value := self._low(self._value(term)), 31)
+                self.code.adds(total[0], total[0], value)
+                self.code.adcs(total[1], sign)
+            case "maximum", term:
+                self._extreme("maximum", total, term)
+            case _:
+                raise CannotCompute
 
     def store(self, formula: Formula, ways: Sequence[Way], place: Place) -> None:
         """Four totals are finished one by one, unless they are the results already."""

@@ -10,6 +10,7 @@ from tvm_cmsis_ext.codegen.kernels.lanes.compiler import (
     Place,
     Way,
     bits_of,
+    factors_of,
     scalar_load,
 )
 from tvm_cmsis_ext.codegen.kernels.lanes.sweep import Sweep, SweepPass
@@ -71,7 +72,7 @@ class Thumb2(Compiler):
             has_bytes and len(step.pooled) == 1 and any(node.arguments[0] in step.loads for node in sums)
         )
         if self.sweep.length.most < (
-            2 if not step.reductions else 4 if step.reductions[0].value == "add" else 8
+            2 if not step.reductions else 8 if step.reductions[0].value == "maximum" else 4
         ):
             self.bits, self._sums_bytes = 32, False
         elif self._sums_bytes:
@@ -112,8 +113,8 @@ class Thumb2(Compiler):
     # Reductions
 
     def identity(self, reduction: Formula) -> Any:
-        if self._sums_bytes:
-            return self._counter("even", 0), self._counter("odd", 0)
+        if self._sums_bytes or reduction.value == "wide_add":
+            return self._counter("total", 0), self._counter("total", 0)
         return super().identity(reduction)
 
     def accumulate(self, reduction: Formula, total: Any, way: Way) -> Any:
@@ -132,9 +133,11 @@ class Thumb2(Compiler):
             [word] if self.bits == 16 else [self._result("sxtb16", word, *turn) for turn in ([], ["ror #8"])]
         )
 
-    def _accumulate(self, reduction: Formula, total: Register, size: int) -> None:
+    def _accumulate(self, reduction: Formula, total: Any, size: int) -> None:
         term = reduction.arguments[0]
-        if reduction.value == "maximum":
+        if reduction.value == "wide_add":
+            self.code.emit("smlal" if size == 1 else "smlald", *total, *map(self._value, factors_of(term)))
+        elif reduction.value == "maximum":
             value = self._value(term)
             self._select("maximum", total, total, self._spread(value) if size < self.lanes else value, term)
         elif size == 1:
@@ -154,7 +157,7 @@ class Thumb2(Compiler):
         return known[node, "pairs"]
 
     def across(self, reduction: Formula, total: Register) -> Register:
-        if self.lanes == 1 or reduction.value == "add":
+        if self.lanes == 1 or reduction.value != "maximum":
             return total
         for bits in (16, 8)[: self.lanes // 2]:
             self._select("maximum", total, total, self._result("lsr", total, bits), reduction)

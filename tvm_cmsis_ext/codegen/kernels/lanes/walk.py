@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import chain, pairwise, product
+from itertools import accumulate, chain, pairwise, product
 
 import numpy as np
 
@@ -25,8 +25,9 @@ class SweepWalk:
         self, sweep: Sweep, kind: type[Compiler], cpu: Cpu, unrolled: int, spilled: Collection[Hashable]
     ) -> None:
         self.sweep, self.unrolled, self.windowed = sweep, unrolled, len(sweep.outputs)
-        outputs = ["output", *(f"output{index}" for index in range(1, len(sweep.outputs)))]
-        inputs = [f"input{index}" for index in range(len(sweep.streams) - len(outputs))]
+        pointers = [stream for stream in sweep.streams if not stream.beyond]
+        outputs = [f"output{index or ''}" for index, stream in enumerate(sweep.outputs) if not stream.beyond]
+        inputs = [f"input{index}" for index in range(len(pointers) - len(outputs))]
         tables = {f"table{index}": node for index, node in enumerate(sweep.having("table"))}
         kinds = {"void *": outputs, "const void *": inputs, "int ": sweep.counts}
         parameters = [kind + name for kind, names in kinds.items() for name in names]
@@ -34,11 +35,13 @@ class SweepWalk:
         code = SweepDraft(cpu.isa, f"{kind.name}_{sweep.stem}", parameters, _summary(sweep), spilled)
         self.code, self.lanes = code, kind(code, sweep, cpu)
         self._held: dict[tuple[int, int], Known] = {}  # by the bits of a lane and a way's first value
+        self._is_straight = False  # the run is short, and needs no loop
 
         code.leave_gap(None)
         with nullcontext() if cpu.isa is Isa.THUMB1 else code.reorderable():  # no order is faster on an M0
-            families = map(self.lanes.pointer_family, sweep.streams)
-            self.cursors = [Cursor(code, each) for each in map(code.argument, outputs + inputs, families)]
+            families = map(self.lanes.pointer_family, pointers)
+            cursors = [Cursor(code, each) for each in map(code.argument, outputs + inputs, families)]
+            self.cursors = [cursors[place - 1] for place in accumulate(not x.beyond for x in sweep.streams)]
             code.uniforms |= {node: self._argument(name) for name, node in tables.items()}
             with self._runs():
                 for self.step in sweep.passes:
@@ -54,9 +57,11 @@ class SweepWalk:
 
     def _place(self, index: int, first: int = 0, cell: Cell | None = None) -> Place:
         stream, dtype = self.sweep.streams[index], np.dtype(self.sweep.streams[index].dtype)
+        if self.cursors.count(cursor := self.cursors[index]) > 1:
+            return Place(cursor, dtype, stream.beyond + first, walks=not stream.step)
         if index != self.windowed or not stream.step:
-            return Place(self.cursors[index], dtype, first, bool(stream.step) or stream.run_step == 1)
-        cursor, corner = cell or (self.cursors[index], 0)
+            return Place(cursor, dtype, first, bool(stream.step) or stream.run_step == 1)
+        cursor, corner = cell or (cursor, 0)
         return Place(cursor, dtype, corner + first, walks=not self.step.pooled)
 
     @contextmanager
@@ -127,7 +132,8 @@ class SweepWalk:
         for count, times in turns:
             steps = {place.cursor: count * place.dtype.itemsize for place in places}
             with nullcontext() if times == 1 else advancing(steps, times):
-                yield self._ways(first, count, self._held if is_short and times == 1 else {})
+                self._is_straight = is_short and times == 1
+                yield self._ways(first, count, self._held if self._is_straight else {})
             first += count * times
         self.cursors = usual
 
@@ -150,9 +156,18 @@ class SweepWalk:
             batch = ways[start : start + lanes.batch]
             for node in needed:
                 place = self._place(loads[node], batch[0].first, cell)
-                for way, value in zip(batch, lanes.load(place, [way.size for way in batch]), strict=True):
+                for way, value in zip(batch, self._load(loads[node], place, batch), strict=True):
                     way.known[node] = value
             yield batch
+
+    def _load(self, index: int, place: Place, batch: Sequence[Way]) -> list[Register]:
+        """What every short run reads alike is loaded before the first."""
+        lanes, sizes = self.lanes, [way.size for way in batch]
+        is_alike = self.sweep.has_runs and not self.sweep.streams[index].run_step
+        if not (is_alike and self._is_straight and lanes.lanes > 1) or lanes.is_masked:
+            return lanes.load(place, sizes)
+        place = place._replace(walks=False)
+        return [self.code.invariant((index, lanes.bits, place.first), lambda: lanes.load(place, sizes)[0])]
 
     def _pool(self, ways: list[Way]) -> None:
         """Gives each way its totals over the window. The first cell starts them, unless it is in a loop."""

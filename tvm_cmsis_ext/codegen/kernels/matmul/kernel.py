@@ -1,20 +1,33 @@
 """Batch matmul of two activations. The second is stored transposed, so each output is one dot product."""
 
 from abc import abstractmethod
+from dataclasses import replace
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, write_sweep
-from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
-from tvm_cmsis_ext.codegen.kernels.matmul.routines import dot_products_routine, row_counts
-from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, has_assembly
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, several, write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes.helium import Helium
+from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, total, turns
+from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import BatchMatMul, Interval
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.unit import Unit
+
+# The rows that share each load of the vector: as many as the registers have room for.
+_TOGETHER = {
+    (Isa.HELIUM, "int8"): 4,
+    (Isa.HELIUM, "int16"): 4,
+    (Isa.DSP, "int8"): 3,
+    (Isa.DSP, "int16"): 2,
+    (Isa.THUMB2, "int8"): 2,
+    (Isa.THUMB2, "int16"): 2,
+    (Isa.THUMB1, "int8"): 2,
+}
+_NEAR_BYTES = 64  # of a row, up to which the offsets of byte loads reach the next few
 
 
 class MatMul(TunedKernel[BatchMatMul]):
@@ -74,35 +87,40 @@ class MatMulByRows(MatMul):
     def _dots(self, unit: Unit, dots: str, vector: str, matrix: str, rows: int) -> str:
         """Multiplies a vector by each row of a matrix."""
         source, depth = self.layer.input, self.layer.depth
-        if has_assembly(self.isa):
-            routine = dot_products_routine(depth, source.itemsize, self.isa)
-            return unit.call(routine, dots, vector, matrix, rows, **row_counts(rows, source.itemsize))
-        if source.dtype == "int16":
-            unit.compiled(guesses.MATMUL_WIDE_PRODUCT, rows * depth)
-            return render("kernels/matmul/dot_products.c.j2")
-        formula = (Formula.operand(0, source.limits) * Formula.operand(1, source.limits)).across("add", depth)
-        streams = (
-            Stream(dots, "int32", 0, 1),
-            (Stream(vector, "int8"), Stream(matrix, "int8", run_step=depth)),
-        )
-        return write_sweep(
-            unit,
-            Sweep(
-                "dot_products",
-                formula,
-                *streams,
-                Count(depth),
-                Count(rows),
-            ),
-        )
+        calls = self.height if self.isa is Isa.HELIUM else 1  # elsewhere unrolling saves little
+        operation, dtype = ("add", "int32") if source.dtype == "int8" else ("wide_add", "int64")
+        vector_of = Formula.operand(0, source.limits)
+
+        def sweep(first: int, together: int, runs: int) -> Sweep:
+            members = range(together)
+            terms = (Formula.operand(1 + row, source.limits) * vector_of for row in members)
+            formula = several(*(term.across(operation, depth) for term in terms))
+            output, *others = (Stream(total(dots, first), dtype, 0, together, beyond=row) for row in members)
+            each_row = Stream(total(matrix, first * depth), source.dtype, run_step=together * depth)
+            operands = Stream(vector, source.dtype), *(self._moved(each_row, row * depth) for row in members)
+            return Sweep(
+                "dots", formula, output, operands, Count(depth), Count(runs), (), tuple(others), calls
+            )
+
+        is_held = self.isa is Isa.HELIUM and depth * source.itemsize <= 16 * Helium.most_held
+        together = 1 if is_held else min(_TOGETHER.get((self.isa, source.dtype), 1), rows)
+        together = max(range(together, (together - 1) // 2, -1), key=lambda size: rows % size == 0)
+        parts = (0, together, rows // together), (rows - rows % together, rows % together, 1)
+        return "".join(write_sweep(unit, sweep(*part)) for part in parts if part[1])
+
+    def _moved(self, stream: Stream, values: int) -> Stream:
+        """Rows share a pointer, unless that would move to and fro and there are registers for more."""
+        if self.layer.depth <= _NEAR_BYTES or self.isa is Isa.DSP or stream.dtype == "int16":
+            return replace(stream, beyond=values)
+        return replace(stream, pointer=total(stream.pointer, values))
 
     def _requantization(self) -> Sweep:
         """(a - p) . (b - q) = a . b - p . b - a . q + p . q, where p and q are the zero points."""
         layer, (p, q) = self.layer, (tensor.zero_point for tensor in self.layer.inputs)
         dot, by_column, by_row = (Formula.operand(index, INT32) for index in range(3))
         bounds = Interval(-255 * 255 * layer.depth, 255 * 255 * layer.depth).then(INT32)
-        total = (dot - by_column - by_row + p * q * layer.depth).known_within(bounds)
-        formula = total.requantize(layer.rescale, layer.output.zero_point, layer.output.limits)
+        exact = (dot - by_column - by_row + p * q * layer.depth).known_within(bounds)
+        formula = exact.requantize(layer.rescale, layer.output.zero_point, layer.output.limits)
         operands = (
             Stream("dots", "int32"),
             Stream("by_column", "int32"),
