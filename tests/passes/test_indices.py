@@ -1,10 +1,11 @@
 """Steps on indices that each take a constant become one layer."""
 
 import numpy as np
-import onnx
 import pytest
 
 from tvm_cmsis_ext import api
+
+onnx = pytest.importorskip("onnx")
 
 pytestmark = pytest.mark.relax
 
