@@ -8,6 +8,7 @@ import pytest
 from sketches import Sketch, assert_same, outputs_of, seen
 
 from tvm_cmsis_ext import layers
+from tvm_cmsis_ext.layers import signal
 from tvm_cmsis_ext.passes import hops, optimize
 from tvm_cmsis_ext.reports.stream import remarks
 
@@ -124,6 +125,13 @@ def test_the_layer_that_stops_a_stream_is_named(build, operator, reason):
 def test_rows_across_time_are_not_taken_for_rows_along_it(reader):
     g = Sketch()
     assert_streams(g, g.graph(reader(g, g.conv(g.input(1, 8, 8, 8), 8))), 1)
+
+
+@pytest.mark.parametrize(("kind", "given", "made"), [(signal.Rfft, 12, 18), (signal.Irfft, 18, 16)])
+def test_rows_are_cut_through_a_transform_that_changes_their_length(kind, given, made):
+    g = Sketch("float32")
+    spectra = g.add(kind, [g.input(6, given)], (6, made), length=16)
+    assert g.rewritten(g.slice(spectra, S[2:4, :])).layers[-1].input.shape == (2, given)
 
 
 def test_a_stream_reaches_through_mirrored_ends_and_a_logarithm():

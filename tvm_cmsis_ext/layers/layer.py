@@ -179,14 +179,15 @@ class MixingLayer(IntegerLayer):
 
 
 class VectorLayer(Layer):
-    """Maps each vector along the last axis on its own."""
+    """Maps each vector along the last axis on its own, to one of any length."""
 
     def reach(self, index: int) -> Reach | None:
         return Reach() if self.input.rows == self.output.rows else None
 
     def taps(self, axis: int) -> list[Taps | None] | None:
-        shape = self.output.shape
-        return Taps.one_each(self.input, axis, shape) if axis < len(shape) - 1 else None
+        vectors = self.output.shape[:-1]
+        view = (*vectors, self.input.size // math.prod(vectors))
+        return Taps.one_each(self.input, axis, view) if axis < len(vectors) else None
 
 
 class WindowLayer(Layer):

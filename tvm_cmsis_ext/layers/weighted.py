@@ -4,9 +4,8 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from tvm_cmsis_ext.layers.layer import Layer, MixingLayer, WindowLayer, rule
+from tvm_cmsis_ext.layers.layer import Layer, MixingLayer, VectorLayer, WindowLayer, rule
 from tvm_cmsis_ext.layers.rescale import Rescale
-from tvm_cmsis_ext.layers.rows import Taps
 from tvm_cmsis_ext.layers.tensor import Interval
 from tvm_cmsis_ext.layers.window import Reach
 
@@ -63,7 +62,7 @@ class Convolution(FilterLayer, WindowLayer):
         return f"OHWI weights {shape} for {self.input.channels} input channels"
 
 
-class Dense(FilterLayer):
+class Dense(FilterLayer, VectorLayer):
     """Weights are (outputs, depth). The input, of any shape, is read as vectors of that depth."""
 
     shares_weights: bool = False  # with other layers, whose scales or biases differ
@@ -74,10 +73,6 @@ class Dense(FilterLayer):
 
     def reach(self, index: int) -> Reach | None:
         return Reach() if self.input.rows == self.output.rows > 1 else None
-
-    def taps(self, axis: int) -> list[Taps | None] | None:
-        vectors = self.output.shape[:-1]
-        return Taps.one_each(self.input, axis, (*vectors, self.depth)) if axis < len(vectors) else None
 
     def products(self, values: np.ndarray, filters: np.ndarray) -> np.ndarray:
         return values.reshape(-1, self.depth) @ filters.T.astype(float)

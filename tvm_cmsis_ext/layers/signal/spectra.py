@@ -80,9 +80,6 @@ class SparseDense(VectorLayer, FloatLayer):
     def macs(self) -> int:
         return self.output.size // self.output.channels * int(np.count_nonzero(self.weights))
 
-    def taps(self, axis: int) -> list[Taps | None] | None:
-        return Taps.one_each(self.input, axis) if axis < len(self.input.shape) - 1 else None
-
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         return inputs[0] @ self.weights.T
 
