@@ -27,7 +27,7 @@ def execute_watched(
     """Like `execute`, but raises `TargetError` for a read or write of even one byte elsewhere,
     and for one whose alignment would fault on silicon."""
     with built(program, toolchain, Probes(spaces_constants=True)) as executable:
-        code = elf.disassemble(executable.path).values()
+        code = sorted(elf.disassemble(executable.path).values())
         settings = {
             "BANKS": braced((bank.start, bank.stop) for bank in executable.bank_addresses),
             "STACK": braced(map(executable.address, ("stack_bottom", "stack_top"))),

@@ -4,6 +4,7 @@
  * Older QEMUs show no registers to a plugin, so it follows sp itself: a push or a pop shows where sp is
  * by the addresses that it touches, and settings.h, from accesses.py, lists what else moves it. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "qemu_plugin.h"
 
@@ -72,24 +73,18 @@ static void moved(unsigned cpu, void *data) {
 
 static void set_watching(unsigned cpu, void *on) { watching = on; }
 
-static Move *move_at(uint32_t address) {
-    for (size_t i = 0; i < sizeof moves / sizeof *moves; i++)
-        if (moves[i].address == address) return &moves[i];
-    return NULL;
+/* Each table is in order of address, with which its rows begin. */
+static int by_address(const void *a, const void *b) {
+    return (*(const uint32_t *)a > *(const uint32_t *)b) - (*(const uint32_t *)a < *(const uint32_t *)b);
 }
-
-static Alignment *alignment_at(uint32_t address) {
-    for (size_t i = 0; i < sizeof alignments / sizeof *alignments; i++)
-        if (alignments[i].address == address) return &alignments[i];
-    return NULL;
-}
+#define ROW_AT(address, table) bsearch(&(uint32_t){address}, table, sizeof table / sizeof *table, sizeof *table, by_address)
 
 static void translated(Block *block) {
     for (size_t i = 0; i < qemu_plugin_tb_n_insns(block); i++) {
         Instruction *instruction = qemu_plugin_tb_get_insn(block, i);
         uintptr_t address = qemu_plugin_insn_vaddr(instruction);
-        Move *move = move_at(address);
-        Alignment *alignment = alignment_at(address);
+        Move *move = ROW_AT(address, moves);
+        Alignment *alignment = ROW_AT(address, alignments);
         if (alignment)
             qemu_plugin_register_vcpu_mem_cb(instruction, check_alignment, NO_REGISTERS, READS_AND_WRITES, alignment);
         if (address == WATCH_START || address == WATCH_STOP)
