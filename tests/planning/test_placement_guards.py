@@ -39,16 +39,16 @@ def may_overlap(stage, first, second):
 
 
 def assert_sound(plan):
-    for stage, offset in plan.stages.items():
+    for stage, own in plan.stages.items():
         layers = range(stage.start, stage.stop)
         alive = [
             (buffer, at.offset, buffer.nbytes)
             for buffer, at in plan.buffers.items()
-            if buffer.born < layers.stop and buffer.dies >= layers.start
+            if buffer.nbytes and buffer.born < layers.stop and buffer.dies >= layers.start
         ]
         lives = [plan.buffers[buffer] for buffer, _, _ in alive]
         assert all(at.first <= layers[0] and at.last >= layers[-1] for at in lives), "its layers take turns"
-        alive += [(None, offset, stage.workspace.size)] * bool(stage.workspace.size)
+        assert own.nbytes >= stage.workspace.size
         for first, second in combinations(sorted(alive, key=lambda each: each[1]), 2):
             assert first[1] + first[2] <= second[1] or may_overlap(stage, first, second)
         for index, kernel in zip(layers, stage.kernels, strict=True):

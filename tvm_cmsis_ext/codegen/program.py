@@ -26,7 +26,6 @@ from tvm_cmsis_ext.planning.effort import layer_cycles
 from tvm_cmsis_ext.planning.mailbox import with_mailbox
 from tvm_cmsis_ext.planning.placement import PlacedBank, Plan
 from tvm_cmsis_ext.planning.planner import Planner, Ram
-from tvm_cmsis_ext.planning.stage import SIDE_BUFFER
 from tvm_cmsis_ext.planning.state import STATE_BUFFER, with_safe_updates
 
 
@@ -235,19 +234,19 @@ def _schedule(sources: Sources) -> Iterator[ScheduledLayer]:
 
 def _regions(sources: Sources) -> Iterator[Region]:
     plan, graph = sources.plan, sources.plan.flow.graph
-    labels = {layer.output.name: layer.label for layer in graph.layers} | {SIDE_BUFFER: SIDE_BUFFER}
+    labels = {layer.output.name: layer.label for layer in graph.layers}
     labels.update(zip((tensor.name for tensor in graph.inputs), graph.input_labels, strict=False))
     inputs = {plan.flow.buffer(tensor).name for tensor in graph.inputs}
     for buffer, (offset, first, last) in plan.buffers.items():
-        is_output = buffer.dies == len(graph.layers)
-        kind: Literal["input", "output", "state", "tensor", "workspace"]
-        kind = "input" if buffer.name in inputs else "output" if is_output else "tensor"
-        kind = "state" if buffer.name == STATE_BUFFER else "workspace" if buffer.name == SIDE_BUFFER else kind
-        yield Region(kind, labels.get(buffer.name, ""), offset, buffer.nbytes, first, last)
+        kind: Literal["input", "output", "state", "tensor"]
+        kind = (
+            "input" if buffer.name in inputs else "output" if buffer.dies == len(graph.layers) else "tensor"
+        )
+        kind = "state" if buffer.name == STATE_BUFFER else kind
+        if not buffer.is_scratch:
+            yield Region(kind, labels.get(buffer.name, ""), offset, buffer.nbytes, first, last)
+        elif buffer.nbytes:
+            yield Region("workspace", buffer.name, offset, buffer.nbytes, first, last)
     for copy in sources.copies:
         start = plan.state_offset + copy.offset
         yield Region("state", f"a copy of {copy.symbol}", start, copy.values.nbytes, 0, len(graph.layers) - 1)
-    for stage, offset in plan.stages.items():
-        if stage.workspace.size:
-            label = "line buffers and scratch" if stage.lines else "scratch"
-            yield Region("workspace", label, offset, stage.workspace.size, stage.start, stage.stop - 1)

@@ -49,7 +49,7 @@ def _sampled(routes: list[Route], banks: Banks) -> list[Plan]:
 
 
 def _doubt(plan: Plan, fast: Bank) -> float:
-    homes = (plan.bank_at(offset).bank for stage, offset in plan.stages.items() if stage.workspace.size)
+    homes = (plan.bank_at(plan.buffers[each].offset).bank for each in plan.stages.values() if each.size)
     return _CACHE_DOUBT if any(bank.slowness > fast.slowness for bank in homes) else 1
 
 

@@ -20,7 +20,8 @@ class Buffer:
     nbytes: int
     born: int  # the first layer that writes it; -1 if the caller does
     dies: int  # the last layer that uses it; the number of layers if the caller reads it
-    is_shared: bool  # other tensors lie inside it, so it is always whole and never overlapped
+    is_shared: bool = False  # other tensors lie inside it, so it is always whole and never overlapped
+    is_scratch: bool = False  # it holds no tensor, and its name says what it is for
 
     @property
     def size(self) -> int:

@@ -4,7 +4,7 @@ A plan's offsets run through all of its banks, as if they lay end to end. One ar
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -41,7 +41,7 @@ class PlacedBank(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Plan:
     route: Route
-    stages: dict[Stage, int]  # in the order that they run, each with the offset of its workspace
+    stages: dict[Stage, Buffer]  # in the order that they run, each with the buffer of its workspace
     buffers: dict[Buffer, Placed]  # those that are ever whole
     banks: tuple[PlacedBank, ...]
     state_offset: int  # at the start of a bank
@@ -92,7 +92,6 @@ class Plan:
 
         return replace(
             self,
-            stages={stage: moved(offset) for stage, offset in self.stages.items()},
             buffers={buffer: at._replace(offset=moved(at.offset)) for buffer, at in self.buffers.items()},
             banks=tuple(
                 PlacedBank(bank, moved(start), used + size * (start == self.state_offset))
@@ -105,66 +104,49 @@ class Plan:
 def place(route: Route, given: Banks = ONE_ARENA) -> Plan:
     flow, banks = route.options.flow, given.banks
     choices = [_directions(route.options.stages(option), route.peak - option.peak) for option in route.stages]
-    blocks = _buffer_blocks(flow, [stages[0] for stages in choices])
-    workspaces = [
-        Block(max(stage.workspace.size for stage in stages), stages[0].start, stages[0].stop - 1)
-        for stages in choices
-    ]
+    workspaces = [max(stages, key=lambda stage: stage.workspace.size).scratch for stages in choices]
+    blocks = _blocks(flow, [stages[0] for stages in choices], workspaces)
     overlaps = {
         (blocks[overlap.output], blocks[overlap.input]): _distances(stages)
         for stages in choices
         if (overlap := stages[0].overlap)
     }
     uses = [_whole_operands(flow, stages[0], blocks) for stages in choices]
-    state = [block for buffer, block in blocks.items() if buffer.name == STATE_BUFFER]
-    passing = [block for block in (*workspaces, *blocks.values()) if block.size and block not in state]
-    state_bank = _state_bank(banks, flow.state_bytes, max((block.size for block in workspaces), default=0))
-    # The fast banks take workspaces, then the tensors that most stages use.
-    heat = Counter(blocks[each] for used in uses for each in used)
-    scratch = {*workspaces, *(blocks[stage.side] for stage, *_ in choices if stage.side)}
-    if len(by_speed := given.by_speed) > 1:
+    passing = [each for each in blocks if each.size and each.name != STATE_BUFFER]
+    state_bank = _state_bank(banks, flow.state_bytes, max((each.size for each in workspaces), default=0))
+    by_speed, heat = given.by_speed, Counter(each for used in uses for each in used)
+    if len(by_speed) > 1:  # the fast ones take scratch, then the tensors that most stages use
         passing.sort(
-            key=lambda block: (block in scratch, block in scratch or heat[block], block.size), reverse=True
+            key=lambda each: (each.is_scratch, each.is_scratch or heat[each], each.size), reverse=True
         )
     overread = max((kernel.overread_bytes for option in route.stages for kernel in option.kernels), default=0)
     rooms = [bank.bytes - overread - flow.state_bytes * (bank == state_bank) for bank in by_speed]
-    packed = dict(zip(by_speed, distributed(passing, rooms, overlaps), strict=True))
-    homes = {block: bank for bank in packed for block in packed[bank]}
-    within = {
-        block: packed[bank][block] + flow.state_bytes * (bank == state_bank) for block, bank in homes.items()
-    }
-    for block in (*workspaces, *blocks.values()):  # the state, and what has no size
-        homes.setdefault(block, state_bank)
-        within.setdefault(block, 0)
+    homes, within = dict.fromkeys(blocks, state_bank), dict.fromkeys(blocks, 0)
+    packed = distributed([blocks[each] for each in passing], rooms, overlaps)
+    for bank, offsets in zip(by_speed, packed, strict=True):
+        for each in (each for each in passing if blocks[each] in offsets):
+            homes[each], within[each] = bank, offsets[blocks[each]] + flow.state_bytes * (bank == state_bank)
 
-    def distance(output: Buffer, source: Buffer) -> int:
-        is_apart = homes[blocks[output]] != homes[blocks[source]]
-        return UNLIMITED if is_apart else within[blocks[output]] - within[blocks[source]]
+    def direction(stages: list[Stage]) -> Stage:
+        if not (overlap := stages[0].overlap) or homes[overlap.output] != homes[overlap.input]:
+            return stages[0]
+        is_behind = -overlap.lead < within[overlap.output] - within[overlap.input] < overlap.input.size
+        return stages[1] if is_behind else stages[0]
 
-    stages = [_direction(choice, distance) for choice in choices]
+    stages = dict(zip(map(direction, choices), workspaces, strict=True))
     sizes = dict.fromkeys(banks, ALIGNMENT)
-    for block, reach in (
-        *((block, block.size) for block in homes),
-        *_reaches(flow, stages, workspaces, blocks),
-    ):
-        sizes[homes[block]] = max(sizes[homes[block]], aligned(within[block] + reach))
+    for each, reach in (*((each, each.size) for each in blocks), *_reaches(flow, stages, blocks)):
+        sizes[homes[each]] = max(sizes[homes[each]], aligned(within[each] + reach))
     starts = dict(zip(banks, accumulate(sizes.values(), initial=0), strict=False))
     prices = {bank: _priced(bank, sizes[bank], flow) for bank in banks}
     stalls = sum(
-        stage_stalls(
-            flow,
-            stage,
-            option.cycles,
-            prices[homes[own]],
-            {each: prices[homes[blocks[each]]] for each in used},
-        )
+        stage_stalls(flow, stage, option.cycles, prices[homes[own]], {at: prices[homes[at]] for at in used})
         for stage, option, own, used in zip(stages, route.stages, workspaces, uses, strict=True)
     )
-    offsets = {block: starts[bank] + within[block] for block, bank in homes.items()}
     return Plan(
         route,
-        {stage: offsets[workspace] for stage, workspace in zip(stages, workspaces, strict=True)},
-        {buffer: Placed(offsets[block], block.first, block.last) for buffer, block in blocks.items()},
+        stages,
+        {each: Placed(starts[homes[each]] + within[each], at.first, at.last) for each, at in blocks.items()},
         tuple(PlacedBank(prices[bank], starts[bank], sizes[bank]) for bank in banks),
         starts[state_bank],
         sizes[state_bank] if state_bank.name == STATE else flow.state_bytes,
@@ -200,14 +182,14 @@ def _directions(stages: list[Stage], spare_bytes: int) -> list[Stage]:
     return stages if up.workspace.size <= down.workspace.size + spare_bytes else [down]
 
 
-def _buffer_blocks(flow: Flow, stages: list[Stage]) -> dict[Buffer, Block]:
+def _blocks(flow: Flow, stages: list[Stage], workspaces: list[Buffer]) -> dict[Buffer, Block]:
     """A buffer that is alive during any layer of a stage is alive during all of it."""
     spans = [(stage.start, stage.stop - 1) for stage in stages for _ in stage.kernels] or [(0, 0)]
-    streamed = {line.tensor.name for stage in stages for line in stage.lines}
+    streamed = {flow.buffer(line.tensor) for stage in stages for line in stage.lines}
     return {
         buffer: Block(buffer.size, spans[max(buffer.born, 0)][0], spans[min(buffer.dies, len(spans) - 1)][1])
-        for buffer in (*flow.buffers.values(), *(stage.side for stage in stages if stage.side))
-        if buffer.name not in streamed
+        for buffer in (*workspaces, *flow.buffers.values(), *(stage.side for stage in stages if stage.side))
+        if buffer not in streamed
     }
 
 
@@ -219,23 +201,15 @@ def _distances(stages: list[Stage]) -> tuple[int, int]:
     return -down.lead, min(behind, down.input.size)
 
 
-def _direction(stages: list[Stage], distance: Callable[[Buffer, Buffer], int]) -> Stage:
-    overlap = stages[0].overlap
-    is_behind = overlap and -overlap.lead < distance(overlap.output, overlap.input) < overlap.input.size
-    return stages[1] if is_behind else stages[0]
-
-
 def _reaches(
-    flow: Flow, stages: list[Stage], workspaces: list[Block], blocks: dict[Buffer, Block]
-) -> Iterator[tuple[Block, int]]:
-    """How far from a block's start each kernel reads. Even past its input, that must stay inside the bank."""
-    for stage, workspace in zip(stages, workspaces, strict=True):
+    flow: Flow, stages: dict[Stage, Buffer], whole: Container[Buffer]
+) -> Iterator[tuple[Buffer, int]]:
+    """How far into a buffer each kernel reads. Even past its input, that must stay inside the bank."""
+    for stage, workspace in stages.items():
         line_ends = {line.tensor.name: at + line.size for line, at in stage.workspace.lines.items()}
         for index, kernel in enumerate(stage.kernels, stage.start):
             for _, _, buffer in flow.operands(index):
-                block, end = (
-                    (blocks[buffer], buffer.nbytes)
-                    if buffer in blocks
-                    else (workspace, line_ends[buffer.name])
+                home, end = (
+                    (buffer, buffer.nbytes) if buffer in whole else (workspace, line_ends[buffer.name])
                 )
-                yield block, end + kernel.overread_bytes
+                yield home, end + kernel.overread_bytes

@@ -12,8 +12,6 @@ from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.planning.flow import Buffer
 from tvm_cmsis_ext.planning.packing import Block, aligned, extent, pack
 
-SIDE_BUFFER = "more scratch"
-
 
 @dataclass(frozen=True, eq=False)
 class LineBuffer:
@@ -76,11 +74,16 @@ class Stage:
     def calls(self, member: int) -> int:
         return int(np.count_nonzero(np.diff(self.done[:, member])))
 
+    @property
+    def scratch(self) -> Buffer:
+        purpose = "line buffers and scratch" if self.lines else "scratch"
+        return Buffer(purpose, self.workspace.size, self.start, self.start, is_scratch=True)
+
     @cached_property
     def side(self) -> Buffer | None:
         """The side scratch of a layer that runs in one call. It is placed as a tensor is."""
         size = self.kernels[0].side_bytes
-        return Buffer(SIDE_BUFFER, size, self.start, self.start, False) if size else None
+        return Buffer("more scratch", size, self.start, self.start, is_scratch=True) if size else None
 
     @cached_property
     def workspace(self) -> Workspace:

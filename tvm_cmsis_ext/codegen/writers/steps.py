@@ -89,7 +89,7 @@ class Steps:
         self.is_loop = stage.steps > 1
         self.returns_status = any(kernel.returns_status for kernel in stage.kernels)
         self.takes_mailbox = any(kernel.takes_mailbox for kernel in stage.kernels)
-        base, workspace = plan.stages[stage], stage.workspace
+        base, workspace = plan.buffers[plan.stages[stage]].offset, stage.workspace
         self.keeping = [line for line in stage.lines if line.kept_size]
         self.lines = {
             line.tensor.name: PlacedLine(
