@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
@@ -30,6 +31,7 @@ class _Lines(NamedTuple):
     origin: np.ndarray
     span: np.ndarray  # sums beyond it, or below 0, clamp
     margin: np.ndarray
+    slope: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +54,8 @@ class EstimatingFinish(ThumbFinish):
         slope = (multipliers >> (_SLOPE_SHIFT + right)) + 1
         margin = span + slope + (tie >> (_SLOPE_SHIFT + right)) + 1  # the slope and the origin are rounded
         has_line = (span >= 0) & (margin < _ONE) & (abs(origin) < 2**30)
-        always_exact = np.broadcast_arrays(plan.least, plan.greatest - plan.least, _ONE - 1)
-        return _Lines(*np.where(has_line, [origin, span, margin], always_exact).astype(np.int64))
+        always_exact = np.broadcast_arrays(plan.least, plan.greatest - plan.least, _ONE - 1, 0)
+        return _Lines(*np.where(has_line, [origin, span, margin, slope], always_exact).astype(np.int64))
 
     @cached_property
     def doubt(self) -> float:
@@ -65,9 +67,9 @@ class EstimatingFinish(ThumbFinish):
         return self.plan.bias - self._lines.origin
 
     def parameters(self) -> list[np.ndarray]:
-        """A shift by a register reads only its low byte, which the margin can spare."""
-        origin, span, margin = self._lines
-        return [span, margin << 8 | self.plan.right + _SLOPE_SHIFT, self.plan.multipliers, origin]
+        """The margin can spare its low byte for the shift. Only a fallback reads that, and the last two."""
+        origin, span, margin, slope = self._lines
+        return [span, margin << 8 | self.plan.right, slope, self.plan.multipliers, origin]
 
     def counts(self, outputs: float) -> dict[str, float]:
         return {"doubts": outputs * self.doubt}
@@ -82,7 +84,6 @@ class EstimatingFinish(ThumbFinish):
             for register, slot in kept.items():
                 code.emit("str", register, slot)
             code.uxtb(right, margin)
-            code.subs(right, _SLOPE_SHIFT)
             code.subs(stream, 8)
             code.ldm(Past(stream), code.registers(multiplier="r6", origin="r7"))
             code.adds(value, value, code.register("origin", "r7"))
@@ -98,39 +99,58 @@ class EstimatingFinish(ThumbFinish):
         pass
 
     def begin_channel(self, code: Routine, sums: list[Register]) -> None:
-        stream, (span, margin, slope) = code.register("weights", "r2"), self._line(code)
-        code.ldm(Past(stream), [span, margin, slope])
-        code.adds(stream, 4)
-        code.lsrs(slope, margin)
-        code.adds(slope, 1)
+        self._load(code, self._line(code))
+
+    def store_alone(
+        self, code: Routine, total: Register, above: Register | None, output: Cursor, offset: int
+    ) -> None:
+        """The slope is used once, so the product can take its place."""
+        value, line = code.register("value", "r3"), self._line(code)
+        self._load(code, [value, *line])
+        self._part(code, value, above)
+        code.add(value, total)
+        self._estimate(code, value, line[-1], value)
+        self._write(code, line[-1], output, offset)
+
+    @staticmethod
+    def _load(code: Routine, constants: list[Register]) -> None:
+        code.ldm(Past(stream := code.register("weights", "r2")), constants)
+        code.adds(stream, 8)
 
     @staticmethod
     def _line(code: Routine) -> list[Register]:
         return code.registers(span="r5", margin="r6", slope="r7")
 
     def _requantize(self, code: Routine, value: Register, total: Register) -> None:
+        self._estimate(code, value, value, total)
+
+    def _estimate(self, code: Routine, value: Register, result: Register, total: Register) -> None:
+        """`result` is `value` or the slope. Of `value` and `total`, which hold the sum, `total` is kept."""
         part, (span, margin, slope) = code.register("part", "r4"), self._line(code)
         (low, high), clamped, done = self.plan.activation, code.new_label("clamped"), code.new_label("done")
         code.cmp(value, span)
         code.bhi(clamped)
-        code.muls(value, slope)
-        code.lsls(part, value, 32 - _FRACTION_BITS)
-        code.lsrs(value, value, _FRACTION_BITS)
-        code.add_constant(value, value, low + 1)
+        code.muls(result, slope if result == value else value)
+        code.lsls(part, result, 32 - _FRACTION_BITS)
+        code.lsrs(result, result, _FRACTION_BITS)
+        code.add_constant(result, result, low + 1)
         code.cmp(part, margin)
         code.bhi(done)
         with code.repeated(self.doubt):
-            code.mov(value, total)
+            if total != value:
+                code.mov(value, total)
             code.bl(_FALLBACK)
+            if result != value:
+                code.movs(result, value)
             code.b(done)
         with code.repeated(0.5):
             code.place(clamped)
-            code.asrs(value, value, 31)
+            code.asrs(result, value, 31)
             if self.plan.activation != self.plan.limits:
                 code.movs(part, (low ^ high) & 0xFF)
-                code.ands(value, part)
+                code.ands(result, part)
             code.movs(part, high & 0xFF)
-            code.eors(value, part)
+            code.eors(result, part)
         code.place(done)
 
 

@@ -76,6 +76,26 @@ class ThumbFinish:
         code.mov(value := code.register("value", "r3"), total)
         if not self.plan.is_raw:
             self._requantize(code, value, total)
+        self._write(code, value, output, offset)
+
+    def store_alone(
+        self, code: Routine, total: Register, above: Register | None, output: Cursor, offset: int
+    ) -> None:
+        """A channel's only output. Its sum lacks the bias that leads its constants, and has 256 times `above`."""
+        code.ldm(Past(code.register("weights", "r2")), [bias := code.register("bias", "r3")])
+        self._part(code, bias, above)
+        code.add(total, bias)
+        self.begin_channel(code, [total])
+        self.store(code, total, output, offset)
+
+    @staticmethod
+    def _part(code: Routine, value: Register, above: Register | None) -> None:
+        if above:
+            code.mov(share := code.register("share", "r4"), above)
+            code.lsls(share, share, 8)
+            code.subs(value, value, share)
+
+    def _write(self, code: Routine, value: Register, output: Cursor, offset: int) -> None:
         address = output.at(offset, scalar_reach(Isa.THUMB1, self.plan.output.bytes))
         code.emit(f"str{self.plan.output.suffix}", value, address)
 

@@ -196,7 +196,6 @@ class Pixel:
     def _finish(self, sums: list[Register]) -> None:
         """The sums in low registers wait in the frame, until high ones are free."""
         code, finish, size = self.code, self.tiles.finish, self.tiles.requantization.output.bytes
-        share, bias = code.registers(share="r3", bias="r4")
         waiting = list(zip((self.end, self.spilled), sums[len(SUM_REGISTERS) :], strict=False))
         for variable, total in waiting:
             variable.set(total)
@@ -207,15 +206,9 @@ class Pixel:
         for channel, total in enumerate(sums):
             if channel == 4:
                 for (variable, _), freed in zip(waiting, sums[len(SUM_REGISTERS) :], strict=True):
-                    code.mov(freed, variable.read(share))
-            code.ldm(Past(self.stream), [bias])
-            if shares_words(sums) and channel % 4 < 3:
-                code.mov(share, sums[channel + 1])
-                code.lsls(share, share, 8)
-                code.subs(bias, bias, share)
-            code.add(total, bias)
-            finish.begin_channel(code, [total])
-            finish.store(code, total, output, channel * size)
+                    code.mov(freed, variable.read(self.product))
+            above = sums[channel + 1] if shares_words(sums) and channel % 4 < 3 else None
+            finish.store_alone(code, total, above, output, channel * size)
         output.move_to(len(sums) * size)
         code.emit("str", self.output, self.saved[self.output])
 

@@ -12,7 +12,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
-from tvm_cmsis_ext.codegen.kernels.weighted.thumb.loops import unless
+from tvm_cmsis_ext.codegen.kernels.weighted.thumb.loops import Variable, unless
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.matrix import GROUP, Pixel, ThumbMatrix, shares_words
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -20,6 +20,7 @@ from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Past, Register
 
 _ENTRY_BYTES = 8
+_ENTRY_CODE_BYTES = 2 * (3 * GROUP + 1)  # to load an entry and its weights, and to multiply
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,48 +89,77 @@ class _SkippingPixel(Pixel):
                 self._multiply_words(sums)
 
 
-class _ListingPixel(_SkippingPixel):
+class _ListingPixel(Pixel):
+    @cached_property
+    def skipped(self) -> Variable:
+        """The bytes of code that a tile's first turn skips."""
+        return Variable(self.code)
+
     def _survey(self, total: Register) -> None:
-        """The list ends with a value of 0, and an offset that carries when it is added to an address."""
+        """The list ends with an offset that carries when it is added to an address."""
         code = self.code
         entries, offset = code.registers(entries="r2", offset="r5")
         code.ldr(entries, code.stack_argument(4))
         code.movs(offset, 0)
+        code.movs(code.register("zero_point", "r6"), self.tiles.band.geometry.zero_point & 0xFF)
         for _ in self._surveyed_inputs():
             code.subs(total, total, self.value)
             code.stm(Past(entries), [self.value, offset])
-        code.movs(self.value, 0)
-        code.mvns(offset, self.value)
+        if self.tiles.unrolled > 1:
+            code.ldr(lacking := self.product, code.stack_argument(4))
+            code.subs(lacking, lacking, entries)
+            code.movs(self.value, _ENTRY_BYTES * (self.tiles.unrolled - 1))
+            code.ands(lacking, self.value)
+            code.movs(self.value, _ENTRY_CODE_BYTES)
+            code.muls(lacking, self.value)
+            code.lsrs(lacking, lacking, _ENTRY_BYTES.bit_length() - 1)
+            self.skipped.set(lacking)
+        code.movs(offset, GROUP)
+        code.negs(offset, offset)
         code.stm(Past(entries), [self.value, offset])
 
     def _inputs(self, patch: Cursor, taps: range) -> Iterator[int]:
+        code, geometry = self.code, self.tiles.band.geometry
         for tap in taps:
-            yield from super()._inputs(patch, range(tap, tap + 1))
-            self.code.adds(self.code.register("offset", "r5"), GROUP)
+            self._load(patch, tap)
+            code.eors(self.value, code.register("zero_point", "r6"))  # for -128, the same as taking it away
+            with unless(code, self.tiles.band.cpu.timing, "eq", geometry.zeros):
+                if not geometry.zero_point:
+                    code.emit(f"sxt{self.element.suffix}", self.value, self.value)
+                yield tap
+            code.adds(code.register("offset", "r5"), GROUP)
 
     def _taps(self, sums: list[Register], stream: Cursor) -> None:
+        """Only a turn's last entry is tested for the end, so the first turn skips what the list lacks."""
         code, tiles = self.code, self.tiles
         entries, place = code.registers(entries="r0", place="r4")
         unrolled = tiles.unrolled if len(sums) == GROUP else 1
-        code.ldr(entries, code.stack_argument(4))
         top, done = code.new_label("entries"), code.new_label("done")
+
+        def next_entry() -> None:
+            code.ldm(Past(entries), [self.value, place])
+            if len(sums) < GROUP:  # the end's offset is a multiple of GROUP too
+                code.asrs(place, place, GROUP.bit_length() - 1)
+                code.movs(self.product, len(sums))
+                code.muls(place, self.product)
+            code.adds(place, place, self.stream)
+
+        code.ldr(entries, code.stack_argument(4))
+        next_entry()
+        code.bcs(done)
+        if unrolled > 1:
+            code.add(Register("pc"), self.skipped.read(self.product))
+            code.nop()
         with code.repeated(tiles.taps * (1 - tiles.band.geometry.zeros) / unrolled):
             code.place(top)
+            start = len(code.lines)
             for _ in range(unrolled):
-                code.ldm(Past(entries), [self.value, place])
-                if len(sums) < GROUP:
-                    code.cmp(self.value, 0)
-                    code.beq(done)
-                    code.movs(self.product, len(sums))
-                    code.muls(place, self.product)
-                    code.lsrs(place, place, GROUP.bit_length() - 1)
-                code.adds(place, place, self.stream)
-                if len(sums) == GROUP:
-                    code.bcs(done)
                 if shares_words(sums):
                     code.ldm(place, self.words[: len(sums) // 4])
                     self._multiply_words(sums)
                 else:
                     self._multiply_bytes(sums, Cursor(code, place), 0)
-            code.b(top)
+                next_entry()
+            assert unrolled == 1 or 2 * (len(code.lines) - start) == unrolled * _ENTRY_CODE_BYTES
+            code.bcc(top)
         code.place(done)
