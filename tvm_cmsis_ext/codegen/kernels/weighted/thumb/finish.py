@@ -81,7 +81,7 @@ class ThumbFinish:
     def store_alone(
         self, code: Routine, total: Register, above: Register | None, output: Cursor, offset: int
     ) -> None:
-        """A channel's only output. Its sum lacks the bias that leads its constants, and has 256 times `above`."""
+        """A channel's only output. Its sum lacks the bias, which leads its constants, and has 256 `above`."""
         code.ldm(Past(code.register("weights", "r2")), [bias := code.register("bias", "r3")])
         self._part(code, bias, above)
         code.add(total, bias)
