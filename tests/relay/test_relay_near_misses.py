@@ -55,6 +55,14 @@ def products():
     ]
 
 
+def weights():
+    x, codes = real(image()), m.codes((SIZE, SIZE, 1, 1))
+    return [
+        rounded(relay.nn.conv2d(x, relay.transpose(real(codes, 0.002, 0), (1, 0, 2, 3)))),
+        rounded(relay.nn.conv2d(x, real(m.image(codes.shape, name="given"), 0.002, 0))),
+    ]
+
+
 def others():
     codes = image()
     x, y = real(codes), real(image("y"), 0.01, -40)
@@ -110,7 +118,7 @@ def signs():
     ]
 
 
-@pytest.mark.parametrize("forms", [products, others, layouts, signs])
+@pytest.mark.parametrize("forms", [products, weights, others, layouts, signs])
 def test_near_misses_stay_within_a_step(forms):
     inputs = m.inputs_for(m.module(*forms()))
     before, after = m.module(*forms()), normal_form.normalize(m.module(*forms()))

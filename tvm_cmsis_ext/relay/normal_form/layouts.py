@@ -109,7 +109,7 @@ class _Turner:
         images = 2 if name in _BROADCASTING else 1
         if name in _ALONG_AN_AXIS:
             changes["axis"] = _TO_LAST.index(attrs.axis % 4)
-        elif name in _REDUCTIONS and attrs.keepdims and attrs.axis:
+        elif name in _REDUCTIONS and attrs.axis:
             changes["axis"] = sorted(_TO_LAST.index(int(axis) % 4) for axis in attrs.axis)
         elif name == "nn.pad":
             changes["pad_width"] = [attrs.pad_width[axis] for axis in _TO_LAST]
