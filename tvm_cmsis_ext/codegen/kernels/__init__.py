@@ -5,16 +5,9 @@ from types import UnionType
 from typing import Any
 
 from tvm_cmsis_ext import layers
-from tvm_cmsis_ext.codegen.kernels import (
-    cmsis_nn,
-    fallback,
-    indices,
-    input_rows,
-    scan,
-    sharing,
-    user,
-    weighted,
-)
+from tvm_cmsis_ext.codegen.kernels import fallback, indices, input_rows, scan, sharing, user, weighted
+from tvm_cmsis_ext.codegen.kernels.cmsis_nn.call import Declined
+from tvm_cmsis_ext.codegen.kernels.cmsis_nn.choice import call_for
 from tvm_cmsis_ext.codegen.kernels.detection.kernel import DetectKernel
 from tvm_cmsis_ext.codegen.kernels.detection.ranking import SuppressKernel, TopKernel
 from tvm_cmsis_ext.codegen.kernels.elementwise.kernel import Elementwise, ElementwiseLayer
@@ -98,13 +91,16 @@ def kernels_for(layer: layers.Layer, cpu: Cpu, library: str = "generated") -> li
     """Every way to run `layer`, the cheapest in one call first."""
     if library not in LIBRARIES:
         raise Error(f"unknown kernels {library!r}: choose {' or '.join(LIBRARIES)}")
-    if library == "cmsis-nn" and (calls := cmsis_nn.candidates(layer, cpu)):
-        return calls
-    kernels = [way for kind, ways in _WAYS.items() if isinstance(layer, kind) for way in ways(layer, cpu)]
-    assert kernels, f"no kernel computes {type(layer).__name__}"
+    note = ""
     if library == "cmsis-nn" and not isinstance(
         layer, layers.Fallback | layers.InputRows | layers.UserFunction
     ):
-        for kernel in kernels:
-            kernel.note = cmsis_nn.refusal(layer, cpu)
+        try:
+            return [call_for(layer, cpu)]
+        except Declined as reason:
+            note = str(reason)
+    kernels = [way for kind, ways in _WAYS.items() if isinstance(layer, kind) for way in ways(layer, cpu)]
+    assert kernels, f"no kernel computes {type(layer).__name__}"
+    for kernel in kernels:
+        kernel.note = note
     return sharing.with_shared(kernels) if cpu.cores > 1 else kernels

@@ -43,22 +43,12 @@ class LoopKernel(Kernel[Loop]):
         self.kernels = [kernel for stage in self.plan.stages for kernel in stage.kernels]
         self.working = [kernel for kernel in self.kernels if not isinstance(kernel, NoCopy)]
         self.takes_mailbox = any(kernel.takes_mailbox for kernel in self.kernels)
-        self.library_bytes = max((kernel.library_bytes for kernel in self.working), default=0)
         self.scratch_bytes = self.plan.arena_bytes
         self.stack_bytes = max(map(kernel_stack, self.kernels), default=0) + 8 * len(self.kernels)
         self.accumulates_rows = (
             bool(self.body.inputs) and not self.body.outputs and layer.input.rows == layer.steps
         )
         self.runs_in_parts = self.accumulates_rows or any(map(layer.reach, range(len(layer.inputs))))
-
-    @cached_property
-    def code_bytes(self) -> int:
-        return sum(kernel.code_bytes for kernel in self.working)
-
-    @cached_property
-    def constant_bytes(self) -> int:
-        operands = sum(tensor.nbytes for tensor in self.layer.inputs if tensor.data is not None)
-        return operands + sum(kernel.constant_bytes for kernel in self.working)
 
     @cached_property
     def fetched_bytes(self) -> float:

@@ -8,7 +8,6 @@ from tvm_cmsis_ext.codegen.kernels.cmsis_nn import recurrent, unweighted, weight
 from tvm_cmsis_ext.codegen.kernels.cmsis_nn.call import Declined, LibraryCall
 from tvm_cmsis_ext.layers.layer import IntegerLayer
 from tvm_cmsis_ext.machine.cpu import Cpu
-from tvm_cmsis_ext.machine.kernel import Kernel
 
 _CALLS: dict[type[layers.Layer], Callable[[Any, Cpu], LibraryCall]] = {
     layers.Conv2D: weighted.convolution,
@@ -24,24 +23,8 @@ _CALLS: dict[type[layers.Layer], Callable[[Any, Cpu], LibraryCall]] = {
 }
 
 
-def candidates(layer: layers.Layer, cpu: Cpu) -> list[Kernel]:
-    """The call that computes `layer` exactly, if there is one."""
-    try:
-        return [_call(layer, cpu)]
-    except Declined:
-        return []
-
-
-def refusal(layer: layers.Layer, cpu: Cpu) -> str:
-    """Why there is no candidate; empty if there is one."""
-    try:
-        _call(layer, cpu)
-    except Declined as reason:
-        return str(reason)
-    return ""
-
-
-def _call(layer: layers.Layer, cpu: Cpu) -> LibraryCall:
+def call_for(layer: layers.Layer, cpu: Cpu) -> LibraryCall:
+    """The call that computes `layer` exactly. If there is none, `Declined` says why."""
     if type(layer) not in _CALLS:
         raise Declined(f"No CMSIS-NN function is called for {type(layer).__name__}.")
     has_int16 = any(tensor.dtype != "int8" for tensor in (*layer.inputs, layer.output))

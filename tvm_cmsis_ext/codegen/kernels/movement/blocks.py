@@ -1,22 +1,17 @@
 """Layers that move a few unbroken blocks of bytes."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
+from tvm_cmsis_ext.codegen.kernels.loops import total
 from tvm_cmsis_ext.codegen.row_copy import counted_copy
 from tvm_cmsis_ext.layers import Duplicate, History
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
 
-class _Block(NamedTuple):
-    """Counted in values."""
-
-    target: int
-    input: int
-    source: int
-    size: int
+def moved(unit: Unit, target: str, source: str, size: int, grain: int) -> str:
+    """A statement that moves bytes down, or to another buffer. `grain` divides their number and places."""
+    return f"{counted_copy(unit, grain, size // grain)}({target}, {source}, {size});\n" if size else ""
 
 
 class Blocks(Kernel[Duplicate | History]):
@@ -27,19 +22,9 @@ class Blocks(Kernel[Duplicate | History]):
         return "shift_history" if isinstance(self.layer, History) else "copy_whole"
 
     def write(self, unit: Unit) -> str:
-        grain, itemsize, blocks = self._grain(), self.layer.output.itemsize, list(self._blocks())
-        copy = counted_copy(unit, grain, sum(block.size for block in blocks) * itemsize // grain, len(blocks))
-        return "\n".join(
-            f"{copy}(output + {target}, input{position} + {source}, {size * itemsize});".replace(" + 0,", ",")
-            for target, position, source, size in blocks
-        )
-
-    def _blocks(self) -> Iterator[_Block]:
-        whole, new = self.layer.output.size, self.layer.inputs[-1].size
-        if isinstance(self.layer, History):
-            yield _Block(0, 0, new, whole - new)
-        yield _Block(whole - new, len(self.layer.inputs) - 1, 0, new)
-
-    def _grain(self) -> int:
-        """The bytes of which every offset and size is a multiple."""
-        return math.gcd(*(tensor.nbytes for tensor in self.layer.inputs))
+        """A duplicate is a history that keeps nothing."""
+        inputs, output = self.layer.inputs, self.layer.output
+        new, grain = inputs[-1], math.gcd(*(tensor.nbytes for tensor in inputs))
+        shift = moved(unit, "output", f"input0 + {new.size}", output.nbytes - new.nbytes, grain)
+        end = total("output", output.size - new.size)
+        return shift + moved(unit, end, f"input{len(inputs) - 1}", new.nbytes, grain)

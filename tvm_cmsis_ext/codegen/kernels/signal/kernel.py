@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tvm_cmsis_ext.codegen.kernels.movement.blocks import moved
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel, suffix_of
-from tvm_cmsis_ext.codegen.row_copy import counted_copy
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers.layer import AnyLayer
@@ -26,11 +26,9 @@ class SignalKernel(TunedKernel[AnyLayer]):
         return render(f"kernels/signal/{template}.c.j2", layer=self.layer, element=self.element, **values)
 
     def copy(self, unit: Unit, target: str, source: str, values: int, grain: int = 1) -> str:
-        """A statement that moves values down, or to another buffer. All counts are multiples of `grain`."""
-        if not values:
-            return ""
+        """`moved`, counted in values."""
         size = self.layer.input.itemsize
-        return f"{counted_copy(unit, size * grain, values // grain)}({target}, {source}, {size * values});"
+        return moved(unit, target, source, size * values, size * grain).rstrip()
 
 
 def table(unit: Unit, stem: str, values: ArrayLike) -> str:
