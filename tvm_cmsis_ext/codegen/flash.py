@@ -6,7 +6,6 @@ from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.machine import c_size
 
 ENTRY_POINTS = ("init", "input", "output", "run", "second_core")
-_CALL_BYTES = 16  # that the estimate gives each call of an entry point, which is the firmware's
 
 
 def flash_bytes(sources: Sources) -> int:
@@ -25,5 +24,5 @@ def flash_bytes(sources: Sources) -> int:
         + sum(given.values())
         + c_size.c_bytes(entries, code, cpu)
         + c_size.library_bytes(entries, code, cpu)
-        - _CALL_BYTES * entries.count(";")
+        - c_size.c_bytes(entries, "", cpu)  # those calls are the firmware's
     )

@@ -23,11 +23,16 @@ _UNROLLED = re.compile(r"(?sm)^( *)#pragma GCC unroll (\d+)\n *(for \(.*?;(.*?);
 _ROW_RANGE = re.compile(r"const int [^;]*\bfirst_row\b[^;]*;|\(first \* [^;]*")
 _CONSTRUCTS = {
     "loop": r"\bwhile\b|\bfor\b(?! \(int \w+ = 0; \w+ < 1;)",
-    "branch": r"\bif\b|\?|&&|\|\|",
+    "inner loop": r"(?m)^ {8,}(?:for|while) ",  # of which gcc keeps more in the frame
+    "call in a loop": r"(?m)^ {8,}\w+_\d+\(",
+    "branch": r"\bif\b|&&|\|\||\bwhile\b",
+    "choice": r"\?",
+    "product": r" \*=? [a-z(]",  # of two variables, and mostly a long one
+    "constant": r"\b\d{3}\b",
     "access": r"\[|->",
     "operator": r" (?:[-+*/%&|^<>]|<<|>>)=? (?![01]\b)",
     "large constant": r"\b\d{4,}|\b0x",
-    "wide type": r"\bu?int64_t\b",
+    "wide cast": r"\(u?int64_t\)",
 }
 _REAL_OPERATORS = {
     "add": r" \+=? ",
@@ -38,7 +43,7 @@ _REAL_OPERATORS = {
     "to integer": r"\(u?int(?:\d+_t)?\)",
 }
 _NOT_CALLS = ("sizeof", "fabsf", "fabs", "isnan")
-_ROUNDINGS = ("floorf", "ceilf", "roundf", "nextafterf")
+_ROUNDINGS = ("floorf", "ceilf", "nextafterf")
 
 
 class Function(NamedTuple):
@@ -60,6 +65,7 @@ def library_bytes(statements: str, definitions: str, cpu: Cpu) -> int:
     needed = {name for name in guesses.LIBRARY_BYTES if counts[name]}
     if not cpu.has_fpv5 and any(counts[name] for name in _ROUNDINGS):
         needed |= {"rounding"} if cpu.has_fpu else {"rounding", "float add", "float compare"}
+    needed -= {"roundf"} if cpu.has_fpv5 else set()
     if cpu.isa is not Isa.THUMB1:  # these are one object there
         together = {"float subtract": "float add", "to float": "float add", "double subtract": "double add"}
         needed = {(together | {"to double": "double add"}).get(name, name) for name in needed}
@@ -70,9 +76,8 @@ def instructions(statements: str, definitions: str, cpu: Cpu) -> float:
     """The instructions that run if each statement does once, the library's arithmetic included."""
     counts = constructs(statements, definitions, cpu)
     slow = {"soft float": guesses.SOFT_FLOAT, "soft double": guesses.SOFT_DOUBLE}
-    size = c_bytes(statements, definitions, cpu) - counts["loop"] * cpu.instructions(guesses.C_BYTES["loop"])
-    soft = sum(counts[name] * cpu.instructions(guess) for name, guess in slow.items())
-    return size / cpu.instructions(guesses.INSTRUCTION_BYTES) + soft
+    plain = sum(counts[name] * each for name, each in guesses.C_INSTRUCTIONS.items())
+    return plain + sum(counts[name] * cpu.instructions(guess) for name, guess in slow.items())
 
 
 @lru_cache(maxsize=2)
@@ -131,7 +136,9 @@ def _own_constructs(function: Function, cpu: Cpu) -> Counter[str]:
 def _unrolled(loop: re.Match[str]) -> str:
     """With a count that is not known, gcc also writes out each turn that may be left over."""
     _, times, header, condition, body = loop.groups()
-    return header + body * int(times) * (1 if condition[-1:].isdigit() else 2)
+    if not (count := re.search(r" (\d+)$", condition)):
+        return header + body * int(times) * 2
+    return header * (int(count[1]) > int(times)) + body * min(int(times), int(count[1]))
 
 
 def _arithmetic(parameters: str, body: str, cpu: Cpu) -> Iterator[str]:

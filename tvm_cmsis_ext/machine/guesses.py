@@ -115,23 +115,29 @@ FLOAT_POINT = Guess(14, 14)
 # What TVM wrote
 FALLBACK_VALUE = Guess(4, 5)  # to loop
 USER_VALUE = Guess(16, 16)  # of a user's function that gives no cycles
+C_INSTRUCTIONS = {"access": 1, "operator": 1, "choice": 2, "branch": 2, "real": 3, "call": 4}
 TAKEN_SHARE = 0.6  # of the instructions in its text: some lie on other branches
 
 INSTRUCTION_BYTES = Guess(3, 2)  # on average
-# The bytes of code for each thing that c_size.py counts. They lean high.
+# The bytes of code for each thing that c_size.py counts: least squares over some 500 models, and 15% more,
+# as too little is the worse error.
 C_BYTES = {
-    "function": Guess(2, 2),
-    "call": Guess(2.6, 1.4),
-    "argument": Guess(4.2, 5.8),
-    "loop": Guess(17.5, 21.5),
-    "branch": Guess(6.5, 1.5),
-    "access": Guess(0.3, 0.5),
-    "operator": Guess(2.1, 3.3),
-    "large constant": Guess(1, 8),
-    "wide type": Guess(2, 2),
-    "real": Guess(9, 3),
-    "soft float": Guess(10, 20),
-    "soft double": Guess(29, 17),
+    "function": Guess(0, 2),
+    "call": Guess(6.8, 8.6),
+    "argument": Guess(0.9, 0),
+    "call in a loop": Guess(0, 4),
+    "loop": Guess(13, 17),
+    "inner loop": Guess(7.7, 5.4),
+    "branch": Guess(10.5, 7.2),
+    "choice": Guess(0.7, 7.5),
+    "operator": Guess(1, 1),
+    "product": Guess(25.5, 13.5),
+    "constant": Guess(4.5, 7.7),
+    "large constant": Guess(0.6, 5),
+    "wide cast": Guess(4, 10.5),
+    "real": Guess(8.4, 3),
+    "soft float": Guess(10, 6.3),
+    "soft double": Guess(12.5, 20),
 }
 
 # The bytes of libgcc's and newlib's routines, as gcc 12 links them
@@ -156,5 +162,6 @@ LIBRARY_BYTES = {
     "wide multiply": Guess(0, 90),
     "wide divide": Guess(880, 800),
     "__builtin_clz": Guess(0, 60),
+    "roundf": Guess(76, 72),
     "rounding": Guess(140, 140),
 }

@@ -56,6 +56,7 @@ class Indices(Kernel[IndexArithmetic]):
         )
         body += f"{kind} result = {self._step(unit, layer.operation, turns(loops))};\n"
         unit.compiled(self.cpu.instructions(guesses.INDEX) - _STEP, turns(loops))
+        unit.compiled(_STEP * sum(each.size > 1 for each in layer.inputs[1:]), turns(loops))
         for operation, constant in layer.then:
             step = self._step(unit, operation, turns(loops))
             body += f"{{ const {kind} a = result, b = {_literal(constant)}; result = {step}; }}\n"
@@ -69,9 +70,9 @@ class Indices(Kernel[IndexArithmetic]):
         )
         unit.compiled(guesses.INDEX_BY_LIBRARY if is_slow else _STEP, times)
         result = _IN_C[operation].format(unsigned=f"uint{8 * output.itemsize}_t")
-        return (
-            f"({result}) != 0" if output.dtype == "bool" else f"({literals.c_type(output.dtype)})({result})"
-        )
+        if output.dtype == "bool":
+            return f"({result}) != 0"
+        return result if operation == "where" else f"({literals.c_type(output.dtype)})({result})"
 
 
 def _operand(tensor: Tensor, position: int, place: str) -> str:

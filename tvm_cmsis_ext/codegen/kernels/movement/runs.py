@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.counted import counted
-from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.kernels.lanes.expressions import bracketed
+from tvm_cmsis_ext.codegen.kernels.loops import Count, block
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, VECTOR_ACCESS_SUFFIXES, Routine
@@ -32,7 +33,16 @@ def write_runs(unit: Unit, runs: Runs, isa: Isa, target: str, source: str) -> st
         unit_size = math.gcd(runs.alignment, runs.size, 4)
         unit.compiled(guesses.RUN, runs.count.amount)
         unit.compiled(guesses.RUN_UNIT, runs.count.amount * (runs.size // unit_size))
-        return render("kernels/movement/runs.c.j2", runs=runs, size=unit_size, target=target, source=source)
+        is_loop = runs.count != Count(1)
+        target, source = (
+            f"((char *)({start}) + run * {step})" if is_loop and is_address else bracketed(start)
+            for start, step, is_address in (
+                (target, runs.target_step, True),
+                (source, runs.source_step, not runs.fills),
+            )
+        )
+        body = render("kernels/movement/runs.c.j2", runs=runs, size=unit_size, target=target, source=source)
+        return block(f"for (int run = 0, runs = {runs.count}; run < runs; run++)" * is_loop, body)
     parameters = ("void *target", "uint32_t source" if runs.fills else "const void *source", "int count")
     summary = f"{'Fills' if runs.fills else 'Copies'} runs of {runs.size} bytes."
     code = Routine("fill" if runs.fills else "copy", isa, parameters, summary)
