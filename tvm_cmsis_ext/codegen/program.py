@@ -1,6 +1,5 @@
 """A compiled model: its source files, and the facts that reports and targets need."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -199,12 +198,18 @@ def _cycles(plan: Plan, cpu: Cpu) -> int:
 
 
 def _shared_stalls(plan: Plan, cpu: Cpu) -> float:
-    """What each layer counts for fetching weights that an earlier one has left in the cache."""
-    sharers = (layer for layer in plan.flow.layers if isinstance(layer, Dense) and layer.shares_weights)
-    uses, cache = Counter(layer.weights.tobytes() for layer in sharers), cpu.part.constants
-    if not cache.holds(sum(map(len, uses))):
+    """What each layer counts for fetching weights, and their tiles, that an earlier one left in the cache."""
+    part, kernels = cpu.part, (kernel for stage in plan.stages for kernel in stage.kernels)
+    sharers = [each for each in kernels if isinstance(each.layer, Dense) and each.layer.shares_weights]
+    firsts = {each.layer.weights.tobytes(): each for each in reversed(sharers)}
+    if not part.constants.holds(sum(map(len, firsts))):
         return 0
-    return sum(cache.stalls(len(weights)) * (count - 1) for weights, count in uses.items())
+    later = [each for each in sharers if each not in firsts.values()]
+    tiles = (routine for each in later for routine in list(each.trial.routines.values())[:1])
+    code = filter(part.code.holds, (routine.estimate(cpu).code_bytes for routine in tiles))
+    return part.constants.stalls(sum(each.layer.weights.nbytes for each in later)) + part.code.stalls(
+        sum(code)
+    )
 
 
 def _worst_surplus(plan: Plan) -> int:
