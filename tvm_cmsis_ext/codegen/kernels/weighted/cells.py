@@ -1,6 +1,7 @@
 """A band of cells: each column holds one cell of channels for each kernel row."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,9 @@ from tvm_cmsis_ext.codegen.kernels.counted import unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace, Staging
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT16, Format
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
-from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, Routine
+from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
-from tvm_cmsis_ext.machine.instruction import Register
+from tvm_cmsis_ext.machine.instruction import Past, Register
 
 COPY_PARAMETERS = ("void *band", "const void *source", "int columns")
 _BATCH = 4  # loads that follow one another cost a Cortex-M4 one cycle each, not two
@@ -124,11 +125,25 @@ class _Copier:
         )
 
     def move(self, moves: list[_Move]) -> None:
+        if self.code.isa is Isa.THUMB1 and moves and moves[0].size == 4:
+            return self._move_lists(moves)
         batch = _BATCH if self.code.isa is Isa.DSP else 1
         for start in range(0, len(moves), batch):
             held = [(move, self._load(move, slot)) for slot, move in enumerate(moves[start : start + batch])]
             for move, value in held:
                 self._store(move, value)
+
+    def _move_lists(self, moves: list[_Move]) -> None:
+        """Words that follow one another in the source do so in the band too."""
+        for _, cell in groupby(moves, lambda move: move.source - move.target):
+            words = list(cell)
+            for start in range(0, len(words), _BATCH):
+                values = self.code.numbered("value", CORE_REGISTERS[3:][: min(len(words) - start, _BATCH)])
+                self.source.move_to(words[start].source)
+                self.band.move_to(words[start].target)
+                for verb, cursor in (("ldm", self.source), ("stm", self.band)):
+                    self.code.emit(verb, Past(cursor.register), values)
+                    cursor.position += 4 * len(values)
 
     def move_long(self, moves: list[_Move]) -> None:
         """Loops over the full-sized moves of a cell."""

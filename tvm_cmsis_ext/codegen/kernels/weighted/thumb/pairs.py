@@ -12,6 +12,7 @@ weights, and meets the three pairs of each pixel of a tile, which lie side by si
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -92,7 +93,10 @@ class ThumbPairs(Tiles):
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         tiles = -(-pixels // self.width)
         columns = pixels / tiles + self.span - 1
-        return {"tiles": tiles, "columns": columns} | self.finish.counts(pixels * self.filters)
+        full, rest = (each / tiles for each in divmod(pixels, self.width))
+        return {"tiles": tiles, "columns": columns, "full": full, "rest": rest} | self.finish.counts(
+            pixels * self.filters
+        )
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         return 1
@@ -138,8 +142,8 @@ class _Run:
         self.sums = code.numbered("sum", SUM_REGISTERS[: tiles.width])
         unused = iter(code.numbered("kept", SUM_REGISTERS[tiles.width :]))
         self.end, self.output_end, self.next_output = (Variable(code, next(unused, None)) for _ in range(3))
-        self.first_output, self.run_bytes, self.bias, self.constants, self.last = (
-            Variable(code) for _ in range(5)
+        self.first_output, self.run_bytes, self.bias, self.constants, self.last, self.last_full = (
+            Variable(code) for _ in range(6)
         )
 
     def emit(self) -> None:
@@ -275,6 +279,9 @@ class _Run:
         self.first_output.set(value)
         code.add(self.output, self.run_bytes.read(spare))
         self.output_end.set(self.output)
+        if self.is_ragged:
+            code.add_constant(self.output, self.output, -len(self.sums) * self.output_step, spare)
+            self.last_full.set(self.output)
         with code.repeated("tiles"):
             top, done = code.place(code.new_label("tile")), code.new_label("done")
             self._tile()
@@ -284,14 +291,15 @@ class _Run:
                 self.end.set(self.patch)
             finish.begin_channels(code)
             finish.begin_channel(code, self.sums)
+            if self.is_ragged:
+                code.cmp(self.output, self.last_full.read(spare))
+                code.bls(full := code.new_label("full"))
+                self._finish_ragged(done)
+                code.place(full)
             output = Cursor(code, self.output, spare)
-            for pixel, total in enumerate(self.sums):
-                if pixel and self.is_ragged:
-                    output.move_to(pixel * self.output_step)
-                    code.cmp(self.output, self.output_end.read(spare))
-                    code.place(done)  # a branch reaches only so far, so each leads to the next
-                    code.beq(done := code.new_label("done"))
-                finish.store(code, total, output, pixel * self.output_step)
+            with code.repeated("full"):
+                for pixel, total in enumerate(self.sums):
+                    finish.store(code, total, output, pixel * self.output_step)
             output.move_to(len(self.sums) * self.output_step)
             self.next_output.set(self.output)
             if finish.takes_r0:
@@ -299,6 +307,19 @@ class _Run:
             code.cmp(self.output, self.output_end.read(spare))
             code.branch("ne", top)
         code.place(done)
+
+    def _finish_ragged(self, done: str) -> None:
+        """A pixel at a time, with the sums moving down."""
+        code, spare = self.code, self.code.register("part", "r4")
+        with code.repeated("rest"):
+            top, output = code.place(code.new_label("ragged")), Cursor(code, self.output, spare)
+            self.tiles.finish.store(code, self.sums[0], output, 0)
+            output.move_to(self.output_step)
+            for total, later in pairwise(self.sums):
+                code.mov(total, later)
+            code.cmp(self.output, self.output_end.read(spare))
+            code.bne(top)
+        code.b(done)
 
     def _tile(self) -> None:
         code, tiles, spare = self.code, self.tiles, self.code.register("value", "r3")
