@@ -62,11 +62,12 @@ BAND = Guess(14, 14)
 PADDED_BAND = Guess(30, 30)
 PAIR_BAND = Guess(60, 60)  # of a DSP depthwise layer
 PAIR_FILL = Guess(16, 16)  # for each of its rows that is padded at the sides
-WINOGRAD_CALL = Guess(12, 12)
+ROW_CALL = Guess(12, 12)  # of a routine, from a loop over rows or tiles
 WINOGRAD_LOOP_BYTES = 100
 # The bytes of a layer's C. Too many of these kernels are weighed for each to be written and measured.
 IN_PLACE_BYTES, STAGED_BYTES, PADDED_BYTES = 30, 70, 220
 PORTABLE_PRODUCT = Guess(6, 8)
+PORTABLE_CARRY = Guess(1, 5)  # more for each product, if the sum has 64 bits
 PORTABLE_FINISH = Guess(25, 40)
 PARTIAL_SUM = Guess(5, 5)  # to add one to its 64-bit total
 CMSIS_NN_PRODUCT = Guess(1, 1)  # the library's code is not known here

@@ -23,6 +23,15 @@ ChannelBounds = tuple[np.ndarray, np.ndarray]  # the least and greatest code of 
 
 
 def fold_constant_channels(graph: Graph) -> Graph:
+    return replace(graph, layers=tuple(_walk(graph)[0]))
+
+
+def channel_bounds(graph: Graph) -> dict[str, ChannelBounds]:
+    """By the name of each tensor of which anything is known."""
+    return _walk(graph)[1]
+
+
+def _walk(graph: Graph) -> tuple[list[Layer], dict[str, ChannelBounds]]:
     known: dict[str, ChannelBounds] = {}
     layers = []
     for layer in graph.layers:
@@ -33,7 +42,7 @@ def fold_constant_channels(graph: Graph) -> Graph:
         elif isinstance(layer, Pool | Lookup) and layer.output.dtype != "float32":
             known[layer.output.name] = _carried(layer, _bounds(layer.input, layer.input.channels, known))
         layers.append(layer)
-    return replace(graph, layers=tuple(layers))
+    return layers, known
 
 
 def _bounds(tensor: Tensor, channels: int, known: dict[str, ChannelBounds]) -> ChannelBounds:

@@ -17,7 +17,7 @@ from tvm_cmsis_ext.passes.rewriting import Pass, each_layer
 from tvm_cmsis_ext.passes.rings import index_long_histories
 from tvm_cmsis_ext.passes.rows import keep_rows_between_hops, merge_slices, remove_unread_rows
 from tvm_cmsis_ext.passes.signal import remove_energy_masks, view_sign_casts
-from tvm_cmsis_ext.passes.sparsity import expect_zeros
+from tvm_cmsis_ext.passes.sparsity import expect_dead_channels, expect_zeros
 from tvm_cmsis_ext.passes.spectra import fuse_spectra
 from tvm_cmsis_ext.passes.state import shift_histories_in_place
 from tvm_cmsis_ext.passes.unused import remove_unused_channels, remove_unused_layers, trim_kernels
@@ -90,7 +90,8 @@ def passes_for(remove_dead_filters: bool = True, keep_shapes: bool = False) -> l
     if keep_shapes:
         return [lower_unusual_recurrent_layers, *_TIDYING, *_LOWERING, keep_rows_between_hops]
     if not remove_dead_filters:  # nor any other tensor: a check layer by layer needs them all
-        return [lower_recurrent_layers, *_TIDYING, *_LOWERING, keep_rows_between_hops, *_RESHAPING]
+        lowering = [lower_recurrent_layers, *_TIDYING, *_LOWERING]
+        return [*lowering, keep_rows_between_hops, *_RESHAPING, expect_dead_channels]
     lowering = [lower_recurrent_layers, *_TIDYING, merge_repeated_layers, *_LOWERING]
     return [*lowering, *_DEAD_FILTERS, *_ROWS, *_RESHAPING]
 

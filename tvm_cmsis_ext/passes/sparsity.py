@@ -6,6 +6,7 @@ from statistics import fmean
 from tvm_cmsis_ext.layers import Add, Clamp, Graph, Layer, MaxPool, Minimum, Relu, WeightedLayer
 from tvm_cmsis_ext.layers.floats import FloatWeightedLayer
 from tvm_cmsis_ext.layers.movement import Movement
+from tvm_cmsis_ext.passes.constant_channels import channel_bounds
 
 _NEGATIVE = 0.5  # the share of sums that a ReLU zeroes, if they are centred
 
@@ -19,6 +20,20 @@ def expect_zeros(graph: Graph) -> Graph:
         is_told = isinstance(layer, WeightedLayer | FloatWeightedLayer) and shares[0]
         layers.append(replace(layer, input_zeros=shares[0]) if is_told else layer)
     return replace(graph, layers=tuple(layers))
+
+
+def expect_dead_channels(graph: Graph) -> Graph:
+    """For a graph that keeps its dead filters: a channel that never leaves its zero point is all zeros."""
+    bounds = channel_bounds(graph)
+
+    def told(layer: Layer) -> Layer:
+        if not (isinstance(layer, WeightedLayer) and layer.input_zeros and layer.input.name in bounds):
+            return layer
+        least, greatest = bounds[layer.input.name]
+        dead = float(((least == greatest) & (least == layer.input.zero_point)).mean())
+        return replace(layer, input_zeros=dead + (1 - dead) * layer.input_zeros)
+
+    return replace(graph, layers=tuple(map(told, graph.layers)))
 
 
 def _rectifies(layer: Layer) -> bool:

@@ -105,3 +105,11 @@ def test_zeros_are_skipped_only_behind_a_relu():
         x = net.dense(x, 64, activation=activation)
     layers = passes.optimize(frontend.lower(net.module(x))).layers
     assert [isinstance(kernels_for(layer, M0)[0].tiles, ThumbSkipping) for layer in layers] == [0, 1, 0]
+
+
+def test_dead_filters_that_are_kept_count_as_zeros():
+    net = Network()
+    codes = net.rng.integers(-127, 128, (16, 1, 1, 8)) * (np.arange(16) % 2)[:, None, None, None]
+    thinned = net.conv(net.input((1, 4, 4, 8)), 16, codes=codes, bias=False, activation="RELU")
+    graph = passes.optimize(frontend.lower(net.module(net.conv(thinned, 8))), remove_dead_filters=False)
+    assert graph.layers[-1].input_zeros == 0.75

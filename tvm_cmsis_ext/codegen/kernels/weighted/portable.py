@@ -33,6 +33,8 @@ class PortableConvolution(Kernel[WeightedLayer]):
     def write(self, unit: Unit) -> str:
         layer = self.layer
         _count_products(unit, layer, guesses.PORTABLE_FINISH)
+        with unit.repeated(ROWS * layer.output.size / layer.output.rows):
+            unit.compiled(guesses.PORTABLE_CARRY, _taps(layer) * layer.has_wide_sums)
         return render(
             "kernels/weighted/portable.c.j2",
             weight_zero_point=layer.weight_zero_point,
@@ -112,6 +114,11 @@ def _count_products(unit: Unit, layer: FilterLayer, per_output: guesses.Guess | 
     with unit.repeated(ROWS * layer.output.size / layer.output.rows):
         unit.compiled(guesses.PORTABLE_PRODUCT, _taps(layer))
         unit.compiled(per_output)
+    # Each pixel but the first fetches the weights that it meets again, unless the cache holds them all.
+    pixels, stored = layer.output.size / layer.output.channels, 4 if layer.input.dtype == "float32" else 1
+    stalls = unit.cpu.part.constants.repeated_stalls(stored * layer.weights.size)
+    with unit.repeated(ROWS * (pixels - 1) / layer.output.rows):
+        unit.wait(stalls * _taps(layer) / layer.weights[0].size)
 
 
 def requantized_in_c(layer: WeightedLayer, unit: Unit, total: str, channel: str) -> str:

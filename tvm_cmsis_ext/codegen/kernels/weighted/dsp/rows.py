@@ -103,7 +103,7 @@ class RowBand(Band):
 
     def block_cycles(self, pixels: int, lines: int) -> float:
         geometry, cpu = self.geometry, self.cpu
-        row = cpu.compiled(guesses.WINOGRAD_CALL) + self._estimate.cycles(groups=self.groups(pixels))
+        row = cpu.compiled(guesses.ROW_CALL) + self._estimate.cycles(groups=self.groups(pixels))
         at_borders = min(sum(map(bool, geometry.window.padding[1::2])) * pixels / geometry.output_width, 1)
         row += at_borders * copy_cycles(
             cpu, self.channels, geometry.columns(pixels) * geometry.column_step, 1

@@ -43,6 +43,6 @@ class TallBand(CellBand):
         geometry, rows = self.geometry, self.rows_for(lines)
         at_borders = min(sum(map(bool, geometry.window.padding[::2])) * lines / geometry.output_height, 1)
         filled = at_borders * geometry.columns(pixels) * self.column_bytes
-        row = self.cpu.compiled(guesses.WINOGRAD_CALL) + self.cycles(pixels)
+        row = self.cpu.compiled(guesses.ROW_CALL) + self.cycles(pixels)
         filling = self.fill.estimate(self.cpu).cycles(units=filled / math.gcd(self.column_bytes, 16))
         return self.cpu.compiled(guesses.PADDED_BAND) + rows * row + filling

@@ -236,7 +236,7 @@ class DspWinograd(Tiles):
 
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:
         cpu, cache = self.band.cpu, self.band.cpu.part.code
-        call = Estimate({(): cpu.compiled(guesses.WINOGRAD_CALL)}, guesses.WINOGRAD_LOOP_BYTES // 2)
+        call = Estimate({(): cpu.compiled(guesses.ROW_CALL)}, guesses.WINOGRAD_LOOP_BYTES // 2)
         finishes = (finish_routine(self._quads(run_lengths)).estimate(cpu) + call).repeated("finishes", cache)
         like = self._products._replace(plane_bytes=256)  # which changes one constant
         tiles = (multiply_routine(like).estimate(cpu) + call + finishes).repeated("tiles", cache)
