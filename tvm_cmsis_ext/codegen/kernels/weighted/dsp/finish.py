@@ -31,11 +31,19 @@ class ScalarFinish:
             return shift, 2 * fractions
         return (shift + 1, fractions) if self.plan.fits(shift + 1).all() else None
 
+    @cached_property
+    def divisors(self) -> np.ndarray | None:
+        """The plan's divisors for `smmulr`, which does not double, where they save turning a negative tie."""
+        is_worthwhile = self.plan.has_negative_ties.any() and self.plan.right.min() >= 2
+        return 2 * divisors if is_worthwhile and (divisors := self.plan.divisors()) is not None else None
+
     def parameters(self) -> dict[str, np.ndarray]:
         """Each channel's constants, in the order that they are loaded."""
         plan = self.plan
         if self.fractions:
             return {"multiplier": self.fractions[1]}
+        if self.divisors is not None:
+            return {"multiplier": 2 * plan.multipliers, "divisor": self.divisors}
         left = {"left": plan.left} if plan.left.any() else {}
         return {} if plan.is_raw else {**left, "multiplier": 2 * plan.multipliers, "right": plan.right}
 
@@ -51,6 +59,10 @@ class ScalarFinish:
         if left:
             code.lsl(total, total, left[0])
         code.emit("smmlar" if plan.rounds_twice else "smmla", total, total, multiplier, total)
+        if self.divisors is not None:
+            code.smmulr(total, total, right)
+            code.add_constant(total, total, plan.zero_point)
+            return self._clamp(code, total)
         may_not_shift = not plan.right.all()
         if may_not_shift:
             code.cmn(right, 0)  # clears the carry, which a shift by 0 leaves alone

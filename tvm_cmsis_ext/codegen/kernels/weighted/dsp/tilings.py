@@ -25,9 +25,11 @@ def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles
         bands.append(CellBand(geometry, cpu, geometry.group_channels, widens=True))
     for band in bands:
         yield from DspMatrix.variants(band, plan)
-    if geometry.activation is INT8 and geometry.window.kernel[0] > 1:
+    if geometry.window.kernel[0] > 1:
         for lines in band_heights(geometry)[1:]:
-            tall = TallBand(geometry, cpu, geometry.group_channels, widens=True, output_lines=lines)
+            tall = TallBand(
+                geometry, cpu, geometry.group_channels, geometry.activation is INT8, output_lines=lines
+            )
             yield from DspMatrix.variants(tall, plan)
     yield from DspSkipping.variants(bands[0], plan)
     yield from DspTriples.variants(geometry, plan, cpu)
