@@ -1,0 +1,33 @@
+"""The planner's estimate against the profile, on layers whose time is not all in their instructions."""
+
+import pytest
+
+from tvm_cmsis_ext import api
+from tvm_cmsis_ext.testing import Network, load_bytes
+
+
+def max_pool(net, shape, kernel, stride):
+    return net.pool("MAX_POOL_2D", net.input(shape), kernel, stride, "SAME")
+
+
+CASES = {
+    "words that are not aligned": ("m4", lambda net: max_pool(net, (1, 12, 12, 5), 3, 1)),
+    "a table beyond the cache": ("m4", lambda net: net.softmax(net.input((2, 1000)))),
+    "more pointers than low registers": ("m0", lambda net: max_pool(net, (1, 9, 9, 8), 5, 1)),
+    "a gather that waits for its offsets once": (
+        "m55",
+        lambda net: net.transpose(net.input((1, 16, 32, 3)), (0, 3, 1, 2)),
+    ),
+    "a routine beyond the cache": (
+        "m4",
+        lambda net: net.matmul(net.input((16, 56)), net.input((5, 56)), adjoint_y=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_estimate_is_near_the_profile(case):
+    core, layer = CASES[case]
+    net = Network(0)
+    run = api.run(load_bytes(net.build(layer(net))), f"cortex-{core}")
+    assert 0.8 <= run.program.estimated_cycles / run.profile.cycles <= 1.25
