@@ -126,6 +126,14 @@ def test_soft_floats_on_one_vector_are_shared_and_give_the_same_bits():
     assert ways == ["channels", "values", "channels", ""], "an odd number of values has no halves"
 
 
+def test_weights_that_would_crowd_the_code_out_of_the_cache_are_fetched_about_once():
+    net = Network()
+    module = net.module(net.conv(net.input((1, 7, 7, 36)), 36, 3, activation="RELU"))
+    run = api.run(module, part="rp2350", cores=2, ram="7k")
+    once = run.program.cpu.part.constants.stalls(run.program.constant_bytes)
+    assert run.profile.stalls.constants < 1.2 * once
+
+
 def test_the_ram_allowed_is_reckoned_from_the_default_for_one_core():
     net = Network(3)
     x = net.input((1, 1, 100, 3))

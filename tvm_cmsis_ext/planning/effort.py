@@ -26,6 +26,7 @@ class Effort(NamedTuple):
     constant_bytes: int
     code_stalls: float  # on top, if every call fetches its code
     constant_stalls: float  # and if every call fetches its constants
+    shared: int  # the layers that run on two cores
 
     @classmethod
     def of(cls, kernel: Kernel, calls: Calls) -> "Effort":
@@ -37,7 +38,14 @@ class Effort(NamedTuple):
         code, constants = part.code.stalls(code_bytes), part.constants.stalls(kernel.fetched_bytes)
         work = sum(times * kernel.call_cycles(rows) for rows, times in calls)
         warm = work + count * turn + code + constants
-        return cls(warm, code_bytes, kernel.constant_bytes, (count - 1) * code, (count - 1) * constants)
+        return cls(
+            warm,
+            code_bytes,
+            kernel.constant_bytes,
+            (count - 1) * code,
+            (count - 1) * constants,
+            kernel.is_shared,
+        )
 
     @classmethod
     def total(cls, efforts: Iterable["Effort"]) -> "Effort":
@@ -50,7 +58,8 @@ class Effort(NamedTuple):
     def evictions(self, part: Part) -> "Evictions":
         """What the caches lose in a stage, whose layers read all their code and constants in turn."""
         if part.shares_cache:
-            return Evictions(lost := lost_share(part.code, self.flash_bytes), lost)
+            clashing = _clashing_share(part.code, self.flash_bytes) if self.shared else 0
+            return Evictions(lost := max(lost_share(part.code, self.flash_bytes), clashing), lost)
         return Evictions(
             lost_share(part.code, self.code_bytes), lost_share(part.constants, self.constant_bytes)
         )
@@ -75,6 +84,14 @@ def lost_share(cache: Cache, size: int) -> float:
     """A set loses all its lines once it has one too many. The sets come to that one by one."""
     all_lost = cache.bytes + cache.bytes // cache.ways
     return 1 if size >= all_lost else max(size - cache.room, 0) / (all_lost - cache.room)
+
+
+def _clashing_share(cache: Cache, size: int) -> float:
+    """The C, the assembly and the weights lie apart, so they may want the same sets though all would fit.
+
+    That is down to the linker. It is priced only for two cores, which both wait for each miss.
+    """
+    return min(size / (cache.bytes + cache.bytes // cache.ways), 1) ** (cache.ways + 1)
 
 
 def layer_cycles(kernels: Sequence[Kernel], done: np.ndarray) -> list[float]:

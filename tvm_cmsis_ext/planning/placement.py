@@ -171,7 +171,7 @@ def _priced(bank: Bank, size: int, flow: Flow) -> Bank:
 def _whole_operands(flow: Flow, stage: Stage, blocks: dict[Buffer, Block]) -> list[Buffer]:
     tensors = (each for kernel in stage.kernels for each in (*kernel.layer.inputs, *kernel.layer.outputs))
     buffers = dict.fromkeys(flow.buffer(tensor) for tensor in tensors if tensor.data is None)
-    return [buffer for buffer in (*buffers, stage.side) if buffer in blocks]  # type: ignore[misc]
+    return [buffer for buffer in (*buffers, stage.side) if buffer in blocks]
 
 
 def _directions(stages: list[Stage], spare_bytes: int) -> list[Stage]:
