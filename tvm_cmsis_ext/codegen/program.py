@@ -1,7 +1,7 @@
 """A compiled model: its source files, and the facts that reports and targets need."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Literal
@@ -14,7 +14,7 @@ from tvm_cmsis_ext.codegen.writers.names import check_name
 from tvm_cmsis_ext.codegen.writers.seal import hashed_words, with_seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id
 from tvm_cmsis_ext.codegen.writers.sources import Sources
-from tvm_cmsis_ext.layers import Graph, Layer, Slice, Tensor
+from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.layers.weighted import Dense
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -145,7 +145,7 @@ def generate(
     whose choices of kernel need not be made again. Without its files, a program is only for its figures.
     """
     check_name(name)
-    graph = graph if like and graph is like.graph else with_safe_updates(_with_computed_outputs(graph))
+    graph = graph if like and graph is like.graph else with_safe_updates(graph)
 
     def planner_for(tuned: Cpu) -> Planner:
         known = like if like and tuned == like._draft.sources.cpu else None
@@ -214,18 +214,6 @@ def _shared_stalls(plan: Plan, cpu: Cpu) -> float:
 
 def _worst_surplus(plan: Plan) -> int:
     return round(sum(kernel.worst_surplus for stage in plan.stages for kernel in stage.kernels))
-
-
-def _with_computed_outputs(graph: Graph) -> Graph:
-    """Copies each constant output into the arena, where the caller looks for it."""
-    layers, outputs = list(graph.layers), list(graph.outputs)
-    for index, output in enumerate(graph.outputs):
-        if output.data is not None:
-            outputs[index] = replace(output, name=f"{output.name} as output {index}", data=None)
-            source = replace(output, shape=(output.size,), data=output.data.ravel())
-            copy = Tensor(outputs[index].name, source.shape, source.dtype, source.quantization)
-            layers.append(Slice(inputs=(source,), output=copy, ranges=(range(output.size),)))
-    return replace(graph, layers=tuple(layers), outputs=tuple(outputs))
 
 
 def _schedule(sources: Sources) -> Iterator[ScheduledLayer]:

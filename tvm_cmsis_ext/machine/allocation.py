@@ -110,7 +110,7 @@ class SpillingDraft(Draft):
         if not self._slots:
             return super().emit(mnemonic, *operands)
         if mnemonic == "mov" and operands[0][0] == Family.LOW and operands[1] in self._slots:  # type: ignore[index]
-            return self.emit("ldr", operands[0], self._slots[operands[1]])  # type: ignore[index]
+            return self.emit("ldr", operands[0], self._slots[operands[1]])
         effects = effects_of(Instruction(mnemonic, operands))
         framed = (name for name in dict.fromkeys(effects.reads + effects.writes) if name in self._slots)
         carriers = {name: Register(f"{Family.LOW.value}%{next(self._carriers)}", "t") for name in framed}

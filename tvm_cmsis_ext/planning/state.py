@@ -39,7 +39,7 @@ def with_safe_updates(graph: Graph, hands_over_outputs: bool = True) -> Graph:
             value = copied(value, "as a state", after)
         states.append(replace(state, next=value))
 
-    # The caller may do as it likes with an output, so none lies in the state.
+    # The caller may do as it likes with an output, so none lies in the state, or in flash.
     new, outputs = {state.next.name for state in states if hands_over_outputs}, list(graph.outputs)
     for index, output in enumerate(graph.outputs):
         if output.name in old or output.data is not None or _whole_of(output, graph).name in new:

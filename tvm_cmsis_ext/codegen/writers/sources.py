@@ -24,7 +24,7 @@ from tvm_cmsis_ext.layers.loop import innermost
 from tvm_cmsis_ext.layers.signal.fourier import Fourier
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
-from tvm_cmsis_ext.planning.mailbox import MAILBOX
+from tvm_cmsis_ext.planning.mailbox import MAILBOX, has_mailbox
 from tvm_cmsis_ext.planning.packing import ALIGNMENT, aligned
 from tvm_cmsis_ext.planning.placement import Plan
 
@@ -93,11 +93,6 @@ class Sources:
     def _values(self, example: Example | None) -> dict[str, object]:
         name, graph = self.name, self.plan.flow.graph
         as_read = {layer.index: layer.output for layer in graph.layers if isinstance(layer, InputRows)}
-        in_state = {
-            each.tensor: self.plan.offset(each.tensor) - self.plan.state_offset
-            for each in graph.states
-            if each.tensor in (SEAL, MAILBOX)
-        }
         return {
             "name": name,
             "cpu": self.cpu,
@@ -109,8 +104,10 @@ class Sources:
             "stages": self.stages,
             "resets": self.resets,
             "banks": BankPointers.of(self.plan),
-            "seal": Seal.of(self.plan, self.unit) if SEAL in in_state else None,
-            "mailbox": {"offset": in_state[MAILBOX], "size": MAILBOX.nbytes} if MAILBOX in in_state else None,
+            "seal": Seal.of(self.plan, self.unit)
+            if graph.states and graph.states[0].tensor is SEAL
+            else None,
+            "mailbox": MAILBOX if has_mailbox(graph) else None,
             "reads_rows": bool(as_read),
             "has_floats": any(map(_computes_in_float, innermost(graph.layers))),
             "NAME": name.upper(),
