@@ -1,6 +1,7 @@
 """A band of cells: each column holds one cell of channels for each kernel row."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class CellBand(Band):
     def cell_bytes(self) -> int:
         return self.channels * self.element.bytes
 
-    @property
+    @cached_property
     def column_bytes(self) -> int:
         size = self.height * self.cell_bytes
         return size + (-size % 4 if self.is_aligned or self.isa is Isa.DSP else 0)

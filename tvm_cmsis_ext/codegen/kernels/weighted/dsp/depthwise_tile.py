@@ -195,7 +195,7 @@ class Strategy(NamedTuple):
 def best_strategy(tile: DepthwiseTile, channel: Channel, core: Core) -> Strategy | None:
     """None if no order fits the registers. Holding fewer constants leaves more room to load early."""
 
-    def fitting(order: ProductOrder) -> Iterator[Strategy]:
+    def fitting(order: ProductOrder) -> Iterator[tuple[Strategy, Draft]]:
         pressure = _LEAST_ROOM  # which only grows as constants move to the frame
         for count in range(len(channel.names), -1, -1):
             strategy = Strategy(order, channel.names[:count], channel.names[count:])
@@ -205,8 +205,12 @@ def best_strategy(tile: DepthwiseTile, channel: Channel, core: Core) -> Strategy
             homes.update(zip(strategy.held, map(Register, FREE_REGISTERS[strategy.room :]), strict=True))
             draft = TileWriter(channel, homes, Strides(4, 4, 4, 4, 4)).draft(tile, order)
             if (pressure := draft.pressure) <= strategy.room:
-                block = map(effects_of, draft.scheduled(strategy.room, core))
-                yield strategy._replace(cycles=Pipeline(core).run(block))
+                yield strategy, draft
 
-    strategies = [strategy for order in ORDERS for strategy in islice(fitting(order), 3)]
+    def timed(strategy: Strategy, draft: Draft) -> Strategy:
+        block = map(effects_of, draft.scheduled(strategy.room, core))
+        return strategy._replace(cycles=Pipeline(core).run(block))
+
+    tried = 1 if core.is_dual_issue else 3  # where loads are nearly free, the most room wins
+    strategies = [timed(*each) for order in ORDERS for each in list(islice(fitting(order), 3))[-tried:]]
     return min(strategies, key=lambda strategy: (strategy.cycles, len(strategy.framed)), default=None)

@@ -1,8 +1,8 @@
 """DSP tiles for convolution and fully connected layers: their shortcuts, cost and layout of weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import product
 
 import numpy as np
@@ -17,7 +17,8 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
     with_shared_halfwords,
 )
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.lines import line_finish
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import Loops, MatrixShape
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import MatrixShape, matrix_routine
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.tall import TallBand
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT16
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
@@ -28,9 +29,11 @@ from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
 )
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Isa
+from tvm_cmsis_ext.machine.estimate import Estimate
 
 _UNROLLS = (4, 6, 8, 12, 18, 36)  # steps
 _MOST_BODIES = 3
+_REACH = scalar_reach(Isa.DSP, 4)
 _WIDEST_SIDE_BY_SIDE = 8  # a loop's body has a step for each column
 
 
@@ -51,9 +54,9 @@ class DspMatrix(Tiles):
         )
         bodies = {shape.width * body_size(shape.steps // shape.width, most) for most in unrolls}
         may_copy = band.geometry.output_width > 2 and not part.constants.holds(first._tile_bytes)
-        for most_steps, copies in product(
-            sorted(bodies or _UNROLLS[:1])[-_MOST_BODIES:], (False, True)[: 1 + may_copy]
-        ):
+        is_last_resort = band.geometry.output_width > 1 and not shape.has_pairs  # for want of RAM
+        kept = sorted(bodies or _UNROLLS[:1])[-_MOST_BODIES:][: 1 if is_last_resort else None]
+        for most_steps, copies in product(kept, (False, True)[: 1 + may_copy]):
             yield cls(band, plan, most_steps, copies)
 
     @property
@@ -80,7 +83,7 @@ class DspMatrix(Tiles):
         return self._tile_bytes * self.copies
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
-        return super().counts(pixels, lines) | {"lines": lines}
+        return super().counts(pixels, lines) | {"lines": lines, "tiles": self.filters // self._shape.group}
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         is_kept = self.copies or self.band.cpu.part.constants.holds(self._tile_bytes)
@@ -94,26 +97,18 @@ class DspMatrix(Tiles):
 
     @property
     def _has_pairs(self) -> bool:
-        band, reach = self.band, scalar_reach(Isa.DSP, 4)
-        reaches_both = band.pixel_bytes + 8 * _UNROLLS[-1] in reach and band.geometry.output_step in reach
+        band = self.band
+        reaches_both = band.pixel_bytes + 8 * _UNROLLS[-1] in _REACH and band.geometry.output_step in _REACH
         return band.geometry.output_width > 1 and band.element is INT16 and reaches_both
 
     @property
     def _width(self) -> int:
         """How many columns of a patch are taken side by side, a word of each in turn."""
         band, width = self.band, self.band.geometry.window.kernel[1]
-        is_in_reach = width * band.column_bytes + band.pixel_bytes + 8 * _UNROLLS[-1] in scalar_reach(
-            Isa.DSP, 4
-        )
+        is_in_reach = width * band.column_bytes + band.pixel_bytes + 8 * _UNROLLS[-1] in _REACH
         shares_words = self._has_pairs and band.geometry.pixel_step < width
         is_regular = isinstance(band, CellBand) and width <= _WIDEST_SIDE_BY_SIDE and is_in_reach
         return width if is_regular and (shares_words or band.lines > 1) else 1
-
-    @cached_property
-    def _finishes(self) -> tuple[ScalarFinish, ScalarFinish]:
-        plan = self.requantization
-        lower, upper = shared_finishes(plan) if self.shares_halfwords else (ScalarFinish(plan),) * 2
-        return line_finish(plan) or lower, line_finish(plan, 8 * self.shares_halfwords) or upper
 
     @cached_property
     def _shape(self) -> MatrixShape:
@@ -129,7 +124,7 @@ class DspMatrix(Tiles):
             has_pairs=self._has_pairs,
             most_steps=self.most_steps,
             copies=self.copies,
-            finishes=self._finishes,
+            finishes=_finishes(plan, self.shares_halfwords),
         )
 
     def pack(self, channels: range) -> bytes:
@@ -165,9 +160,23 @@ class DspMatrix(Tiles):
         return frozenset([min(max(run_lengths), 2) + (has_odd and max(run_lengths) > 1)])
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
-        code = self._begin(
-            f"{self.filters} channels of each pixel, from patches of {4 * self._shape.steps} bytes."
-        )
-        with code.reorderable():
-            Loops(code, self._shape, run_lengths).emit()
-        return code
+        return matrix_routine(self._shape, run_lengths)
+
+    def _like(self, run_lengths: frozenset[int]) -> Routine:
+        """More tiles change only a count, and a taller band only offsets, so few routines price them all."""
+        shape, band = self._shape, self.band
+        filters = min(self.filters, 2 * shape.group + self.filters % shape.group)
+        band = replace(band, output_lines=2) if isinstance(band, TallBand) else band
+        return matrix_routine(replace(shape, band=band, filters=filters), self._alike(run_lengths))
+
+    def estimate(self, run_lengths: frozenset[int]) -> Estimate:
+        return self._like(run_lengths).estimate(self.band.cpu)
+
+    def routine_stack(self, run_lengths: frozenset[int]) -> int:
+        return self._like(run_lengths).stack_bytes
+
+
+@lru_cache(maxsize=8)
+def _finishes(plan: Requantization, shares_halfwords: bool) -> tuple[ScalarFinish, ScalarFinish]:
+    lower, upper = shared_finishes(plan) if shares_halfwords else (ScalarFinish(plan),) * 2
+    return line_finish(plan) or lower, line_finish(plan, 8 * shares_halfwords) or upper

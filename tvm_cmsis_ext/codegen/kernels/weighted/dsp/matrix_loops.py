@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -24,11 +24,12 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
 )
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, pixel_loops
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, begin_routine, pixel_loops
 from tvm_cmsis_ext.codegen.row_copy import copy_words
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Address, Register
+from tvm_cmsis_ext.machine.listing import Times
 
 STEP_BYTES = 56  # of code, for eight dual multiplies with their loads
 _REACH = scalar_reach(Isa.DSP, 4)
@@ -107,7 +108,7 @@ class MatrixShape:
 
 @contextmanager
 def loop_until(
-    code: Routine, pointer: Register, distance: int, end: Address, stem: str, times: int
+    code: Routine, pointer: Register, distance: int, end: Address, stem: str, times: Times
 ) -> Iterator[None]:
     """A loop with no counter: it ends when its body has moved `pointer` by `distance`. It borrows r4."""
     if times == 1:
@@ -142,7 +143,16 @@ def each_line(code: Routine, arguments: Sequence[str], geometry: Geometry, row_b
         code.add_constant(output, output, geometry.output_width * geometry.filters * geometry.output.bytes)
 
 
-class Loops:
+@lru_cache(maxsize=128)
+def matrix_routine(shape: MatrixShape, run_lengths: frozenset[int]) -> Routine:
+    summary = f"{shape.filters} channels of each pixel, from patches of {4 * shape.steps} bytes."
+    code = begin_routine(f"dsp_conv_{shape.band.geometry.activation}", Isa.DSP, shape.arguments, summary)
+    with code.reorderable():
+        _Loops(code, shape, run_lengths).emit()
+    return code
+
+
+class _Loops:
     """Emits the loops over tiles and pixels. A tile takes all 14 registers, so the rest is in the frame."""
 
     def __init__(self, code: Routine, shape: MatrixShape, run_lengths: frozenset[int]) -> None:
@@ -167,9 +177,8 @@ class Loops:
                     code.emit("str", constant, self.shared.setdefault((half, name), code.slot()))
         for channels, count in shape.tiles:
             is_main = channels == shape.tiles[0][0]
-            with loop_until(
-                code, self.stream, count * shape.tile_bytes(channels), self.last_tile, "tile", count
-            ):
+            size, times = count * shape.tile_bytes(channels), "tiles" if count > 1 else 1
+            with loop_until(code, self.stream, size, self.last_tile, "tile", times):
                 self._tile(channels, shape.most_steps if is_main else shape.rare_steps)
 
     def _tile(self, channels: int, most_steps: int) -> None:
@@ -209,7 +218,7 @@ class Loops:
 class _MatrixTile:
     """Emits up to four channels of one or two pixels."""
 
-    def __init__(self, loops: Loops, pixels: int, channels: int) -> None:
+    def __init__(self, loops: _Loops, pixels: int, channels: int) -> None:
         self.loops, self.code, self.shape = loops, loops.code, loops.shape
         self.patch, self.stream = Cursor(self.code, loops.patch), Cursor(self.code, loops.stream)
         self.words = itertools.count(0, 4)  # the offset of each next word of the stream

@@ -18,18 +18,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, body_size, scalar_reach, unroll
-from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
+from tvm_cmsis_ext.codegen.kernels.counted import unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import each_line, loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.rows import SPREAD_PARAMETERS
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, begin_routine
 from tvm_cmsis_ext.codegen.row_copy import copy_words
-from tvm_cmsis_ext.machine.allocation import Draft, emit_allocated
+from tvm_cmsis_ext.machine.allocation import Draft
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.core import Core
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
@@ -79,42 +79,34 @@ def spread_routine(
     cell: Cell, channels: int, column_bytes: int, cell_bytes: int, triple_bytes: int, core: Core
 ) -> Routine:
     summary = f"Spread one row of {channels} channels, two pixels to a word."
-    code = Routine("spread_inputs", Isa.DSP, SPREAD_PARAMETERS, summary)
+    code = Draft(Isa.DSP, "spread_inputs", SPREAD_PARAMETERS, summary)
     band, row = (Cursor(code, each) for each in code.registers(band="r0", row="r1"))
     triples, chunks = code.registers(triples="r2", chunks="r3")
 
-    @contextmanager
-    def loop(times: int, body: int) -> Iterator[None]:
-        with counted(code, "channels", times, chunks), advancing({band: body * cell_bytes, row: body}, times):
-            yield
-
     def spread(columns: Sequence[int]) -> None:
-        for some in unroll(channels, max(_SPREAD_WORDS // len(columns), 2), loop):
-            band.code = row.code = draft = Draft(Isa.DSP)
-            for channel in some:
-                values = dict[int, Register]()
-                for column in sorted(columns, key=lambda each: each % cell.step):
-                    for each in (column, column + cell.step):
-                        if each not in values:
-                            values[each] = draft.virtual("value")
-                            draft.ldrsb(values[each], row.at(each * column_bytes + channel, _REACH))
-                    word = draft.virtual("pair")
-                    draft.add(word, values[column], values[column + cell.step], f"lsl #{FIELD_BITS}")
-                    place = channel * cell_bytes + 4 * cell.columns.index(column)
-                    draft.emit("str", word, band.at(place, _REACH))
-            band.code = row.code = code
-            machines = ("r12", "lr", "r4", "r5", "r6", "r7")
-            emit_allocated(code, draft.scheduled(len(machines), core), machines)
+        most, moves = max(_SPREAD_WORDS // len(columns), 2), {band: cell_bytes, row: 1}
+        for channel in chain.from_iterable(unrolled(code, "channels", channels, most, chunks, moves)):
+            values = dict[int, Register]()
+            for column in sorted(columns, key=lambda each: each % cell.step):
+                for each in (column, column + cell.step):
+                    if each not in values:
+                        values[each] = code.virtual("value")
+                        code.ldrsb(values[each], row.at(each * column_bytes + channel, _REACH))
+                word = code.virtual("pair")
+                code.add(word, values[column], values[column + cell.step], f"lsl #{FIELD_BITS}")
+                code.emit("str", word, band.at(channel * cell_bytes + 4 * cell.columns.index(column), _REACH))
 
-    if cell.overlaps:
-        spread(cell.columns[: cell.shared])
-        band.move_to(0)
-        row.move_to(0)
-    with (
-        code.countdown("triple", triples, times="groups"),
-        advancing({band: triple_bytes, row: TRIPLE * cell.step * column_bytes}),
-    ):
-        spread(cell.columns[cell.shared :])
+    with code.reorderable():
+        if cell.overlaps:
+            spread(cell.columns[: cell.shared])
+            band.move_to(0)
+            row.move_to(0)
+        with (
+            code.countdown("triple", triples, times="groups"),
+            advancing({band: triple_bytes, row: TRIPLE * cell.step * column_bytes}),
+        ):
+            spread(cell.columns[cell.shared :])
+    code.allocate(("r12", "lr", "r4", "r5", "r6", "r7"), core)
     return code
 
 
@@ -144,22 +136,18 @@ class TripleLoops:
     @cached_property
     def adjustments(self) -> tuple[str, ...]:
         """The constants that make a sum what the finish expects."""
-        return (
-            ()
-            if self.is_nudged
-            else ("scale", "bias")
-            if isinstance(self.finish, ScaledFinish)
-            else ("bias",)
-        )
+        if self.is_nudged:
+            return ()
+        return ("scale", "bias") if isinstance(self.finish, ScaledFinish) else ("bias",)
 
     @property
     def starts_bytes(self) -> int:
-        """Of the long sums' first values, which come before a tile's weights."""
+        """The size of the long sums' first values, which come before a tile's weights."""
         return 4 * FILTERS * self.is_nudged
 
     @cached_property
     def constants(self) -> int:
-        """The words that follow them."""
+        """The words that follow a tile's weights."""
         return FILTERS * (len(self.adjustments) + len(self.finish.parameters()))
 
     @property
@@ -174,9 +162,8 @@ class TripleLoops:
     def routine(self, groups: int, is_ragged: bool, cell_bytes: int, triple_bytes: int) -> Routine:
         """As unrolled as the code cache allows. If it `is_ragged`, a line's last triple may lack pixels."""
         summary = f"Three pixels by four channels, from {self.taps} taps."
-        for most_cells in dict.fromkeys(
-            body_size(self.cells, -(-taps // self.cell.width)) for taps in _UNROLLS
-        ):
+        bodies = (body_size(self.cells, -(-taps // self.cell.width)) for taps in _UNROLLS)
+        for most_cells in dict.fromkeys(bodies):
             code = begin_routine("dsp_triples_s8", Isa.DSP, self.arguments, summary)
             with code.reorderable():
                 _Call(code, self, is_ragged, cell_bytes, triple_bytes, most_cells).emit(groups)
@@ -247,9 +234,8 @@ class _Call:
         copy_words(code, target, stream, self.loops.starts_bytes // 4, pairs, counter)
         for register, value in ((mask, 0xFF0000FF), (factors, 1 + (1 << FIELD_BITS + 8)), (offset, -128)):
             code.load_constant(register, value)
-        for taps in unrolled(
-            code, "spread", self.loops.taps, 8 if self.loops.cpu.timing.is_dual_issue else 4, counter
-        ):
+        most = 4 << self.loops.cpu.timing.is_dual_issue
+        for taps in unrolled(code, "spread", self.loops.taps, most, counter):
             for start in taps[::4]:
                 some = pairs[: 2 * min(taps.stop - start, 4)]
                 code.ldmia(Past(stream), some[1::2])
@@ -269,10 +255,9 @@ class _Call:
         code.emit("str", self.count, self.left)
         if loops.is_nudged:
             code.ldmia(Past(self.weights), [total for sums in self.sums for total in sums[:2]])
-            for first, second in (
-                pair for sums in self.sums for pair in zip(sums[:2], sums[2:], strict=True)
-            ):
-                code.mov(second, first)
+            for low, high, *copies in self.sums:
+                code.mov(copies[0], low)
+                code.mov(copies[1], high)
         else:
             self._clear()
         if loops.chunks == 1:
