@@ -21,7 +21,7 @@ from tvm_cmsis_ext.planning.pricing import CopyCycles
 from tvm_cmsis_ext.planning.routes import Route, best_routes
 from tvm_cmsis_ext.planning.stack import kernel_stack, run_frame
 
-RAM_PER_CYCLES = 5  # the default plan takes 5% more RAM if that saves 1% of the cycles
+RAM_PER_CYCLES = 4  # the default plan takes 4% more RAM if that saves 1% of the cycles
 SECOND_CORE_RAM = 0.25  # the most that the default plan for two cores adds to that for one
 SECOND_CORE_BYTES = 256  # or so many beside its stack and the mailbox, where that is more
 FRONT_SPACING = 0.9  # each plan that the front lists has at most this share of the RAM of the one above
