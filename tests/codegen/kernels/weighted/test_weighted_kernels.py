@@ -122,3 +122,23 @@ def test_an_int16_dense_layer_with_large_weights_stays_on_tiles(cpu):
     graph = passes.optimize(graph)
     assert all(kernels.kernels_for(layer, Cpu.parse(cpu))[0].name.endswith("_wide") for layer in graph.layers)
     assert_computes(graph, inputs, interpret(model, inputs), cpu, execute=execute_watched)
+
+
+def test_a_pointwise_layer_overwrites_its_input_only_if_each_run_is_staged_once(monkeypatch):
+    def each_kind_in_turn(layer, cpu, *_):
+        kinds = {
+            (type(way.tiles), type(way.band), way.order, way.tiles.split): way
+            for way in every_banded_kernel(layer, cpu)
+        }
+        taken.append(list(kinds.values())[len(taken) % len(kinds)])
+        return taken[-1:]
+
+    net, taken = Network(), []
+    x = net.input((1, 1, 70, 24))
+    for _ in range(14):
+        x = net.conv(x, 24)
+    graph = frontend.lower(load_bytes(model := net.build(x)))
+    inputs, _ = samples.seeded(graph, 1, 0)
+    monkeypatch.setattr(program, "kernels_for", each_kind_in_turn)
+    assert_computes(graph, inputs, interpret(model, inputs), "cortex-m4")
+    assert {kernel.in_place for kernel in taken} == {False, True}

@@ -12,6 +12,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles, copy_function
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.codegen.writers.literals import c_type
+from tvm_cmsis_ext.layers import Window
 from tvm_cmsis_ext.layers.weighted import FilterLayer
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.estimate import Estimate
@@ -61,6 +62,9 @@ class BandedConvolution(Kernel[FilterLayer]):
         self.band_offset = self.copy_offset + (_aligned(tiles.block_bytes) + 16 if self.copies else 0)
         self.scratch_bytes = self.band_offset + self.band.scratch_bytes(run)
         self.overread_bytes = self.band.overread_bytes
+        # A pointwise run that is staged once has been read before any of it is written.
+        is_staged_once = self.scratch_bytes > self.band_offset and len(tiles.blocks) == 1 and not halves
+        self.in_place = is_staged_once and self.geometry.window == Window()
 
     @cached_property
     def stack_bytes(self) -> int:
