@@ -6,13 +6,17 @@ would in a plain loop, so nothing is computed or read that is not needed.
     start; middle; end; start; middle; end   becomes   start; [ end + start; -> middle ]; end
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import NamedTuple
 
 from tvm_cmsis_ext.machine.assembly import LONGEST_HARDWARE_LOOP, Routine
-from tvm_cmsis_ext.machine.instruction import LR, Register
-from tvm_cmsis_ext.machine.listing import Line
+from tvm_cmsis_ext.machine.core import Core
+from tvm_cmsis_ext.machine.effects import effects_of
+from tvm_cmsis_ext.machine.instruction import LR, Instruction, Register
+from tvm_cmsis_ext.machine.listing import Block, Line, Mark, scheduled
+from tvm_cmsis_ext.machine.pipeline import Pipeline
 
 
 class Turn(NamedTuple):
@@ -33,6 +37,23 @@ def aside(code: Routine) -> Iterator[list[Line]]:
     yield lines
     lines += code.lines[first:]
     del code.lines[first:]
+
+
+def best_turn(lines: Sequence[Line], cuts: Iterable[int], core: Core) -> Turn:
+    """Straight-line code, parted into a start and an end at whichever of `cuts` makes the fastest loop."""
+
+    def cycles(cut: int) -> int:
+        turned = scheduled([Mark.REORDER, *lines[cut:], *lines[:cut], Mark.REORDER_END], core)
+        body = [each for block in turned if isinstance(block, Block) for each in block.effects]
+        pipeline = Pipeline(core)
+        pipeline.run(body)
+        return pipeline.run(body)
+
+    def is_predicated(cut: int) -> bool:
+        return isinstance(before := lines[cut - 1], Instruction) and effects_of(before).governs > 0
+
+    cut = min(filterfalse(is_predicated, cuts), key=cycles)
+    return Turn(lines[:cut], [], lines[cut:])
 
 
 def overlap_counts(name: str, times: float) -> dict[str, float]:

@@ -33,6 +33,16 @@ def outside_stacking_and_folding(net):
     yield net.depthwise(net.input((1, 3, 7, 5)), kernel=3, dilation=(1, 2))  # its columns lie apart
 
 
+def outside_shared_gathers(net):
+    yield net.depthwise(net.input((1, 3, 6, 4)), kernel=(3, 4))
+    yield net.depthwise(net.input((1, 3, 8, 4)), kernel=3, stride=(1, 2))
+    yield net.depthwise(net.input((1, 6, 5, 4)), kernel=(5, 2))
+    yield net.depthwise(net.input((1, 3, 9, 64)), kernel=3)  # the widest band inside
+    yield net.depthwise(net.input((1, 2, 4, 64)), kernel=3, multiplier=2)
+    for width in (1, 2, 3, 5, 7):  # in line, in a loop, and ending on half a tile
+        yield net.depthwise(net.input((1, 3, width, 18)), kernel=3, activation="RELU_N1_TO_1")
+
+
 def outside_scattering(net):
     yield net.conv(net.input((1, 3, 9, 2)), 4, 3, dilation=(1, 2))
     yield net.conv(net.input((1, 3, 5, 9)), 4, 3)
@@ -57,10 +67,8 @@ def in_int16(net):
 @pytest.mark.parametrize(
     ("dtype", "families"),
     [
-        (
-            "int8",
-            (outside_sliding_and_lanes, outside_stacking_and_folding, outside_scattering, outside_skipping),
-        ),
+        ("int8", (outside_sliding_and_lanes, outside_stacking_and_folding, outside_shared_gathers)),
+        ("int8", (outside_scattering, outside_skipping)),
         ("int16", (in_int16,)),
     ],
 )

@@ -95,14 +95,23 @@ class VectorFinish:
         _each(code, "vrshl.s32", sums, right)
         _each(code, "vqadd.s32", sums, zero_point)
 
+    @property
+    def narrows_once(self) -> bool:
+        """Whether one narrowing is the whole clamp."""
+        is_short_enough = self.output.bits == 16 or (self.output.bits == 8 and self.fits_16_bits)
+        return self.activation == self.limits and is_short_enough
+
+    def narrow(self, code: Routine, output: Register, vector: Register) -> None:
+        code.emit(f"vqmovnb.s{2 * self.output.bits}", output, vector)
+
     def clamp(self, code: Routine, sums: Sequence[Register], bound: Register, scalar: Register) -> None:
         """Leaves each output in the low bits of its lane. `bound` and `scalar` are overwritten."""
         if self.activation == self.limits:
             if self.output.bits == 32:
                 return
-            if self.output.bits == 16 or self.fits_16_bits:
+            if self.narrows_once:
                 for vector in sums:
-                    code.emit(f"vqmovnb.s{2 * self.output.bits}", vector, vector)
+                    self.narrow(code, vector, vector)
             else:  # two narrowings would each take three cycles to give a result
                 _each(code, "vqshl.s32", sums, 32 - self.output.bits)
                 _each(code, "vshr.s32", sums, 32 - self.output.bits)

@@ -26,18 +26,19 @@ _FEWEST_OVERLAPPED = 64  # groups in a whole layer, each of which saves about 7 
 
 
 class GroupTiles(Tiles):
-    """A tile's two pixels are side by side or, if the band has two lines, one above the other."""
+    """Depthwise tiles that take a group of four channels at a time. Its parameters follow its filters."""
 
     operator = "depthwise"
     may_split = False
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "channels", "lines")
+        return (*ARGUMENTS, "channels")
 
     @property
-    def pixel_multiple(self) -> int:
-        return 2 // self.band.lines
+    def groups(self) -> float:
+        """How many groups a block has, on average."""
+        return -(-self.band.geometry.filters // LANES) / self.band.blocks
 
     @cached_property
     def finish(self) -> VectorFinish:
@@ -53,14 +54,11 @@ class GroupTiles(Tiles):
         """The weights of each group of four channels."""
 
     @abstractmethod
-    def _groups(self, code: Routine) -> "Groups": ...
+    def _groups(self, code: Routine) -> "GroupLoop": ...
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
-        pairs, singles = divmod(pixels * lines, 2) if lines == self.band.lines else (0, pixels)
-        groups = -(-self.band.geometry.filters // LANES) / self.band.blocks
-        stacked = groups * (lines == 2)
-        counts = overlap_counts("groups", groups - stacked) | overlap_counts("stacked_groups", stacked)
-        return counts | overlap_counts("pairs", pairs) | {"singles": singles}
+        pairs, singles = divmod(pixels, 2)
+        return overlap_counts("groups", self.groups) | overlap_counts("pairs", pairs) | {"singles": singles}
 
     @property
     def overlaps_groups(self) -> bool:
@@ -88,23 +86,85 @@ class GroupTiles(Tiles):
         return code
 
 
-class Groups(ABC):
-    """A tile is emitted in three parts, so that the first can overlap the finish of the tile before."""
+class GroupLoop(ABC):
+    """The loop over a block's groups of four channels."""
 
     channel_bytes: int  # between two channels in the band
-    temporaries: list[Register]  # the vectors that a finish may use: two or more if it fixes ties
 
-    def __init__(self, code: Routine, tiles: GroupTiles) -> None:
+    def __init__(self, code: Routine, tiles: GroupTiles, weights: str) -> None:
         self.code, self.tiles, self.geometry = code, tiles, tiles.band.geometry
-        self.patches, self.output, self.weights = code.registers(patches="r0", output="r1", weights="r2")
-        self.zero_point, self.pixels, self.spare = code.registers(zero_point="r4", count="r9", spare="r11")
+        self.output, self.weights = code.registers(output="r1", weights=weights)
         self.channels_left = code.register("channels_left", "r7")
         self.rewind = code.register("rewind", "r0")  # from the end of the run to its start
-        self.outputs = code.numbered("output", ("r3", "r5"))
-        self.results = code.numbered("result", ("q0", "q1"))
         self.tile_bytes = tiles.pixel_multiple * tiles.band.pixel_bytes
         self.stream = Cursor(code, self.weights)
         self.has_partial_group = self.geometry.filters % LANES > 0
+
+    @abstractmethod
+    def emit(self, run_lengths: frozenset[int]) -> None: ...
+
+    @cached_property
+    def _period(self) -> list[list[int]]:
+        """The input channel of each lane, for the groups until lanes meet channels in the same way again."""
+        multiplier = self.geometry.group_filters
+        lanes = range(math.lcm(multiplier, LANES))
+        return [[lane // multiplier for lane in lanes[first : first + LANES]] for first in lanes[::LANES]]
+
+    def _distances(self, anchors: list[int]) -> list[int]:
+        """From each of a period's places in the band to the next one."""
+        return np.diff([*anchors, anchors[0] + self.channel_bytes * (self._period[-1][-1] + 1)]).tolist()
+
+    def _each_group(self, group: Callable[[int], Turn]) -> None:
+        code, turns = self.code, [group(index) for index in range(len(self._period))]
+        end = code.new_label("end")
+
+        def close(top: str, condition: str = "gt") -> None:
+            code.subs(self.channels_left, self.channels_left, LANES)
+            code.emit(f"b{condition}", top)
+
+        code.ldr(self.channels_left, code.stack_argument(4))
+        if len(turns) == 1 and turns[0].end and self.tiles.overlaps_groups:
+            overlapped_loop(code, "groups", turns[0], close)
+            return
+        with code.repeated("groups"), code.repeated(1 / len(turns)):
+            top = code.place(code.new_label("group"))
+            for turn in turns:
+                code.lines += chain(*turn)
+                close(*((top, "gt") if turn is turns[-1] else (end, "le")))
+        code.place(end)
+
+    def _enable_channels(self) -> None:
+        if self.has_partial_group:
+            self.code.vctp_32(self.channels_left)
+
+    def _load_parameter(self, vector: Register, name: str) -> Register:
+        offset = self.tiles.filter_bytes + 16 * self.tiles.finish.parameters.index(name)
+        self.code.vldrw_u32(vector, self.stream.at(offset, WORD_REACH))
+        return vector
+
+    def _move_to_next_weights(self) -> None:
+        self.stream.move_to(self.tiles.filter_bytes + 16 * len(self.tiles.finish.parameters))
+        self.stream.position = 0
+
+    def _store(self, results: list[Register], outputs: list[Register], step: int) -> None:
+        """Stores each result, and moves its pointer on by `step`."""
+        is_near = step in VECTOR_REACH
+        addresses = [post(each, step) if is_near else at(each) for each in outputs]
+        self.tiles.finish.store(self.code, results, addresses, self.has_partial_group)
+        for output in () if is_near else outputs:
+            self.code.add_constant(output, output, step)
+
+
+class PixelPairs(GroupLoop):
+    """Sums and finishes two pixels at a time, in parts, so that a tile can overlap the finish before it."""
+
+    temporaries: list[Register]  # the vectors that a finish may use: two or more if it fixes ties
+
+    def __init__(self, code: Routine, tiles: GroupTiles) -> None:
+        super().__init__(code, tiles, weights="r2")
+        self.zero_point, self.pixels, self.spare = code.registers(zero_point="r4", count="r9", spare="r11")
+        self.outputs = code.numbered("output", ("r3", "r5"))
+        self.results = code.numbered("result", ("q0", "q1"))
 
     def _anchor(self, channels: list[int]) -> int:
         """Where a tile's pointer to the band starts, from its first patch."""
@@ -128,102 +188,56 @@ class Groups(ABC):
     def _sum(self, pixels: int) -> None:
         """Completes a tile's sums, and moves on to the next tile."""
 
-    def _collect(self, pixels: int) -> None:  # noqa: B027
+    def _collect(self, pixels: int) -> None:
         """Brings into the results what is not there yet."""
 
     def emit(self, run_lengths: frozenset[int]) -> None:
-        code = self.code
+        code, patches, tiles = self.code, self.code.register("patches", "r0"), self.spare
         code.mov(self.pixels, code.register("pixels", "r3"))
         code.load_constant(self.zero_point, self.tiles.finish.zero_point)
-        self._find_first_group()
-        if self.tiles.band.lines == 1:
-            self._each_group(partial(self._side_by_side, run_lengths), "groups")
-            return
-        code.ldr(self.spare, code.stack_argument(5))
-        code.cmp(self.spare, 1)
-        code.beq(one_line := code.new_label("one_line"))
-        self._each_group(partial(self._pairs, self.pixels), "stacked_groups")
-        code.b(end := code.new_label("end"))
-        code.place(one_line)
-        self._each_group(self._singles, "groups")
-        code.place(end)
-
-    @cached_property
-    def _period(self) -> list[list[int]]:
-        """The input channel of each lane, for the groups until lanes meet channels in the same way again."""
-        multiplier = self.geometry.group_filters
-        lanes = range(math.lcm(multiplier, LANES))
-        return [[lane // multiplier for lane in lanes[first : first + LANES]] for first in lanes[::LANES]]
-
-    def _find_first_group(self) -> None:
-        code, tiles = self.code, self.pixels
-        code.add_constant(self.patches, self.patches, self._anchor(self._period[0]))
-        self._point_at(self.patches)
-        if self.tiles.pixel_multiple == 2:
-            code.add(tiles := self.spare, self.pixels, 1)
-            code.lsr(tiles, tiles, 1)
+        code.add_constant(patches, patches, self._anchor(self._period[0]))
+        self._point_at(patches)
+        code.add(tiles, self.pixels, 1)
+        code.lsr(tiles, tiles, 1)
         code.load_constant(self.rewind, -self.tile_bytes)
         code.mul(self.rewind, self.rewind, tiles)
+        self._each_group(partial(self._group, run_lengths))
 
-    def _each_group(self, along_run: Callable[[], Turn], stem: str) -> None:
-        code, turns = self.code, [self._group(group, along_run) for group in range(len(self._period))]
-        end = code.new_label("end")
-
-        def close(top: str, condition: str = "gt") -> None:
-            code.subs(self.channels_left, self.channels_left, LANES)
-            code.emit(f"b{condition}", top)
-
-        code.ldr(self.channels_left, code.stack_argument(4))
-        if len(turns) == 1 and turns[0].end and self.tiles.overlaps_groups:
-            overlapped_loop(code, stem, turns[0], close)
-            return
-        with code.repeated(stem), code.repeated(1 / len(turns)):
-            top = code.place(code.new_label("group"))
-            for turn in turns:
-                code.lines += chain(*turn)
-                close(*((top, "gt") if turn is turns[-1] else (end, "le")))
-        code.place(end)
-
-    def _group(self, group: int, along_run: Callable[[], Turn]) -> Turn:
+    def _group(self, run_lengths: frozenset[int], group: int) -> Turn:
         """A group's turn, which starts as its first tile does and ends as its last."""
-        code, tiles, geometry, period = self.code, self.tiles, self.geometry, self._period
-        below = geometry.output_width * geometry.filters * geometry.output.bytes
-        anchors = [self._anchor(channels) for channels in period]
-        anchors.append(anchors[0] + self.channel_bytes * (period[-1][-1] + 1))
+        code, geometry = self.code, self.geometry
         with aside(code) as start:
-            if self.has_partial_group:
-                code.vctp_32(self.channels_left)
-            self._start_group(period[group])
+            self._enable_channels()
+            self._start_group(self._period[group])
             code.mov(self.outputs[0], self.output)
-            code.add_constant(
-                self.outputs[1], self.output, below if tiles.band.lines == 2 else geometry.output_step
-            )
+            code.add_constant(self.outputs[1], self.output, geometry.output_step)
             code.add(self.output, self.output, LANES * geometry.output.bytes)
-        run = along_run()
+        run = self._along_run(run_lengths)
         with aside(code) as end:
-            code.add_constant(self.spare, self.rewind, anchors[group + 1] - anchors[group])
+            distances = self._distances([self._anchor(channels) for channels in self._period])
+            code.add_constant(self.spare, self.rewind, distances[group])
             self._move_by(self.spare)
-            code.add_constant(
-                self.weights, self.weights, tiles.filter_bytes + 16 * len(tiles.finish.parameters)
-            )
+            self._move_to_next_weights()
         if not run.end:
             return Turn([], [*start, *run.middle, *end], [])
         return Turn([*start, *run.start], run.middle, [*run.end, *end])
 
-    def _side_by_side(self, run_lengths: frozenset[int]) -> Turn:
+    def _along_run(self, run_lengths: frozenset[int]) -> Turn:
         code, odd, end = self.code, self.code.new_label("odd"), self.code.new_label("even")
         with aside(code) as halving:
             code.lsrs(LR, self.pixels, 1)
-        pairs = self._pairs(LR)
+        tile = self._tile(2)
+        with aside(code) as loop:
+            overlapped_hardware_turns(code, "pairs", LR, tile)
         if not any(length % 2 for length in run_lengths):
-            return pairs._replace(start=[*halving, *pairs.start])
+            return Turn([*halving, *tile.start], loop, tile.end)
         with aside(code) as whole:
             if max(run_lengths) > 1:
                 code.lines += halving
                 if 1 in run_lengths:
                     code.beq(odd)
                 with code.repeated("pairs_entered"):
-                    code.lines += chain(*pairs)
+                    code.lines += chain(tile.start, loop, tile.end)
             code.tst(self.pixels, 1)
             code.beq(end)
             code.place(odd)
@@ -231,17 +245,6 @@ class Groups(ABC):
                 code.lines += chain(*self._tile(1))
             code.place(end)
         return Turn([], whole, [])
-
-    def _pairs(self, count: Register) -> Turn:
-        tile = self._tile(2)
-        with aside(self.code) as loop:
-            overlapped_hardware_turns(self.code, "pairs", count, tile)
-        return tile._replace(middle=loop)
-
-    def _singles(self) -> Turn:
-        with aside(self.code) as loop, self.code.hardware_loop("single", self.pixels, times="singles"):
-            self.code.lines += chain(*self._tile(1))
-        return Turn([], loop, [])
 
     def _tile(self, pixels: int) -> Turn:
         with aside(self.code) as start:
@@ -256,19 +259,9 @@ class Groups(ABC):
     def _finish(self, results: list[Register], outputs: list[Register]) -> None:
         code, finish, free = self.code, self.tiles.finish, self.temporaries
         slots = cycle(free[:-1] if finish.fixes_ties else free)
-
-        def fetch(name: str) -> Register:
-            offset = self.tiles.filter_bytes + 16 * finish.parameters.index(name)
-            code.vldrw_u32(vector := next(slots), self.stream.at(offset, WORD_REACH))
-            return vector
-
-        finish.requantize(code, results, fetch, self.zero_point, spare=free[-1])
+        finish.requantize(
+            code, results, lambda name: self._load_parameter(next(slots), name), self.zero_point, free[-1]
+        )
         finish.clamp(code, results, next(slots), self.spare)
         self.stream.move_to(0)
-        step = self.tiles.pixel_multiple * self.geometry.output_step
-        if step in VECTOR_REACH:
-            finish.store(code, results, [post(each, step) for each in outputs], self.has_partial_group)
-            return
-        finish.store(code, results, [at(each) for each in outputs], self.has_partial_group)
-        for output in outputs:
-            code.add_constant(output, output, step)
+        self._store(results, outputs, 2 * self.geometry.output_step)

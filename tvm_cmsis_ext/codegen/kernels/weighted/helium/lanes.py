@@ -8,7 +8,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.groups import Groups, GroupTiles
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.groups import GroupTiles, PixelPairs
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Register, at
@@ -32,11 +32,11 @@ class HeliumLanes(GroupTiles):
     def _filters(self, channels: range) -> np.ndarray:
         return self.layout.pack(grouped(self.requantization.filters[channels], LANES))
 
-    def _groups(self, code: Routine) -> Groups:
+    def _groups(self, code: Routine) -> PixelPairs:
         return _Products(code, self)
 
 
-class _Products(Groups):
+class _Products(PixelPairs):
     tiles: HeliumLanes
     loaded: int | None  # the offset in the patch of what `values` holds
 

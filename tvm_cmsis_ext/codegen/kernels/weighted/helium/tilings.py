@@ -8,7 +8,9 @@ from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand, block_sizes, depthwise_bands, plain_band
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.channels import HeliumChannels
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.depthwise import HeliumDepthwise
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import parameter_values
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.folded import FoldedBand
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.lanes import HeliumLanes
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
@@ -53,7 +55,10 @@ def depthwise(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Ti
         yield HeliumSliding(StreamedBand.in_place_of(band), plan)
     if window.kernel[0] <= _TALLEST_QUADS:
         for channels in block_sizes(geometry):
-            yield from (HeliumDepthwise(band, plan) for band in _quad_bands(geometry, cpu, channels))
+            bands = list(_quad_bands(geometry, cpu, channels))
+            yield HeliumDepthwise(bands[0], plan)
+            if "left" not in parameter_values(plan):  # or the finish would lack a register
+                yield from (HeliumChannels(band, plan) for band in bands)
 
 
 def _quad_bands(geometry: Geometry, cpu: Cpu, channels: int) -> Iterator[QuadBand]:
