@@ -194,8 +194,8 @@ def test_the_default_and_the_front_follow_the_rule(seed):
         assert not any(other.ram_bytes <= plan.ram_bytes and other.cycles < plan.cycles for plan in front)
 
 
-@pytest.mark.parametrize(("slowness", "takes_scratch"), [(1.12, False), (1.18, True)])
-def test_twice_the_ram_must_save_an_eighth_of_the_cycles(slowness, takes_scratch):
+@pytest.mark.parametrize(("slowness", "takes_scratch"), [(1.16, False), (1.22, True)])
+def test_twice_the_ram_must_save_a_sixth_of_the_cycles(slowness, takes_scratch):
     model = Builder(8192)
     output = model.whole((model.input,), 8192)
     ((layer, kernels),) = model.kernels.items()
