@@ -24,10 +24,10 @@ _ROW_RANGE = re.compile(r"const int [^;]*\bfirst_row\b[^;]*;|\(first \* [^;]*")
 _CONSTRUCTS = {
     "loop": r"\bwhile\b|\bfor\b(?! \(int \w+ = 0; \w+ < 1;)",
     "inner loop": r"(?m)^ {8,}(?:for|while) ",  # of which gcc keeps more in the frame
-    "call in a loop": r"(?m)^ {8,}\w+_\d+\(",
     "branch": r"\bif\b|&&|\|\||\bwhile\b",
     "choice": r"\?",
-    "product": r" \*=? [a-z(]",  # of two variables, and mostly a long one
+    "product": r" \*=? [a-z(]",  # of two variables
+    "wide product": r"int64_t\)[^;]* \* ",
     "constant": r"\b\d{3}\b",
     "access": r"\[|->",
     "operator": r" (?:[-+*/%&|^<>]|<<|>>)=? (?![01]\b)",
@@ -43,6 +43,7 @@ _REAL_OPERATORS = {
     "to integer": r"\(u?int(?:\d+_t)?\)",
 }
 _NOT_CALLS = ("sizeof", "fabsf", "fabs", "isnan")
+_INLINED_CONSTANTS = {"step", "radix"}  # parameters of helpers
 _ROUNDINGS = ("floorf", "ceilf", "nextafterf")
 
 
@@ -98,10 +99,10 @@ def constructs(statements: str, definitions: str, cpu: Cpu) -> Counter[str]:
                 reached.add(name)
                 if re.search(r", 0, \d+\)+$", arguments):  # a layer's one call, so its rows are constants
                     callee = callee._replace(body=_ROW_RANGE.sub("", callee.body))
-                counts += count(callee) + Counter(function=1)
+                counts += count(callee)
         return counts
 
-    return count(Function(False, "", _live(statements, cpu.isa is Isa.THUMB1))) + Counter(function=1)
+    return count(Function(False, "", _live(statements, cpu.isa is Isa.THUMB1)))
 
 
 def _live(source: str, is_thumb1: bool) -> str:
@@ -182,5 +183,5 @@ def _integer_routines(statement: str, is_thumb1: bool) -> Iterator[str]:
     divides = any(not each.isdecimal() or int(each).bit_count() > 1 for each in numbers)
     if "int64_t" in statement:
         yield from ["wide divide"] * divides + ["wide multiply"] * (is_thumb1 and " * " in statement)
-    elif divides and is_thumb1 and "step" not in divisors:  # that is a constant once it is inlined
+    elif divides and is_thumb1 and _INLINED_CONSTANTS.isdisjoint(divisors):
         yield "unsigned divide" if "uint32_t" in statement else "divide"

@@ -48,7 +48,8 @@ QUOTIENT = Guess(6, 100)
 QUANTIZED_VALUE = Guess(30, 40)  # without the library's arithmetic
 DEQUANTIZED_VALUE = Guess(8, 16)
 SWEEP_TURN = Guess(3, 3)  # to store, and to loop
-POOLED_SPAN = Guess(6, 16)  # to find the corner and the size of some like windows
+POOLED_SPAN = Guess(4, 4)  # to find the corner of some like windows
+CLIPPED_SIDE = Guess(7, 8)  # to see how far padding clips them at the top, at the bottom, or along a row
 ARG_MAX_VALUE = Guess(5, 5)
 SOFTMAX_PAIR = Guess(11, 15)
 MASKED_VECTOR = Guess(30, 30)
@@ -120,25 +121,25 @@ C_INSTRUCTIONS = {"access": 1, "operator": 1, "choice": 2, "branch": 2, "real": 
 TAKEN_SHARE = 0.6  # of the instructions in its text: some lie on other branches
 
 INSTRUCTION_BYTES = Guess(3, 2)  # on average
-# The bytes of code for each thing that c_size.py counts: least squares over some 500 models, and 15% more,
-# as too little is the worse error.
+# The bytes of code for each thing that c_size.py counts: least squares over some 500 models, and a sixth
+# more, as too little is the worse error.
 C_BYTES = {
-    "function": Guess(0, 2),
-    "call": Guess(6.8, 8.6),
+    "call": Guess(6.8, 10),
     "argument": Guess(0.9, 0),
-    "call in a loop": Guess(0, 4),
-    "loop": Guess(13, 17),
-    "inner loop": Guess(7.7, 5.4),
-    "branch": Guess(10.5, 7.2),
-    "choice": Guess(0.7, 7.5),
+    "loop": Guess(13, 16),
+    "inner loop": Guess(7.7, 3.2),
+    "branch": Guess(10.5, 12),
+    "choice": Guess(0.7, 7.8),
+    "access": Guess(0, 1.3),
     "operator": Guess(1, 1),
-    "product": Guess(25.5, 13.5),
-    "constant": Guess(4.5, 7.7),
-    "large constant": Guess(0.6, 5),
-    "wide cast": Guess(4, 10.5),
+    "product": Guess(25.5, 12.5),
+    "wide product": Guess(0, 33),
+    "constant": Guess(4.5, 6.4),
+    "large constant": Guess(0.6, 5.4),
+    "wide cast": Guess(4, 0),
     "real": Guess(8.4, 3),
-    "soft float": Guess(10, 6.3),
-    "soft double": Guess(12.5, 20),
+    "soft float": Guess(10, 10),  # a call, and a move for each operand and the result
+    "soft double": Guess(12.5, 18),
 }
 
 # The bytes of libgcc's and newlib's routines, as gcc 12 links them

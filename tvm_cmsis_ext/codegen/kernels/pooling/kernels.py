@@ -54,6 +54,8 @@ class Pooling(TunedKernel[PoolingLayer]):
         whole_size = calls[:, 1:].max(axis=0).tolist()
         is_whole = (calls[:, 1:] == whole_size).all(axis=1)
 
+        sides = (len(spans) > 1) + int((g.heights[[0, -1]] < whole_size[0]).sum())
+
         def call(sizes: np.ndarray, is_clipped: bool) -> tuple[Sweep, str]:
             pixels, *lengths = (
                 Count(1, name, limit, usual=usual)
@@ -64,11 +66,13 @@ class Pooling(TunedKernel[PoolingLayer]):
                     strict=True,
                 )
             )
-            sweep = self._windows(
-                pixels, g.cells(*(lengths if is_clipped else map(Count, whole_size))), is_clipped
-            )
+            window = g.cells(*(lengths if is_clipped else map(Count, whole_size)))
+            sweep = self._windows(pixels, window, is_clipped)
+            if sizes[:, 0].max() == 1:  # a loop over one window would only cost
+                sweep = replace(sweep, runs=Count(1), calls=len(sizes))
             with unit.repeated((ROWS if g.row_is == "image" else ROWS / self.layer.output.rows) * len(sizes)):
                 unit.compiled(guesses.POOLED_SPAN)
+                unit.compiled(guesses.CLIPPED_SIDE, sides)
                 return sweep, write_sweep(unit, sweep)
 
         clipped, clipped_call = (None, "") if is_whole.all() else call(calls[~is_whole], True)
