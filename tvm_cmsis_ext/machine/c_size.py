@@ -131,6 +131,7 @@ def _own_constructs(function: Function, cpu: Cpu) -> Counter[str]:
         counts["table byte"] += (items.count(",") + 1) * size
     counts.update(mentioned)
     counts.update(_arithmetic(function.parameters, body, cpu))
+    counts["loop around the library"] = counts["loop"] * bool(counts["soft float"])  # it keeps few registers
     return counts
 
 

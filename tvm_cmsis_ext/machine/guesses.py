@@ -128,6 +128,7 @@ C_BYTES = {
     "argument": Guess(0.9, 0),
     "loop": Guess(13, 16),
     "inner loop": Guess(7.7, 3.2),
+    "loop around the library": Guess(6.5, 6.5),
     "branch": Guess(10.5, 12),
     "choice": Guess(0.7, 7.8),
     "access": Guess(0, 1.3),
