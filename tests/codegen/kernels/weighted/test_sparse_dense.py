@@ -21,7 +21,10 @@ pytestmark = pytest.mark.relax
 @pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m7", "cortex-m55"])
 def test_it_matches_tflm_however_many_inputs_are_zero(cpu, monkeypatch):
     net, draw, rng, outputs, inputs = Network(), random.Random(0), np.random.default_rng(0), [], []
-    for depth, units in zip((1, 2, 7, 8, 33, 64, 129, 300), (8, 24, 32, 48, 64, 8, 96, 40), strict=True):
+    shapes = [(1, 8), (2, 24), (7, 32), (8, 48), (33, 64), (64, 8), (129, 96), (300, 40)]
+    if cpu == "cortex-m55":
+        shapes += [(9, 9), (20, 30), (17, 36), (2048, 10)]
+    for depth, units in shapes:
         zero_point = -128 if cpu == "cortex-m55" else draw.choice((-128, -128, 0, 17))
         x = net.input((1, depth), quantization=Quantization(0.1, zero_point))
         outputs.append(

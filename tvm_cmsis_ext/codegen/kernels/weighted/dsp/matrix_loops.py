@@ -17,6 +17,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
+from tvm_cmsis_ext.codegen.kernels.counted import loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
@@ -29,7 +30,6 @@ from tvm_cmsis_ext.codegen.row_copy import copy_words
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Address, Register
-from tvm_cmsis_ext.machine.listing import Times
 
 STEP_BYTES = 56  # of code, for eight dual multiplies with their loads
 _REACH = scalar_reach(Isa.DSP, 4)
@@ -104,24 +104,6 @@ class MatrixShape:
             taps={"step": self.steps, "half": 2, "parity": self.step_taps // 2},
             order="step parity pair half byte",
         )
-
-
-@contextmanager
-def loop_until(
-    code: Routine, pointer: Register, distance: int, end: Address, stem: str, times: Times
-) -> Iterator[None]:
-    """A loop with no counter: it ends when its body has moved `pointer` by `distance`. It borrows r4."""
-    if times == 1:
-        yield
-        return
-    code.add_constant(limit := code.register("end", "r4"), pointer, distance)
-    code.emit("str", limit, end)
-    with code.repeated(times):
-        top = code.place(code.new_label(stem))
-        yield
-        code.ldr(limit, end)
-        code.cmp(pointer, limit)
-        code.bne(top)
 
 
 @contextmanager

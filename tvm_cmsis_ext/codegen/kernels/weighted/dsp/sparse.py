@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.counted import counted
+from tvm_cmsis_ext.codegen.kernels.counted import counted, loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
@@ -22,7 +22,6 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
     shared_finishes,
     with_shared_halfwords,
 )
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8, Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import SparseDense, grouped, words

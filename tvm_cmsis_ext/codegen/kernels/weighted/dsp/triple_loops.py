@@ -22,9 +22,9 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, body_size, scalar_reach, unroll
-from tvm_cmsis_ext.codegen.kernels.counted import unrolled
+from tvm_cmsis_ext.codegen.kernels.counted import loop_until, unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import each_line, loop_until
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import each_line
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.rows import SPREAD_PARAMETERS
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, begin_routine

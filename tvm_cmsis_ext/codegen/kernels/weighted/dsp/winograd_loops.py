@@ -11,8 +11,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
+from tvm_cmsis_ext.codegen.kernels.counted import loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd_transforms import (
     POINTS,
     QUAD,

@@ -1,4 +1,4 @@
-"""Helium tiles for a dense layer on one vector that a ReLU has thinned: four channels, eight inputs a step.
+"""Helium tiles for a dense layer on one vector that a ReLU has thinned: eight channels, eight inputs a step.
 
 Such a layer waits on flash, so a line of it holds one input's weights for 32 channels, and only the lines of
 the inputs that are not zero are read. Those are listed first. A gather then brings two channels' weights
@@ -10,28 +10,32 @@ for each of eight, and a `vmladava` picks either channel by where the inputs lie
 
 Inputs run from 0 to 255, so the products are unsigned: each weight is stored 128 too large, and each sum
 starts from -128 times the inputs' total.
+
+The sums take all eight even registers, lr too, so one pointer must read the whole list. For each step that
+has eight offsets of weights, as halfwords, and then the eight inputs, as bytes.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import cycle, product
+from itertools import cycle
 
-from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
+import numpy as np
+
+from tvm_cmsis_ext.codegen.kernels.counted import counted, loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8, Layout
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import (
-    LANES,
-    VectorFinish,
-    packed_parameters,
-    parameter_values,
-)
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish, parameter_values
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import SparseDense, grouped
-from tvm_cmsis_ext.machine.assembly import Routine
-from tvm_cmsis_ext.machine.instruction import Lane, Register, at, post
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import SparseDense, grouped, overlapping_blocks, words
+from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
+from tvm_cmsis_ext.machine.instruction import LR, Address, Lane, Register, at, post
 from tvm_cmsis_ext.machine.part import LINE_BYTES
 
 _STEP = 8  # inputs
+_STEP_BYTES = 3 * _STEP  # of the list
+_GROUP = 8  # channels
 _MOST_TAPS = 2**16 // LINE_BYTES  # a gather's offsets are halfwords
 
 
@@ -42,7 +46,7 @@ class HeliumSkipping(SparseDense):
         geometry = band.geometry
         is_one_vector = geometry.output_height == geometry.output_width == geometry.groups == 1
         is_thinned = geometry.zeros > 0 and geometry.activation is INT8 and geometry.zero_point == -128
-        fits = len(band.taps()) <= _MOST_TAPS and geometry.filters % LANES == 0 and not plan.is_raw
+        fits = len(band.taps()) <= _MOST_TAPS and geometry.filters >= _GROUP and not plan.is_raw
         return isinstance(band, InPlace) and is_one_vector and is_thinned and fits
 
     @property
@@ -50,13 +54,14 @@ class HeliumSkipping(SparseDense):
         """How many inputs are not zero."""
         return self.taps * (1 - self.band.geometry.zeros)
 
-    @property
-    def list_length(self) -> int:
-        """A step reads the next one's offsets. The list has those, and then a byte for each value."""
-        return self.taps + -self.taps % _STEP + _STEP
+    @cached_property
+    def channels(self) -> np.ndarray:
+        """Those of each group in turn."""
+        return np.concatenate(overlapping_blocks(self.filters, _GROUP))
 
     def workspace_bytes(self, run: int) -> int:
-        return 3 * self.list_length
+        """A step of zeros follows the inputs."""
+        return _STEP_BYTES * (-(-self.taps // _STEP) + 1)
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         return 1 - self.band.geometry.zeros * self.taps * self.filters / self.block_bytes
@@ -66,142 +71,258 @@ class HeliumSkipping(SparseDense):
         return VectorFinish.of(self.requantization)
 
     @cached_property
-    def streamed(self) -> list[str]:
-        """The parameters that differ between channels. The others stay in registers."""
-        return [
-            name for name in self.finish.parameters if name == "bias" or not self.requantization.is_uniform
-        ]
+    def shared(self) -> dict[str, int]:
+        """The parameters that all channels have. They are data too, so that layers can share a routine."""
+        values = parameter_values(self.requantization) if self.requantization.is_uniform else {}
+        return {name: values[name][0] for name in values if name != "bias"}
+
+    @cached_property
+    def streamed(self) -> dict[str, np.ndarray]:
+        """The other parameters, as they are stored."""
+        plan = self.requantization
+        bias = plan.bias + self.band.geometry.zero_point * plan.filters.sum(axis=1)
+        values = parameter_values(plan) | {"bias": bias}
+        stored = {name: values[name].astype("<i4") for name in values if name not in self.shared}
+        return stored | ({"bias": bias.astype("<i2")} if abs(bias).max() < 2**15 else {})
 
     @property
     def layout(self) -> Layout:
         return Layout(INT8, {"channel": LINE_BYTES}, {"tap": self.taps}, "tap channel")
 
     def pack(self, channels: range) -> bytes:
-        """All the weights, and then each group's parameters."""
-        plan = self.requantization
-        plan = replace(plan, bias=plan.bias + self.band.geometry.zero_point * plan.filters.sum(axis=1))
-        weights = self.layout.pack(grouped(plan.filters + 128, LINE_BYTES))
-        return weights.tobytes() + packed_parameters(plan, self.streamed, channels).tobytes()
+        """All the weights, the shared parameters, and then the others for each four channels."""
+        weights = self.layout.pack(grouped(self.requantization.filters[self.channels] + 128, LINE_BYTES))
+        vectors = [
+            values[self.channels].reshape(-1, LANES).view(np.uint8) for values in self.streamed.values()
+        ]
+        return weights.tobytes() + words(list(self.shared.values())).tobytes() + np.hstack(vectors).tobytes()
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         code = self._begin(f"{self.filters} channels, from those of {self.taps} inputs that are not zero.")
-        with code.reorderable():
-            _SkippingLoops(code, self).emit()
+        _SkippingLoops(code, self).emit()
         return code
+
+
+class _Listing:
+    """The order of the list is free, so each lane fills a stretch of its own, and counts its inputs first."""
+
+    def __init__(self, code: Routine, tiles: HeliumSkipping) -> None:
+        self.code, self.tiles = code, tiles
+        self.patch, self.entries, self.zero_point = code.registers(patch="r0", entries="r1", zero_point="r7")
+        self.listed, self.total, self.one = code.registers(listed="r4", total="r6", one="r8")
+        self.inputs, self.ranks, self.offsets = code.registers(inputs="q0", ranks="q1", offsets="q2")
+
+    def emit(self, end: Address, excess: Address) -> None:
+        """Leaves where the list ends, and what each sum starts from."""
+        code, listed, total = self.code, self.listed, self.total
+        code.ldr(self.entries, code.stack_argument(4))
+        code.load_constant(self.zero_point, -128)
+        code.mov(self.one, 1)
+        self._count()
+        self._list()
+        self._pad()
+        code.add(listed, listed, listed, "lsl #1")
+        code.add(listed, listed, self.entries)
+        code.emit("str", listed, end)
+        code.mul(total, total, self.zero_point)
+        code.emit("str", total, excess)
+
+    @contextmanager
+    def _each_vector(self, stem: str) -> Iterator[None]:
+        code, taps, cursor = self.code, self.tiles.taps, self.code.register("cursor", "r3")
+        code.mov(cursor, self.patch)
+        code.load_constant(LR, taps)
+        with code.tail_predicated_loop(stem, LR, 16, times=-(-taps // _STEP)):
+            code.vldrb_s16(self.inputs, post(cursor, _STEP))
+            yield
+
+    def _count(self) -> None:
+        """Each lane's first rank in the list is the sum of the counts in the lanes below."""
+        code, (counts, carry) = self.code, self.code.registers(counts="q3", carry="r3")
+        code.vmov_i16(counts, 0)
+        code.load_constant(self.total, 128 * self.tiles.taps)
+        with self._each_vector("count"):
+            code.vpt_i16("ne", self.inputs, self.zero_point)
+            code.vaddt_i16(counts, counts, self.one)
+            code.vaddva_s16(self.total, self.inputs)
+        code.vaddv_u16(self.listed, counts)
+        code.vmov_i16(self.ranks, 0)
+        with counted(code, "lane", _STEP - 1):
+            code.movs(carry, 0)
+            code.vshlc(counts, carry, 16)
+            code.vadd_i16(self.ranks, self.ranks, counts)
+
+    def _list(self) -> None:
+        code, (index, stride) = self.code, self.code.registers(index="r10", stride="r9")
+        code.mov(index, 0)
+        code.vidup_u16(self.offsets, index, 1)
+        code.vshl_i16(self.offsets, self.offsets, LINE_BYTES.bit_length() - 1)
+        code.mov(stride, _STEP * LINE_BYTES)
+        code.add(code.register("values", "r5"), self.entries, 2 * _STEP)
+        with self._each_vector("list"):
+            places = self._places()
+            code.vsub_i16(self.inputs, self.inputs, self.zero_point)
+            code.vpttt_i16("ne", self.inputs, "zr")
+            code.vstrht_16(self.offsets, places[0])
+            code.vaddt_i16(self.ranks, self.ranks, self.one)
+            code.vstrbt_16(self.inputs, places[1])
+            code.vadd_i16(self.offsets, self.offsets, stride)
+
+    def _pad(self) -> None:
+        """With zeros that take the first input's weights, which are in the cache anyway."""
+        code, first = self.code, self.code.register("index", "r10")
+        code.mov(first, self.listed)
+        code.vidup_u16(self.ranks, first, 1)
+        code.ldrh(first, at(self.entries))
+        code.cmp(self.listed, 0)
+        code.csel(first, first, "zr", "ne")
+        code.vdup_16(self.offsets, first)
+        code.vmov_i16(self.inputs, 0)
+        places = self._places()
+        code.vstrh_16(self.offsets, places[0])
+        code.vstrb_16(self.inputs, places[1])
+
+    def _places(self) -> tuple[Address, Address]:
+        """Where the offsets and the inputs of these ranks go: each earlier step has some of the other."""
+        code = self.code
+        halfwords, single_bytes, values = code.registers(halfwords="q3", bytes="q4", values="r5")
+        code.vshr_u16(halfwords, self.ranks, _STEP.bit_length() - 1)
+        code.vshl_i16(single_bytes, halfwords, 4)
+        code.vshl_i16(halfwords, halfwords, 2)
+        code.vadd_i16(halfwords, halfwords, self.ranks)
+        code.vadd_i16(single_bytes, single_bytes, self.ranks)
+        return at(self.entries, halfwords, "uxtw #1"), at(values, single_bytes)
 
 
 class _SkippingLoops:
     def __init__(self, code: Routine, tiles: HeliumSkipping) -> None:
         self.code, self.tiles = code, tiles
-        self.output, self.weights, self.parameters = code.registers(
-            output="r1", weights="r2", parameters="r3"
-        )
-        self.offsets, self.values = code.registers(offsets="r5", values="r7")  # where the list is read
-        self.listed, self.excess = code.registers(listed="r9", excess="r4")
-        self.sums = code.numbered("sum", ("r6", "r8", "r10", "r12"))
+        self.entries, self.end = code.registers(entries="r1", end="r3")
+        self.bases = code.numbered("weights", ("r11", "r5", "r7", "r9"))  # one for each pair of channels
+        self.sums = code.numbered("sum", (*CORE_REGISTERS[::2], "lr"))
+        self.low, self.high, self.offsets = code.registers(low="q0", high="q1", offsets="q2")
+        self.pairs = code.numbered("pair", ("q3", "q4"))
+        self.progress, self.list_end, self.excess = code.slot(8), code.slot(), code.slot()
+        self.multiplier = code.slot()  # its instruction takes a core register
+        self.last_output = code.slot() if tiles.filters % _GROUP else None
+        in_vectors = [name for name in tiles.shared if name != "multiplier"]
+        self.held = dict(zip(in_vectors, map(code.register, in_vectors, ("q5", "q6")), strict=True))
 
     def emit(self) -> None:
-        code, tiles = self.code, self.tiles
-        self._list_inputs()
-        self._total_inputs()
-        self.held = {
-            name: code.register(name, machine)
-            for name, machine in zip(tiles.finish.parameters[1:], ("q5", "q6", "q7"), strict=False)
-            if name not in tiles.streamed
-        }
-        for name, vector in self.held.items():
-            code.load_constant(self.sums[0], parameter_values(tiles.requantization)[name][0])
-            code.vdup_32(vector, self.sums[0])
-        spans = -(-tiles.filters // LINE_BYTES)
-        code.add_constant(self.parameters, self.weights, spans * tiles.layout.bytes)
+        code, tiles, (weights, spare) = self.code, self.tiles, self.bases[:2]
+        with code.reorderable():
+            self._begin()
+            _Listing(code, tiles).emit(self.list_end, self.excess)
         self._start_sums()
-        whole, rest = divmod(tiles.filters, LINE_BYTES)
+        whole, rest = divmod(len(tiles.channels), LINE_BYTES)
+        span_end = code.slot()
         if whole:
-            code.load_constant(left := code.register("spans_left", "r0"), whole)
-            with code.repeated(whole):
-                top = code.place(code.new_label("span"))
-                code.emit("str", left, slot := code.slot())
-                self._span(LINE_BYTES)
-                code.add_constant(self.weights, self.weights, tiles.layout.bytes - LINE_BYTES)
-                code.ldr(left, slot)
-                code.subs(left, left, 1)
-                code.bne(top)
+            with loop_until(code, weights, whole * tiles.layout.bytes, code.slot(), "span", whole, spare):
+                self._span(LINE_BYTES, span_end)
+                code.add_constant(weights, weights, tiles.layout.bytes - LINE_BYTES)
         if rest:
-            self._span(rest)
+            self._span(rest, span_end)
 
-    def _list_inputs(self) -> None:
+    def _begin(self) -> None:
         code, tiles = self.code, self.tiles
-        patch, offset, value = code.registers(patch="r0", offset="r3", value="r4")
-        code.ldr(self.offsets, code.stack_argument(4))
-        code.add_constant(self.values, self.offsets, 2 * tiles.list_length)
-        code.mov(self.listed, self.values)
-        code.movs(offset, 0)
-        for taps in unrolled(code, "input", tiles.taps, 2):
-            for _ in taps:
-                code.ldrsb(value, post(patch, 1))
-                code.strh(offset, at(self.offsets))
-                code.adds(offset, LINE_BYTES)
-                code.adds(value, 128)
-                code.itt("ne")
-                code.strbne(value, post(self.values, 1))
-                code.addne(self.offsets, 2)
-        code.sub(self.listed, self.values, self.listed)
+        output, weights, parameters, value = code.registers(
+            output="r1", weights="r2", parameters="r3", value="r4"
+        )
+        code.mov(self.bases[0], weights)
+        code.add_constant(parameters, weights, -(-tiles.filters // LINE_BYTES) * tiles.layout.bytes)
+        for name in tiles.shared:
+            code.ldr(value, post(parameters, 4))
+            if name in self.held:
+                code.vdup_32(self.held[name], value)
+            else:
+                code.emit("str", value, self.multiplier)
+        code.strd(output, parameters, self.progress)
+        if self.last_output:
+            code.add_constant(output, output, (tiles.filters - _GROUP) * tiles.finish.output.bytes)
+            code.emit("str", output, self.last_output)
 
-    def _total_inputs(self) -> None:
-        code, values = self.code, self.code.register("low", "q0")
-        code.sub(self.values, self.values, self.listed)
-        code.mov(self.excess, 0)
-        with code.tail_predicated_loop("total", self.listed, 8, True, self.tiles.expected / 16):
-            code.vldrb_u8(values, post(self.values, 16))
-            code.vaddva_u8(self.excess, values)
-        code.lsl(self.excess, self.excess, 7)
-        code.neg(self.excess, self.excess)
-
-    def _span(self, channels: int) -> None:
-        with counted(self.code, "group", channels // LANES, self.code.register("groups_left", "r11")):
-            self._sum()
-            self._finish()
-            self._start_sums()  # while the finish waits for its results
-            self.code.add(self.weights, self.weights, LANES)
+    def _span(self, channels: int, end: Address) -> None:
+        code, (weights, spare) = self.code, self.bases[:2]
+        with loop_until(code, weights, channels, end, "group", channels // _GROUP, spare):
+            for pair, base in enumerate(self.bases[1:], 1):
+                code.add(base, weights, 2 * pair)
+            self._steps()
+            with code.reorderable():
+                self._multiply(5)
+                self._multiply(7)
+                self._finish()
+                self._start_sums()  # while the finish waits for its results
+                code.add(weights, weights, _GROUP)
 
     def _start_sums(self) -> None:
         code = self.code
-        code.ldr(self.offsets, code.stack_argument(4))
-        code.add_constant(self.values, self.offsets, 2 * self.tiles.list_length)
-        code.vldrh_u16(code.register("places", "q2"), post(self.offsets, 2 * _STEP))
-        for total in self.sums:
-            code.mov(total, self.excess)
+        code.ldr(self.entries, code.stack_argument(4))
+        code.ldrd(self.end, self.sums[0], self.list_end)  # and the excess
+        code.vldrh_u16(self.offsets, post(self.entries, 2 * _STEP))
+        code.vmov_i16(self.high, 0)
+        code.vldrb_u16(self.low, post(self.entries, _STEP))
+        for total in self.sums[1:]:
+            code.mov(total, self.sums[0])
 
-    def _sum(self) -> None:
-        code, tiles = self.code, self.tiles
-        low, high, offsets = code.registers(low="q0", high="q1", places="q2")
-        pairs, bases = code.numbered("pair", ("q3", "q4")), (self.weights, code.register("next_pair", "r0"))
-        code.add(bases[1], self.weights, 2)
-        with code.tail_predicated_loop("step", self.listed, 16, True, tiles.expected / _STEP + 0.5):
-            code.vldrb_u16(low, post(self.values, _STEP))
-            code.vshl_i16(high, low, 8)
-            for pair, base in zip(pairs, bases, strict=True):
-                code.vldrh_u16(pair, at(base, offsets))
-            code.vldrh_u16(offsets, post(self.offsets, 2 * _STEP))
-            for total, (pair, values) in zip(self.sums, product(pairs, (low, high)), strict=True):
-                code.vmladava_u8(total, pair, values)
+    def _steps(self) -> None:
+        """Two multiplies wait for the next step, so that something can issue between any two."""
+        code = self.code
+        with code.repeated(self.tiles.expected / _STEP + 0.5):
+            top = code.place(code.new_label("step"))
+            self._multiply(5)
+            self._gather(0)
+            self._multiply(7)
+            code.vshl_i16(self.high, self.low, 8)
+            self._multiply(0)
+            self._gather(1)
+            self._multiply(1)
+            code.cmp(self.entries, self.end)
+            self._multiply(2)
+            self._gather(2)
+            self._multiply(3)
+            self._gather(3)
+            self._multiply(4)
+            code.vldrh_u16(self.offsets, post(self.entries, 2 * _STEP))
+            self._multiply(6)
+            code.vldrb_u16(self.low, post(self.entries, _STEP))
+            code.blo(top)
+
+    def _gather(self, pair: int) -> None:
+        self.code.vldrh_u16(self.pairs[pair % 2], at(self.bases[pair], self.offsets))
+
+    def _multiply(self, channel: int) -> None:
+        pair, half = divmod(channel, 2)
+        self.code.vmladava_u8(self.sums[channel], self.pairs[pair % 2], (self.low, self.high)[half])
 
     def _finish(self) -> None:
-        code, finish, zero_point = self.code, self.tiles.finish, self.code.register("zero_point", "r0")
-        result, spare, slots = (
-            *code.registers(result="q0", spare="q1"),
-            cycle(code.numbered("pair", ("q3", "q4"))),
+        code, finish, streamed = self.code, self.tiles.finish, self.tiles.streamed
+        output, parameters, zero_point, multiplier = code.registers(
+            output="r1", parameters="r3", zero_point="r7", multiplier="r9"
         )
+        results, spare = code.numbered("result", ("q0", "q1")), self.offsets
+        slots = cycle(self.pairs)
 
         def fetch(name: str) -> Register:
             if name in self.held:
                 return self.held[name]
-            code.vldrw_u32(vector := next(slots), post(self.parameters, 16))
+            if name not in streamed:
+                return multiplier
+            size, vector = streamed[name].itemsize, next(slots)
+            code.emit("vldrw.u32" if size == 4 else "vldrh.s32", vector, post(parameters, LANES * size))
             return vector
 
-        for lane in range(2):
-            code.vmov(Lane(result, lane + 2), Lane(result, lane), *self.sums[lane::2])
+        code.ldrd(output, parameters, self.progress)
+        if "multiplier" in self.tiles.shared:
+            code.ldr(multiplier, self.multiplier)
         code.load_constant(zero_point, finish.zero_point)
-        finish.requantize(code, [result], fetch, zero_point, spare)
-        finish.clamp(code, [result], spare, self.sums[0])
-        finish.store(code, [result], [post(self.output, LANES * finish.output.bytes)], is_partial=False)
+        for result, sums in zip(results, (self.sums[:LANES], self.sums[LANES:]), strict=True):
+            for lane in range(2):
+                code.vmov(Lane(result, lane + 2), Lane(result, lane), *sums[lane::2])
+            finish.requantize(code, [result], fetch, zero_point, spare)
+        finish.clamp(code, results, spare, self.sums[0])
+        finish.store(code, results, [post(output, LANES * finish.output.bytes)] * 2, is_partial=False)
+        if self.last_output:  # the last group goes back over the one before
+            code.ldr(last := code.register("last_output", "r9"), self.last_output)
+            code.cmp(output, last)
+            code.csel(output, output, last, "lo")
+        code.strd(output, parameters, self.progress)
