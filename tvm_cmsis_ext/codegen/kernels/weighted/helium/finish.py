@@ -66,6 +66,14 @@ class VectorFinish:
         self, code: Routine, sums: Sequence[Register], fetch: Fetch, zero_point: Register, spare: Register
     ) -> None:
         """`spare` is a vector that `fetch` does not return; only `fixes_ties` uses it."""
+        self.multiply(code, sums, fetch)
+        if "divisor" in self.parameters:
+            self.divide(code, sums, fetch("divisor"), zero_point)
+        elif "right" in self.parameters:
+            self._shift_right(code, sums, fetch("right"), zero_point, spare)
+
+    def multiply(self, code: Routine, sums: Sequence[Register], fetch: Fetch) -> None:
+        """Adds the bias, and makes the first rounding."""
         if not self.parameters:  # the caller wants raw sums
             return
         _each(code, "vqadd.s32" if self.saturates else "vadd.i32", sums, fetch("bias"))
@@ -77,16 +85,21 @@ class VectorFinish:
         if "left" in self.parameters:
             _each(code, "vshl.s32", sums, fetch("left"))
         _each(code, "vqrdmulh.s32" if self.rounds_twice else "vqdmulh.s32", sums, fetch("multiplier"))
-        if "divisor" in self.parameters:
-            divisor = fetch("divisor")
-            if divisor.machine in CORE_REGISTERS:
-                _each(code, "vqrdmulh.s32", sums, divisor)
-                _each(code, "vqadd.s32", sums, zero_point)
-                return
-            for vector in sums:
-                code.vqrdmlash_s32(vector, divisor, zero_point)
+
+    def divide(
+        self, code: Routine, sums: Sequence[Register], divisor: Register, zero_point: Register
+    ) -> None:
+        """It is a product, so a vector of sums and one of divisors may change places."""
+        if divisor.machine in CORE_REGISTERS:
+            _each(code, "vqrdmulh.s32", sums, divisor)
+            _each(code, "vqadd.s32", sums, zero_point)
             return
-        right = fetch("right")
+        for vector in sums:
+            code.vqrdmlash_s32(vector, divisor, zero_point)
+
+    def _shift_right(
+        self, code: Routine, sums: Sequence[Register], right: Register, zero_point: Register, spare: Register
+    ) -> None:
         if self.fixes_ties:
             for vector in sums:  # less 1 where both value and shift are negative
                 code.vand(spare, vector, right)

@@ -15,8 +15,8 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import (
 )
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.pairs import PER_FINISH, PER_STEP, PairTile
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import (
+    LONGEST_ALWAYS_WOVEN,
     SHORTEST_LOOPED_PATCH,
-    SWEEPS,
     MatrixShape,
     Unrolling,
 )
@@ -45,9 +45,14 @@ class HeliumMatrix(Tiles):
         found = [Unrolling.NONE]
         per_group = PER_STEP * shape.steps + PER_FINISH
         longest_group = per_group + 2 * PER_FINISH  # if no shortcut shortens its finish
-        if shape.steps >= SHORTEST_LOOPED_PATCH and longest_group < LONGEST_HARDWARE_LOOP:
+        is_short = (
+            shape.steps <= LONGEST_ALWAYS_WOVEN if shape.has_pairs else shape.steps < SHORTEST_LOOPED_PATCH
+        )
+        if not is_short and longest_group < LONGEST_HARDWARE_LOOP:
             found.append(Unrolling.STEPS)
-        if shape.groups > 1 and shape.groups * per_group < LONGEST_HARDWARE_LOOP:
+        # The loop over a pair's long groups costs too little to be worth a copy of each.
+        is_worth_it = is_short and len(shape.whole_groups) > 2 if shape.has_pairs else shape.groups > 1
+        if is_worth_it and shape.groups * per_group < LONGEST_HARDWARE_LOOP:
             found.append(Unrolling.GROUPS)
         return found
 
@@ -83,29 +88,31 @@ class HeliumMatrix(Tiles):
         return super().counts(pixels, lines) | overlap_counts("pairs", pixels // 2)
 
     def pack(self, channels: range) -> bytes:
-        """Two vectors of weights for each group of four channels, sweep and step. The constants follow."""
-        shape = self._shape
+        """The weights of all groups of four channels, and then their constants."""
+        shape, short = self._shape, len(channels) % LANES
+        parts = [part for part in (channels[:short], channels[short:]) if part]
+        weights = (self._pack_weights(part, like=group) for group, part in enumerate(parts))
+        parameters = (
+            packed_parameters(self.requantization, shape.streamed, part).tobytes() for part in parts
+        )
+        return b"".join([*weights, *parameters])
+
+    def _pack_weights(self, channels: range, like: int) -> bytes:
+        """For groups `like` the one of that number: two vectors for each sweep and step."""
+        shape, parts = self._shape, []
         weights = grouped(self._patch_weights(channels, shape.element.per_vector), LANES)
-        if shape.has_half_group:
-            weights[-1, SWEEPS[0]] = weights[-1, :2].copy()
         vectors = weights.reshape(len(weights), LANES, shape.steps, -1).swapaxes(1, 2)
-        order = sorted(product(range(2), range(shape.steps)), key=lambda place: shape.weight_offset(*place))
-        sweeps = [vectors[:, step, SWEEPS[sweep]] for sweep, step in order]
-        if shape.encoding is INT4:
-            parts = [INT4.encode(pair.swapaxes(1, 2)) for pair in sweeps]
-        else:
-            sizes = (shape.step_bytes(step) for _, step in order)
-            parts = [
-                shape.encoding.encode(pair)[..., :size] for pair, size in zip(sweeps, sizes, strict=True)
-            ]
-        parameters = packed_parameters(self.requantization, shape.streamed, channels).tobytes()
-        if (stored := shape.stored_channels(shape.groups - 1)) == LANES:
-            return side_by_side(parts) + parameters
-        last = [
-            part[-1, np.less(SWEEPS[sweep], stored)] for part, (sweep, _) in zip(parts, order, strict=True)
+        sweeps = [
+            [lane for lane in lanes if lane < shape.stored_channels(like)] for lanes in shape.sweeps(like)
         ]
-        whole_groups = side_by_side(parts)[: (shape.groups - 1) * shape.group_bytes]
-        return b"".join([whole_groups, *map(np.ndarray.tobytes, last), parameters])
+        places = product(range(len(sweeps)), range(shape.steps))
+        for sweep, step in sorted(places, key=lambda place: shape.weight_offset(*place)):
+            pair = vectors[:, step, sweeps[sweep]]
+            if shape.encoding is INT4:
+                parts.append(INT4.encode(pair.swapaxes(1, 2)))
+            elif sweeps[sweep]:
+                parts.append(shape.encoding.encode(pair)[..., : shape.step_bytes(step)])
+        return side_by_side(parts)
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         return _routine(self._shape, run_lengths)

@@ -15,6 +15,7 @@ from tvm_cmsis_ext.machine.instruction import LR, Address, Lane, Register
 SWEEPS = ((0, 2), (1, 3))  # the lanes that one vmov fills
 _LOOPED_STEPS = 3  # a hardware loop repeats for nothing, so its body can be short
 SHORTEST_LOOPED_PATCH = 2 * _LOOPED_STEPS + 4  # two turns, and the steps at its ends that differ
+LONGEST_ALWAYS_WOVEN = 4  # steps
 
 
 class Unrolling(Enum):
@@ -59,13 +60,22 @@ class MatrixShape:
         return -(-self.filters // LANES)
 
     @property
-    def has_half_group(self) -> bool:
-        """The last group has two channels or one, so a pair gives it only one sweep."""
-        return self.has_pairs and 0 < self.filters % LANES <= 2
+    def whole_groups(self) -> range:
+        """A short group comes first, so that the next one overwrites what its idle lanes store."""
+        return range(self.filters % LANES > 0, self.groups)
+
+    @property
+    def is_woven(self) -> bool:
+        """A pair's finish is spread over all of the next group, which takes two more copies of that."""
+        is_unrolled = self.unrolling is not Unrolling.NONE
+        return self.steps < SHORTEST_LOOPED_PATCH if is_unrolled else self.steps <= LONGEST_ALWAYS_WOVEN
+
+    def channels(self, group: int) -> int:
+        return LANES if group in self.whole_groups else self.filters % LANES
 
     def sweeps(self, group: int) -> tuple[tuple[int, int], ...]:
-        """The channels of each sweep of a group."""
-        return ((0, 1),) if self.has_half_group and group == self.groups - 1 else SWEEPS
+        """The channels of each sweep of a group. A pair gives two channels, or one, only one sweep."""
+        return ((0, 1),) if self.has_pairs and self.channels(group) <= 2 else SWEEPS
 
     @property
     def weight_bytes(self) -> int:
@@ -78,15 +88,16 @@ class MatrixShape:
 
     def stored_channels(self, group: int) -> int:
         """A group's channels in flash. A lone pixel has no filler, since it would wait for that too."""
-        return LANES if self.has_pairs or self.encoding is INT4 else min(self.filters - LANES * group, LANES)
+        has_filler = self.has_pairs or self.encoding is INT4
+        return 2 * len(self.sweeps(group)) if has_filler else self.channels(group)
 
     @property
     def filter_bytes(self) -> int:
         return (self.steps - 1) * self.weight_bytes + self.step_bytes(self.steps - 1)
 
-    @property
-    def group_bytes(self) -> int:
-        return LANES * self.filter_bytes
+    def group_offset(self, group: int) -> int:
+        """Where its weights start."""
+        return group and (self.stored_channels(0) + LANES * (group - 1)) * self.filter_bytes
 
     @property
     def streamed(self) -> list[str]:
@@ -118,8 +129,7 @@ class MatrixTile:
 
     def _find_parameters(self) -> None:
         if (shape := self.shape).streamed:
-            channels = sum(map(shape.stored_channels, range(shape.groups)))
-            distance = channels * shape.filter_bytes - self.stream.position
+            distance = shape.group_offset(shape.groups) - self.stream.position
             self.code.add_constant(self.parameters.register, self.stream.register, distance)
         self.parameters.position = 0
 
@@ -159,8 +169,11 @@ class MatrixTile:
     def _load_weights(self, vector: Register, address: Address) -> None:
         self.code.emit(f"vldrb.{self.shape.element}", vector, address)
 
-    def _load_parameter(self, vector: Register) -> Register:
-        self.code.vldrw_u32(vector, self.parameters.step(16))
+    def _load_parameter(self, vector: Register, rewinds: bool = False) -> Register:
+        back = self.parameters.position
+        self.code.vldrw_u32(
+            vector, self.parameters.step(-back if rewinds and back // 4 in VECTOR_REACH else 16)
+        )
         return vector
 
     def _multiply(self, index: int, values: Register, weights: Register, adds: bool) -> None:
@@ -175,22 +188,24 @@ class MatrixTile:
         for lane, total in zip(lanes, sums, strict=True):
             self.code.vmov_32(Lane(result, lane), total)
 
-    def _channels(self, group: int) -> int:
-        return min(self.shape.filters - LANES * group, LANES)
-
-    def _store(self, results: Sequence[Register], group: int) -> None:
-        if is_partial := self._channels(group) < LANES:
-            self.code.mov(self.groups_left, self._channels(group))
+    def _store(self, results: Sequence[Register], outputs: Sequence[Cursor], group: int) -> None:
+        shape, addresses = self.shape, []
+        if is_partial := shape.filters < LANES:
+            self.code.mov(self.groups_left, shape.filters)
             self.code.vctp_32(self.groups_left)
-        step = LANES * self.finish.output.bytes
-        to_next_pixel = len(results) * self.shape.output_step - group * step
-        if group == self.shape.groups - 1 and to_next_pixel in VECTOR_REACH and self.finish.parameters:
-            step = to_next_pixel
-        self.finish.store(self.code, results, [output.step(step) for output in self.outputs], is_partial)
+        for output in outputs:
+            to_next_pixel = len(self.outputs) * shape.output_step - output.position
+            moves_on = group == shape.groups - 1 and to_next_pixel in VECTOR_REACH and self.finish.parameters
+            step = to_next_pixel if moves_on else shape.channels(group) * self.finish.output.bytes
+            addresses.append(output.step(step))
+        self.finish.store(self.code, results, addresses, is_partial)
 
     @property
     def _group_moves(self) -> dict[Cursor, int]:
-        streams = {self.stream: self.shape.group_bytes, self.parameters: 16 * len(self.shape.streamed)}
+        streams = {
+            self.stream: LANES * self.shape.filter_bytes,
+            self.parameters: 16 * len(self.shape.streamed),
+        }
         return (
             streams
             | dict.fromkeys(self.patches, 0)

@@ -5,7 +5,6 @@ from itertools import chain, cycle
 
 from tvm_cmsis_ext.codegen.cursor import advancing
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import SWEEPS, MatrixShape, MatrixTile, Unrolling
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Address, Register
@@ -42,26 +41,24 @@ class SingleTile(MatrixTile):
             self._load_patch(vector, address, "t" if is_short else "")
         # Beside pairs, this runs too seldom to be worth unrolling.
         in_line = shape.unrolling is Unrolling.GROUPS and not shape.has_pairs
-        looped = 0 if in_line or shape.filters < 2 * LANES else shape.filters // LANES
+        is_looped = len(shape.whole_groups) > 1 and not in_line
         self._prefetch()
-        if looped:
-            self._loop_over_groups(looped)
-        for group in range(looped, shape.groups):
+        for group in range(shape.whole_groups.start if is_looped else shape.groups):
             self._group(group, is_last=group == shape.groups - 1)
+        if is_looped:
+            self._loop_over_groups(shape.whole_groups)
         if not shape.has_pairs:
             self.stream.move_to(0)
             patch.move_to(shape.pixel_bytes)
             self.outputs[0].move_to(shape.output_step)
 
-    def _loop_over_groups(self, groups: int) -> None:
-        code = self.code
-        self.stream.move_to(
-            -self.shape.weight_bytes * (2 if self.nibbles else 1)
-        )  # where the last load of a group leaves it
-        with aside(code) as body, advancing(self._group_moves, groups):
-            self._group(0, is_last=False)
-        self._count_groups(groups)
-        with code.repeated(groups):
+    def _loop_over_groups(self, groups: range) -> None:
+        code, last_load = self.code, self.shape.weight_bytes * (2 if self.nibbles else 1)
+        self.stream.move_to(self.shape.group_offset(groups.start) - last_load)  # as each group leaves it
+        with aside(code) as body, advancing(self._group_moves, len(groups)):
+            self._group(groups.start, is_last=False)
+        self._count_groups(len(groups))
+        with code.repeated(len(groups)):
             top = code.place(code.new_label("group"))
             code.lines += body
             self._next_group(top)
@@ -80,12 +77,12 @@ class SingleTile(MatrixTile):
         self._requantize()
         if not is_last:
             self._prefetch()
-        self._store([self.result], group)
+        self._store([self.result], self.outputs, group)
 
     def _sum(self, group: int) -> None:
         """Runs both sweeps at once. Where pairs read the second one backwards, that takes two pointers."""
         code, shape = self.code, self.shape
-        base, channels = group * shape.group_bytes, self._channels(group)
+        base, channels = shape.group_offset(group), shape.channels(group)
         sweeps, moves = shape.sweeps(group)[:channels], {self.patches[0]: 16}
         weight_offset = partial(shape.weight_offset, channels=shape.stored_channels(group))
         cursors = [self.stream] * len(sweeps)
