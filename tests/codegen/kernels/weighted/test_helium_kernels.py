@@ -88,13 +88,17 @@ def test_thin_rows_are_staged_by_the_vector(dtype, most_channels, monkeypatch):
 @pytest.mark.parametrize(
     ("unrolling", "depths"),
     [
-        (Unrolling.NONE, (9, 40, 150, 197, 230)),
-        (Unrolling.STEPS, (150, 900)),
-        (Unrolling.GROUPS, (4, 30, 61, 70)),
+        (Unrolling.NONE, (9, 20, 40, 70, 150, 197, 230)),
+        (Unrolling.STEPS, (70, 150, 900)),
+        (Unrolling.GROUPS, (4, 30, 61)),
     ],
 )
 def test_each_unrolling_computes_pairs_odd_pixels_and_lone_ones(unrolling, depths, monkeypatch):
     net = Network()
-    shapes = product(depths, ((1, 7), (1, 16), (5, 8), (3, 14), (4, 5)))
+    shapes = product(depths, ((1, 7), (1, 16), (5, 12), (3, 14), (4, 19), (4, 5), (5, 3)))
     outputs = [net.dense(net.input((pixels, depth)), units) for depth, (pixels, units) in shapes]
-    assert_tilings_compute(net, outputs, lambda tiles: tiles.unrolling is unrolling, monkeypatch)
+
+    def is_wanted(tiles):
+        return tiles.unrolling is (unrolling if unrolling in tiles.unrollings else Unrolling.NONE)
+
+    assert_tilings_compute(net, outputs, is_wanted, monkeypatch)
