@@ -105,6 +105,12 @@ def full_fields(layers, codes):
         layers.add("CONV_2D", extremes.repeat(taps, axis=3), weights, 2.0**-15, SIGNS[:4])
 
 
+def crowded_counters(layers, codes):
+    """A loop counts its turns in the top byte of a sum, if that stays below 2^23."""
+    for bias in (2**23 - 2**21, 2**23, -(2**23)):
+        layers.add("CONV_2D", codes(1, 1, 3, 96), codes(4, 1, 1, 96), 2.0**-17, np.full(4, bias))
+
+
 def large_squares(layers, codes):
     """Winograd's sums arrive shifted left by 6 if it transforms the columns too."""
     for bits in (24, 25):
@@ -131,7 +137,7 @@ def wide_sums(layers, codes):
 def case(dtype="int8"):
     layers, rng = Layers(dtype), np.random.default_rng(0)
     families = large_sums, unlike_shifts, odd_scales, thinned_vectors, scattered_reads
-    families += full_fields, large_squares, every_step
+    families += full_fields, crowded_counters, large_squares, every_step
     for family in families if dtype == "int8" else [wide_sums]:
         family(layers, lambda *shape: rng.integers(-128, 128, shape))
     model = layers.net.build(*layers.outputs)

@@ -17,7 +17,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
     with_shared_halfwords,
 )
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.lines import line_finish
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import MatrixShape, matrix_routine
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.matrix_loops import SMALL_SUM, MatrixShape, matrix_routine
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.tall import TallBand
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT16
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
@@ -31,7 +31,7 @@ from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.estimate import Estimate
 
-_UNROLLS = (4, 6, 8, 12, 18, 36)  # steps
+_UNROLLS = (4, 6, 9, 12, 18, 36)  # steps
 _MOST_BODIES = 3
 _REACH = scalar_reach(Isa.DSP, 4)
 _WIDEST_SIDE_BY_SIDE = 8  # a loop's body has a step for each column
@@ -113,18 +113,21 @@ class DspMatrix(Tiles):
     @cached_property
     def _shape(self) -> MatrixShape:
         band, plan = self.band, self.requantization
+        finishes = _finishes(plan, self.shares_halfwords)
+        nudges = finishes[0].nudges if isinstance(finishes[0], ScaledFinish) else 0
         return MatrixShape(
             band=band,
             steps=-(-len(band.taps()) // band.element.per_word),
             width=self._width,
             is_wide=plan.needs_saturation,
+            has_small_sums=bool((plan.magnitudes + np.abs(nudges)).max() < SMALL_SUM),
             shares_halfwords=self.shares_halfwords,
             shares_constants=plan.is_uniform,
             filters=self.filters,
             has_pairs=self._has_pairs,
             most_steps=self.most_steps,
             copies=self.copies,
-            finishes=_finishes(plan, self.shares_halfwords),
+            finishes=finishes,
         )
 
     def pack(self, channels: range) -> bytes:

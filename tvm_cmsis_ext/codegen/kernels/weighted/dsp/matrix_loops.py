@@ -29,8 +29,9 @@ from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, begin_routin
 from tvm_cmsis_ext.codegen.row_copy import copy_words
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
-from tvm_cmsis_ext.machine.instruction import Address, Register
+from tvm_cmsis_ext.machine.instruction import Address, Past, Register
 
+SMALL_SUM = 1 << 23
 STEP_BYTES = 56  # of code, for eight dual multiplies with their loads
 _REACH = scalar_reach(Isa.DSP, 4)
 _TEMPORARIES = ("r1", "r3", "r4", "r5")
@@ -42,6 +43,7 @@ class MatrixShape:
     steps: int  # words in a patch
     width: int  # the columns that are taken side by side, so that one pixel's word serves the other too
     is_wide: bool  # sums have 64 bits
+    has_small_sums: bool  # all lie within SMALL_SUM of 0, from their first value to their last
     shares_halfwords: bool
     shares_constants: bool  # all channels have the same, so they wait in the frame
     filters: int
@@ -222,9 +224,16 @@ class _MatrixTile:
     def emit(self, most_steps: int, moves: tuple[int, int, int]) -> None:
         """`moves` are how far the patch, the output and the weights have moved at the end."""
         code, shape = self.code, self.shape
-        for totals in zip(*self.sums, strict=True):
-            (holder,) = (total for total in totals if total not in self.starts)
-            code.ldr(holder, self._next_word())
+        holders = [
+            total for totals in zip(*self.sums, strict=True) for total in totals if total not in self.starts
+        ]
+        if len(holders) > 1 and not shape.band.cpu.timing.is_dual_issue:
+            code.ldmia(Past(self.stream.register), holders)
+            self.stream.position = 4 * len(holders)
+            self.words = itertools.count(self.stream.position, 4)
+        else:
+            for holder in holders:
+                code.ldr(holder, self._next_word())
         if self.highs:
             self._start_sums()
         for total, high in self.highs.items():
@@ -250,16 +259,33 @@ class _MatrixTile:
 
     @contextmanager
     def _loop(self, times: int, body: int) -> Iterator[None]:
-        loops, first_word = self.loops, next(self.words)
+        first_word = next(self.words)
         step_bytes = self.shape.layout(len(self.sums[0])).offset(step=body * self.shape.width)
-        self._start_sums()
         self.words = itertools.count(first_word, 4)
         with (
-            loop_until(self.code, loops.patch, 4 * body * times, loops.last_step, "steps", times),
+            self._turns(times, 4 * body),
             advancing({self.patch: 4 * body, self.stream: step_bytes}, times),
         ):
             yield
         self.words = itertools.count(first_word + step_bytes * times, 4)
+
+    @contextmanager
+    def _turns(self, times: int, patch_move: int) -> Iterator[None]:
+        """No register is left to count in, but a small sum can spare its top byte."""
+        code, loops, counter = self.code, self.loops, self.sums[-1][0]
+        if not (self.shape.has_small_sums and times <= 128):
+            self._start_sums()
+            with loop_until(code, loops.patch, patch_move * times, loops.last_step, "steps", times):
+                yield
+            return
+        code.add(counter, self.starts.pop(counter, counter), (2 * times - 1) * SMALL_SUM)
+        self._start_sums()
+        with code.repeated(times):
+            top = code.place(code.new_label("steps"))
+            yield
+            code.subs(counter, counter, 2 * SMALL_SUM)
+            code.bhs(top)
+        code.add(counter, counter, SMALL_SUM)
 
     def _full_step(self, step: int) -> None:
         """In this order each register rests for one multiply before it is needed anew, so a core that issues

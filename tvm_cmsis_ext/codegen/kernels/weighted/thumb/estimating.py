@@ -24,6 +24,7 @@ _FRACTION_BITS = 24
 _ONE = 1 << _FRACTION_BITS
 _SLOPE_SHIFT = 31 - _FRACTION_BITS
 _FALLBACK = ".L@_exactly"
+_SLOPE_USES = 64  # outputs of a channel, whose two cycles each pay for storing its slope
 _SAVED, _LOST = 16, 45  # instructions, by an estimate that holds and by one that does not
 
 
@@ -36,6 +37,8 @@ class _Lines(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EstimatingFinish(ThumbFinish):
+    stores_slope: bool = False  # which is worth a word where each output loads its constants
+
     takes_r0 = False
 
     @staticmethod
@@ -67,9 +70,10 @@ class EstimatingFinish(ThumbFinish):
         return self.plan.bias - self._lines.origin
 
     def parameters(self) -> list[np.ndarray]:
-        """The margin can spare its low byte for the shift. Only a fallback reads that, and the last two."""
+        """A shift by a register reads only its low byte, which the margin can spare."""
         origin, span, margin, slope = self._lines
-        return [span, margin << 8 | self.plan.right, slope, self.plan.multipliers, origin]
+        shifts = self.plan.right + _SLOPE_SHIFT
+        return [span, margin << 8 | shifts, *[slope] * self.stores_slope, self.plan.multipliers, origin]
 
     def counts(self, outputs: float) -> dict[str, float]:
         return {"doubts": outputs * self.doubt}
@@ -84,6 +88,7 @@ class EstimatingFinish(ThumbFinish):
             for register, slot in kept.items():
                 code.emit("str", register, slot)
             code.uxtb(right, margin)
+            code.subs(right, _SLOPE_SHIFT)
             code.subs(stream, 8)
             code.ldm(Past(stream), code.registers(multiplier="r6", origin="r7"))
             code.adds(value, value, code.register("origin", "r7"))
@@ -112,10 +117,14 @@ class EstimatingFinish(ThumbFinish):
         self._estimate(code, value, line[-1], value)
         self._write(code, line[-1], output, offset)
 
-    @staticmethod
-    def _load(code: Routine, constants: list[Register]) -> None:
+    def _load(self, code: Routine, constants: list[Register]) -> None:
+        """Passes over the constants that only a fallback needs."""
         code.ldm(Past(stream := code.register("weights", "r2")), constants)
-        code.adds(stream, 8)
+        code.adds(stream, 4 << self.stores_slope)
+        if not self.stores_slope:
+            _, margin, slope = self._line(code)
+            code.lsrs(slope, margin)
+            code.adds(slope, 1)
 
     @staticmethod
     def _line(code: Routine) -> list[Register]:
@@ -154,12 +163,12 @@ class EstimatingFinish(ThumbFinish):
         code.place(done)
 
 
-def cheapest_finish(plan: Requantization, band: Band) -> ThumbFinish:
+def cheapest_finish(plan: Requantization, band: Band, is_alone: bool = False) -> ThumbFinish:
     """Estimates take more constants, which a channel's outputs must pay for."""
-    exact, estimating = ThumbFinish(plan), EstimatingFinish(plan)
+    outputs = band.geometry.output_height * band.geometry.output_width
+    exact, estimating = ThumbFinish(plan), EstimatingFinish(plan, is_alone and outputs >= _SLOPE_USES)
     if not estimating.suits(plan):
         return exact
-    outputs = band.geometry.output_height * band.geometry.output_width
     saved = outputs * (_SAVED - estimating.doubt * (_SAVED + _LOST))
     extra = 4 * (len(estimating.parameters()) - len(exact.parameters()))
     return (

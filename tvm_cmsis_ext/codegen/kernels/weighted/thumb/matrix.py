@@ -39,7 +39,7 @@ class ThumbMatrix(Tiles):
 
     @cached_property
     def finish(self) -> ThumbFinish:
-        return cheapest_finish(self.requantization, self.band)
+        return cheapest_finish(self.requantization, self.band, is_alone=True)
 
     @property
     def pixel_multiple(self) -> int:
