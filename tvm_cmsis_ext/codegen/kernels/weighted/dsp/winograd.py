@@ -37,7 +37,7 @@ from tvm_cmsis_ext.machine.unit import Unit
 
 SCALE = 3  # each transform leaves the outputs shifted left by this
 _RUNS = (4, 8, 16, 32)
-_UNROLLS = (24, 8)  # steps: for a large cache of code, and for a small one
+_UNROLLS = (8, 16, 24)  # steps: for a small cache of code, for 36 points in a row, and for a large cache
 _FEWEST_CHANNELS = 8  # in and out: with fewer, the transforms cost more than they save
 
 
@@ -166,7 +166,7 @@ class DspWinograd(Tiles):
             band.patches,
             band.points,
             band.steps,
-            body_size(band.steps, _UNROLLS[not band.cpu.part.code.holds(4096)]),
+            body_size(band.steps, _UNROLLS[2 if band.cpu.part.code.holds(4096) else band.is_square]),
             band.line_bytes if band.is_stacked else band.quad_bytes,
             band.plane_bytes,
         )
