@@ -258,6 +258,16 @@ class _Passes(GroupLoop):
         vectors = self.vectors.copy()
         held = {name: code.register(name, vectors.pop()) for name in finish.parameters}
         results, spare = code.numbered("result", vectors[:2]), code.register("spare", vectors[2])
+        # Narrowing into another register frees a result for the next load, if no bound needs that register.
+        homes = vectors[2 + finish.fixes_ties :][::-1]
+        bounds = dict(zip(finish.bounds, code.numbered("bound", homes[: len(finish.bounds)]), strict=False))
+        if len(bounds) < len(finish.bounds) and not finish.fixes_ties:
+            bounds.clear()
+        narrows_apart = finish.narrows and all(each.machine != spare.machine for each in bounds.values())
+
+        def fetch_bound(mnemonic: str) -> Register:
+            return bounds.get(mnemonic) or finish.load_bound(code, mnemonic, spare, scalar)
+
         with aside(code) as start:
             self._enable_channels()
             code.ldrd(sources[1], outputs[1], self.second_pixel)
@@ -269,6 +279,8 @@ class _Passes(GroupLoop):
             code.add(self.output, self.output, LANES * self.geometry.output.bytes)
             for name, vector in held.items():
                 self._load_parameter(vector, name)
+            for mnemonic, vector in bounds.items():
+                finish.load_bound(code, mnemonic, vector, scalar)
             self._move_to_next_weights()
         with aside(code) as whole:
             for source, result in zip(sources, results, strict=True):
@@ -277,10 +289,8 @@ class _Passes(GroupLoop):
         cuts = range(len(whole) // 2 + 1, len(whole) + 1)
         with aside(code) as stores:
             for result, output in zip(results, outputs, strict=True):
-                if finish.narrows_once:  # into another register, so that the next load need not wait
-                    finish.narrow(code, spare, result)
-                else:
-                    finish.clamp(code, [result], spare, scalar)
-                self._store([spare if finish.narrows_once else result], [output], self.geometry.output_step)
+                clamped = [spare if narrows_apart else result]
+                finish.clamp_into(code, clamped, [result], fetch_bound)
+                self._store(clamped, [output], self.geometry.output_step)
         turn = best_turn([*whole, *stores], cuts, tiles.band.cpu.timing)
         return Turn([*start, *turn.start], self._repeat("more_pairs", more_pairs, turn), turn.end)

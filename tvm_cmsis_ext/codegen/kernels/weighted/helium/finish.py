@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import eq
 
 import numpy as np
 
@@ -109,33 +110,42 @@ class VectorFinish:
         _each(code, "vqadd.s32", sums, zero_point)
 
     @property
-    def narrows_once(self) -> bool:
-        """Whether one narrowing is the whole clamp."""
+    def narrows(self) -> bool:
+        """Whether one narrowing clamps to the output's type, and the activation leaves it a side to clamp."""
         is_short_enough = self.output.bits == 16 or (self.output.bits == 8 and self.fits_16_bits)
-        return self.activation == self.limits and is_short_enough
+        return is_short_enough and any(map(eq, self.activation, self.limits))
 
-    def narrow(self, code: Routine, output: Register, vector: Register) -> None:
-        code.emit(f"vqmovnb.s{2 * self.output.bits}", output, vector)
+    @property
+    def bounds(self) -> dict[str, int]:
+        """The constants that the clamp needs, by the instruction that applies each."""
+        is_saturated = self.narrows or self.activation == self.limits
+        sides = zip(("vmax.s32", "vmin.s32"), self.activation, self.limits, strict=True)
+        return {mnemonic: value for mnemonic, value, limit in sides if value != limit or not is_saturated}
+
+    def load_bound(self, code: Routine, mnemonic: str, bound: Register, scalar: Register) -> Register:
+        if -256 <= (value := self.bounds[mnemonic]) < 256:
+            code.emit("vmov.i32" if value >= 0 else "vmvn.i32", bound, max(value, ~value))
+        else:
+            code.load_constant(scalar, value)
+            code.vdup_32(bound, scalar)
+        return bound
 
     def clamp(self, code: Routine, sums: Sequence[Register], bound: Register, scalar: Register) -> None:
         """Leaves each output in the low bits of its lane. `bound` and `scalar` are overwritten."""
-        if self.activation == self.limits:
-            if self.output.bits == 32:
-                return
-            if self.narrows_once:
-                for vector in sums:
-                    self.narrow(code, vector, vector)
-            else:  # two narrowings would each take three cycles to give a result
-                _each(code, "vqshl.s32", sums, 32 - self.output.bits)
-                _each(code, "vshr.s32", sums, 32 - self.output.bits)
-            return
-        for mnemonic, value in zip(("vmax.s32", "vmin.s32"), self.activation, strict=True):
-            if -256 <= value < 256:
-                code.emit("vmov.i32" if value >= 0 else "vmvn.i32", bound, max(value, ~value))
-            else:
-                code.load_constant(scalar, value)
-                code.vdup_32(bound, scalar)
-            _each(code, mnemonic, sums, bound)
+        self.clamp_into(code, sums, sums, lambda mnemonic: self.load_bound(code, mnemonic, bound, scalar))
+
+    def clamp_into(
+        self, code: Routine, outputs: Sequence[Register], sums: Sequence[Register], fetch: Fetch
+    ) -> None:
+        """`fetch` gives each of `bounds`. The outputs may differ from the sums only if it `narrows`."""
+        for mnemonic in self.bounds:
+            _each(code, mnemonic, sums, fetch(mnemonic))
+        if self.narrows:
+            for output, vector in zip(outputs, sums, strict=True):
+                code.emit(f"vqmovnb.s{2 * self.output.bits}", output, vector)
+        elif not self.bounds and self.output.bits < 32:  # two narrowings would each take three cycles
+            _each(code, "vqshl.s32", sums, 32 - self.output.bits)
+            _each(code, "vshr.s32", sums, 32 - self.output.bits)
 
     def store(
         self, code: Routine, outputs: Sequence[Register], addresses: Sequence[Address], is_partial: bool
