@@ -113,14 +113,17 @@ class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
         inside = rounding_shift(function(to_q4.apply(steps)), 31 - bits) + self.output.zero_point
         return self._tabulated(code, np.where(steps <= -radius, -128, np.where(steps >= radius, 127, inside)))
 
-    def _int16_curve(self, code: Formula, fraction_bits: int, saturated: int) -> Formula:
-        """logistic - 1/2, interpolated, with 16 + `fraction_bits` bits; one less for negative inputs."""
+    def _int16_curve(self, code: Formula, fraction_bits: int, last: int) -> Formula:
+        """logistic - 1/2, interpolated, with 16 + `fraction_bits` bits; one less for negative inputs.
+
+        All of the table's piece `last` rounds to TFLM's saturated output, so it stands for those beyond.
+        """
         multiplier, shift = self._int16_scaling()
         position = (code * multiplier + (1 << shift >> 1)) >> shift
         distance = abs(position)
-        heights = np.append(functions.sigmoid_table()[:-1], saturated) - 2**15
+        heights = functions.sigmoid_table() - 2**15
         slopes = np.append(np.diff(functions.sigmoid_table()), 0)
-        index, fraction = (distance >> fraction_bits).minimum(255), distance & (2**fraction_bits - 1)
+        index, fraction = (distance >> fraction_bits).minimum(last), distance & (2**fraction_bits - 1)
         rise = index.look_up(slopes.astype(np.uint16)) * fraction
         return (index.look_up(heights.astype(np.uint16)) * 2**fraction_bits + rise) ^ (position >> 31)
 
@@ -151,7 +154,7 @@ class Logistic(SigmoidLayer):
     def formula(self, code: Formula) -> Formula:
         if self.input.dtype == "int8":
             return self._int8_curve(code, functions.logistic, 8)
-        return (self._int16_curve(code, 9, 0xFFFE) + (2**24 + 2**9)) >> 10
+        return (self._int16_curve(code, 9, 254) + (2**24 + 2**9)) >> 10
 
     def _int16_scaling(self) -> tuple[int, int]:
         return (3, 0) if _is_near_power_of_two(self.input.scale, -12) else super()._int16_scaling()
@@ -168,7 +171,7 @@ class Tanh(SigmoidLayer):
     def formula(self, code: Formula) -> Formula:
         if self.input.dtype == "int8":
             return self._int8_curve(code, functions.tanh, 7)
-        return (self._int16_curve(code, 8, 0xFFFF) + 2**7) >> 8
+        return (self._int16_curve(code, 8, 255) + 2**7) >> 8
 
     def _int16_scaling(self) -> tuple[int, int]:
         for shift in (0, 1):
