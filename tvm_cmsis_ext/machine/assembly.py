@@ -34,6 +34,20 @@ def is_immediate(value: int) -> bool:
     return value >= 0 and (value < 256 * (value & -value or 1) or value == (value & 255) * 0x01010101)
 
 
+def _thumb1_steps(value: int) -> list[tuple[Any, ...]]:
+    """The fewest instructions that build a word, or its complement, a byte at a time. None is the target."""
+
+    def built(word: int) -> list[tuple[Any, ...]]:
+        if word < 256:
+            return [("movs", word)]
+        if low := word & 255:
+            return [*built(word - low), ("adds", low)]
+        zeros = (word & -word).bit_length() - 1
+        return [*built(word >> zeros), ("lsls", None, zeros)]
+
+    return min(built(value), [*built(value ^ 0xFFFFFFFF), ("mvns", None)], key=len)
+
+
 class Routine:
     """One function, called from C. It saves whichever callee-saved registers it has named.
 
@@ -124,12 +138,8 @@ class Routine:
         """Leaves the flags undefined."""
         value = int(value) & 0xFFFFFFFF
         if self.isa is Isa.THUMB1:
-            leading, *others = value.to_bytes(4, "big").lstrip(b"\0") or b"\0"
-            self.movs(target, leading)
-            for byte in others:
-                self.lsls(target, target, 8)
-                if byte:
-                    self.adds(target, byte)
+            for mnemonic, *operands in _thumb1_steps(value):
+                self.emit(mnemonic, target, *(target if each is None else each for each in operands))
         elif value >= 0xFFFFFF00:
             self.mvn(target, value ^ 0xFFFFFFFF)
         elif is_immediate(value):
