@@ -21,6 +21,7 @@ from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Address, Operand, Register, at
 
 _INT16 = Interval.of_type("int16")
+_LONGEST_STRAIGHT_RUN = 32
 _WITH_IMMEDIATE = {"subtract": "sub", "and": "and", "xor": "eor", "shift_right": "asr", "shift_left": "lsl"}
 _ON_REGISTERS = {
     "multiply": "mul",
@@ -58,7 +59,8 @@ class Thumb2(Compiler):
     @classmethod
     def unrollings(cls, sweep: Sweep) -> list[int]:
         if sweep.having("pooled", "across"):
-            choices = [1, 2, 3, 4] if sweep.having("pooled") else [1, 2, 4, 8]
+            whole = [sweep.length.most] * (8 < sweep.length.most <= _LONGEST_STRAIGHT_RUN)
+            choices = [1, 2, 3, 4] if sweep.having("pooled") else [1, 2, 4, 8, *whole]
         else:  # each run would enter a loop for just two or three turns
             choices = [4] if sweep.has_runs and 4 <= sweep.length.most < 8 else [2, 4, 8, 16]
         return [unrolled for unrolled in choices if unrolled <= sweep.length.most]

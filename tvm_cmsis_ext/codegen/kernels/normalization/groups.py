@@ -1,5 +1,7 @@
 """Layer, RMS, group and instance normalization: a pass for each group's sums, and one for its outputs."""
 
+from dataclasses import replace
+
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.lanes import Cells, Stream, Sweep, several, write_sweep
 from tvm_cmsis_ext.codegen.kernels.loops import Count
@@ -57,11 +59,8 @@ class _Normalize(TunedKernel[Normalize]):
     def _outputs(self, unit: Unit, line: Formula, table: str, vectors: Count, *more: Stream) -> str:
         """`line` takes a code, its channel's gain and offset from `table`, and `more`."""
         output, source = (Stream(name, "int8", run_step=self.channels) for name in ("output", "input0"))
-        rows = (
-            Stream(row, "int32", is_constant=table in unit.constants)
-            for row in (table, f"{table} + {self.channels}")
-        )
-        operands = source, *rows, *more
+        gains = Stream(table, "int32", is_constant=table in unit.constants)
+        operands = source, gains, replace(gains, beyond=self.channels), *more
         formula = (line >> self.numbers.output_bits).clamp(self.layer.output.limits)
         return write_sweep(unit, Sweep("scale", formula, output, operands, Count(self.channels), vectors))
 
@@ -77,7 +76,7 @@ class NormalizeVectors(_Normalize):
     def write(self, unit: Unit) -> str:
         gain, offset, factor, shift = (Formula.operand(index, INT32) for index in range(1, 5))
         line = (self.code * factor + shift).apply("high_word", gain) + offset
-        scores = Stream("sums", "int32", 0, 1), Stream("squares", "int32", 0, 1)
+        scores = Stream("sums", "int32", 0, 1), Stream("sums", "int32", 0, 1, beyond=self.batch)
         count = Count(
             1, "count", self.items.most, self.items.factor, 0 if self.items.variable else self.items.factor
         )
