@@ -207,10 +207,14 @@ def best_strategy(tile: DepthwiseTile, channel: Channel, core: Core) -> Strategy
             if (pressure := draft.pressure) <= strategy.room:
                 yield strategy, draft
 
-    def timed(strategy: Strategy, draft: Draft) -> Strategy:
-        block = map(effects_of, draft.scheduled(strategy.room, core))
-        return strategy._replace(cycles=Pipeline(core).run(block))
-
     tried = 1 if core.is_dual_issue else 3  # where loads are nearly free, the most room wins
-    strategies = [timed(*each) for order in ORDERS for each in list(islice(fitting(order), 3))[-tried:]]
-    return min(strategies, key=lambda strategy: (strategy.cycles, len(strategy.framed)), default=None)
+    ways = [way for order in ORDERS for way in list(islice(fitting(order), 3))[-tried:]]
+    timed, hoped_stalls = list[Strategy](), 0
+    for strategy, draft in sorted(ways, key=lambda way: len(way[1].lines)):
+        # Scheduling is slow, and a longer draft hardly ever has less than half the stalls of a shorter one.
+        size = len(draft.lines)
+        if core.is_dual_issue or all(size + hoped_stalls < each.cycles for each in timed):
+            cycles = Pipeline(core).run(map(effects_of, draft.scheduled(strategy.room, core)))
+            timed.append(strategy._replace(cycles=cycles))
+            hoped_stalls = (cycles - size) // 2
+    return min(timed, key=lambda strategy: (strategy.cycles, len(strategy.framed)), default=None)

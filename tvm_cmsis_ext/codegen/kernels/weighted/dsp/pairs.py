@@ -94,7 +94,7 @@ class PairBand(Band):
 
     @cached_property
     def _estimate(self) -> Estimate:
-        return _staging_estimate(replace(self, output_lines=1))
+        return _staging_estimate(replace(self, pairs=self.pairs if self.is_whole else 1, output_lines=1))
 
     def block_cycles(self, pixels: int, lines: int) -> float:
         rows = min(self.rows_for(lines), self.geometry.height)
@@ -190,7 +190,7 @@ class PairBand(Band):
 
 @lru_cache(256)
 def _staging_estimate(band: PairBand) -> Estimate:
-    """Bands that differ only in their lines run the same routines, which are slow to schedule."""
+    """Bands that differ only in their size run the same instructions, which are slow to schedule."""
     pairs = band.stage_pairs.estimate(band.cpu)
     if not band.has_lone_columns:
         return pairs
