@@ -20,9 +20,8 @@ pytestmark = pytest.mark.relax
 
 
 def sliding_layer(net, draw):
-    height, kernel = draw.choice(
-        ((1, (1, 3)), (1, (1, 9)), (5, (3, 3)), (9, (3, 3)), (14, (3, 3)), (7, (5, 5)), (6, (2, 4)))
-    )
+    squares = (5, (3, 3)), (9, (3, 3)), (14, (3, 3)), (7, (5, 5))
+    height, kernel = draw.choice((*squares, (1, (1, 3)), (1, (1, 5)), (3, (1, 7)), (1, (1, 9)), (6, (2, 4))))
     channels, filters = draw.choice((8, 9, 14, 16, 35)), draw.choice((8, 9, 11, 16))
     options = {
         "kernel": kernel,

@@ -7,7 +7,6 @@ from a padded copy if the run meets the border.
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging, fill_routine
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
@@ -33,8 +32,12 @@ def band_heights(geometry: Geometry) -> list[int]:
 class RowBand(Band):
     output_lines: int
 
-    group: ClassVar[int]  # the pixels that are spread together
     template = "kernels/weighted/dsp/rows.c.j2"
+
+    @property
+    @abstractmethod
+    def group(self) -> int:
+        """The pixels that are spread together."""
 
     @property
     @abstractmethod

@@ -8,6 +8,7 @@ pixel of a band that is as large as RAM allows.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -36,8 +37,9 @@ from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.unit import Unit
 
 SCALE = 3  # each transform leaves the outputs shifted left by this
-_RUNS = (4, 8, 16, 32)
+_RUNS = (1, 2, 4, 8)  # quads
 _UNROLLS = (8, 16, 24)  # steps: for a small cache of code, for 36 points in a row, and for a large cache
+_FEWEST_STEPS = 12  # of a part of a filter: with fewer, loading and storing the sums costs too much
 _FEWEST_CHANNELS = 8  # in and out: with fewer, the transforms cost more than they save
 
 
@@ -50,8 +52,11 @@ class WinogradBand(RowBand):
     run: int
     patches: int  # of a tile
     is_square: bool  # a patch gives four lines
+    piece: int = TAPS  # a wider filter is several pieces of so many taps
 
-    group = QUAD
+    @property
+    def group(self) -> int:
+        return POINTS + 1 - self.piece
 
     @property
     def words(self) -> int:
@@ -59,8 +64,7 @@ class WinogradBand(RowBand):
 
     @property
     def pieces(self) -> int:
-        """A wider filter is several of three taps."""
-        return -(-self.geometry.window.kernel[1] // TAPS)
+        return -(-self.geometry.window.kernel[1] // self.piece)
 
     @property
     def points(self) -> int:
@@ -84,6 +88,12 @@ class WinogradBand(RowBand):
     def quad_bytes(self) -> int:
         return self.height * self.line_bytes if self.is_stacked else 4 * self.steps
 
+    @property
+    def fills_tiles(self) -> bool:
+        if self.is_square:
+            return self.lines > 1 and (self.patches == 2 or self.groups(self.run) * self.lines > 2 * QUAD)
+        return self.is_stacked or self.patches == 2
+
     def tiles(self, pixels: int, lines: int) -> int:
         if self.is_stacked:
             return self.groups(pixels) * -(-lines // self.patches)
@@ -102,28 +112,34 @@ class WinogradBand(RowBand):
 
     @property
     def surplus_bytes(self) -> int:
-        return -self.geometry.window.kernel[1] % TAPS * self.column_bytes + -self.channels % 4
+        return -self.geometry.window.kernel[1] % self.piece * self.column_bytes + -self.channels % 4
 
     def taps(self) -> np.ndarray:
+        """Of four channels, 0 and 2 make a pair for each tap, and then 1 and 3. A word holds two pairs."""
         height, width = self.geometry.window.kernel
-        row, piece, channel, tap = np.indices((height, self.pieces, 4 * self.words, TAPS))
-        column = TAPS * piece + tap
+        row, piece, four, word, upper, odd = np.indices((height, self.pieces, self.words, self.piece, 2, 2))
+        half, tap = divmod(2 * word + odd, self.piece)
+        column, channel = self.piece * piece + tap, 4 * four + 2 * upper + half
         exists = (column < width) & (channel < self.channels)
         return np.where(exists, (row * width + column) * self.channels + channel, -1).ravel()
 
     @property
     def spread(self) -> Routine:
         return transforms.input_rows(
-            self.column_bytes, self.words, self.pieces, self.quad_bytes, self.plane_bytes
+            self.column_bytes, self.words, self.pieces, self.piece, self.quad_bytes, self.plane_bytes
         )
 
 
 @dataclass(frozen=True, eq=False)
 class DspWinograd(Tiles):
-    """The workspace holds the sums of a tile, then the constants of its filters, then their planes."""
+    """The workspace holds the sums of a tile, and then the planes of its filters.
+
+    Long filters may be transformed in `parts`, a row each. It then holds the sums of all the band's tiles.
+    """
 
     band: WinogradBand
     finish: ScalarFinish
+    parts: int = 1
 
     operator = "winograd"
     reads_any_memory = False
@@ -134,22 +150,22 @@ class DspWinograd(Tiles):
         is_large = min(g.channels, g.filters) >= _FEWEST_CHANNELS and g.output_width >= TAPS
         if not (slides and is_large and g.activation is plan.encoding is INT8) or plan.is_raw:
             return
-        heights = [
-            1 << (lines - 1).bit_length()
-            for lines in band_heights(g)
-            if lines == 1 or g.window.stride[0] == 1
-        ]
-        runs = sorted({min(run, -(-g.output_width // g.phases)) for run in _RUNS})
-        for is_square in (False, True)[: 1 + (g.window.kernel == (TAPS, TAPS))]:
+        heights = band_heights(g) if g.window.stride[0] == 1 else [1]
+        forms = [(False, piece) for piece in _best_pieces(g.window.kernel[1])]
+        for is_square, piece in forms + [(True, TAPS)] * (g.window.kernel == (TAPS, TAPS)):
+            runs = sorted({min(run * (POINTS + 1 - piece), -(-g.output_width // g.phases)) for run in _RUNS})
             scale = SCALE << is_square
             finish = levelled_finish(plan, scale)
             if not plan.fits(scale).all() or len(finish.parameters()) > 2:
                 return
-            for lines in dict.fromkeys(lines for lines in heights if lines >= QUAD or not is_square):
-                for run, patches in ((run, patches) for run in runs for patches in (2, 4)):
-                    band = WinogradBand(g, cpu, g.channels, lines, run, patches, is_square)
-                    if patches == 2 or (lines if band.is_stacked else band.groups(run) * lines // QUAD) > 2:
+            for run, patches in product(runs, (2, 4)):
+                tall = QUAD if is_square else patches
+                for lines in sorted({each + -each % tall for each in heights if each > tall // 2} | {1}):
+                    band = WinogradBand(g, cpu, g.channels, lines, run, patches, is_square, piece)
+                    if band.fills_tiles:
                         yield cls(band, plan, finish)
+                    if band.is_stacked and band.steps >= _FEWEST_STEPS * g.window.kernel[0] > _FEWEST_STEPS:
+                        yield cls(band, plan, finish, g.window.kernel[0])
 
     @property
     def runs(self) -> list[int]:
@@ -157,18 +173,19 @@ class DspWinograd(Tiles):
 
     @property
     def pixel_multiple(self) -> int:
-        return QUAD
+        return self.band.group
 
     @cached_property
     def _products(self) -> Products:
-        band = self.band
+        band, steps = self.band, self.band.steps // self.parts
         return Products(
             band.patches,
             band.points,
-            band.steps,
-            body_size(band.steps, _UNROLLS[2 if band.cpu.part.code.holds(4096) else band.is_square]),
+            steps,
+            body_size(steps, _UNROLLS[2 if band.cpu.part.code.holds(4096) else band.is_square]),
             band.line_bytes if band.is_stacked else band.quad_bytes,
             band.plane_bytes,
+            self.parts > 1,
         )
 
     def _quads(self, run_lengths: frozenset[int]) -> Quads:
@@ -176,11 +193,12 @@ class DspWinograd(Tiles):
         line_bytes = geometry.output_width * geometry.filters * geometry.output.bytes
         return Quads(
             filters=filters,
+            pixels=band.group,
             sums_step=ROW_BYTES if band.is_square else 4 * filters,
-            output_step=line_bytes if band.lines > 1 else QUAD * geometry.output_step,
+            output_step=line_bytes if band.lines > 1 else band.group * geometry.output_step,
             pixel_step=geometry.output_step,
             is_stacked=band.lines > 1,
-            may_be_short=any(length % QUAD for length in run_lengths),
+            may_be_short=any(length % band.group for length in run_lengths),
             scale=SCALE << band.is_square,
             finish=self.finish,
         )
@@ -191,8 +209,9 @@ class DspWinograd(Tiles):
 
     @property
     def _layout(self) -> Layout:
-        taps = {"word": self.band.steps // 2 * (TAPS if self.band.is_square else 1), "byte": 4, "tap": TAPS}
-        return Layout(INT8, {"filter": self._products.filters}, taps, "word filter tap byte")
+        band = self.band
+        taps = {"four": band.steps // 2 * (TAPS if band.is_square else 1), "byte": 4 * band.piece}
+        return Layout(INT8, {"filter": self._products.filters}, taps, "four filter byte")
 
     @cached_property
     def _constants(self) -> int:
@@ -212,8 +231,13 @@ class DspWinograd(Tiles):
             [words(constants[channels][groups]), self._layout.pack(self._patch_weights(channels, 1)[groups])]
         )
 
+    @property
+    def _sums(self) -> int:
+        band = self.band
+        return SUMS * band.points * (band.tiles(band.run, band.lines) if self.parts > 1 else 1)
+
     def workspace_bytes(self, run: int) -> int:
-        return 4 * (SUMS * self.band.points + self._constants) + self._products.weight_bytes
+        return 4 * self._sums + self._products.weight_bytes
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         return 1
@@ -231,16 +255,22 @@ class DspWinograd(Tiles):
 
     @property
     def _weight_transform(self) -> Routine:
-        band = self.band
-        return transforms.weights(band.steps // 2, self._products.filters, self._constants, band.is_square)
+        band, products = self.band, self._products
+        return transforms.weights(products.steps // 2, band.piece, products.filters, band.is_square)
 
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:
         cpu, cache = self.band.cpu, self.band.cpu.part.code
         call = Estimate({(): cpu.compiled(guesses.ROW_CALL)}, guesses.WINOGRAD_LOOP_BYTES // 2)
         finishes = (finish_routine(self._quads(run_lengths)).estimate(cpu) + call).repeated("finishes", cache)
         like = self._products._replace(plane_bytes=256)  # which changes one constant
-        tiles = (multiply_routine(like).estimate(cpu) + call + finishes).repeated("tiles", cache)
-        groups = (self._weight_transform.estimate(cpu) + tiles).repeated(len(self._groups), cache)
+        tile, transform = multiply_routine(like).estimate(cpu) + call, self._weight_transform.estimate(cpu)
+        if self.parts > 1:
+            clearing = self.band.fill.estimate(cpu).cycles(units=self._sums / 4)
+            group = (transform + call + tile.repeated("tiles", cache)).repeated(self.parts, cache)
+            group += finishes.repeated("tiles", cache) + Estimate({(): clearing}, 0)
+        else:
+            group = transform + (tile + finishes).repeated("tiles", cache)
+        groups = group.repeated(len(self._groups), cache)
         if self.band.is_square:
             return groups + transforms.input_columns(self.band.plane_bytes).estimate(cpu)
         return groups
@@ -253,10 +283,19 @@ class DspWinograd(Tiles):
             quads=self._quads(run_lengths),
             filters="BLOCK_FILTERS" if self.split else "FILTERS",
             filter_words=self.block_bytes // len(self._groups) // self._products.filters // 4,
-            sums=SUMS * band.points,
+            sums=self._sums,
+            parts=self.parts,
+            part_words=self._layout.bytes // self.parts // 4,
+            clear=self.parts > 1 and unit.routine(band.fill),
             constants=self._constants,
             columns=band.is_square and unit.routine(transforms.input_columns(band.plane_bytes)),
             transform=unit.routine(self._weight_transform),
             multiply=unit.routine(self.routine(run_lengths)),
             finish=unit.routine(finish_routine(self._quads(run_lengths))),
         ).strip()
+
+
+def _best_pieces(width: int) -> list[int]:
+    """The taps of a piece that take the fewest products for an output."""
+    products = {taps: -(-width // taps) / (POINTS + 1 - taps) for taps in (TAPS, 4, 5)}
+    return [taps for taps in products if products[taps] == min(products.values())]

@@ -13,12 +13,7 @@ from typing import NamedTuple
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.counted import loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd_transforms import (
-    POINTS,
-    QUAD,
-    down_columns,
-    to_outputs,
-)
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd_transforms import POINTS, down_columns, to_outputs
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Past, Register, at
@@ -35,6 +30,7 @@ class Products(NamedTuple):
     most_steps: int  # in a loop's body
     patch_bytes: int  # from one patch to the next
     plane_bytes: int  # of the band
+    continues: bool  # it adds to the sums that it finds
 
     @property
     def filters(self) -> int:
@@ -77,6 +73,9 @@ class _Tile:
         with code.repeated(shape.points):
             top = code.place(code.new_label("point"))
             code.emit("str", place, next_place)
+            if shape.continues:
+                code.ldmia(place, self.sums)
+                self.started.update(self.sums)
             with advancing({self.patches: shape.plane_bytes, self.weights: 4 * shape.steps * shape.filters}):
                 for steps in unroll(shape.steps, shape.most_steps, self._loop):
                     for step in steps:
@@ -141,6 +140,7 @@ class Quads(NamedTuple):
     """The quads that one call finishes."""
 
     filters: int
+    pixels: int  # of each
     sums_step: int  # the bytes from one to the next
     output_step: int
     pixel_step: int  # between the outputs of two pixels
@@ -171,7 +171,7 @@ def finish_routine(shape: Quads) -> Routine:
             for point, value in enumerate(values):
                 code.ldr(value, at(sums, 4 * SUMS * point))
             code.add(sums, sums, shape.sums_step)
-            outputs = to_outputs(code, values)
+            outputs = to_outputs(code, values, shape.pixels)
             for value in outputs:
                 code.mla(value, value, inverse, bias)
                 if not isinstance(finish, ScaledFinish):
@@ -198,4 +198,4 @@ def _store(
         code.emit(f"str{shape.finish.plan.output.suffix}{condition}", value, address)
     results.move_to(shape.output_step)
     if shape.may_be_short and not shape.is_stacked:
-        code.sub(pixels, pixels, QUAD)
+        code.sub(pixels, pixels, shape.pixels)

@@ -12,7 +12,7 @@ Six inputs d and three taps g are each taken to six points, as sums and differen
 
 Each m sums a point's products over all channels. The same down the columns makes 16 outputs from 36 points,
 whose values are at most 100 times an int8 and still fit. Each point has a *plane*, with two channels in a
-word.
+word. The same points serve four or five taps: a *quad* of neighbouring outputs then has only three or two.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,12 +22,11 @@ from functools import lru_cache
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.rows import SPREAD_PARAMETERS
-from tvm_cmsis_ext.codegen.row_copy import copy_words
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
-from tvm_cmsis_ext.machine.instruction import Address, Past, Register
+from tvm_cmsis_ext.machine.instruction import Address, Operand, Past, Register, post
 
-POINTS, TAPS, QUAD = 6, 3, 4  # a quad is four neighbouring outputs
+POINTS, TAPS, QUAD = 6, 3, 4
 _REACH = scalar_reach(Isa.DSP, 4)
 _HALVES = ((), ("ror #8",))  # sxtb16 takes channels 0 and 2 of a word, then 1 and 3
 _VALUES = CORE_REGISTERS[3:9]
@@ -87,7 +86,31 @@ def _to_weight_points(code: Routine, values: Sequence[Register]) -> Sequence[Reg
     return g0, plus_one, minus_one, plus_two, g1, g2
 
 
-def to_outputs(code: Routine, values: Sequence[Register]) -> Sequence[Register]:
+def _more_taps_to_points(code: Routine, values: Sequence[Register], taps: int) -> Sequence[Register]:
+    """Four or five. The even taps and the odd ones are each summed for point 1 (near) and point 2 (far)."""
+    g0, g1, g2, g3, g4, near_odd = values
+    far_odd, far_even = values[8 - taps], g1
+
+    def by_fours(total: Register, highest: Register, *lower: Register) -> None:
+        for tap in lower:
+            code.sadd16(total, highest, highest)
+            code.sadd16(total, total, total)
+            code.sadd16(highest := total, total, tap)
+
+    code.sadd16(near_odd, g1, g3)
+    by_fours(far_odd, g3, g1)
+    code.sadd16(far_odd, far_odd, far_odd)
+    by_fours(far_even, *values[:taps:2][::-1])
+    for tap in (g0, g4)[: taps - 3]:
+        code.sadd16(g2, g2, tap)
+    for even, odd in ((g2, near_odd), (far_even, far_odd)):
+        code.sadd16(even, even, odd)
+        code.sadd16(odd, odd, odd)
+        code.ssub16(odd, even, odd)
+    return g0, g2, near_odd, far_even, far_odd, values[taps - 1]
+
+
+def to_outputs(code: Routine, values: Sequence[Register], count: int = QUAD) -> Sequence[Register]:
     """24 times each output, modulo 2^32."""
     y0, near, near_gap, y2, y1, y3 = values
     for total, gap in ((near, near_gap), (y2, y1)):
@@ -97,13 +120,16 @@ def to_outputs(code: Routine, values: Sequence[Register]) -> Sequence[Register]:
         code.add(value, value, value, "lsl #1")
     code.lsl(near_gap, near_gap, 2)
     code.add(y0, y2, y0, "lsl #1")
-    code.add(y3, y3, y1)
-    code.sub(y2, y2, near)
+    if count == QUAD:
+        code.add(y3, y3, y1)
     code.rsb(y1, near_gap, y1, "lsl #1")
     code.sub(y0, y0, near, "lsl #2")
-    code.rsb(y3, near_gap, y3, "lsl #3")
-    code.lsl(y2, y2, 2)
-    return y0, y1, y2, y3
+    if count > 2:
+        code.sub(y2, y2, near)
+        code.lsl(y2, y2, 2)
+    outputs = (y0, y1, y2, y3)[:count]
+    code.emit("rsb" if count == QUAD else "add", outputs[-1], (y1, y2, near_gap)[count - 2], y3, "lsl #3")
+    return outputs
 
 
 def down_columns(
@@ -127,16 +153,18 @@ def down_columns(
 
 
 @lru_cache(maxsize=256)
-def input_rows(column_bytes: int, words: int, pieces: int, quad_bytes: int, plane_bytes: int) -> Routine:
-    """Each piece of a wide filter, three taps further on, has words of its own."""
+def input_rows(
+    column_bytes: int, words: int, pieces: int, taps: int, quad_bytes: int, plane_bytes: int
+) -> Routine:
+    """Each piece of a wide filter, so many `taps` further on, has words of its own."""
     code = Routine("winograd_rows", Isa.DSP, SPREAD_PARAMETERS, f"Transform one row of {4 * words} channels.")
     band, source, quads = code.registers(band="r0", row="r1", quads="r2")
     words_left, pieces_left = code.registers(words_left="r12", pieces_left="lr")
     row, planes = Cursor(code, source), Planes(code, band, plane_bytes, ("r11", "lr")[: 1 + (pieces == 1)])
     with (
         code.countdown("quad", quads, times="groups"),
-        advancing({row: QUAD * column_bytes, **planes.steps(quad_bytes)}),
-        _counted(code, "piece", pieces_left, pieces, {row: TAPS * column_bytes, **planes.steps(8 * words)}),
+        advancing({row: (POINTS + 1 - taps) * column_bytes, **planes.steps(quad_bytes)}),
+        _counted(code, "piece", pieces_left, pieces, {row: taps * column_bytes, **planes.steps(8 * words)}),
         _counted(code, "word", words_left, words, {row: 4, **planes.steps(8)}),
         code.reorderable(),
     ):
@@ -160,14 +188,13 @@ def input_columns(plane_bytes: int) -> Routine:
 
 
 @lru_cache(maxsize=64)
-def weights(words: int, filters: int, constants: int, is_square: bool) -> Routine:
-    """A plane holds them by pair of channels, then by filter. The `constants` are copied ahead of them."""
+def weights(words: int, taps: int, filters: int, is_square: bool) -> Routine:
+    """A plane holds them by pair of channels, then by filter."""
     summary = f"Transform {filters} filters of {4 * words} channels."
     code = Routine("winograd_weights", Isa.DSP, ("void *workspace", "const void *weights"), summary)
     target, stream, rows_left, words_left = code.registers(target="r0", weights="r1", rows="r12", words="lr")
     packed, values = code.numbered("taps", ("r9", "r10", "r11")), code.numbered("value", _VALUES)
     plane_bytes, rows = 8 * words * filters, TAPS if is_square else 1
-    copy_words(code, target, stream, constants, [*values, *packed], words_left)
     planes = Planes(code, target, plane_bytes, ("r2", "r12")[: 2 - is_square])
     with code.reorderable():
         with (
@@ -175,16 +202,30 @@ def weights(words: int, filters: int, constants: int, is_square: bool) -> Routin
             _counted(code, "word", words_left, words, planes.steps(8 * filters)),
         ):
             for index in range(filters):
-                code.ldmia(Past(stream), packed)
-                for half, rotation in enumerate(_HALVES):
-                    for value, taps in zip(values, packed, strict=False):
-                        code.sxtb16(value, taps, *rotation)
-                    for point, value in enumerate(_to_weight_points(code, values)):
+                pairs = _unpacked(code, stream, packed, taps)
+                for half in range(2):
+                    for value, pair in zip(values[:taps], pairs, strict=False):
+                        code.sxtb16(value, *pair)
+                    if taps == TAPS:
+                        points = _to_weight_points(code, values)
+                    else:
+                        points = _more_taps_to_points(code, values, taps)
+                    for point, value in enumerate(points):
                         code.emit("str", value, planes.at(point, 4 * (half * filters + index)))
         if is_square:
             planes.cursors[0].move_to(0)
             down_columns(code, target, POINTS * plane_bytes, _to_weight_points, reads=TAPS)
     return code
+
+
+def _unpacked(
+    code: Routine, stream: Register, packed: Sequence[Register], words: int
+) -> Iterator[tuple[Operand, ...]]:
+    """Loads words as they are needed, and yields what `sxtb16` takes for each of their two pairs."""
+    for start in range(0, words, len(packed)):
+        loaded = list(packed[: words - start])
+        code.ldmia(Past(stream), loaded) if loaded[1:] else code.ldr(loaded[0], post(stream, 4))
+        yield from ((word, *rotation) for word in loaded for rotation in _HALVES)
 
 
 @contextmanager
