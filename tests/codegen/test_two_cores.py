@@ -13,6 +13,9 @@ from tvm_cmsis_ext import api, frontend, passes
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.codegen.kernels import sharing
+from tvm_cmsis_ext.codegen.kernels.sharing.turns import InTurns
+from tvm_cmsis_ext.codegen.kernels.sharing.weighted import halved
+from tvm_cmsis_ext.codegen.kernels.weighted.choice import every_banded_kernel
 from tvm_cmsis_ext.data import samples
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.presets import find_part
@@ -81,6 +84,32 @@ def test_any_way_to_share_a_weighted_layer_matches_tflm(part, seed, monkeypatch)
         "channels",
     }
     assert_equal(execute(shared, inputs, STRICT).outputs, expected)
+
+
+def test_cores_that_make_one_band_together_match_tflm_and_need_no_help(monkeypatch):
+    net, draw = Network(), random.Random(0)
+    windows = {"kernel": 3}, {"kernel": 5}, {"kernel": 3, "dilation": (1, 2)}, {"kernel": (2, 4), "stride": 2}
+    outputs = [
+        net.conv(net.input((1, 10, 13, channels)), filters, padding=padding, **window)
+        for window in windows
+        for channels, filters, padding in ((9, 11, "SAME"), (16, 8, "VALID"), (24, 18, "SAME"))
+    ]
+    graph, inputs, expected = case(net.build(*outputs), 2)
+
+    def in_turns(layer, cpu, _):
+        forms = {}
+        for half in filter(InTurns.suits, halved(every_banded_kernel(layer, cpu))):
+            forms.setdefault((half.name, half.band.turns), []).append(half)
+        return [InTurns(draw.choice(draw.choice(list(forms.values()))), cpu)]
+
+    monkeypatch.setattr(program, "kernels_for", in_turns)
+    shared = generated(graph, "rp2350")
+    forms = {(entry.kernel.kernel.name, entry.kernel.band.turns) for entry in shared.schedule}
+    assert forms == {("dsp_conv_s8", 2), ("dsp_winograd_s8", 2), ("dsp_winograd_s8", 3)}
+    assert_equal(execute(shared, inputs, STRICT).outputs, expected)
+    alone = execute_watched(shared, inputs, Toolchain(optimization="0"))
+    assert_equal(alone.outputs, expected)
+    assert alone.stack_bytes <= shared.stack_bytes
 
 
 def test_a_run_whose_second_core_never_comes_finishes_within_its_arena(monkeypatch):

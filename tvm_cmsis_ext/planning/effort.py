@@ -44,7 +44,7 @@ class Effort(NamedTuple):
             kernel.constant_bytes,
             (count - 1) * code,
             (count - 1) * constants,
-            kernel.is_shared,
+            kernel.takes_mailbox,
         )
 
     @classmethod

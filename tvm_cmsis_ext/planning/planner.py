@@ -116,7 +116,8 @@ class Planner:
     def _two_core_limit(self) -> int | None:
         """The most RAM for the default plan, or None if no layer can be shared."""
         alone = {
-            layer: [way for way in ways if not way.is_shared] or ways for layer, ways in self._kernels.items()
+            layer: [way for way in ways if not way.takes_mailbox] or ways
+            for layer, ways in self._kernels.items()
         }
         if alone == self._kernels:
             return None

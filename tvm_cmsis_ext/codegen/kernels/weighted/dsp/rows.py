@@ -4,8 +4,9 @@ It serves several lines of output, so an input is spread about once. The routine
 from a padded copy if the run meets the border.
 """
 
+import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging, fill_routine
@@ -31,6 +32,7 @@ def band_heights(geometry: Geometry) -> list[int]:
 @dataclass(frozen=True)
 class RowBand(Band):
     output_lines: int
+    is_shared: bool = field(default=False, kw_only=True)  # two cores each spread every other row of it
 
     template = "kernels/weighted/dsp/rows.c.j2"
 
@@ -51,6 +53,11 @@ class RowBand(Band):
     @property
     @abstractmethod
     def spread(self) -> Routine: ...
+
+    @property
+    def turns(self) -> int:
+        """The steps in which it is made and then read, of which each needs all of the one before."""
+        return 2
 
     def spread_rows(self, lines: int) -> int:
         return self.rows_for(lines)
@@ -88,7 +95,7 @@ class RowBand(Band):
         return (size + -size % 16) * self.geometry.window.needs_pad
 
     def scratch_bytes(self, pixels: int) -> int:
-        return self.spread_bytes(pixels) + self.padded_bytes(pixels) + self.surplus_bytes
+        return self.spread_bytes(pixels) + (self.padded_bytes(pixels) << self.is_shared) + self.surplus_bytes
 
     @property
     def overread_bytes(self) -> int:
@@ -112,4 +119,4 @@ class RowBand(Band):
             cpu, self.channels, geometry.columns(pixels) * geometry.column_step, 1
         )
         in_c = guesses.PADDED_BAND if geometry.window.needs_pad else guesses.BAND
-        return cpu.compiled(in_c) + self.spread_rows(lines) * row
+        return cpu.compiled(in_c) + math.ceil(self.spread_rows(lines) / (1 + self.is_shared)) * row

@@ -107,6 +107,14 @@ class WinogradBand(RowBand):
     def spread_bytes(self, pixels: int) -> int:
         return self.points * self.plane_bytes
 
+    @property
+    def turns(self) -> int:
+        return 2 + self.is_square
+
+    @property
+    def columns(self) -> Routine:
+        return transforms.input_columns(self.line_bytes, self.line_bytes >> self.is_shared)
+
     def spread_rows(self, lines: int) -> int:
         return POINTS * self.groups(lines) if self.is_square else super().spread_rows(lines)
 
@@ -272,7 +280,7 @@ class DspWinograd(Tiles):
             group = transform + (tile + finishes).repeated("tiles", cache)
         groups = group.repeated(len(self._groups), cache)
         if self.band.is_square:
-            return groups + transforms.input_columns(self.band.plane_bytes).estimate(cpu)
+            return groups + self.band.columns.estimate(cpu)
         return groups
 
     def write(self, unit: Unit, run_lengths: frozenset[int], expressions: Mapping[str, str]) -> str:
@@ -288,7 +296,7 @@ class DspWinograd(Tiles):
             part_words=self._layout.bytes // self.parts // 4,
             clear=self.parts > 1 and unit.routine(band.fill),
             constants=self._constants,
-            columns=band.is_square and unit.routine(transforms.input_columns(band.plane_bytes)),
+            columns=band.is_square and unit.routine(band.columns),
             transform=unit.routine(self._weight_transform),
             multiply=unit.routine(self.routine(run_lengths)),
             finish=unit.routine(finish_routine(self._quads(run_lengths))),

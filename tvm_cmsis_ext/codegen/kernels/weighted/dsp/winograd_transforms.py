@@ -133,17 +133,16 @@ def to_outputs(code: Routine, values: Sequence[Register], count: int = QUAD) -> 
 
 
 def down_columns(
-    code: Routine, first: Register, distance: int, transform: Transform, reads: int = POINTS
+    code: Routine, first: Register, distance: int, transform: Transform, reads: int = POINTS, size: int = 0
 ) -> None:
-    """Transforms six arrays that follow one another, word by word and in place."""
+    """Transforms six arrays that follow one another, or `size` bytes of each, word by word and in place."""
     planes, values = (
         Planes(code, first, distance, ("r1", "r2", "r11", "r12")),
         code.numbered("value", _VALUES),
     )
     body = 1 if transform is to_outputs else 2
-    with _counted(
-        code, "column", code.register("columns", "lr"), distance // (4 * body), planes.steps(4 * body)
-    ):
+    turns = (size or distance) // (4 * body)
+    with _counted(code, "column", code.register("columns", "lr"), turns, planes.steps(4 * body)):
         for offset in range(0, 4 * body, 4):
             for plane, value in enumerate(values[:reads]):
                 code.ldr(value, planes.at(plane, offset))
@@ -180,10 +179,10 @@ def input_rows(
 
 
 @lru_cache(maxsize=256)
-def input_columns(plane_bytes: int) -> Routine:
+def input_columns(row_bytes: int, size: int) -> Routine:
     code = Routine("winograd_columns", Isa.DSP, ("void *band",), "Transform six transformed rows downwards.")
     with code.reorderable():
-        down_columns(code, code.register("band", "r0"), POINTS * plane_bytes, _to_input_points)
+        down_columns(code, code.register("band", "r0"), row_bytes, _to_input_points, size=size)
     return code
 
 
