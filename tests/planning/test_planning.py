@@ -142,6 +142,14 @@ def test_branches_are_ordered_to_lower_the_peak():
     assert model.plan(output).arena_bytes == 1024 + 3 * 16
 
 
+def test_a_shortcut_that_shrinks_its_input_runs_before_a_layer_with_much_scratch():
+    model = Builder(2048)
+    first = model.whole((model.input,), 1024)
+    second = model.add(Anything, (first,), (1024,), {"scratch_bytes": 4096}, reaches=(None,))
+    output = model.whole((second, model.whole((model.input,), 1024)), 16)
+    assert model.plan(output).arena_bytes == 3 * 1024 + 4096
+
+
 def test_a_stage_does_not_gather_many_unrelated_layers():
     model = Builder(16, 64)
     outputs = tuple(model.window(model.input) for _ in range(20))

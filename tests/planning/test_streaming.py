@@ -23,3 +23,11 @@ def test_an_inverted_residual_never_holds_its_expansion():
     limit = wide.sample.size // 2
     program = assert_matches_tflm(model, "cortex-m55", ram=limit).program
     assert program.arena_bytes + program.stack_bytes <= limit
+
+
+def test_a_layer_that_computes_four_rows_at_once_waits_for_them():
+    net = Network(0)
+    x = net.input((1, 32, 32, 16))
+    model = net.build(net.binary("ADD", x, net.conv(net.conv(x, 16, 3, activation="RELU"), 16, 3)))
+    schedule = assert_matches_tflm(model, "cortex-m4", ram="40k").program.schedule
+    assert [(entry.kernel.name, entry.calls) for entry in schedule[:2]] == [("dsp_winograd_s8", 8)] * 2

@@ -201,11 +201,11 @@ def arbitrary_route(graph, kernels, choices):
         ),
         [],
     )
-    options.ceiling = 2**30
+    options.ceiling, options.flow.takes_batches = 2**30, [True] * len(graph.layers)
     while (start := stages[-1].stop if stages else 0) < len(graph.layers):
         offers = options.starting_at(start)
         (option,) = choices.choices(offers, [len(offer.kernels) ** 2 for offer in offers])
-        stages.append(option._replace(stashes=choices.random() < 0.5))
+        stages.append(option._replace(stashes=choices.random() < 0.5, waits=choices.random() < 0.5))
     return Route(options, tuple(stages), max(stage.peak for stage in stages), 1)
 
 

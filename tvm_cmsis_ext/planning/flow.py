@@ -8,7 +8,7 @@ from tvm_cmsis_ext.layers import Graph, Layer, Tensor
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.planning.nesting import Nesting, NoCopy
 from tvm_cmsis_ext.planning.packing import aligned
-from tvm_cmsis_ext.planning.rows import stepping_kernels
+from tvm_cmsis_ext.planning.rows import stepping_kernels, takes_batches
 from tvm_cmsis_ext.planning.state import STATE_BUFFER, readers_first, state_offsets
 
 
@@ -45,6 +45,7 @@ class Flow:
         self.stepping_kernels = [
             [] if self._runs_alone(ways[0].layer) else stepping_kernels(ways) for ways in self.kernels
         ]
+        self.takes_batches = [any(map(takes_batches, ways[:1])) for ways in self.stepping_kernels]
         self.buffers = self._lifetimes()
 
         changes = [0] * (len(order) + 2)

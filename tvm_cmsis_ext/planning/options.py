@@ -12,6 +12,7 @@ from tvm_cmsis_ext.planning.effort import Effort
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
 from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.pricing import CopyCycles, Option, Pricing, best_offers
+from tvm_cmsis_ext.planning.rows import BATCH_ROWS
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
 from tvm_cmsis_ext.planning.stream import RowStream
 from tvm_cmsis_ext.planning.traffic import refetched_bytes, side_refetches
@@ -47,8 +48,14 @@ class StageOptions:
         fastest = enumerate((options[0] for options in self._single_calls[start:]), start)
         crowded = next((index for index, option in fastest if option.peak + option.slack > floor), None)
         if crowded is not None and (kernels := self.flow.stepping_kernels[start]):
-            for rows_per_step in _step_sizes(kernels[0].stepped_rows):
-                for option in self._in_steps(start, rows_per_step, crowded, floor):
+            later = range(start + 1, min(start + LONG_STAGE, len(self.flow.layers)))
+            batched = next(filter(self.flow.takes_batches.__getitem__, later), None)
+            for rows in _step_sizes(kernels[0].stepped_rows):
+                options = [*self._in_steps(RowStream(self.flow, start, rows), crowded, floor)]
+                if batched and rows % BATCH_ROWS == 0:
+                    patient = RowStream(self.flow, start, rows, waits=True)
+                    options += self._in_steps(patient, max(crowded, batched), floor)
+                for option in options:
                     by_stop.setdefault(option.stop, []).append(option)
         return [option for options in by_stop.values() for option in undominated(options, Option.cost)]
 
@@ -65,7 +72,7 @@ class StageOptions:
             return [Stage(option.start, option.kernels, done, self._in_place(option.start, kernel))]
         stages: list[Stage] = []
         for upward in (False, True):
-            stream = RowStream(self.flow, option.start, option.rows_per_step, upward)
+            stream = RowStream(self.flow, option.start, option.rows_per_step, upward, option.waits)
             for _ in option.kernels:
                 stream.extend()
             stages.append(stream.stage(option.kernels, option.stashes))
@@ -114,12 +121,12 @@ class StageOptions:
                     return Overlap(buffer, output, 0)
         return None
 
-    def _in_steps(self, start: int, rows_per_step: int, crowded: int, floor: int) -> Iterator[Option]:
+    def _in_steps(self, stream: RowStream, crowded: int, floor: int) -> Iterator[Option]:
         """Grows a stream layer by layer, for as long as a longer one might be of use.
 
         It is of none until it has the layer `crowded`, the first that is not within `floor` as it is.
         """
-        stream, before = RowStream(self.flow, start, rows_per_step), self.flow.bytes_before[start]
+        start, before = stream.start, self.flow.bytes_before[stream.start]
         pricing = Pricing(stream, self.copy_cycles, self._offers)
         while stream.extend() and len(stream.outputs) <= MOST_OUTPUTS:
             pricing.update()

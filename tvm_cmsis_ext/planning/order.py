@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tvm_cmsis_ext.layers import Graph, Layer
 
 BEAM_WIDTH = 12  # partial orders kept, and ready layers tried after each
+_WORTHWHILE_SHARE = 0.98  # a second order doubles the time that planning takes
 
 
 class _Prefix(NamedTuple):
@@ -14,6 +15,7 @@ class _Prefix(NamedTuple):
 
     peak: int
     alive: int
+    total: int  # of the bytes that are alive during each layer: the less, the more room for scratch
     done: int  # one bit a layer
     newest: int = -1
     earlier: "_Prefix | None" = None
@@ -44,12 +46,12 @@ class _Orders:
         ]
         self.sizes = [sum(tensor.nbytes for tensor in layer.outputs) for layer in graph.layers]
         alive = sum(tensor.nbytes for tensor in graph.whole_inputs)
-        self.empty = _Prefix(alive, alive, 0)
+        self.empty = _Prefix(alive, alive, 0, 0)
 
     def extended(self, prefix: _Prefix, index: int) -> _Prefix:
         done, alive = prefix.done | 1 << index, prefix.alive + self.sizes[index]
         freed = sum(size for readers, size in self.operands[index] if done & readers == readers)
-        return _Prefix(max(prefix.peak, alive), alive - freed, done, index, prefix)
+        return _Prefix(max(prefix.peak, alive), alive - freed, prefix.total + alive, done, index, prefix)
 
     def given(self) -> _Prefix:
         return reduce(self.extended, range(len(self.graph.layers)), self.empty)
@@ -61,7 +63,7 @@ class _Orders:
                 self.extended(prefix, index) for prefix in beam for index in ready[prefix.done][:BEAM_WIDTH]
             ]
             distinct: dict[int, _Prefix] = {}
-            for prefix in sorted(longer, key=lambda prefix: (prefix.peak, prefix.alive)):
+            for prefix in sorted(longer, key=lambda prefix: prefix[:3]):
                 distinct.setdefault(prefix.done, prefix)
             beam = list(distinct.values())[:BEAM_WIDTH]
             ready = {new.done: self._ready(new, ready[new.done ^ 1 << new.newest]) for new in beam}
@@ -90,9 +92,9 @@ def whole_peak(graph: Graph) -> int:
 
 
 def leaner_order(graph: Graph) -> tuple[Layer, ...] | None:
-    """An order whose peak of whole tensors is lower than that of the graph's own, if one is found."""
+    """An order that keeps fewer bytes of whole tensors alive than the graph's own, if one is found."""
     orders = _Orders(graph)
-    best = orders.best()
-    if best.peak >= orders.given().peak:
+    best, given = orders.best(), orders.given()
+    if best.peak >= given.peak and (best.peak > given.peak or best.total > _WORTHWHILE_SHARE * given.total):
         return None
     return tuple(graph.layers[index] for index in _backwards(best))[::-1]

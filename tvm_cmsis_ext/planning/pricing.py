@@ -64,6 +64,7 @@ class Option(NamedTuple):
     kernels: tuple[Kernel, ...]
     rows_per_step: int = 0  # 0 for one layer in one call
     stashes: bool = False
+    waits: bool = False  # see `RowStream`
     slack: int = 0  # with this much more, it fits wherever earlier stages leave its input
     ram_stalls: float = 0  # a guess at what its whole tensors lose in a slow bank, until they are placed
 
@@ -120,9 +121,8 @@ class Pricing:
                         effort.cycles(effort.evictions(part)) + copying,
                         effort.flash_bytes + table_bytes,
                     )
-                    yield Option(
-                        peak, cycles, flash, stream.start, kernels, stream.rows_per_step, stashes, slack
-                    )
+                    steps = stream.rows_per_step, stashes, stream.waits
+                    yield Option(peak, cycles, flash, stream.start, kernels, *steps, slack)
                     if peak + slack <= floor:
                         break
 

@@ -15,7 +15,7 @@ from tvm_cmsis_ext.layers import Reach, Tensor
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
 from tvm_cmsis_ext.planning.packing import aligned
-from tvm_cmsis_ext.planning.rows import reach_of
+from tvm_cmsis_ext.planning.rows import BATCH_ROWS, reach_of
 from tvm_cmsis_ext.planning.stage import LineBuffer, Overlap, Stage
 
 
@@ -36,7 +36,11 @@ class _Read(NamedTuple):
 
 
 class RowStream:
-    def __init__(self, flow: Flow, start: int, rows_per_step: int, upward: bool = False) -> None:
+    def __init__(
+        self, flow: Flow, start: int, rows_per_step: int, upward: bool = False, waits: bool = False
+    ) -> None:
+        """If it `waits`, a layer that takes several rows for the price of one is called on no fewer."""
+        self.waits = waits
         self.flow, self.start, self.rows_per_step, self.upward = flow, start, rows_per_step, upward
         self.members: list[Member] = []
         self.lines: list[LineBuffer] = []
@@ -140,6 +144,8 @@ class RowStream:
     def _member(self, kernels: list[Kernel], paces: list[np.ndarray]) -> Member:
         rows = kernels[0].stepped_rows
         pace = _least(paces) if paces else self._clock * rows // self._first_rows
+        if self.waits and self.flow.takes_batches[self.stop] and pace[-1] - pace[-2] >= BATCH_ROWS:
+            pace = pace // BATCH_ROWS * BATCH_ROWS
         done = np.minimum(np.maximum(pace, 0), rows)
         done[0], done[-1] = 0, rows
         return Member(kernels, pace, done)
