@@ -193,7 +193,8 @@ def _cycles(plan: Plan, cpu: Cpu) -> int:
     own = cpu.compiled(guesses.RUN_FRAME) + words * cpu.compiled(guesses.SEALED_WORD)
     library = max((kernel.library_bytes for stage in plan.stages for kernel in stage.kernels), default=0)
     fetched = (guesses.SEALED_RUN_BYTES if words else guesses.RUN_BYTES) + guesses.LIBRARY_SHARE * library
-    own += cpu.part.code.stalls(fetched + cpu.part.code.fill_bytes)
+    straddled = 1 + len(plan.flow.layers)  # no function starts and ends where a fill does
+    own += cpu.part.code.stalls(fetched + straddled * cpu.part.code.fill_bytes)
     return round(plan.cycles + own - _shared_stalls(plan, cpu))
 
 

@@ -10,10 +10,11 @@ from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 
 _FOR_THUMB1 = re.compile(r"(?s)#if defined\(__thumb__\) && !defined\(__thumb2__\)(.*?)#else(.*?)#endif")
-# Comments, attributes, directives, unused names, hooks, the tables of steps, and casts of pointers.
+# Comments, attributes, directives, unused names, hooks, tables of steps, and casts of pointers and numbers.
 _NO_CODE = re.compile(
     r"(?sm)/\*.*?\*/|__attribute__\(\(.*?\)\)(?!\))|^[ \t]*#(?!pragma GCC unroll)[^\n]*|\(void\)\w+"
     r"|^[ \t]*[A-Z]\w+_LAYER_\w+\([^\n]*|static const struct step.*?\n    \};|\((?:const )?\w+ \*\)"
+    r"|\(int64_t\)(?=\d)"
 )
 _WITHOUT_FLOAT_UNIT = re.compile(r"(?sm)^( *)if \(HAS_FLOAT_UNIT\) \{(.*?)^\1\} else \{.*?^\1\}")
 _FUNCTION = re.compile(r"(?sm)^(\w[^\n(;]*?)\b(\w+)(\([^;{}]*\))\s*\{([^\n]*\}$|.*?^\})")
@@ -42,8 +43,12 @@ _REAL_OPERATORS = {
     "compare": r" (?:[<>]=?|[=!]=) |\bisnan\b|\(bool\)",
     "to integer": r"\(u?int(?:\d+_t)?\)",
 }
+_EXACT_DIVISOR = re.compile(rf" / (?=(?:{'|'.join(str(2**n) for n in range(16))})(?![\w.]))")
+_DOUBLING = re.compile(r" \*=? 2(?![\w.])|(?<= )2 \* ")
 _NOT_CALLS = ("sizeof", "fabsf", "fabs", "isnan")
 _INLINED_CONSTANTS = {"step", "radix"}  # parameters of helpers
+NAMED_NUMBER = re.compile(r"\b([A-Z_]+) = (\d+)")
+SUBSCRIPT = re.compile(r"\[[^\[\]]*\]")
 _ROUNDINGS = ("floorf", "ceilf", "nextafterf")
 
 
@@ -73,18 +78,10 @@ def library_bytes(statements: str, definitions: str, cpu: Cpu) -> int:
     return round(sum(cpu.instructions(guesses.LIBRARY_BYTES[name]) for name in needed))
 
 
-def instructions(statements: str, definitions: str, cpu: Cpu) -> float:
-    """The instructions that run if each statement does once, the library's arithmetic included."""
-    counts = constructs(statements, definitions, cpu)
-    slow = {"soft float": guesses.SOFT_FLOAT, "soft double": guesses.SOFT_DOUBLE}
-    plain = sum(counts[name] * each for name, each in guesses.C_INSTRUCTIONS.items())
-    return plain + sum(counts[name] * cpu.instructions(guess) for name, guess in slow.items())
-
-
 @lru_cache(maxsize=2)
 def constructs(statements: str, definitions: str, cpu: Cpu) -> Counter[str]:
     """How often each thing that takes code occurs, once helpers are inlined."""
-    functions, reached = _functions(definitions, cpu.isa is Isa.THUMB1), set[str]()
+    functions, reached = functions_in(definitions, cpu.isa is Isa.THUMB1), set[str]()
 
     def count(function: Function, inlining: frozenset[str] = frozenset()) -> Counter[str]:
         counts = Counter(own := _own_constructs(function, cpu))
@@ -102,18 +99,19 @@ def constructs(statements: str, definitions: str, cpu: Cpu) -> Counter[str]:
                 counts += count(callee)
         return counts
 
-    return count(Function(False, "", _live(statements, cpu.isa is Isa.THUMB1)))
+    return count(Function(False, "", live(statements, cpu.isa is Isa.THUMB1)))
 
 
-def _live(source: str, is_thumb1: bool) -> str:
+def live(source: str, is_thumb1: bool) -> str:
     """The source without what takes no code in a usual build."""
     source = _WITHOUT_FLOAT_UNIT.sub(r"\2", _FOR_THUMB1.sub(r"\1" if is_thumb1 else r"\2", source))
+    source = SUBSCRIPT.sub(lambda subscript: subscript[0].replace("(int64_t)", ""), source)
     return _NO_CODE.sub("", source)
 
 
 @lru_cache(maxsize=64)
-def _functions(definitions: str, is_thumb1: bool) -> dict[str, Function]:
-    found = _FUNCTION.findall(_live(definitions, is_thumb1))
+def functions_in(definitions: str, is_thumb1: bool) -> dict[str, Function]:
+    found = _FUNCTION.findall(live(definitions, is_thumb1))
     return {name: Function("inline" in kind.lower(), *parts) for kind, name, *parts in found}
 
 
@@ -121,7 +119,7 @@ def _functions(definitions: str, is_thumb1: bool) -> dict[str, Function]:
 def _own_constructs(function: Function, cpu: Cpu) -> Counter[str]:
     tables, body = _TABLE.findall(function.body), _TABLE.sub("", function.body)
     mentioned = re.findall(r"\w+_\d+\b", body)  # the model's constants, routines and layers
-    named = dict(re.findall(r"\b([A-Z_]+) = (\d+)", body))
+    named = dict(NAMED_NUMBER.findall(body))
     body = re.sub(r"\b[A-Z_]{3,}\b", lambda name: named.get(name[0], "4"), re.sub(r"enum \{.*?\}", "", body))
     body = _UNROLLED.sub(_unrolled, body) * (2 if "int64_t *" in function.parameters else 1)
     counts = Counter({name: len(re.findall(pattern, body)) for name, pattern in _CONSTRUCTS.items()})
@@ -130,7 +128,13 @@ def _own_constructs(function: Function, cpu: Cpu) -> Counter[str]:
         size = int(bits[0]) // 8 if bits else 8 if kind == "double" else 4
         counts["table byte"] += (items.count(",") + 1) * size
     counts.update(mentioned)
-    counts.update(_arithmetic(function.parameters, body, cpu))
+    is_soft = {"float": not cpu.has_fpu, "double": not cpu.has_doubles}
+    for real, name in arithmetic(function.parameters, body, cpu):
+        if not real or is_soft[real]:
+            counts[name] += 1
+        if name.partition(" ")[2] in _REAL_OPERATORS and real:
+            counts[f"soft {real}" if is_soft[real] else "real"] += 1
+            counts["product"] -= name.endswith("multiply") and counts["product"] > 0
     counts["loop around the library"] = counts["loop"] * bool(counts["soft float"])  # it keeps few registers
     return counts
 
@@ -143,25 +147,24 @@ def _unrolled(loop: re.Match[str]) -> str:
     return header * (int(count[1]) > int(times)) + body * min(int(times), int(count[1]))
 
 
-def _arithmetic(parameters: str, body: str, cpu: Cpu) -> Iterator[str]:
-    """Each operation on reals, and each one on integers that takes a routine.
+def arithmetic(declarations: str, body: str, cpu: Cpu) -> Iterator[tuple[str, str]]:
+    """The type and the library routine of each operation on reals. Those on integers have no type.
 
     A statement computes in the widest type that it mentions outside its subscripts.
     """
-    mentions = {real: _mention_of(real, f"{parameters};{body}") for real in ("double", "float")}
-    is_soft = {"float": not cpu.has_fpu, "double": not cpu.has_doubles}
-    for statement in re.split(r"[;{}]", re.sub(r"\[[^\[\]]*\]", "[]", body)):
+    mentions = {real: _mention_of(real, f"{declarations};{body}") for real in ("double", "float")}
+    for statement in re.split(r"[;{}?:]", SUBSCRIPT.sub("[]", body)):
         real = next((real for real, mention in mentions.items() if mention.search(statement)), None)
         if not real:
-            yield from _integer_routines(statement, cpu.isa is Isa.THUMB1)
+            yield from (("", name) for name in _integer_routines(statement, cpu.isa is Isa.THUMB1))
             continue
+        statement = _EXACT_DIVISOR.sub(" * ", _DOUBLING.sub(" + ", statement))  # as gcc computes them
         for name, pattern in _REAL_OPERATORS.items():
-            for _ in re.findall(pattern, statement):
-                yield from (f"{real} {name}", f"soft {real}") if is_soft[real] else ("real",)
-        if is_soft[real] and re.search(rf"\({real}\)", statement):
-            yield f"to {real}"
-        if is_soft[real] and real == "double" and "(float)" in statement:
-            yield "double to float"
+            yield from [(real, f"{real} {name}")] * len(re.findall(pattern, statement))
+        if f"({real})" in statement:
+            yield real, f"to {real}"
+        if real == "double" and "(float)" in statement:
+            yield real, "double to float"
 
 
 def _mention_of(real: str, text: str) -> re.Pattern[str]:

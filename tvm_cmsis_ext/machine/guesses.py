@@ -45,13 +45,9 @@ FLOAT_ROOT = Guess(9, 9)  # float operations
 SELECTION = Guess(2, 2)  # a minimum, a maximum or a lookup
 CLAMP = Guess(4, 4)
 QUOTIENT = Guess(6, 100)
-QUANTIZED_VALUE = Guess(30, 40)  # without the library's arithmetic
-DEQUANTIZED_VALUE = Guess(8, 16)
 SWEEP_TURN = Guess(3, 3)  # to store, and to loop
 POOLED_SPAN = Guess(4, 4)  # to find the corner of some like windows
 CLIPPED_SIDE = Guess(7, 8)  # to see how far padding clips them at the top, at the bottom, or along a row
-ARG_MAX_VALUE = Guess(5, 5)
-SOFTMAX_PAIR = Guess(11, 15)
 MASKED_VECTOR = Guess(30, 30)
 MASKED_VALUE = Guess(2, 2)
 GROUP_STATISTICS = Guess(70, 400)
@@ -83,15 +79,12 @@ RUN = Guess(2, 3.5)
 RUN_UNIT = Guess(2, 3)  # a byte, halfword or word of a run
 TABLE_TURN = Guess(8, 10)  # to loop over a table of offsets, and to add one to each pointer
 GATHERED_INDEX = Guess(6, 6)
-RUNNING_SUM = Guess(6, 6)  # without its finish
 
 # Detection and ranking
 DETECTION_SCORE = Guess(7, 8)
 DETECTION_BOX = Guess(12, 12)
 RANKED_SCORE = Guess(9, 11)
 HEAP_LEVEL = Guess(14, 22)  # to move a key of 32 bits down by one
-INDEX = Guess(6, 9)
-INDEX_BY_LIBRARY = Guess(40, 52)  # to divide one, or make it a float, if the core cannot
 KEPT_BOX = Guess(70, 90)  # to take one from the heap, and to store it, without its arithmetic
 SOFT_BOX_OPERATION = Guess(30, 55)  # half of them only compare
 CORNER_FLOATS, DECODING_DOUBLES, EXPONENTIAL_DOUBLES = 10, 9, 40  # operations
@@ -108,39 +101,50 @@ SQUARE_ROOT = Guess(58, 225)
 DENOISED_BAND = Guess(24, 24)
 CONTROLLED_GAIN = Guess(32, 32)
 LOGARITHM = Guess(23, 24)
-OVERLAPPED_SAMPLE = Guess(8, 8)
 TRANSFORM = Guess(25, 40)  # to step to a frame, and to make its first and last bin
 INT16_POINT = Guess(28, 34)  # in one round of a Fourier transform
 INT32_POINT = Guess(50, 250)
 FLOAT_POINT = Guess(14, 14)
 
-# What TVM wrote
-FALLBACK_VALUE = Guess(4, 5)  # to loop
+# What TVM or the user wrote
 USER_VALUE = Guess(16, 16)  # of a user's function that gives no cycles
-C_INSTRUCTIONS = {"access": 1, "operator": 1, "choice": 2, "branch": 2, "real": 3, "call": 4}
-TAKEN_SHARE = 0.6  # of the instructions in its text: some lie on other branches
+# For c_time.py: the instructions of a loop's turn, of a test, of any other operator, and of a call
+C_INSTRUCTIONS = {
+    "loop": Guess(2.5, 2.5),
+    "branch": Guess(2, 2),
+    "operator": Guess(0.7, 0.7),
+    "call": Guess(2, 6),
+}
+SOFT_OPERATIONS = {
+    "add": SOFT_SUM,
+    "subtract": SOFT_SUM,
+    "multiply": SOFT_PRODUCT,
+    "divide": SOFT_QUOTIENT,
+    "compare": SOFT_COMPARISON,
+}
+ROUNDING = Guess(25, 30)  # floorf and its like, on a core with no instruction for them
 
 INSTRUCTION_BYTES = Guess(3, 2)  # on average
-# The bytes of code for each thing that c_size.py counts: least squares over some 500 models, and a sixth
-# more, as too little is the worse error.
+# The bytes of code for each thing that c_size.py counts. They are fitted to some 270 models, with a margin,
+# as too little is the worse error.
 C_BYTES = {
-    "call": Guess(6.8, 10),
-    "argument": Guess(0.9, 0),
-    "loop": Guess(13, 16),
-    "inner loop": Guess(7.7, 3.2),
-    "loop around the library": Guess(6.5, 6.5),
-    "branch": Guess(10.5, 12),
-    "choice": Guess(0.7, 7.8),
-    "access": Guess(0, 1.3),
-    "operator": Guess(1, 1),
-    "product": Guess(25.5, 12.5),
-    "wide product": Guess(0, 33),
-    "constant": Guess(4.5, 6.4),
-    "large constant": Guess(0.6, 5.4),
-    "wide cast": Guess(4, 0),
-    "real": Guess(8.4, 3),
-    "soft float": Guess(10, 10),  # a call, and a move for each operand and the result
-    "soft double": Guess(12.5, 18),
+    "call": Guess(8.4, 12.5),
+    "argument": Guess(1, 0.4),
+    "loop": Guess(15.6, 15.2),
+    "inner loop": Guess(5.1, 3.4),
+    "loop around the library": Guess(6.5, 14),
+    "branch": Guess(7.5, 11.2),
+    "choice": Guess(2.1, 10.9),
+    "access": Guess(1, 0),
+    "operator": Guess(1.1, 0.9),
+    "product": Guess(21, 13),
+    "wide product": Guess(3, 33),
+    "constant": Guess(4.8, 5.6),
+    "large constant": Guess(1.2, 5.7),
+    "wide cast": Guess(5.6, 0),
+    "real": Guess(10, 3),
+    "soft float": Guess(10, 8.1),  # a call, and a move for each operand and the result
+    "soft double": Guess(15.5, 18),
 }
 
 # The bytes of libgcc's and newlib's routines, as gcc 12 links them

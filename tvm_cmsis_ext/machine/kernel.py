@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Generic
 
 from tvm_cmsis_ext.layers.layer import AnyLayer
-from tvm_cmsis_ext.machine import c_size, guesses
+from tvm_cmsis_ext.machine import c_size, c_time, guesses
 from tvm_cmsis_ext.machine.cost import Cost
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import Unit
@@ -109,6 +109,15 @@ class Kernel(ABC, Generic[AnyLayer]):
         reach, tables = values * self.cpu.part.constants.fill_bytes, self.trial.constants.values()
         unread = sum(table.nbytes * math.exp(-reach / table.nbytes) for table in tables if table.size)
         return max(self.constant_bytes - unread, 0)
+
+    def priced(self, unit: Unit, statements: str) -> str:
+        """Counts plain C on `unit` from its text, and returns it."""
+        floats = (
+            f"float *input{at};" for at, each in enumerate(self.layer.inputs) if each.dtype == "float32"
+        )
+        code = c_size.Function(False, "".join(floats), statements)
+        unit.wait(c_time.cycles(code, "\n".join(unit.helpers), self.cpu))
+        return statements
 
     def cost(self, rows_per_call: int | None = None) -> Cost:
         """What all its rows cost, if each call finds nothing of its own in the caches."""

@@ -1,10 +1,7 @@
 """The C that TVM wrote for operators that no pattern matched."""
 
 from tvm_cmsis_ext.codegen.kernels.maths import with_own_maths
-from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers import Fallback
-from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.c_size import instructions
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
@@ -21,13 +18,5 @@ class TvmKernel(Kernel[Fallback]):
         self.c_stack_bytes = layer.stack_bytes
 
     def write(self, unit: Unit) -> str:
-        layer = self.layer
         unit.include("<math.h>")
-        body = with_own_maths(layer.body, unit)
-        declared = "".join(f"{c_type(each.dtype)} *input{index};" for index, each in enumerate(layer.inputs))
-        with unit.repeated(max(layer.macs, *(each.size for each in (*layer.inputs, layer.output)))):
-            unit.compiled(guesses.FALLBACK_VALUE)
-            unit.compiled(
-                instructions(declared + body, "\n".join(unit.helpers), self.cpu), guesses.TAKEN_SHARE
-            )
-        return body
+        return self.priced(unit, with_own_maths(self.layer.body, unit))

@@ -1,15 +1,12 @@
 """Arithmetic on indices and flags, in C: there are few of them, and they may have 64 bits."""
 
-from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped
 from tvm_cmsis_ext.codegen.writers import literals
 from tvm_cmsis_ext.layers import IndexArithmetic, Tensor
-from tvm_cmsis_ext.layers.indices import DIVISIONS
-from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.cpu import Cpu, Isa
+from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
-from tvm_cmsis_ext.machine.unit import Amount, Unit
+from tvm_cmsis_ext.machine.unit import Unit
 
-_STEP = 2  # the instructions of one operation, without its loop
 _IN_C = {
     "add": "({unsigned})a + ({unsigned})b",  # signed arithmetic may not wrap
     "subtract": "({unsigned})a - ({unsigned})b",
@@ -23,6 +20,8 @@ _IN_C = {
     "sign": "(a > 0) - (a < 0)",
     "astype": "a",
     "where": "a ? b : c",
+}
+_TESTS = {
     "equal": "a == b",
     "not_equal": "a != b",
     "less": "a < b",
@@ -54,24 +53,18 @@ class Indices(Kernel[IndexArithmetic]):
             f"const {literals.c_type(tensor.dtype)} {name} = {_operand(tensor, position, at)};\n"
             for position, (name, tensor, at) in enumerate(zip("abc", layer.inputs, places, strict=False))
         )
-        body += f"{kind} result = {self._step(unit, layer.operation, turns(loops))};\n"
-        unit.compiled(self.cpu.instructions(guesses.INDEX) - _STEP, turns(loops))
-        unit.compiled(_STEP * sum(each.size > 1 for each in layer.inputs[1:]), turns(loops))
+        body += f"{kind} result = {self._step(layer.operation)};\n"
         for operation, constant in layer.then:
-            step = self._step(unit, operation, turns(loops))
-            body += f"{{ const {kind} a = result, b = {_literal(constant)}; result = {step}; }}\n"
-        return nested(loops, f"{body}output[{place}] = result;\n")
+            operands = f"const {kind} a = result, b = {_literal(constant)};"
+            body += f"{{ {operands} result = {self._step(operation)}; }}\n"
+        return self.priced(unit, nested(loops, f"{body}output[{place}] = result;\n"))
 
-    def _step(self, unit: Unit, operation: str, times: Amount) -> str:
-        """The C of one operation on `a`, `b` and `c`. It is counted `times` times."""
-        source, output = self.layer.input, self.layer.output
-        is_slow = (operation in DIVISIONS and self.cpu.isa is Isa.THUMB1) or (
-            operation == "astype" and "float32" in (source.dtype, output.dtype) and not self.cpu.has_fpu
-        )
-        unit.compiled(guesses.INDEX_BY_LIBRARY if is_slow else _STEP, times)
-        result = _IN_C[operation].format(unsigned=f"uint{8 * output.itemsize}_t")
+    def _step(self, operation: str) -> str:
+        """The C of one operation on `a`, `b` and `c`."""
+        output = self.layer.output
+        result = (_IN_C | _TESTS)[operation].format(unsigned=f"uint{8 * output.itemsize}_t")
         if output.dtype == "bool":
-            return f"({result}) != 0"
+            return result if operation in _TESTS else f"({result}) != 0"
         return result if operation == "where" else f"({literals.c_type(output.dtype)})({result})"
 
 

@@ -2,13 +2,12 @@
 
 import math
 
-from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements, instructions_of
+from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements
 from tvm_cmsis_ext.codegen.kernels.loops import Count
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import CumulativeSum, Interval
 from tvm_cmsis_ext.layers.formula import Formula
-from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.unit import Unit
 
 
@@ -22,14 +21,11 @@ class RunningSums(TunedKernel[CumulativeSum]):
         if layer.reach(0):
             blocks = Count.rows_of(layer.output) * (blocks.factor // layer.output.rows)
         length, lines = shape[layer.axis], math.prod(shape[layer.axis + 1 :])
-        finish, values = "", blocks.amount * length * lines
+        finish = ""
         if layer.input.quantization:
             formula = layer.finish(Formula.operand(0, Interval(-255 * length, 255 * length)))
             finish = c_statements(unit, formula, ["sum"])
-            unit.compiled(instructions_of(formula.nodes(), self.cpu), values)
-        elif layer.input.dtype == "float32" and not self.cpu.has_fpu:
-            unit.compiled(guesses.SOFT_FLOAT, values)
-        unit.compiled(guesses.RUNNING_SUM, values)
-        return render(
+        sums = render(
             "kernels/scan.c.j2", layer=layer, blocks=blocks, length=length, lines=lines, finish=finish
         )
+        return self.priced(unit, sums)

@@ -8,7 +8,6 @@ from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Dequantize, Interval, Quantize
 from tvm_cmsis_ext.layers.formula import INT32, Formula
 from tvm_cmsis_ext.layers.functions import round_half_away
-from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.unit import Unit
 
@@ -59,23 +58,12 @@ class FloatConversion(TunedKernel[Quantize | Dequantize]):
     call_depth = 2  # without an FPU it calls the soft-float routines
 
     def write(self, unit: Unit) -> str:
-        quantizes = isinstance(self.layer, Quantize)
-        codes = self.layer.output if quantizes else self.layer.input
-        length = Count.rows_of(codes) * (codes.size // codes.rows)
-        unit.compiled(guesses.QUANTIZED_VALUE if quantizes else guesses.DEQUANTIZED_VALUE, length.amount)
-        if not self.cpu.has_fpu:
-            arithmetic = (
-                (guesses.SOFT_QUOTIENT, *[guesses.SOFT_COMPARISON] * 2)
-                if quantizes
-                else (guesses.SOFT_FLOAT,)
-            )
-            unit.compiled(
-                sum(map(self.cpu.instructions, (*arithmetic, guesses.SOFT_CONVERSION))), length.amount
-            )
-        return render(
+        codes = self.layer.output if isinstance(self.layer, Quantize) else self.layer.input
+        conversion = render(
             f"kernels/elementwise/{type(self.layer).__name__.lower()}.c.j2",
             layer=self.layer,
             codes=codes,
-            length=length,
+            length=Count.rows_of(codes) * (codes.size // codes.rows),
             scale=f"{float(np.float32(codes.scale))!r}f",
         )
+        return self.priced(unit, conversion)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements, instructions_per_float
+from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements
 from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.floats import tilings
@@ -35,9 +35,8 @@ class FloatProducts(TunedKernel[FloatMatMul]):
         return tiles.call(unit, first, output, second, height)
 
     def _portable(self, unit: Unit, output: str, first: str, second: str) -> str:
-        layer, (height, width) = self.layer, self.layer.output.shape[-2:]
-        unit.compiled(height * width * layer.depth * 2 * instructions_per_float(self.cpu))
-        finish = c_statements(unit, Formula.operand(0).clamp(layer.activation), ["sum"])
-        return render(
-            "kernels/floats/matmul.c.j2", layer=layer, pointers=(output, first, second), finish=finish
+        finish = c_statements(unit, Formula.operand(0).clamp(self.layer.activation), ["sum"])
+        products = render(
+            "kernels/floats/matmul.c.j2", layer=self.layer, pointers=(output, first, second), finish=finish
         )
+        return self.priced(unit, products)

@@ -5,7 +5,6 @@ from tvm_cmsis_ext.codegen.kernels.pooling.geometry import PoolGeometry
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import ArgMax
-from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.unit import Unit
 
 
@@ -16,5 +15,6 @@ class PortableArgMax(TunedKernel[ArgMax]):
         layer, g = self.layer, PoolGeometry.of(self.layer)
         rows = Count.rows_of(layer.output) if g.row_is == "row" else Count(1)
         groups = rows * (g.width // layer.count)
-        unit.compiled(guesses.ARG_MAX_VALUE, groups.amount * g.channels * layer.count)
-        return render("kernels/pooling/arg_max.c.j2", layer=layer, groups=groups, stride=g.channels)
+        return self.priced(
+            unit, render("kernels/pooling/arg_max.c.j2", layer=layer, groups=groups, stride=g.channels)
+        )

@@ -5,7 +5,6 @@ import math
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.signal.kernel import SignalKernel
 from tvm_cmsis_ext.layers.signal import Framer, OverlapAdd, Stacker
-from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.unit import Unit
 
 
@@ -39,5 +38,4 @@ class Stacks(SignalKernel[Stacker]):
 class Overlaps(SignalKernel[OverlapAdd]):
     def write(self, unit: Unit) -> str:
         add_arithmetic(unit)
-        unit.compiled(guesses.OVERLAPPED_SAMPLE, self.layer.input.size)
-        return self.rendered("overlap_add")
+        return self.priced(unit, self.rendered("overlap_add"))

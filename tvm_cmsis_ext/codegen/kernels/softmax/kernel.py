@@ -76,5 +76,4 @@ class PairShares(Shares):
 
     def write(self, unit: Unit) -> str:
         table = unit.constant("shares", self.layer.outputs_by_lead())
-        unit.compiled(guesses.SOFTMAX_PAIR, self.vectors.amount)
-        return render("kernels/softmax/pairs.c.j2", vectors=self.vectors, table=table)
+        return self.priced(unit, render("kernels/softmax/pairs.c.j2", vectors=self.vectors, table=table))
