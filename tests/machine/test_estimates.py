@@ -19,7 +19,6 @@ CASES = {
         "m55",
         lambda net: net.transpose(net.input((1, 16, 32, 3)), (0, 3, 1, 2)),
     ),
-    "comparisons of floats in software": ("m0", lambda net: net.argmax(net.input((30, 20), "float32"))),
     "a routine beyond the cache": (
         "m4",
         lambda net: net.matmul(net.input((16, 56)), net.input((5, 56)), adjoint_y=True),
@@ -32,6 +31,13 @@ def test_the_estimate_is_near_the_profile(case):
     core, layer = CASES[case]
     net = Network(0)
     run = api.run(load_bytes(net.build(layer(net))), f"cortex-{core}")
+    assert 0.8 <= run.program.estimated_cycles / run.profile.cycles <= 1.25
+
+
+@pytest.mark.relax
+def test_the_estimate_of_an_arg_max_counts_comparisons_in_software():
+    net = Network(0, dtype="float32")
+    run = api.run(load_bytes(net.build(net.argmax(net.input((30, 20))))), "cortex-m0")
     assert 0.8 <= run.program.estimated_cycles / run.profile.cycles <= 1.25
 
 
