@@ -160,7 +160,8 @@ _VECTOR = {
     **_rows("vrshl vqshl vqshlu vqrshl vrshr", Kind.VECTOR_ROUND, is_binary=True),
     **_rows("vmaxv vminv vmaxav vminav vabav", Kind.VECTOR_NARROW, keeps=True),
     **_rows(_spelled("vmovn vqmovn vqmovun vshrn vrshrn", "b t"), Kind.VECTOR_NARROW, keeps=True),
-    **_rows(_spelled("vqshrn vqrshrn vqshrun vqrshrun", "b t"), Kind.VECTOR_NARROW, keeps=True),
+    # Not vqshrn or vqshrun, which binutils 2.40 encodes as these.
+    **_rows(_spelled("vqrshrn vqrshrun", "b t"), Kind.VECTOR_NARROW, keeps=True),
     **_rows("vmaxnm vminnm", Kind.VECTOR_FLOAT),
     **_rows("vmaxnma vminnma vmaxnmv vminnmv vmaxnmav vminnmav", Kind.VECTOR_FLOAT, keeps=True),
     **_rows("vmul vmulh vrmulh vqdmulh vqrdmulh vcmul", Kind.VECTOR_MULTIPLY),

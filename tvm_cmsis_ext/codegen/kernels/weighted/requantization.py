@@ -123,11 +123,14 @@ class Requantization:
         return shows_negatives & (self.right > 0) & ((self.least < 0) | ~self.fits(self.left))
 
     @cached_property
-    def unclamped_fits_16_bits(self) -> bool:
-        """Whether every output fits a halfword before it is clamped."""
+    def largest_unclamped(self) -> int:
+        """A bound on the size of an output before it is clamped. Each rounding adds at most a half."""
         scales = self.multipliers * 2.0 ** (self.left - self.right - 31)
-        largest = self.magnitudes * scales + abs(self.zero_point) + 1  # each rounding adds at most a half
-        return bool(((largest < 2**15) & self.fits(self.left)).all())
+        return int((self.magnitudes * scales).max()) + abs(self.zero_point) + 1
+
+    @property
+    def unclamped_fits_16_bits(self) -> bool:
+        return self.largest_unclamped < 2**15 and bool(self.fits(self.left).all())
 
     @cached_property
     def is_uniform(self) -> bool:

@@ -7,6 +7,7 @@ from operator import eq
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Format
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.lines import LinePlan
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped, words
 from tvm_cmsis_ext.layers import Interval
@@ -21,6 +22,8 @@ def parameter_values(requantization: Requantization) -> dict[str, np.ndarray]:
     """Each channel's constants, in the order that `VectorFinish.requantize` fetches them."""
     if requantization.is_raw:
         return {}
+    if isinstance(requantization, LinePlan):
+        return {"bias": requantization.bias + requantization.nudges, "slope": requantization.slopes}
     bias, multipliers, divisors = requantization.bias, requantization.multipliers, requantization.divisors()
     if short := requantization.fractions():
         return {"bias": bias, "fraction": short[1]}
@@ -53,14 +56,17 @@ class VectorFinish:
     limits: Interval
     output: Format
     shift: int  # of the sums, before they meet a fraction
+    fraction_bits: int  # that a slope leaves for the narrowing to drop
 
     @classmethod
     def of(cls, plan: Requantization) -> "VectorFinish":
         parameters, short = tuple(parameter_values(plan)), plan.fractions()
+        fraction_bits = plan.fraction_bits if isinstance(plan, LinePlan) else 0
         fixes_ties = "right" in parameters and bool(plan.has_negative_ties.any())
         return cls(
             parameters, plan.rounds_twice, fixes_ties, plan.needs_saturation, plan.unclamped_fits_16_bits,
             plan.zero_point, plan.activation, plan.limits, plan.output, short[0] if short else 0,
+            fraction_bits,
         )  # fmt: skip
 
     def requantize(
@@ -68,13 +74,17 @@ class VectorFinish:
     ) -> None:
         """`spare` is a vector that `fetch` does not return; only `fixes_ties` uses it."""
         self.multiply(code, sums, fetch)
-        if "divisor" in self.parameters:
-            self.divide(code, sums, fetch("divisor"), zero_point)
+        if self.ends_on_product:
+            self.divide(code, sums, fetch(self.parameters[-1]), zero_point)
         elif "right" in self.parameters:
             self._shift_right(code, sums, fetch("right"), zero_point, spare)
 
+    @property
+    def ends_on_product(self) -> bool:
+        return self.parameters[-1:] in (("divisor",), ("slope",))
+
     def multiply(self, code: Routine, sums: Sequence[Register], fetch: Fetch) -> None:
-        """Adds the bias, and makes the first rounding."""
+        """Adds the bias, and makes the first rounding if there are two multiplies."""
         if not self.parameters:  # the caller wants raw sums
             return
         _each(code, "vqadd.s32" if self.saturates else "vadd.i32", sums, fetch("bias"))
@@ -82,21 +92,23 @@ class VectorFinish:
             if self.shift:
                 _each(code, "vshl.i32", sums, self.shift)
             _each(code, "vqrdmulh.s32", sums, fetch("fraction"))
-            return
         if "left" in self.parameters:
             _each(code, "vshl.s32", sums, fetch("left"))
-        _each(code, "vqrdmulh.s32" if self.rounds_twice else "vqdmulh.s32", sums, fetch("multiplier"))
+        if "multiplier" in self.parameters:
+            _each(code, "vqrdmulh.s32" if self.rounds_twice else "vqdmulh.s32", sums, fetch("multiplier"))
 
     def divide(
         self, code: Routine, sums: Sequence[Register], divisor: Register, zero_point: Register
     ) -> None:
         """It is a product, so a vector of sums and one of divisors may change places."""
-        if divisor.machine in CORE_REGISTERS:
+        if "slope" in self.parameters:
+            _each(code, "vqdmulh.s32", sums, divisor)
+        elif divisor.machine in CORE_REGISTERS:
             _each(code, "vqrdmulh.s32", sums, divisor)
             _each(code, "vqadd.s32", sums, zero_point)
-            return
-        for vector in sums:
-            code.vqrdmlash_s32(vector, divisor, zero_point)
+        else:
+            for vector in sums:
+                code.vqrdmlash_s32(vector, divisor, zero_point)
 
     def _shift_right(
         self, code: Routine, sums: Sequence[Register], right: Register, zero_point: Register, spare: Register
@@ -113,13 +125,14 @@ class VectorFinish:
     def narrows(self) -> bool:
         """Whether one narrowing clamps to the output's type, and the activation leaves it a side to clamp."""
         is_short_enough = self.output.bits == 16 or (self.output.bits == 8 and self.fits_16_bits)
-        return is_short_enough and any(map(eq, self.activation, self.limits))
+        return "slope" in self.parameters or (is_short_enough and any(map(eq, self.activation, self.limits)))
 
     @property
     def bounds(self) -> dict[str, int]:
         """The constants that the clamp needs, by the instruction that applies each."""
         is_saturated = self.narrows or self.activation == self.limits
-        sides = zip(("vmax.s32", "vmin.s32"), self.activation, self.limits, strict=True)
+        bits = self.output.bits if self.narrows else 32
+        sides = zip((f"vmax.s{bits}", f"vmin.s{bits}"), self.activation, self.limits, strict=True)
         return {mnemonic: value for mnemonic, value, limit in sides if value != limit or not is_saturated}
 
     def load_bound(self, code: Routine, mnemonic: str, bound: Register, scalar: Register) -> Register:
@@ -138,14 +151,17 @@ class VectorFinish:
         self, code: Routine, outputs: Sequence[Register], sums: Sequence[Register], fetch: Fetch
     ) -> None:
         """`fetch` gives each of `bounds`. The outputs may differ from the sums only if it `narrows`."""
-        for mnemonic in self.bounds:
-            _each(code, mnemonic, sums, fetch(mnemonic))
         if self.narrows:
             for output, vector in zip(outputs, sums, strict=True):
-                code.emit(f"vqmovnb.s{2 * self.output.bits}", output, vector)
+                if self.fraction_bits:
+                    code.vqrshrnb_s16(output, vector, self.fraction_bits)
+                else:
+                    code.emit(f"vqmovnb.s{2 * self.output.bits}", output, vector)
         elif not self.bounds and self.output.bits < 32:  # two narrowings would each take three cycles
             _each(code, "vqshl.s32", sums, 32 - self.output.bits)
             _each(code, "vshr.s32", sums, 32 - self.output.bits)
+        for mnemonic in self.bounds:
+            _each(code, mnemonic, outputs, fetch(mnemonic))
 
     def store(
         self, code: Routine, outputs: Sequence[Register], addresses: Sequence[Address], is_partial: bool

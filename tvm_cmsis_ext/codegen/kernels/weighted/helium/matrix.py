@@ -64,7 +64,7 @@ class HeliumMatrix(Tiles):
         shared = [
             (name, int(values[0]))
             for name, values in parameter_values(plan).items()
-            if has_spare_registers and name in ("multiplier", "divisor") and not np.ptp(values)
+            if has_spare_registers and name in ("multiplier", "divisor", "slope") and not np.ptp(values)
         ]
         return MatrixShape(
             name=self.name,

@@ -66,7 +66,7 @@ class PairTile(MatrixTile):
             self.held_step, self.held = 1, code.numbered("held", ("q6", "q7"))
         self.is_woven = shape.is_woven
         self.is_in_line = shape.unrolling is Unrolling.GROUPS or len(shape.whole_groups) <= 1 + self.is_woven
-        can_linger = "divisor" in self.finish.parameters and self.finish.activation == self.finish.limits
+        can_linger = self.finish.ends_on_product and self.finish.activation == self.finish.limits
         self.lingers = can_linger and self.is_woven and shape.steps > 1 and shape.filters >= LANES
 
     def emit(self, count: Register) -> None:
@@ -248,7 +248,7 @@ class PairTile(MatrixTile):
             self._collect(group, sweep=-1, pixel=1)
             if lingers := self.lingers and shape.sweeps((group + 1) % shape.groups) is SWEEPS:
                 finish.multiply(code, self.results, fetch)
-                finish.divide(code, [first], fetch("divisor"), self.zero_point)
+                finish.divide(code, [first], fetch(finish.parameters[-1]), self.zero_point)
                 self._clamp_and_store([first], self.outputs[:1], group)
             else:
                 finish.requantize(code, self.results, fetch, self.zero_point, self.spare)

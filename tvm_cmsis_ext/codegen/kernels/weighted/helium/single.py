@@ -125,7 +125,7 @@ class SingleTile(MatrixTile):
         def fetch(name: str) -> Register:
             if name not in self.shared:
                 return self._load_parameter(next(slots))
-            if name == "multiplier":
+            if name != "divisor":
                 return self.shared[name]  # its instruction takes a core register too
             code.vdup_32(vector := next(slots), self.shared[name])
             return vector

@@ -13,6 +13,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.depthwise import HeliumDepthw
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import parameter_values
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.folded import FoldedBand
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.lanes import HeliumLanes
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.lines import on_line
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.pairs import PER_STEP, patch_loads
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
@@ -27,7 +28,7 @@ _TALLEST_QUADS = 11  # each way of meeting the top or bottom border takes a rout
 
 
 def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles]:
-    looped = HeliumMatrix(StreamedBand.in_place_of(_aligned(plain_band(geometry, cpu))), plan)
+    looped = HeliumMatrix(StreamedBand.in_place_of(_aligned(plain_band(geometry, cpu))), on_line(plan))
     yield from (replace(looped, unrolling=unrolling) for unrolling in looped.unrollings)
     if HeliumSkipping.suits(looped.band, plan):
         yield HeliumSkipping(looped.band, plan)
@@ -44,7 +45,7 @@ def _aligned(band: Band) -> Band:
 
 
 def depthwise(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles]:
-    window = geometry.window
+    window, plan = geometry.window, on_line(plan)
     if window.kernel[0] == geometry.group_filters == 1:
         yield from (
             HeliumLanes(StreamedBand.in_place_of(band), plan) for band in depthwise_bands(geometry, cpu)
