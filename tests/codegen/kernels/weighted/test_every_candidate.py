@@ -42,6 +42,7 @@ def chosen_layers(net, **options):
     yield net.depthwise(net.input((1, 3, 4, 22 if options else 5)), 1, 5 if options else 3, **options)
     if not options:
         yield net.depthwise(net.input((1, 1, 10, 6)), 1, (1, 7), padding="VALID")
+        yield net.conv(net.input((1, 2, 3, 7)), 6, 1, activation="RELU")
 
 
 @cache

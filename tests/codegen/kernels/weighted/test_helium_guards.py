@@ -59,6 +59,17 @@ def outside_skipping(net):
     yield net.conv(net.input((1, 1, 1, 8), quantization=RECTIFIED), 8, 1, groups=2)
 
 
+def outside_short_patches(net):
+    for depth, filters in ((16, 8), (17, 8), (3, 18), (8, 2)):
+        yield net.conv(net.input((1, 2, 7, depth)), filters, 1, activation="RELU")
+    yield net.conv(net.input((1, 2, 7, 8)), 8, 1)  # its finish needs the zero point's register
+    yield net.conv(net.input((1, 2, 5, 8)), 8, 1, groups=2, activation="RELU")
+    yield net.conv(
+        net.input((1, 1, 50, 16)), 8, 1, stride=(1, 9), activation="RELU6"
+    )  # a load cannot step so far
+    yield net.conv(net.input((1, 17, 6, 1)), 20, 3, activation="RELU")
+
+
 def in_int16(net):
     yield net.depthwise(net.input((1, 5, 5, 4)), kernel=5)
     yield net.depthwise(net.input((1, 3, 4, 4)), kernel=(1, 3))
@@ -68,7 +79,7 @@ def in_int16(net):
     ("dtype", "families"),
     [
         ("int8", (outside_sliding_and_lanes, outside_stacking_and_folding, outside_shared_gathers)),
-        ("int8", (outside_scattering, outside_skipping)),
+        ("int8", (outside_scattering, outside_skipping, outside_short_patches)),
         ("int16", (in_int16,)),
     ],
 )

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.lines import on_line
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.layers import FullyConnected, Interval, Quantization, Rescale, Tensor
 from tvm_cmsis_ext.layers.rescale import doubling_high_multiply, wrap32
@@ -68,6 +69,11 @@ def sums_of(layer, rng):
     return np.vstack([least, greatest, between, near, near + 2**32]).clip(least, greatest)
 
 
+def along_line(line, sums):
+    halves = (wrap32(sums + line.nudges).astype(np.int64) * line.slopes >> 31).astype(np.int16)
+    return halves.astype(int) + (1 << line.fraction_bits >> 1) >> line.fraction_bits
+
+
 def shortcuts(plan, products):
     """By name: the outputs before their clamp, from the sums of products."""
     sums = (products.clip(*INT32) + plan.bias).clip(*INT32) if plan.needs_saturation else products + plan.bias
@@ -89,6 +95,8 @@ def shortcuts(plan, products):
     if (divisors := plan.divisors()) is not None:
         unshifted = doubling_high_multiply(wrap32(sums), plan.multipliers) if plan.rounds_twice else y
         yield "divisors", doubling_high_multiply(unshifted, wrap32(divisors)) + plan.zero_point
+    if (line := on_line(plan)) is not plan:
+        yield "line", along_line(line, sums)
     for scale in (2, 8):
         if plan.fits(scale).all() and (offsets := plan.offsets(scale)) is not None:
             yield (
@@ -109,4 +117,22 @@ def test_each_shortcut_is_exact_wherever_it_is_offered():
         for name, outputs in shortcuts(plan, products):
             offered[name] += 1
             assert np.array_equal(outputs.clip(*plan.activation), layer.requantize(sums)), (name, layer)
-    assert len(offered) == 7 and min(offered.values()) > 20
+    assert len(offered) == 8 and min(offered.values()) > 20
+
+
+def test_a_line_is_exact_for_every_sum_that_can_occur():
+    rng, fraction_bits = np.random.default_rng(0), Counter()
+    for _ in range(150):
+        weights = rng.integers(-127, 128, (2, rng.choice([1, 4, 9])))
+        ratios = 2 ** -rng.uniform(1, 13, rng.choice([1, 2]))
+        point, rounding = int(rng.choice([-128, 9])), rng.choice([Rounding.TFLM, Rounding.ONNX])
+        layer = dense(weights, rng.integers(-9999, 9999, 2), ratios, "int8", "int8", point, rounding)
+        layer = replace(layer, activation=Interval(point, int(rng.choice([40, 127]))))
+        plan = Requantization.of(layer)
+        if (line := on_line(plan)) is not plan and plan.filters.any(axis=1).all():
+            fraction_bits[line.fraction_bits] += 1
+            sums = np.arange(plan.least.min(), plan.greatest.max() + 1)[:, None].clip(
+                plan.least, plan.greatest
+            )
+            assert np.array_equal(along_line(line, sums).clip(*plan.activation), layer.requantize(sums))
+    assert fraction_bits.keys() >= {0, 1, 2, 3} and fraction_bits.total() > 100

@@ -275,7 +275,7 @@ class _Passes(GroupLoop):
             code.mov(sources[0], self.workspace)
             code.mov(outputs[0], self.output)
             code.add(outputs[1], outputs[1], self.output)
-            code.load_constant(zero_point, finish.zero_point)
+            finish.load_zero_point(code, zero_point)
             code.add(self.output, self.output, LANES * self.geometry.output.bytes)
             for name, vector in held.items():
                 self._load_parameter(vector, name)

@@ -20,6 +20,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Lane, Register
+from tvm_cmsis_ext.machine.overlap import Turn, aside
 
 _PLACES = list(product(range(2), range(2)))  # of a group's filters, as (half, column)
 
@@ -82,19 +83,20 @@ class _DotProducts(PixelPairs):
         for (half, column), vector in self.held.items():
             self._load_filter(vector, half=half, column=column)
 
-    def _start_tile(self, pixels: int) -> None:
-        self.gathers.start_tile(self._anchor(self.channels), self.tile_bytes)
+    def _tile(self, pixels: int) -> Turn:
         self.unused = cycle(self.temporaries[::-1])
-        for half, column in _PLACES[: self.overlapped]:
-            self._channel(half, column, pixels)
-
-    def _sum(self, pixels: int) -> None:
-        for half, column in _PLACES[self.overlapped :]:
-            self._channel(half, column, pixels)
-        self.gathers.end_tile()
-
-    def _collect(self, pixels: int) -> None:
-        self._move_to_lanes(1, pixels)
+        with aside(self.code) as start:
+            self.gathers.start_tile(self._anchor(self.channels), self.tile_bytes)
+            for half, column in _PLACES[: self.overlapped]:
+                self._channel(half, column, pixels)
+        with aside(self.code) as middle:
+            for half, column in _PLACES[self.overlapped :]:
+                self._channel(half, column, pixels)
+            self.gathers.end_tile()
+        with aside(self.code) as end:
+            self._move_to_lanes(1, pixels)
+            self._finish(pixels)
+        return Turn(start, middle, end)
 
     def _move_to_lanes(self, half: int, pixels: int) -> None:
         for pixel, result in enumerate(self.results[:pixels]):

@@ -80,6 +80,14 @@ class VectorFinish:
             self._shift_right(code, sums, fetch("right"), zero_point, spare)
 
     @property
+    def adds_zero_point(self) -> bool:
+        return "multiplier" in self.parameters
+
+    def load_zero_point(self, code: Routine, zero_point: Register) -> None:
+        if self.adds_zero_point:
+            code.load_constant(zero_point, self.zero_point)
+
+    @property
     def ends_on_product(self) -> bool:
         return self.parameters[-1:] in (("divisor",), ("slope",))
 

@@ -1,4 +1,4 @@
-"""The loops around a Helium depthwise tile: over groups of four channels, and inside it along the run."""
+"""The loops of Helium tiles that hold their filters: over groups of four channels, and then along the run."""
 
 import math
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ _FEWEST_OVERLAPPED = 64  # groups in a whole layer, each of which saves about 7 
 
 
 class GroupTiles(Tiles):
-    """Depthwise tiles that take a group of four channels at a time. Its parameters follow its filters."""
+    """Tiles that take a group of four channels at a time. Its parameters follow its filters."""
 
     operator = "depthwise"
     may_split = False
@@ -34,6 +34,10 @@ class GroupTiles(Tiles):
     @property
     def arguments(self) -> tuple[str, ...]:
         return (*ARGUMENTS, "channels")
+
+    @property
+    def summary(self) -> str:
+        return "Depthwise {}x{}, four channels at a time.".format(*self.band.geometry.window.kernel)
 
     @property
     def groups(self) -> float:
@@ -78,9 +82,7 @@ class GroupTiles(Tiles):
         return side_by_side([self._filters(channels), parameters])
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
-        height, width = self.band.geometry.window.kernel
-        summary = f"Depthwise {height}x{width}, four channels at a time."
-        code = self._begin(summary)
+        code = self._begin(self.summary)
         with code.reorderable():
             self._groups(code).emit(run_lengths)
         return code
@@ -181,20 +183,13 @@ class PixelPairs(GroupLoop):
         """Begins a group whose lanes read the input `channels`."""
 
     @abstractmethod
-    def _start_tile(self, pixels: int) -> None:
-        """Emits as much of a tile's sums as is worth interleaving with a finish."""
-
-    @abstractmethod
-    def _sum(self, pixels: int) -> None:
-        """Completes a tile's sums, and moves on to the next tile."""
-
-    def _collect(self, pixels: int) -> None:
-        """Brings into the results what is not there yet."""
+    def _tile(self, pixels: int) -> Turn:
+        """Sums, finishes and moves on to the next tile. Its start is what may interleave with a finish."""
 
     def emit(self, run_lengths: frozenset[int]) -> None:
         code, patches, tiles = self.code, self.code.register("patches", "r0"), self.spare
         code.mov(self.pixels, code.register("pixels", "r3"))
-        code.load_constant(self.zero_point, self.tiles.finish.zero_point)
+        self.tiles.finish.load_zero_point(code, self.zero_point)
         code.add_constant(patches, patches, self._anchor(self._period[0]))
         self._point_at(patches)
         code.add(tiles, self.pixels, 1)
@@ -246,18 +241,9 @@ class PixelPairs(GroupLoop):
             code.place(end)
         return Turn([], whole, [])
 
-    def _tile(self, pixels: int) -> Turn:
-        with aside(self.code) as start:
-            self._start_tile(pixels)
-        with aside(self.code) as middle:
-            self._sum(pixels)
-        with aside(self.code) as end:
-            self._collect(pixels)
-            self._finish(self.results[:pixels], self.outputs[:pixels])
-        return Turn(start, middle, end)
-
-    def _finish(self, results: list[Register], outputs: list[Register]) -> None:
+    def _finish(self, pixels: int) -> None:
         code, finish, free = self.code, self.tiles.finish, self.temporaries
+        results, outputs = self.results[:pixels], self.outputs[:pixels]
         slots = cycle(free[:-1] if finish.fixes_ties else free)
         finish.requantize(
             code, results, lambda name: self._load_parameter(next(slots), name), self.zero_point, free[-1]

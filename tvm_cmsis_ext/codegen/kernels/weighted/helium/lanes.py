@@ -12,6 +12,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.groups import GroupTiles, Pix
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Register, at
+from tvm_cmsis_ext.machine.overlap import Turn, aside
 
 _WEIGHT_VECTORS = ("q4", "q5", "q6", "q7")
 
@@ -60,9 +61,15 @@ class _Products(PixelPairs):
             for tap, vector in enumerate(self.taps):
                 self.code.vldrb_s32(vector, at(self.weights, self.tiles.layout.offset(tap=tap)))
 
-    def _start_tile(self, pixels: int) -> None:
+    def _tile(self, pixels: int) -> Turn:
         self.patch.position, self.loaded = 0, None
-        self._load_values(0)
+        with aside(self.code) as start:
+            self._load_values(0)
+        with aside(self.code) as middle:
+            self._sum(pixels)
+        with aside(self.code) as end:
+            self._finish(pixels)
+        return Turn(start, middle, end)
 
     def _sum(self, pixels: int) -> None:
         code, band = self.code, self.tiles.band

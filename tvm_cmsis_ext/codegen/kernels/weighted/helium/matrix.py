@@ -124,7 +124,7 @@ def _routine(shape: MatrixShape, run_lengths: frozenset[int]) -> Routine:
     code = begin_routine(shape.name, Isa.HELIUM, ARGUMENTS, summary)
     pixels, zero_point, count = code.registers(pixels="r3", zero_point="r4", count="r9")
     with code.reorderable():
-        code.load_constant(zero_point, shape.finish.zero_point)
+        shape.finish.load_zero_point(code, zero_point)
         code.mov(count, pixels)
         if not shape.has_pairs:
             for _ in pixel_loops(code, count, run_lengths, has_pairs=False, spills=shape.finish.saturates):

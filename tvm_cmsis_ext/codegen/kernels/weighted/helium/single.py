@@ -131,6 +131,6 @@ class SingleTile(MatrixTile):
             return vector
 
         if self.highs:  # the sums took its register
-            code.load_constant(self.zero_point, self.finish.zero_point)
+            self.finish.load_zero_point(code, self.zero_point)
         self.finish.requantize(code, [self.result], fetch, self.zero_point, self.weights)
         self.finish.clamp(code, [self.result], next(slots), self.sums[1])

@@ -203,7 +203,7 @@ class _Channels:
         code.and_(size, size, LANES - 1)
         code.add(size, size, 1)
         code.vctp_32(size)  # the pixels of the last tile
-        code.load_constant(self.zero_point, shape.finish.zero_point)
+        shape.finish.load_zero_point(code, self.zero_point)
         code.mov(index, 0)
         code.vidup_u32(self.places, index, 1)
         code.ldr(base, code.stack_argument(5))

@@ -268,7 +268,7 @@ class _SkippingLoops:
         """Two multiplies wait for the next step, so that something can issue between any two."""
         code = self.code
         with code.repeated(self.tiles.expected / _STEP + 0.5):
-            top = code.place(code.new_label("step"))
+            top, end = code.place(code.new_label("step")), code.new_label("summed")
             self._multiply(5)
             self._gather(0)
             self._multiply(7)
@@ -285,7 +285,9 @@ class _SkippingLoops:
             code.vldrh_u16(self.offsets, post(self.entries, 2 * _STEP))
             self._multiply(6)
             code.vldrb_u16(self.low, post(self.entries, _STEP))
-            code.blo(top)
+            code.bhs(end)
+            code.le(top)  # with no count it leaves lr alone, and still costs nothing to repeat
+        code.place(end)
 
     def _gather(self, pair: int) -> None:
         self.code.vldrh_u16(self.pairs[pair % 2], at(self.bases[pair], self.offsets))

@@ -17,6 +17,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.lines import on_line
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.pairs import PER_STEP, patch_loads
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.short import HeliumShortPatches
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.sliding import BLOCK_CHANNELS, HeliumSliding
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.sparse import HeliumSkipping
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.streams import StreamedBand
@@ -30,6 +31,8 @@ _TALLEST_QUADS = 11  # each way of meeting the top or bottom border takes a rout
 def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles]:
     looped = HeliumMatrix(StreamedBand.in_place_of(_aligned(plain_band(geometry, cpu))), on_line(plan))
     yield from (replace(looped, unrolling=unrolling) for unrolling in looped.unrollings)
+    if HeliumShortPatches.suits(looped.band, looped.requantization):
+        yield HeliumShortPatches(looped.band, looped.requantization)
     if HeliumSkipping.suits(looped.band, plan):
         yield HeliumSkipping(looped.band, plan)
 
