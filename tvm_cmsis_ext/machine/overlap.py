@@ -87,12 +87,18 @@ def overlapped_loop(code: Routine, stem: str, turn: Turn, close: Callable[[str],
         code.lines += turn.end
 
 
+def repeated_turns(code: Routine, name: str, count: Register, turn: Turn) -> list[Line]:
+    """What runs between the start of the first turn and the end of the last, if `count` more follow."""
+    with aside(code) as loop, code.hardware_loop(name, count, may_be_zero=True, times=name):
+        code.lines += [*turn.end, *turn.start]
+    return loop
+
+
 def overlapped_hardware_turns(code: Routine, stem: str, count: Register, turn: Turn) -> None:
     """`overlapped_turns` for `count` turns, with a loop of Armv8.1-M if that can span them. It takes lr."""
     if not turn.middle:
         code.sub(LR, count, 1)
-        with code.hardware_loop(stem, LR, may_be_zero=True, times=f"{stem}_repeated"):
-            code.lines += [*turn.end, *turn.start]
+        code.lines += repeated_turns(code, f"{stem}_repeated", LR, turn)
         return
 
     def close(top: str) -> None:

@@ -49,16 +49,16 @@ class HeliumDepthwise(GroupTiles):
     def _filters(self, channels: range) -> np.ndarray:
         return self.layout.pack(grouped(self._patch_weights(channels, 1), LANES))
 
-    def _groups(self, code: Routine) -> PixelPairs:
-        return _DotProducts(code, self)
+    def _emit(self, code: Routine, run_lengths: frozenset[int]) -> None:
+        _DotProducts(code, self, run_lengths).emit()
 
 
 class _DotProducts(PixelPairs):
     tiles: HeliumDepthwise
     channel_bytes = 4
 
-    def __init__(self, code: Routine, tiles: HeliumDepthwise) -> None:
-        super().__init__(code, tiles)
+    def __init__(self, code: Routine, tiles: HeliumDepthwise, run_lengths: frozenset[int]) -> None:
+        super().__init__(code, tiles, run_lengths)
         self.sums = code.numbered("sum", ("r6", "r8", "r10", "r12"))
         vectors = [f"q{number}" for number in range(2, 8)]
         self.gathers = Gathers(code, tiles.band, vectors, self.spare)

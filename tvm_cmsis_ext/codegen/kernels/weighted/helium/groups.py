@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, cycle
 
 import numpy as np
@@ -58,7 +58,7 @@ class GroupTiles(Tiles):
         """The weights of each group of four channels."""
 
     @abstractmethod
-    def _groups(self, code: Routine) -> "GroupLoop": ...
+    def _emit(self, code: Routine, run_lengths: frozenset[int]) -> None: ...
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         pairs, singles = divmod(pixels, 2)
@@ -84,7 +84,7 @@ class GroupTiles(Tiles):
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         code = self._begin(self.summary)
         with code.reorderable():
-            self._groups(code).emit(run_lengths)
+            self._emit(code, run_lengths)
         return code
 
 
@@ -93,17 +93,13 @@ class GroupLoop(ABC):
 
     channel_bytes: int  # between two channels in the band
 
-    def __init__(self, code: Routine, tiles: GroupTiles, weights: str) -> None:
-        self.code, self.tiles, self.geometry = code, tiles, tiles.band.geometry
+    def __init__(self, code: Routine, tiles: GroupTiles, run_lengths: frozenset[int], weights: str) -> None:
+        self.code, self.tiles, self.geometry, self.run_lengths = code, tiles, tiles.band.geometry, run_lengths
         self.output, self.weights = code.registers(output="r1", weights=weights)
         self.channels_left = code.register("channels_left", "r7")
-        self.rewind = code.register("rewind", "r0")  # from the end of the run to its start
         self.tile_bytes = tiles.pixel_multiple * tiles.band.pixel_bytes
         self.stream = Cursor(code, self.weights)
         self.has_partial_group = self.geometry.filters % LANES > 0
-
-    @abstractmethod
-    def emit(self, run_lengths: frozenset[int]) -> None: ...
 
     @cached_property
     def _period(self) -> list[list[int]]:
@@ -135,20 +131,20 @@ class GroupLoop(ABC):
                 close(*((top, "gt") if turn is turns[-1] else (end, "le")))
         code.place(end)
 
-    def _enable_channels(self) -> None:
+    def enable_channels(self) -> None:
         if self.has_partial_group:
             self.code.vctp_32(self.channels_left)
 
-    def _load_parameter(self, vector: Register, name: str) -> Register:
+    def load_parameter(self, vector: Register, name: str) -> Register:
         offset = self.tiles.filter_bytes + 16 * self.tiles.finish.parameters.index(name)
         self.code.vldrw_u32(vector, self.stream.at(offset, WORD_REACH))
         return vector
 
-    def _move_to_next_weights(self) -> None:
+    def move_to_next_weights(self) -> None:
         self.stream.move_to(self.tiles.filter_bytes + 16 * len(self.tiles.finish.parameters))
         self.stream.position = 0
 
-    def _store(self, results: list[Register], outputs: list[Register], step: int) -> None:
+    def store(self, results: list[Register], outputs: list[Register], step: int) -> None:
         """Stores each result, and moves its pointer on by `step`."""
         is_near = step in VECTOR_REACH
         addresses = [post(each, step) if is_near else at(each) for each in outputs]
@@ -162,8 +158,9 @@ class PixelPairs(GroupLoop):
 
     temporaries: list[Register]  # the vectors that a finish may use: two or more if it fixes ties
 
-    def __init__(self, code: Routine, tiles: GroupTiles) -> None:
-        super().__init__(code, tiles, weights="r2")
+    def __init__(self, code: Routine, tiles: GroupTiles, run_lengths: frozenset[int]) -> None:
+        super().__init__(code, tiles, run_lengths, weights="r2")
+        self.rewind = code.register("rewind", "r0")  # from the end of the run to its start
         self.zero_point, self.pixels, self.spare = code.registers(zero_point="r4", count="r9", spare="r11")
         self.outputs = code.numbered("output", ("r3", "r5"))
         self.results = code.numbered("result", ("q0", "q1"))
@@ -186,7 +183,7 @@ class PixelPairs(GroupLoop):
     def _tile(self, pixels: int) -> Turn:
         """Sums, finishes and moves on to the next tile. Its start is what may interleave with a finish."""
 
-    def emit(self, run_lengths: frozenset[int]) -> None:
+    def emit(self) -> None:
         code, patches, tiles = self.code, self.code.register("patches", "r0"), self.spare
         code.mov(self.pixels, code.register("pixels", "r3"))
         self.tiles.finish.load_zero_point(code, self.zero_point)
@@ -196,29 +193,30 @@ class PixelPairs(GroupLoop):
         code.lsr(tiles, tiles, 1)
         code.load_constant(self.rewind, -self.tile_bytes)
         code.mul(self.rewind, self.rewind, tiles)
-        self._each_group(partial(self._group, run_lengths))
+        self._each_group(self._group)
 
-    def _group(self, run_lengths: frozenset[int], group: int) -> Turn:
+    def _group(self, group: int) -> Turn:
         """A group's turn, which starts as its first tile does and ends as its last."""
         code, geometry = self.code, self.geometry
         with aside(code) as start:
-            self._enable_channels()
+            self.enable_channels()
             self._start_group(self._period[group])
             code.mov(self.outputs[0], self.output)
             code.add_constant(self.outputs[1], self.output, geometry.output_step)
             code.add(self.output, self.output, LANES * geometry.output.bytes)
-        run = self._along_run(run_lengths)
+        run = self._along_run()
         with aside(code) as end:
             distances = self._distances([self._anchor(channels) for channels in self._period])
             code.add_constant(self.spare, self.rewind, distances[group])
             self._move_by(self.spare)
-            self._move_to_next_weights()
+            self.move_to_next_weights()
         if not run.end:
             return Turn([], [*start, *run.middle, *end], [])
         return Turn([*start, *run.start], run.middle, [*run.end, *end])
 
-    def _along_run(self, run_lengths: frozenset[int]) -> Turn:
-        code, odd, end = self.code, self.code.new_label("odd"), self.code.new_label("even")
+    def _along_run(self) -> Turn:
+        code, run_lengths = self.code, self.run_lengths
+        odd, end = code.new_label("odd"), code.new_label("even")
         with aside(code) as halving:
             code.lsrs(LR, self.pixels, 1)
         tile = self._tile(2)
@@ -246,8 +244,8 @@ class PixelPairs(GroupLoop):
         results, outputs = self.results[:pixels], self.outputs[:pixels]
         slots = cycle(free[:-1] if finish.fixes_ties else free)
         finish.requantize(
-            code, results, lambda name: self._load_parameter(next(slots), name), self.zero_point, free[-1]
+            code, results, lambda name: self.load_parameter(next(slots), name), self.zero_point, free[-1]
         )
         finish.clamp(code, results, next(slots), self.spare)
         self.stream.move_to(0)
-        self._store(results, outputs, 2 * self.geometry.output_step)
+        self.store(results, outputs, 2 * self.geometry.output_step)

@@ -33,16 +33,16 @@ class HeliumLanes(GroupTiles):
     def _filters(self, channels: range) -> np.ndarray:
         return self.layout.pack(grouped(self.requantization.filters[channels], LANES))
 
-    def _groups(self, code: Routine) -> PixelPairs:
-        return _Products(code, self)
+    def _emit(self, code: Routine, run_lengths: frozenset[int]) -> None:
+        _Products(code, self, run_lengths).emit()
 
 
 class _Products(PixelPairs):
     tiles: HeliumLanes
     loaded: int | None  # the offset in the patch of what `values` holds
 
-    def __init__(self, code: Routine, tiles: HeliumLanes) -> None:
-        super().__init__(code, tiles)
+    def __init__(self, code: Routine, tiles: HeliumLanes, run_lengths: frozenset[int]) -> None:
+        super().__init__(code, tiles, run_lengths)
         self.channel_bytes = tiles.band.element.bytes
         self.patch = Cursor(code, code.register("patch", "r6"))
         self.values, self.product = code.registers(values="q2", product="q3")

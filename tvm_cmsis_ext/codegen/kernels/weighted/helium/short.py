@@ -35,15 +35,15 @@ class HeliumShortPatches(GroupTiles):
         weights = grouped(self._patch_weights(channels, self.band.element.per_vector), LANES)
         return self.requantization.encoding.encode(weights).reshape(len(weights), -1)
 
-    def _groups(self, code: Routine) -> PixelPairs:
-        return _HeldFilters(code, self)
+    def _emit(self, code: Routine, run_lengths: frozenset[int]) -> None:
+        _HeldFilters(code, self, run_lengths).emit()
 
 
 class _HeldFilters(PixelPairs):
     channel_bytes = 0
 
-    def __init__(self, code: Routine, tiles: GroupTiles) -> None:
-        super().__init__(code, tiles)
+    def __init__(self, code: Routine, tiles: GroupTiles, run_lengths: frozenset[int]) -> None:
+        super().__init__(code, tiles, run_lengths)
         self._period = [[0] * LANES]  # every group reads the same patches
         self.patch = code.register("patch", "r4")
         self.sums = code.numbered("sum", ("r6", "r8", "r10", "r12"))
