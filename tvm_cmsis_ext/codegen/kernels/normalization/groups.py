@@ -41,7 +41,8 @@ class _Normalize(TunedKernel[Normalize]):
             }
         else:
             roots = unit.constant("root_guesses", ROOT_GUESSES)
-            unit.helper(render("kernels/normalization/inverse_root.c.j2", guesses=roots))
+            is_shared = self.isa is Isa.THUMB1  # its products are calls there, so one more hardly shows
+            unit.helper(render("kernels/normalization/inverse_root.c.j2", guesses=roots, is_shared=is_shared))
         return render(
             "kernels/normalization/statistics.c.j2", layer=self.layer, numbers=self.numbers, **tables
         )
