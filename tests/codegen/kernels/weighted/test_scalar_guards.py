@@ -15,6 +15,8 @@ from kernel_calls import assert_computes
 from tvm_cmsis_ext import frontend
 from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.codegen.kernels.weighted.choice import every_banded_kernel
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScaledFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.triples import DspTriples
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.pairs import ThumbPairs
 from tvm_cmsis_ext.layers import Interval, Quantization
 from tvm_cmsis_ext.machine.cpu import Cpu
@@ -190,3 +192,23 @@ def test_a_tile_leaves_padding_out_only_if_the_band_has_no_zero_point():
     shifted = replace(layer, inputs=(replace(layer.input, quantization=Quantization(layer.input.scale, 5)),))
     offered = [any(way.band.is_whole for way in every_banded_kernel(each, M4)) for each in (layer, shifted)]
     assert offered == [True, False]
+
+
+def test_a_short_finish_takes_any_clamp(monkeypatch):
+    """The offset carries one of its bounds to where an instruction saturates."""
+    clamps = (-128, 126), (-128, -100), (-127, 127), (90, 127), (0, 127), (0, 60), (-70, 33), (5, 6)
+    layers, rng, taken = Layers("int8"), np.random.default_rng(0), []
+    for _ in clamps:
+        codes, weights = rng.integers(-128, 128, (1, 1, 90, 4)), rng.integers(-127, 128, (4, 1, 1, 4))
+        layers.add("CONV_2D", codes, weights, [0.02, 0.01, 0.007, 0.003], [9000] * 4, -128, RELU)
+    graph, inputs, unclamped = layers.case()
+    clamped = (replace(each, activation=Interval(*to)) for each, to in zip(graph.layers, clamps, strict=True))
+
+    def triples(layer, *_):
+        taken.append(next(way for way in every_banded_kernel(layer, M4) if isinstance(way.tiles, DspTriples)))
+        return taken[-1:]
+
+    monkeypatch.setattr(program, "kernels_for", triples)
+    expected = [values.clip(*clamp) for values, clamp in zip(unclamped, clamps, strict=True)]
+    assert_computes(replace(graph, layers=tuple(clamped)), inputs, expected, "cortex-m4")
+    assert all(isinstance(way.tiles.loops.finish, ScaledFinish) for way in taken)

@@ -6,9 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Register
+
+_LONGEST_LIFTED_SHIFT = 21  # a zero point and a lift, shifted so far, stay below 2^30
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,14 +120,36 @@ class ScaledFinish(ScalarFinish):
 
     def parameters(self) -> dict[str, np.ndarray]:
         right = {"right": self.shifts} if np.ptp(self.shifts) else {}
-        return {"multiplier": self.multipliers, "offset": self.offsets, **right}
+        return {"multiplier": self.multipliers, "offset": self.offsets + (self._lift << self.shifts), **right}
+
+    @cached_property
+    def _lift(self) -> int:
+        """Added with the offset, it moves a bound of the clamp to where one instruction saturates."""
+        (low, high), limits = self.plan.activation, self.plan.limits
+        if self.plan.output is not INT8 or self.shifts.max() > _LONGEST_LIFTED_SHIFT:
+            return 0
+        return limits.high - high or (0 if low == limits.low else -low)
 
     def apply(self, code: Routine, total: Register, constants: Sequence[Register]) -> None:
         multiplier, offset, *right = constants
         code.smmla(total, total, multiplier, offset)
         if right:
             code.asr(total, total, right[0])
-        self._clamp(code, total, 0 if right else int(self.shifts[0]))
+        (low, high), limits, shift = (
+            self.plan.activation,
+            self.plan.limits,
+            0 if right else int(self.shifts[0]),
+        )
+        if not self._lift:
+            return self._clamp(code, total, shift)
+        code.emit("ssat" if high < limits.high else "usat", total, 8, total, *[f"asr #{shift}"] * bool(shift))
+        if high < limits.high and low > limits.low:
+            code.add_constant(total, total, -self._lift - low)
+            code.usat(total, 8, total)
+            code.add_constant(total, total, low)
+        else:
+            code.add_constant(total, total, -self._lift)
+            code.ssat(total, 8, total)
 
 
 def levelled_finish(plan: Requantization, least: int = 2) -> ScalarFinish:
