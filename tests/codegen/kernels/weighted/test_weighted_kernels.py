@@ -142,3 +142,21 @@ def test_a_pointwise_layer_overwrites_its_input_only_if_each_run_is_staged_once(
     monkeypatch.setattr(program, "kernels_for", each_kind_in_turn)
     assert_computes(graph, inputs, interpret(model, inputs), "cortex-m4")
     assert {kernel.in_place for kernel in taken} == {False, True}
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m55"])
+def test_a_layer_overwrites_an_image_that_one_band_holds(cpu, monkeypatch):
+    def in_place_if_any(layer, cpu, *_):
+        ways = every_banded_kernel(layer, cpu)
+        taken.append(draw.choice([way for way in ways if way.in_place] or ways))
+        return taken[-1:]
+
+    net, draw, taken = Network(), random.Random(0), []
+    x = net.input((1, 4 if cpu == "cortex-m4" else 1, 4, 8))
+    for dilation in (1, 1, 1, 2):
+        x = net.depthwise(net.conv(x, 8, 3, dilation=dilation), dilation=dilation)
+    graph = frontend.lower(load_bytes(model := net.build(x)))
+    inputs, _ = samples.seeded(graph, 1, 0)
+    monkeypatch.setattr(program, "kernels_for", in_place_if_any)
+    assert_computes(graph, inputs, interpret(model, inputs), cpu)
+    assert taken[0].in_place and not any(kernel.in_place for kernel in taken[-2:])

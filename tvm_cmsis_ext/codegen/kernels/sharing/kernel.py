@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution, Halves
+from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import Fallback, FloatElementwise, Layer, UserFunction
 from tvm_cmsis_ext.machine import guesses
@@ -49,18 +49,7 @@ class SharedKernel(Kernel[Layer]):
         return self.kernel.constant_bytes
 
     def cycles(self, rows: int) -> float:
-        return self.kernel.cycles(rows) + self.cpu.compiled(guesses.SHARING) + self._clash_stalls(rows)
-
-    def _clash_stalls(self, rows: int) -> float:
-        """Weights that fill every way of some sets lose them to the code, each time that they are read."""
-        kernel, cache = self.kernel, self.cpu.part.constants
-        if not (isinstance(kernel, BandedConvolution) and self.cpu.part.shares_cache) or kernel.copies:
-            return 0
-        in_use = kernel.tiles.block_bytes * (2 if kernel.halves is Halves.CHANNELS else 1)
-        bands = kernel.geometry.bands(rows, kernel.run, kernel.band.lines, kernel.line_parts)
-        reads = sum(count * kernel.tiles.weight_reads(pixels, lines) for pixels, lines, count in bands)
-        full_sets = min(max(in_use * cache.ways / cache.bytes - cache.ways + 1, 0), 1)
-        return (reads - 1) * full_sets * cache.stalls((cache.ways + 1) * kernel.code_bytes)
+        return self.kernel.cycles(rows) + self.cpu.compiled(guesses.SHARING)
 
     @property
     def worst_surplus(self) -> float:

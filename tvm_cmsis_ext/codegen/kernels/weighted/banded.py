@@ -62,9 +62,14 @@ class BandedConvolution(Kernel[FilterLayer]):
         self.band_offset = self.copy_offset + (_aligned(tiles.block_bytes) + 16 if self.copies else 0)
         self.scratch_bytes = self.band_offset + self.band.scratch_bytes(run)
         self.overread_bytes = self.band.overread_bytes
-        # A pointwise run that is staged once has been read before any of it is written.
+        # A pointwise run or a whole image that is staged once has been read before any of it is written.
         is_staged_once = self.scratch_bytes > self.band_offset and len(tiles.blocks) == 1 and not halves
-        self.in_place = is_staged_once and self.geometry.window == Window()
+        self.in_place = is_staged_once and (self.geometry.window == Window() or self._is_one_band)
+
+    @property
+    def _is_one_band(self) -> bool:
+        g = self.geometry
+        return g.phases == 1 and self.run >= g.output_width and self.band.lines >= g.output_height
 
     @cached_property
     def stack_bytes(self) -> int:
@@ -108,10 +113,21 @@ class BandedConvolution(Kernel[FilterLayer]):
         rereading = 0 if self.copies else (weight_reads - 1) * part.constants.stalls(self.constant_bytes)
         refetching = (blocks * bands - 1) * part.code.repeated_stalls(self.code_bytes - self.c_bytes // 2)
         stalls = refetching + (min(rereading, 0) if part.constants.holds(in_use) else rereading)
+        if part.shares_cache and not self.copies and part.constants.holds(in_use):
+            stalls += (weight_reads - 1) * self._clash_stalls(in_use)
         if self.halves is Halves.COLUMNS:
             stalls += self.drift_stalls(rows * self.geometry.row_pixels or self.geometry.output_width)
         own_blocks = -(-blocks // 2) if self.halves is Halves.CHANNELS else blocks
         return self.cpu.compiled(guesses.BANDED_CALL) + own_blocks * block_cycles + stalls
+
+    def _clash_stalls(self, in_use: int) -> float:
+        """Weights that fill every way of some sets lose them to the code, each time that they are read."""
+        cache, cores = self.cpu.part.constants, 2 if self.halves is Halves.CHANNELS else 1
+        blocks, cached = (
+            (1, in_use) if self.order is Order.PIXELS else (len(self.tiles.blocks), cores * in_use)
+        )
+        full_sets = min(max(cached * cache.ways / cache.bytes - cache.ways + 1, 0), 1)
+        return blocks * full_sets * cache.stalls((cache.ways + 1) * self._estimate.code_bytes)
 
     def with_side(self) -> Kernel | None:
         """The band goes there. A subclass may keep more in its scratch."""
