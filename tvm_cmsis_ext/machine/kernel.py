@@ -34,7 +34,7 @@ class Kernel(ABC, Generic[AnyLayer]):
     name: str  # <instruction set>_<operator>_<type>[_<variant>], such as helium_conv_s8_3x2
     scratch_bytes = 0  # dead between calls
     side_bytes = 0  # more of the same, which may lie in another bank: `side` then follows `scratch`
-    side_passes = 0  # how often a call on all rows reads that
+    side_refetches = 0.0  # the bytes that a call on all rows fetches again, if that lies behind a cache
     c_stack_bytes = 0  # of arrays in its C, and of a library's own frames
     call_depth = 1  # C frames when nothing is inlined, its own included; at least 2 if it declares arrays
     takes_row_ranges = True  # if not, it is called once, for all rows

@@ -15,7 +15,7 @@ from tvm_cmsis_ext.planning.pricing import CopyCycles, Option, Pricing, best_off
 from tvm_cmsis_ext.planning.rows import BATCH_ROWS
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
 from tvm_cmsis_ext.planning.stream import RowStream
-from tvm_cmsis_ext.planning.traffic import refetched_bytes, side_refetches
+from tvm_cmsis_ext.planning.traffic import refetched_bytes
 
 LONG_STAGE = 20  # layers. Only a stage that starts at a narrow point grows longer: it keeps planning linear
 MOST_OUTPUTS = 6  # whole tensors that a stage writes: with more, its layers have little to pass on
@@ -106,7 +106,7 @@ class StageOptions:
         again = refetched_bytes(self.flow, option.kernels, steps)
         beyond = sum(each.size + again.get(each, 0) for each in whole if each.size + workspace > room)
         first = option.kernels[0]
-        lost = side_refetches(first) if first.side_bytes > own else 0
+        lost = first.side_refetches if first.side_bytes > own else 0
         return option._replace(ram_stalls=price * (beyond + lost))
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:

@@ -26,24 +26,21 @@ def stage_stalls(
     passes = (1 + lost_share(cache, constants + cached + own * bool(workspace.fill_cycles))) / 2
     again = refetched_bytes(flow, stage.kernels, stage.steps)
     if stage.side:
-        again[stage.side] = side_refetches(stage.kernels[0])
+        again[stage.side] = stage.kernels[0].side_refetches
     fills = sum(
         (buffer.size * passes + again.get(buffer, 0)) * bank.fill_cycles for buffer, bank in whole.items()
     )
 
     own_passes = 1 + (stage.steps - 1) * lost_share(cache, constants + own + cached // stage.steps)
     thrashing = lost_share(cache, max(kernel.scratch_bytes for kernel in stage.kernels))
-    fills += (own * own_passes + thrashing * cycles * _SCRATCH_BYTES_PER_CYCLE) * workspace.fill_cycles
+    bands = sum((kernel.with_side() or kernel).side_refetches for kernel in stage.kernels)
+    fills += (
+        own * own_passes + max(bands, thrashing * cycles * _SCRATCH_BYTES_PER_CYCLE)
+    ) * workspace.fill_cycles
 
     busiest = workspace if own else next(iter(whole.values()), workspace)
     waits = sum(buffer.size / _BYTES_PER_ACCESS * bank.wait_cycles for buffer, bank in whole.items())
     return fills / cache.line_bytes + waits + cycles / _CYCLES_PER_READ * busiest.wait_cycles
-
-
-def side_refetches(kernel: Kernel) -> float:
-    """The bytes that it fetches again of a side scratch behind the cache. Weights and tensors pass too."""
-    cache = kernel.cpu.part.constants
-    return lost_share(cache, kernel.side_bytes + cache.bytes // 8) * kernel.side_bytes * kernel.side_passes
 
 
 def refetched_bytes(flow: Flow, kernels: Sequence[Kernel], steps: int) -> dict[Buffer, float]:

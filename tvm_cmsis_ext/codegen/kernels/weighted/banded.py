@@ -18,6 +18,7 @@ from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
+from tvm_cmsis_ext.planning.effort import lost_share
 
 
 class Order(Enum):
@@ -136,7 +137,13 @@ class BandedConvolution(Kernel[FilterLayer]):
         other = copy(self)
         other.scratch_bytes, other.side_bytes = self.band_offset, self.scratch_bytes - self.band_offset
         bands = sum(count for *_, count in self.geometry.bands(self.stepped_rows, self.run, self.band.lines))
-        other.side_passes = bands * self.band.filters // 2  # the narrowest tiles have two
+        tiles, cache = self.tiles, self.cpu.part.constants
+        weights = tiles.block_bytes * (tiles.reads_any_memory and not self.copies)
+        weights *= cache.holds(weights)  # or their fetches are counted already
+        outputs = self.run * self.band.lines * tiles.filters * self.geometry.output.bytes
+        lost = lost_share(cache, other.side_bytes + weights + max(outputs, cache.bytes // 8))
+        each_block = (other.side_bytes + outputs) * tiles.band_passes + weights
+        other.side_refetches = lost * bands * len(tiles.blocks) * each_block
         return other
 
     def refetches(self, rows: int) -> tuple[float, float]:

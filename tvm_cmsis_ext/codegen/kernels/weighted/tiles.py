@@ -96,6 +96,11 @@ class Tiles(ABC):
         pairs, singles = divmod(pixels, 2)
         return {"pairs": pairs, "odd": singles, "pixels": pixels}
 
+    @property
+    def band_passes(self) -> float:
+        """How often a call goes over its band, with the pass that stages it."""
+        return 1 + self.filters / 4
+
     def weight_reads(self, pixels: int, lines: int) -> float:
         """How often a call fetches its block from flash, if the cache holds none of it at the start."""
         fits = self.band.cpu.part.constants.holds(self.block_bytes)

@@ -247,6 +247,11 @@ class DspWinograd(Tiles):
     def workspace_bytes(self, run: int) -> int:
         return 4 * self._sums + self._products.weight_bytes
 
+    @property
+    def band_passes(self) -> float:
+        band = self.band
+        return 1 + band.is_square + len(self._groups) * max(self.parts * band.lines / band.height, 1)
+
     def weight_reads(self, pixels: int, lines: int) -> float:
         return 1
 
