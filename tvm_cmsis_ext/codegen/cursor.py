@@ -9,6 +9,7 @@ from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Address, Register, at, post, pre
 
 VECTOR_REACH = range(-127, 128)  # the offsets that every contiguous Helium access can encode
+WORD_REACH = range(-508, 509, 4)  # those of one of words, gather or not
 
 
 def scalar_reach(isa: Isa, size: int) -> range:

@@ -43,6 +43,16 @@ def outside_shared_gathers(net):
         yield net.depthwise(net.input((1, 3, width, 18)), kernel=3, activation="RELU_N1_TO_1")
 
 
+def outside_packing(net):
+    for width, channels in ((3, 4), (4, 20), (6, 3), (9, 33), (18, 16), (19, 130)):
+        for padding in ("SAME", "VALID", (1, 2, 0, 1)):
+            yield net.depthwise(net.input((1, 4, width, channels)), kernel=3, stride=2, padding=padding)
+    yield net.depthwise(net.input((1, 4, 8, 6)), kernel=3, stride=(1, 2), multiplier=2, activation="RELU")
+    yield net.depthwise(net.input((1, 4, 8, 4)), kernel=3, stride=2, dilation=(2, 1))
+    yield net.depthwise(net.input((1, 2, 8, 4)), kernel=3, stride=2, padding=(3, 3, 3, 3))
+    yield net.depthwise(net.input((1, 3, 9, 4)), kernel=3, stride=3)
+
+
 def outside_scattering(net):
     yield net.conv(net.input((1, 3, 9, 2)), 4, 3, dilation=(1, 2))
     yield net.conv(net.input((1, 3, 5, 9)), 4, 3)
@@ -62,7 +72,7 @@ def outside_skipping(net):
 def outside_short_patches(net):
     for depth, filters in ((16, 8), (17, 8), (3, 18), (8, 2)):
         yield net.conv(net.input((1, 2, 7, depth)), filters, 1, activation="RELU")
-    yield net.conv(net.input((1, 2, 7, 8)), 8, 1)  # its finish needs the zero point's register
+    yield net.conv(net.input((1, 2, 7, 8)), 8, 1)
     yield net.conv(net.input((1, 2, 5, 8)), 8, 1, groups=2, activation="RELU")
     yield net.conv(
         net.input((1, 1, 50, 16)), 8, 1, stride=(1, 9), activation="RELU6"
@@ -79,7 +89,7 @@ def in_int16(net):
     ("dtype", "families"),
     [
         ("int8", (outside_sliding_and_lanes, outside_stacking_and_folding, outside_shared_gathers)),
-        ("int8", (outside_scattering, outside_skipping, outside_short_patches)),
+        ("int8", (outside_scattering, outside_skipping, outside_short_patches, outside_packing)),
         ("int16", (in_int16,)),
     ],
 )

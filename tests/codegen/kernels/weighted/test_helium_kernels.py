@@ -10,6 +10,7 @@ from tvm_cmsis_ext import frontend
 from tvm_cmsis_ext.checking.tflm import interpret
 from tvm_cmsis_ext.codegen import program
 from tvm_cmsis_ext.codegen.kernels.weighted.choice import every_banded_kernel
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import Unrolling
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.sliding import HeliumSliding
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.streams import StreamedBand
@@ -99,6 +100,8 @@ def test_each_unrolling_computes_pairs_odd_pixels_and_lone_ones(unrolling, depth
     outputs = [net.dense(net.input((pixels, depth)), units) for depth, (pixels, units) in shapes]
 
     def is_wanted(tiles):
+        if not isinstance(tiles, HeliumMatrix):
+            return False
         return tiles.unrolling is (unrolling if unrolling in tiles.unrollings else Unrolling.NONE)
 
     assert_tilings_compute(net, outputs, is_wanted, monkeypatch)

@@ -74,7 +74,8 @@ class Tiles(ABC):
         """The lengths of run that are worth trying."""
         geometry, multiple = self.band.geometry, self.pixel_multiple
         widest = -(-geometry.output_width // geometry.phases)
-        if not self.band.scratch_bytes(1) and self.workspace_bytes(1) == self.workspace_bytes(widest):
+        is_free = not self.band.scratch_bytes(1) and self.workspace_bytes(1) == self.workspace_bytes(widest)
+        if is_free or self.band.is_whole:
             return [widest]
         return sorted({min(-(-run // multiple) * multiple, widest) for run in _RUNS})
 

@@ -16,10 +16,11 @@ from operator import indexOf
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.cursor import WORD_REACH
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.gathers import Gathers, load_filter
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.groups import WORD_REACH, GroupLoop, GroupTiles
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.groups import GroupLoop, GroupTiles
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.workspace import PIXEL_BYTES, AnyRun, ShortRun
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, grouped
@@ -53,9 +54,9 @@ class HeliumChannels(GroupTiles):
 
     @cached_property
     def pixel_multiple(self) -> int:
-        """The columns of output that a gather serves. For the second, the filter is loaded a word sooner."""
+        """The columns of output that a gather serves. For the second, the filter is loaded from sooner."""
         band, geometry = self.band, self.band.geometry
-        has_room = self.variants == band.layers == geometry.pixel_step == 1 and geometry.window.kernel[1] < 4
+        has_room = self.variants == 1 and band.next_pixel_lanes > 0
         # No register is left to move the addresses with, so a tile's two gathers must.
         is_in_reach = 2 * band.pixel_bytes - 4 * (geometry.group_filters == 1) in WORD_REACH
         return 1 + (has_room and is_in_reach and geometry.output_width > 1)
@@ -68,7 +69,7 @@ class HeliumChannels(GroupTiles):
     @property
     def leading_zeros(self) -> int:
         """The bytes before a group's first filter. The others follow the zeros that end a filter."""
-        return 4 * (self.pixel_multiple - 1)
+        return -(-self.band.next_pixel_lanes // 4) * 4 * (self.pixel_multiple - 1)
 
     @cached_property
     def layout(self) -> Layout:
@@ -199,7 +200,7 @@ class _Passes(GroupLoop):
     ) -> None:
         tiles = self.tiles
         offset = tiles.leading_zeros + tiles.layout.offset(channel=lane + index, step=step, line=line)
-        load_filter(vector, self.stream, offset - column * tiles.band.element.per_word, tiles.band.element)
+        load_filter(vector, self.stream, offset - column * tiles.band.next_pixel_lanes, tiles.band.element)
 
 
 class _Looped(_Passes):

@@ -60,6 +60,7 @@ class _DotProducts(PixelPairs):
     def __init__(self, code: Routine, tiles: HeliumDepthwise, run_lengths: frozenset[int]) -> None:
         super().__init__(code, tiles, run_lengths)
         self.sums = code.numbered("sum", ("r6", "r8", "r10", "r12"))
+        self.spare = code.register("spare", "r11")
         vectors = [f"q{number}" for number in range(2, 8)]
         self.gathers = Gathers(code, tiles.band, vectors, self.spare)
         self.held = {

@@ -79,12 +79,8 @@ class VectorFinish:
         elif "right" in self.parameters:
             self._shift_right(code, sums, fetch("right"), zero_point, spare)
 
-    @property
-    def adds_zero_point(self) -> bool:
-        return "multiplier" in self.parameters
-
     def load_zero_point(self, code: Routine, zero_point: Register) -> None:
-        if self.adds_zero_point:
+        if "multiplier" in self.parameters:
             code.load_constant(zero_point, self.zero_point)
 
     @property

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.cursor import Cursor
+from tvm_cmsis_ext.codegen.cursor import WORD_REACH, Cursor
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8, Format
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.groups import WORD_REACH
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Lane, Register, at, pre
@@ -68,7 +67,7 @@ class Gathers:
 
 
 def load_filter(vector: Register, stream: Cursor, offset: int, element: Format) -> None:
-    if element is INT8:  # as words, which reach further
+    if element is INT8 and offset % 4 == stream.position % 4 == 0:  # as words, which reach further
         stream.code.vldrw_u32(vector, stream.at(offset, WORD_REACH))
     else:
         stream.code.emit(f"vldrb.{element}", vector, stream.at(offset))

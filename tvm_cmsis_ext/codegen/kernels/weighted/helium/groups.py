@@ -8,7 +8,7 @@ from itertools import chain, cycle
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor
+from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, WORD_REACH, Cursor
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish, packed_parameters
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Tiles, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
@@ -21,7 +21,6 @@ from tvm_cmsis_ext.machine.overlap import (
     overlapped_loop,
 )
 
-WORD_REACH = range(-508, 509, 4)  # the offsets that a load of words can encode, gather or not
 _FEWEST_OVERLAPPED = 64  # groups in a whole layer, each of which saves about 7 cycles
 
 
@@ -156,12 +155,13 @@ class GroupLoop(ABC):
 class PixelPairs(GroupLoop):
     """Sums and finishes two pixels at a time, in parts, so that a tile can overlap the finish before it."""
 
+    spare: Register  # a core register that is free between two tiles' sums
     temporaries: list[Register]  # the vectors that a finish may use: two or more if it fixes ties
 
     def __init__(self, code: Routine, tiles: GroupTiles, run_lengths: frozenset[int]) -> None:
         super().__init__(code, tiles, run_lengths, weights="r2")
         self.rewind = code.register("rewind", "r0")  # from the end of the run to its start
-        self.zero_point, self.pixels, self.spare = code.registers(zero_point="r4", count="r9", spare="r11")
+        self.zero_point, self.pixels = code.registers(zero_point="r4", count="r9")
         self.outputs = code.numbered("output", ("r3", "r5"))
         self.results = code.numbered("result", ("q0", "q1"))
 

@@ -45,6 +45,7 @@ class _Products(PixelPairs):
         super().__init__(code, tiles, run_lengths)
         self.channel_bytes = tiles.band.element.bytes
         self.patch = Cursor(code, code.register("patch", "r6"))
+        self.spare = code.register("spare", "r11")
         self.values, self.product = code.registers(values="q2", product="q3")
         self.taps = code.numbered("tap", _WEIGHT_VECTORS[: tiles.taps])
         unused = code.numbered("parameter", _WEIGHT_VECTORS[tiles.taps :])

@@ -23,7 +23,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import (
     Unrolling,
 )
 from tvm_cmsis_ext.machine.assembly import Routine
-from tvm_cmsis_ext.machine.instruction import LR, Register
+from tvm_cmsis_ext.machine.instruction import LR, Address, Register
 from tvm_cmsis_ext.machine.listing import Line, Mark
 from tvm_cmsis_ext.machine.overlap import Turn, aside, overlapped_turns
 
@@ -215,13 +215,21 @@ class PairTile(MatrixTile):
             # At the turn a vmov takes this load's slot. In another register it can go sooner.
             is_early = turns and channel == 0 and not self.lingers
             weights = self.parameter if is_early else self.weights[channel]
-            self._load_weights(weights, self.stream.step(self.shape.weight_bytes))
+            self._load_weights(weights, self._next_weights())
             self._multiply(channel, values[0], weights, adds=not is_first)
             if channel == 0 and step in loaded[1:]:
                 self._load_values(1, step)
             if channel == 1 and step in loaded[:-1]:
                 self._load_values(0, loaded[loaded.index(step) + 1])
             self._multiply(2 + channel, values[1], weights, adds=not is_first)
+
+    def _next_weights(self) -> Address:
+        """Where all groups are in line, the last load can go back to the first weights."""
+        shape, position = self.shape, self.stream.position
+        is_last = self.is_in_line and position + shape.weight_bytes == shape.group_offset(shape.groups)
+        return self.stream.step(
+            -position if is_last and -position in self.weight_reach else shape.weight_bytes
+        )
 
     def _load_values(self, pixel: int, step: int) -> None:
         patch = self.patches[pixel]

@@ -74,6 +74,12 @@ class QuadBand(Band):
         )
 
     @property
+    def next_pixel_lanes(self) -> int:
+        """How much further on in a gather the next pixel's window lies; 0 if a gather does not hold both."""
+        has_room = self.layers == self.geometry.pixel_step == 1 and self.geometry.window.kernel[1] < 4
+        return self.word_rows * has_room
+
+    @property
     def gathers(self) -> np.ndarray:
         """For each vector of a window, the four words that it brings, counted in `word_step`s."""
         words = self.layers * self.geometry.window.kernel[1]

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, Cursor, advancing, unroll
+from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH, WORD_REACH, Cursor, advancing, unroll
 from tvm_cmsis_ext.codegen.kernels.counted import counted
-from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, Format
+from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, INT8, Format
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import LR, Address, Lane, Register
@@ -126,6 +126,8 @@ class MatrixTile:
         self.highs = code.numbered("high", ("r5", "r7", "r9", "r11") if is_wide else ())
         self.groups_left = code.register("groups_left", "r12" if is_wide else "r7")
         self.takes_lr = False  # for a loop that it has emitted
+        self.loads_words = shape.element is INT8  # of weights, since those reach further
+        self.weight_reach = WORD_REACH if self.loads_words else VECTOR_REACH
 
     def _find_parameters(self) -> None:
         if (shape := self.shape).streamed:
@@ -167,13 +169,11 @@ class MatrixTile:
         self.code.emit(f"vldr{element.vector_suffix}{predicate}.{element}", vector, address)
 
     def _load_weights(self, vector: Register, address: Address) -> None:
-        self.code.emit(f"vldrb.{self.shape.element}", vector, address)
+        self.code.emit("vldrw.u32" if self.loads_words else f"vldrb.{self.shape.element}", vector, address)
 
     def _load_parameter(self, vector: Register, rewinds: bool = False) -> Register:
         back = self.parameters.position
-        self.code.vldrw_u32(
-            vector, self.parameters.step(-back if rewinds and back // 4 in VECTOR_REACH else 16)
-        )
+        self.code.vldrw_u32(vector, self.parameters.step(-back if rewinds and back in WORD_REACH else 16))
         return vector
 
     def _multiply(self, index: int, values: Register, weights: Register, adds: bool) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import VECTOR_REACH
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
-from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES, VectorFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.groups import GroupTiles, PixelPairs
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.shape import SWEEPS
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
@@ -22,10 +22,9 @@ class HeliumShortPatches(GroupTiles):
 
     @staticmethod
     def suits(band: Band, plan: Requantization) -> bool:
-        geometry, finish = band.geometry, VectorFinish.of(plan)
+        geometry = band.geometry
         is_short = len(band.taps()) <= band.element.per_vector and geometry.groups == 1
-        has_registers = not (finish.adds_zero_point or finish.saturates)
-        return is_short and has_registers and geometry.output_width > 1
+        return is_short and not plan.needs_saturation and geometry.output_width > 1
 
     @property
     def summary(self) -> str:
@@ -45,8 +44,9 @@ class _HeldFilters(PixelPairs):
     def __init__(self, code: Routine, tiles: GroupTiles, run_lengths: frozenset[int]) -> None:
         super().__init__(code, tiles, run_lengths)
         self._period = [[0] * LANES]  # every group reads the same patches
-        self.patch = code.register("patch", "r4")
+        self.patch = code.register("patch", "r11")
         self.sums = code.numbered("sum", ("r6", "r8", "r10", "r12"))
+        self.spare = self.sums[0]
         self.temporaries = code.numbered("values", ("q2", "q3"))
         self.filters = code.numbered("filter", ("q4", "q5", "q6", "q7"))
 

@@ -101,7 +101,7 @@ class SingleTile(MatrixTile):
                     continue
                 for half, lane in enumerate(lane for lane in sweeps[sweep] if lane < channels):
                     offset = base + weight_offset(sweep, step) + half * shape.step_bytes(step)
-                    self._load_weights(self.weights, cursor.walk_to(offset))
+                    self._load_weights(self.weights, cursor.walk_to(offset, self.weight_reach))
                     self._multiply(lane, values, self.weights, adds=step > 0)
         for low_lane, _ in sweeps if self.nibbles else ():
             code.asr(self.sums[low_lane], self.sums[low_lane], 4)

@@ -60,7 +60,7 @@ class HeliumSkipping(SparseDense):
         return np.concatenate(overlapping_blocks(self.filters, _GROUP))
 
     def workspace_bytes(self, run: int) -> int:
-        """A step of zeros follows the inputs."""
+        """The last step loads one more."""
         return _STEP_BYTES * (-(-self.taps // _STEP) + 1)
 
     def weight_reads(self, pixels: int, lines: int) -> float:
@@ -110,7 +110,7 @@ class _Listing:
         self.code, self.tiles = code, tiles
         self.patch, self.entries, self.zero_point = code.registers(patch="r0", entries="r1", zero_point="r7")
         self.listed, self.total, self.one = code.registers(listed="r4", total="r6", one="r8")
-        self.inputs, self.ranks, self.offsets = code.registers(inputs="q0", ranks="q1", offsets="q2")
+        self.inputs, self.ranks, self.indices = code.registers(inputs="q0", ranks="q1", indices="q2")
 
     def emit(self, end: Address, excess: Address) -> None:
         """Leaves where the list ends, and what each sum starts from."""
@@ -120,7 +120,7 @@ class _Listing:
         code.mov(self.one, 1)
         self._count()
         self._list()
-        self._pad()
+        self._lay_out()
         code.add(listed, listed, listed, "lsl #1")
         code.add(listed, listed, self.entries)
         code.emit("str", listed, end)
@@ -140,11 +140,9 @@ class _Listing:
         """Each lane's first rank in the list is the sum of the counts in the lanes below."""
         code, (counts, carry) = self.code, self.code.registers(counts="q3", carry="r3")
         code.vmov_i16(counts, 0)
-        code.load_constant(self.total, 128 * self.tiles.taps)
         with self._each_vector("count"):
             code.vpt_i16("ne", self.inputs, self.zero_point)
             code.vaddt_i16(counts, counts, self.one)
-            code.vaddva_s16(self.total, self.inputs)
         code.vaddv_u16(self.listed, counts)
         code.vmov_i16(self.ranks, 0)
         with counted(code, "lane", _STEP - 1):
@@ -153,45 +151,41 @@ class _Listing:
             code.vadd_i16(self.ranks, self.ranks, counts)
 
     def _list(self) -> None:
-        code, (index, stride) = self.code, self.code.registers(index="r10", stride="r9")
+        """Only the indices of the inputs that are not zero, where the steps will not overtake them."""
+        code, (index, self.found) = self.code, self.code.registers(index="r10", found="r5")
+        code.add_constant(self.found, self.entries, self.tiles.workspace_bytes(1) // 3)
         code.mov(index, 0)
-        code.vidup_u16(self.offsets, index, 1)
-        code.vshl_i16(self.offsets, self.offsets, LINE_BYTES.bit_length() - 1)
-        code.mov(stride, _STEP * LINE_BYTES)
-        code.add(code.register("values", "r5"), self.entries, 2 * _STEP)
         with self._each_vector("list"):
-            places = self._places()
-            code.vsub_i16(self.inputs, self.inputs, self.zero_point)
-            code.vpttt_i16("ne", self.inputs, "zr")
-            code.vstrht_16(self.offsets, places[0])
+            code.vidup_u16(self.indices, index, 1)
+            code.vptt_i16("ne", self.inputs, self.zero_point)
+            code.vstrht_16(self.indices, at(self.found, self.ranks, "uxtw #1"))
             code.vaddt_i16(self.ranks, self.ranks, self.one)
-            code.vstrbt_16(self.inputs, places[1])
-            code.vadd_i16(self.offsets, self.offsets, stride)
 
-    def _pad(self) -> None:
-        """With zeros that take the first input's weights, which are in the cache anyway."""
-        code, first = self.code, self.code.register("index", "r10")
-        code.mov(first, self.listed)
-        code.vidup_u16(self.ranks, first, 1)
-        code.ldrh(first, at(self.entries))
+    def _lay_out(self) -> None:
+        """Idle lanes of the last step take the first input's weights, which are in the cache anyway."""
+        code, (first, left, step) = self.code, self.code.registers(first="r10", left="r9", step="r3")
+        offsets, filler = code.registers(offsets="q3", filler="q4")
+        code.ldrh(first, at(self.found))
         code.cmp(self.listed, 0)
         code.csel(first, first, "zr", "ne")
-        code.vdup_16(self.offsets, first)
-        code.vmov_i16(self.inputs, 0)
-        places = self._places()
-        code.vstrh_16(self.offsets, places[0])
-        code.vstrb_16(self.inputs, places[1])
-
-    def _places(self) -> tuple[Address, Address]:
-        """Where the offsets and the inputs of these ranks go: each earlier step has some of the other."""
-        code = self.code
-        halfwords, single_bytes, values = code.registers(halfwords="q3", bytes="q4", values="r5")
-        code.vshr_u16(halfwords, self.ranks, _STEP.bit_length() - 1)
-        code.vshl_i16(single_bytes, halfwords, 4)
-        code.vshl_i16(halfwords, halfwords, 2)
-        code.vadd_i16(halfwords, halfwords, self.ranks)
-        code.vadd_i16(single_bytes, single_bytes, self.ranks)
-        return at(self.entries, halfwords, "uxtw #1"), at(values, single_bytes)
+        code.vdup_16(filler, first)
+        code.mov(left, self.listed)
+        code.mov(step, self.entries)
+        code.mov(self.total, 0)
+        with code.repeated(self.tiles.expected / _STEP + 0.5):
+            top = code.place(code.new_label("lay_out"))
+            code.vldrh_u16(self.indices, post(self.found, 2 * _STEP))
+            code.vctp_16(left)
+            code.vpsel(self.indices, self.indices, filler)
+            code.vpstt()
+            code.vldrbt_s16(self.inputs, at(self.patch, self.indices))
+            code.vsubt_i16(self.inputs, self.inputs, self.zero_point)
+            code.subs(left, left, _STEP)
+            code.vshl_i16(offsets, self.indices, LINE_BYTES.bit_length() - 1)
+            code.vstrb_16(self.inputs, at(step, 2 * _STEP))
+            code.vaddva_u16(self.total, self.inputs)
+            code.vstrh_16(offsets, post(step, _STEP_BYTES))
+            code.bgt(top)
 
 
 class _SkippingLoops:

@@ -15,6 +15,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.folded import FoldedBand
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.lanes import HeliumLanes
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.lines import on_line
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.matrix import HeliumMatrix
+from tvm_cmsis_ext.codegen.kernels.weighted.helium.packed import PackedBand
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.pairs import PER_STEP, patch_loads
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.quads import QuadBand
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.short import HeliumShortPatches
@@ -63,6 +64,9 @@ def depthwise(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Ti
             yield HeliumDepthwise(bands[0], plan)
             if "left" not in parameter_values(plan):  # or the finish would lack a register
                 yield from (HeliumChannels(band, plan) for band in bands)
+                packed = HeliumChannels(PackedBand(geometry, cpu, channels), plan)
+                if PackedBand.suits(geometry) and packed.pixel_multiple == 2:
+                    yield packed
 
 
 def _quad_bands(geometry: Geometry, cpu: Cpu, channels: int) -> Iterator[QuadBand]:
