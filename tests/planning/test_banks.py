@@ -179,3 +179,21 @@ def test_banks_that_will_not_do_are_refused(ram, message):
     net = Network()
     with pytest.raises(tvm_cmsis_ext.Error, match=message):
         api.compile(net.module(net.dense(net.input((1, 200)), 4)), part="stm32h743", ram=ram)
+
+
+def test_an_arena_behind_the_cache_gets_kernels_whose_bands_the_cache_holds():
+    net, part = Network(), find_part("stm32h743")
+    module = net.module(net.depthwise(net.input((1, 28, 28, 96)), stride=2))
+    in_tcm, cached = (
+        api.run(module, part=replace(part, banks=banks), ram="125k").profile
+        for banks in (part.banks, (Bank("dtcm", 1024), part.banks[1]))
+    )
+    assert in_tcm.cycles < cached.cycles < 1.35 * in_tcm.cycles
+
+
+def test_a_wide_5x5_layer_keeps_its_speed_in_a_small_tcm():
+    net = Network()
+    module = net.module(net.conv(net.input((1, 8, 8, 48)), 48, 5, activation="RELU"))
+    whole, banked = (api.run(module, part="stm32h743", ram=ram) for ram in ("24k", "dtcm=5k,axi=400k"))
+    np.testing.assert_array_equal(banked.outputs[0], whole.outputs[0])
+    assert banked.profile.cycles < 1.1 * whole.profile.cycles

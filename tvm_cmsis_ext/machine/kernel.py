@@ -143,7 +143,7 @@ class Kernel(ABC, Generic[AnyLayer]):
         """The same with a large part of its scratch at `side`, if it has such a part."""
         return None
 
-    def refetches(self, rows: int) -> tuple[float, float]:
+    def refetches(self, rows: int, is_scratch_cached: bool) -> tuple[float, float]:
         """How many times more than once a call brings its first input, and its output, into a data cache."""
         return 0, 0
 

@@ -27,6 +27,7 @@ class Effort(NamedTuple):
     code_stalls: float  # on top, if every call fetches its code
     constant_stalls: float  # and if every call fetches its constants
     shared: int  # the layers that run on two cores
+    ram_stalls: float = 0  # on top, if its tensors and its scratch lie behind the cache
 
     @classmethod
     def of(cls, kernel: Kernel, calls: Calls) -> "Effort":

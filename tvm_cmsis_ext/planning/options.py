@@ -8,10 +8,9 @@ import numpy as np
 
 from tvm_cmsis_ext.machine.cost import undominated
 from tvm_cmsis_ext.machine.kernel import Kernel
-from tvm_cmsis_ext.planning.effort import Effort
 from tvm_cmsis_ext.planning.flow import Buffer, Flow
 from tvm_cmsis_ext.planning.packing import aligned
-from tvm_cmsis_ext.planning.pricing import CopyCycles, Option, Pricing, best_offers
+from tvm_cmsis_ext.planning.pricing import CopyCycles, Option, Pricing, best_offers, effort_in_ram
 from tvm_cmsis_ext.planning.rows import BATCH_ROWS
 from tvm_cmsis_ext.planning.stage import Overlap, Stage
 from tvm_cmsis_ext.planning.stream import RowStream
@@ -31,9 +30,13 @@ class FastBank(NamedTuple):
 
 
 class StageOptions:
-    def __init__(self, flow: Flow, copy_cycles: CopyCycles, fast: FastBank | None = None) -> None:
+    def __init__(
+        self, flow: Flow, copy_cycles: CopyCycles, fast: FastBank | None = None, byte_cycles: float = 0
+    ) -> None:
+        """With `byte_cycles`, all of the arena lies behind the cache, and a byte takes so long to fetch."""
+        self._byte_cycles = byte_cycles
         self.flow, self.copy_cycles, self.fast = flow, copy_cycles, fast or FastBank()
-        self._offers = best_offers(flow)
+        self._offers = best_offers(flow, byte_cycles)
         self._stages: dict[Option, list[Stage]] = {}
         self._single_calls = [
             undominated(self._in_one_call(index), Option.cost) for index in range(len(flow.layers))
@@ -88,8 +91,16 @@ class StageOptions:
         for kernel in (each for each in map(self._suited, kernels) if each.scratch_bytes <= most):
             scratch = aligned(kernel.scratch_bytes) + aligned(kernel.side_bytes)
             peak = self.flow.whole_bytes(index) + scratch - _saving(self._in_place(index, kernel))
-            effort = Effort.of(kernel, ((kernel.stepped_rows, 1),))
-            option = Option(peak, effort.warm_cycles, effort.flash_bytes, index, (kernel,), slack=scratch)
+            effort = effort_in_ram(kernel, ((kernel.stepped_rows, 1),), self._byte_cycles)
+            option = Option(
+                peak,
+                effort.warm_cycles,
+                effort.flash_bytes,
+                index,
+                (kernel,),
+                slack=scratch,
+                ram_stalls=effort.ram_stalls,
+            )
             yield self._with_stalls(option, whole, scratch)
 
     def _suited(self, kernel: Kernel) -> Kernel:

@@ -9,6 +9,7 @@ from itertools import islice
 from tvm_cmsis_ext.errors import Error, TooLarge
 from tvm_cmsis_ext.layers import Graph, Layer
 from tvm_cmsis_ext.machine.kernel import Kernel
+from tvm_cmsis_ext.machine.part import TCM
 from tvm_cmsis_ext.planning import bank_search
 from tvm_cmsis_ext.planning.banks import UNLIMITED, Banks
 from tvm_cmsis_ext.planning.flow import Flow
@@ -60,7 +61,12 @@ class Planner:
 
     @cached_property
     def routes(self) -> list[Route]:
-        return self._routes(None)
+        """An arena that outgrows the fast bank lies behind the cache, where other kernels are best."""
+        parts = (ways[0].cpu.part for ways in self._kernels.values())
+        part, least = next(parts, TCM), self._flows[0].bytes_before[0]
+        plain = [] if part.bank_for(least).fill_cycles else self._routes(None)
+        fill = part.bank_for(max((route.peak for route in plain), default=least)).fill_cycles
+        return plain + (self._routes(None, fill / part.constants.line_bytes) if fill else [])
 
     def placed(self, number: int) -> Plan:
         if number not in self._plans:
@@ -97,8 +103,8 @@ class Planner:
             plans.append(self._best(rule(int(plans[-1].ram_bytes * FRONT_SPACING))))
         return sorted({*plans, self.plan()}, key=lambda plan: plan.ram_bytes)
 
-    def _routes(self, fast: FastBank | None) -> list[Route]:
-        options = (StageOptions(flow, self._copy_cycles, fast) for flow in self._flows)
+    def _routes(self, fast: FastBank | None, byte_cycles: float = 0) -> list[Route]:
+        options = (StageOptions(flow, self._copy_cycles, fast, byte_cycles) for flow in self._flows)
         return [route for each in options for route in best_routes(each)]
 
     def _in_banks(self, banks: Banks) -> list[Plan]:

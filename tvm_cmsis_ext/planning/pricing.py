@@ -14,6 +14,7 @@ from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.packing import aligned
 from tvm_cmsis_ext.planning.stage import LineBuffer
 from tvm_cmsis_ext.planning.stream import RowStream
+from tvm_cmsis_ext.planning.traffic import cached_bytes
 
 CopyCycles = Callable[[int, int, int], float]  # from the bytes of a row, the rows, and the calls
 
@@ -27,13 +28,24 @@ class Offer(NamedTuple):
 
     def cost(self, evictions: Evictions) -> Cost:
         effort = self.effort
-        return Cost(effort.cycles(evictions), self.scratch, effort.flash_bytes, self.kernel.cpu.flash_price)
+        cycles = effort.cycles(evictions) + effort.ram_stalls
+        return Cost(cycles, self.scratch, effort.flash_bytes, self.kernel.cpu.flash_price)
 
 
 Offers = Callable[[int, Calls, Evictions], list[Offer]]
 
 
-def best_offers(flow: Flow) -> Offers:
+def effort_in_ram(kernel: Kernel, calls: Calls, byte_cycles: float) -> Effort:
+    """`byte_cycles` is the price of each byte that comes from the arena into the cache."""
+    effort = Effort.of(kernel, calls)
+    return (
+        effort._replace(ram_stalls=byte_cycles * cached_bytes(kernel, calls[-1][0]))
+        if byte_cycles
+        else effort
+    )
+
+
+def best_offers(flow: Flow, byte_cycles: float) -> Offers:
     """The kernels worth having for the layer at an index. Many streams call a layer in the same way."""
 
     @cache
@@ -42,7 +54,7 @@ def best_offers(flow: Flow) -> Offers:
             Offer(
                 kernel,
                 0 if kernel.accumulates_rows else aligned(kernel.scratch_bytes),
-                Effort.of(kernel, calls),
+                effort_in_ram(kernel, calls, byte_cycles),
             )
             for kernel in flow.stepping_kernels[index]
         ]
@@ -66,7 +78,7 @@ class Option(NamedTuple):
     stashes: bool = False
     waits: bool = False  # see `RowStream`
     slack: int = 0  # with this much more, it fits wherever earlier stages leave its input
-    ram_stalls: float = 0  # a guess at what its whole tensors lose in a slow bank, until they are placed
+    ram_stalls: float = 0  # a guess at what it loses to a slow bank, until it is placed
 
     @property
     def stop(self) -> int:
@@ -122,7 +134,7 @@ class Pricing:
                         effort.flash_bytes + table_bytes,
                     )
                     steps = stream.rows_per_step, stashes, stream.waits
-                    yield Option(peak, cycles, flash, stream.start, kernels, *steps, slack)
+                    yield Option(peak, cycles, flash, stream.start, kernels, *steps, slack, effort.ram_stalls)
                     if peak + slack <= floor:
                         break
 

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
+from tvm_cmsis_ext.codegen.kernels.weighted.band import InPlace
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4
 from tvm_cmsis_ext.codegen.kernels.weighted.nibbles import unpacking_routine
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
@@ -140,13 +141,13 @@ class BandedConvolution(Kernel[FilterLayer]):
         tiles, cache = self.tiles, self.cpu.part.constants
         weights = tiles.block_bytes * (tiles.reads_any_memory and not self.copies)
         weights *= cache.holds(weights)  # or their fetches are counted already
-        outputs = self.run * self.band.lines * tiles.filters * self.geometry.output.bytes
+        outputs = self.run * self.band.lines * min(self.geometry.output_step, cache.line_bytes)
         lost = lost_share(cache, other.side_bytes + weights + max(outputs, cache.bytes // 8))
         each_block = (other.side_bytes + outputs) * tiles.band_passes + weights
         other.side_refetches = lost * bands * len(tiles.blocks) * each_block
         return other
 
-    def refetches(self, rows: int) -> tuple[float, float]:
+    def refetches(self, rows: int, is_scratch_cached: bool) -> tuple[float, float]:
         """Each block touches a line of every pixel, which the next finds only if the cache holds all."""
         geometry, band, cache = self.geometry, self.band, self.cpu.part.constants
         bands = geometry.bands(rows, self.run, band.lines)
@@ -158,9 +159,12 @@ class BandedConvolution(Kernel[FilterLayer]):
         touched = math.prod(geometry.window.stride) * max(read, cache.line_bytes) + max(
             written, cache.line_bytes
         )
-        if cache.holds(outputs * touched):
+        if cache.holds(outputs * touched + is_scratch_cached * self.scratch_bytes):
             return 0, 0
-        blocks = len(self.tiles.blocks)
+        blocks, sweeps = len(self.tiles.blocks), self.tiles.band_passes - 1
+        if sweeps > 1 and isinstance(band, InPlace) and not cache.holds(bands[0][0] * touched):
+            passes = blocks * sweeps  # each goes along the whole run, and writes into a line of each pixel
+            return max(passes - 1, 0), max(passes * min(cache.line_bytes / geometry.output_step, 1) - 1, 0)
         readers, writers = (min(max(cache.line_bytes / size, 1), blocks) for size in (read, written))
         return (readers if band.blocks > 1 else blocks) - 1, writers - 1
 

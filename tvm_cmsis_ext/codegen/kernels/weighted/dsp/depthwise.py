@@ -76,6 +76,11 @@ class DspDepthwise(Tiles):
         filters = self.band.geometry.filters / self.band.blocks
         return {"filters": filters, "lines": lines, "tiles": tiles, "rest": rest}
 
+    @property
+    def band_passes(self) -> float:
+        """Each filter reads a word of every pair of columns, and a line of the cache has eight."""
+        return 1 + self.filters / max(self.band.channels / 8, 1)
+
     def weight_reads(self, pixels: int, lines: int) -> float:
         return 1
 

@@ -84,6 +84,11 @@ class HeliumMatrix(Tiles):
     def pixel_multiple(self) -> int:
         return 1 + self._shape.has_pairs
 
+    @property
+    def band_passes(self) -> float:
+        """A pixel meets every filter before the next is read."""
+        return 2
+
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         return super().counts(pixels, lines) | overlap_counts("pairs", pixels // 2)
 
