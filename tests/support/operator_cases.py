@@ -83,6 +83,8 @@ def pools(net):
         yield net.pool(name, large, 17, 5, "SAME")
         yield net.pool(name, line, (1, 2))
         yield net.pool(name, line, (4, 4), 2, "SAME")
+    for cells in ((16, 16), (257, 1)):  # the most whose sum fits a halfword, and one more
+        yield net.pool("AVERAGE_POOL_2D", net.input((1, *cells, 5)), cells)
 
 
 def reductions(net):

@@ -133,7 +133,9 @@ class AccumulatingPooling(Pooling):
 
     def __init__(self, layer: PoolingLayer, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.totals = Stream("totals", "int32" if self.is_sum and not self.is_real else layer.input.dtype)
+        self.whole = self.cell.pooled(self.operation, self.geometry.most_cells)
+        sums = "int16" if self.whole.is_within(Interval.of_type("int16")) else "int32"
+        self.totals = Stream("totals", sums if self.is_sum and not self.is_real else layer.input.dtype)
         size = self.geometry.channels * self.totals.itemsize
         self.scratch_bytes = size if self.is_real else size + -size % 16
 
@@ -144,8 +146,7 @@ class AccumulatingPooling(Pooling):
             Cells(Count(1, "rows", layer.input.rows), width * channels.factor),
             Cells(Count(width), channels.factor),
         )
-        whole = self.cell.pooled(self.operation, cells)
-        so_far = Formula.operand(1, None if self.is_real else whole.bounds)
+        so_far = Formula.operand(1, None if self.is_real else self.whole.bounds)
         operands = Stream("input0", layer.input.dtype), self.totals
         formula = self.cell.pooled(self.operation, cells, start=so_far)
         accumulate = write_sweep(
@@ -168,7 +169,7 @@ class AccumulatingPooling(Pooling):
             layer=layer,
             channels=channels,
             element=c_type(self.totals.dtype),
-            start=c_statements(unit, whole.identity, []),
+            start=c_statements(unit, self.whole.identity, []),
             accumulate=accumulate,
             finish=last,
         )
