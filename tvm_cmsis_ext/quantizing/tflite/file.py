@@ -75,7 +75,8 @@ class File:
 
 class Subgraph:
     def __init__(self, file: File, number: int) -> None:
-        self.file, self.number, self.table = file, number, schema.SubGraphT(tensors=[], operators=[])
+        self.file, self.number = file, number
+        self.table: Any = schema.SubGraphT(tensors=[], operators=[])  # its stubs let every list be None
         self.indices: dict[Tensor, int] = {}  # of each form that a tensor has been given
 
     def tensor(self, tensor: Tensor, name: str = "") -> int:
