@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from tvm_cmsis_ext.checking import layerwise
 from tvm_cmsis_ext.checking.difference import FLOAT_TOLERANCE, Comparison, Samples, Tensors
+from tvm_cmsis_ext.checking.exact_products import with_exact_products
 from tvm_cmsis_ext.checking.ranking import with_settled_rankings
 from tvm_cmsis_ext.checking.scans import open_scans
 from tvm_cmsis_ext.errors import Error
@@ -131,11 +132,9 @@ def session_of(model: onnx.ModelProto) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2 saturates pairs of products
     with _running():
-        return onnxruntime.InferenceSession(
-            with_settled_rankings(model).SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        model = with_exact_products(with_settled_rankings(model))
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 @contextmanager

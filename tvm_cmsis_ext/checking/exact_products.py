@@ -1,0 +1,61 @@
+"""Keeps onnxruntime's integer products exact on every host.
+
+On x86 without VNNI, it adds pairs of uint8 x int8 products in 16 bits, where they saturate. With uint8
+weights it does not. Its own cure, `session.x64quantprecision`, is an optimization, and the check has none on.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from tvm_cmsis_ext.importers.onnx.model import Editor
+
+_PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm")
+_INPUT_ZERO_POINT, _WEIGHTS, _WEIGHT_ZERO_POINT = 2, 3, 5  # among the operands of each
+
+
+def with_exact_products(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with the same values, and uint8 weights wherever int8 ones met a uint8 input."""
+    if not any(node.op_type in _PRODUCTS for graph in _graphs(model.graph) for node in graph.node):
+        return model
+    types = _element_types(model)
+    model = copy.deepcopy(model)
+    for graph in _graphs(model.graph):
+        nodes = list(graph.node)
+        del graph.node[:]
+        for node in nodes:
+            if node.op_type in _PRODUCTS and _mixes_signs(node, types):
+                _raise_weights(Editor(graph, f"{node.output[0]} unsigned"), node)
+            graph.node.append(node)
+    return model
+
+
+def _mixes_signs(node: onnx.NodeProto, types: Mapping[str, int]) -> bool:
+    inputs, weights = (types.get(node.input[place]) for place in (_INPUT_ZERO_POINT, _WEIGHT_ZERO_POINT))
+    return (inputs, weights) == (TensorProto.UINT8, TensorProto.INT8)
+
+
+def _raise_weights(editor: Editor, node: onnx.NodeProto) -> None:
+    for place in _WEIGHTS, _WEIGHT_ZERO_POINT:
+        wide = editor.add("Cast", node.input[place], to=TensorProto.INT32)
+        node.input[place] = editor.add("Cast", editor.add("Add", wide, np.int32(128)), to=TensorProto.UINT8)
+
+
+def _element_types(model: onnx.ModelProto) -> dict[str, int]:
+    types = {}
+    for graph in _graphs(onnx.shape_inference.infer_shapes(model).graph):
+        types |= {each.name: each.type.tensor_type.elem_type for each in (*graph.input, *graph.value_info)}
+        types |= {each.name: each.data_type for each in graph.initializer}
+    return types
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """A graph, and all its branches and bodies."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
