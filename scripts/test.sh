@@ -5,6 +5,8 @@ cd "$(dirname "$0")/.."
 
 scripts/setup.sh relax test
 scripts/setup.sh relay test
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
+.venv/bin/python -m compileall -q tvm_cmsis_ext
 
 status=0
 for environment in .venv .venv-relay; do

@@ -23,7 +23,7 @@ def installed_ir():
 def pytest_runtest_setup(item):
     for ir in ("relax", "relay"):
         if item.get_closest_marker(ir) and installed_ir() != ir:
-            pytest.skip(f"needs the {ir.capitalize()} environment")
+            pytest.skip(f"runs in the {ir.capitalize()} environment")
 
 
 class SharedModel(NamedTuple):

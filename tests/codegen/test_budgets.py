@@ -17,6 +17,8 @@ from tvm_cmsis_ext.reports import summary
 from tvm_cmsis_ext.targets.linking import linked_flash
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, load_bytes
 
+pytestmark = pytest.mark.relax
+
 
 @pytest.fixture(scope="module")
 def model():
@@ -114,7 +116,6 @@ def test_the_worst_cycles_are_those_of_an_input_without_zeros(thinned, cpu):
     assert f"{worst.program.worst_cycles:,} cycles" in " ".join(summary.of_run(best)["advice"])
 
 
-@pytest.mark.relax
 @pytest.mark.parametrize("cpu", ["cortex-m0", "cortex-m55"])
 def test_a_detectors_worst_cycles_cover_boxes_that_all_overlap(cpu):
     net, boxes = Network(0, "float32"), 40

@@ -7,6 +7,8 @@ import pytest
 from tvm_cmsis_ext import api
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, load_bytes, random_cnn
 
+pytestmark = pytest.mark.relax
+
 # Fails at the row that the command line names, and prints the rows that it was asked for.
 CAMERA = """
 #include <assert.h>

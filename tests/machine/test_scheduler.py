@@ -16,6 +16,8 @@ from tvm_cmsis_ext.machine.instruction import Lane, at, post
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.targets.runner import execute
 
+pytestmark = pytest.mark.relax
+
 
 def scheduled(emit):
     code = Routine("test", Isa.HELIUM, (), "")

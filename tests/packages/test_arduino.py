@@ -7,6 +7,8 @@ from bare_metal import DIGITS, EXAMPLE, boot, call, link_flags
 
 from tvm_cmsis_ext import api
 
+pytestmark = pytest.mark.relax
+
 # As in Arduino's SAMD core, the assembly's recipe does not name the CPU.
 PLATFORM = """
 name=QEMU

@@ -9,6 +9,8 @@ from bare_metal import DIGITS, EXAMPLE, STRICT, boot, call, link_flags
 from tvm_cmsis_ext import api
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
+pytestmark = pytest.mark.relax
+
 MAIN = EXAMPLE / "main.c", EXAMPLE / "startup.c"
 
 

@@ -12,6 +12,8 @@ from tvm_cmsis_ext.layers import signal
 from tvm_cmsis_ext.passes import hops, optimize
 from tvm_cmsis_ext.reports.stream import remarks
 
+pytestmark = pytest.mark.relax
+
 S = np.s_
 
 

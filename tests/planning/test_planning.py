@@ -27,6 +27,8 @@ from tvm_cmsis_ext.planning.planner import RAM_PER_CYCLES, Planner
 from tvm_cmsis_ext.planning.stage import Overlap
 from tvm_cmsis_ext.targets.runner import execute
 
+pytestmark = pytest.mark.relax
+
 HOST = Cpu.parse("host")
 COPY_CYCLES = partial(copy_cycles, Cpu.parse("cortex-m55"))
 

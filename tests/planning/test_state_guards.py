@@ -12,6 +12,8 @@ from tvm_cmsis_ext.planning.flow import Flow
 from tvm_cmsis_ext.planning.nesting import Nesting
 from tvm_cmsis_ext.planning.state import state_offsets, with_safe_updates
 
+pytestmark = pytest.mark.relax
+
 S = np.s_
 
 

@@ -19,6 +19,8 @@ from tvm_cmsis_ext.targets.accesses import execute_watched
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
+pytestmark = pytest.mark.relax
+
 INT8, INT16 = Interval.of_type("int8"), Interval.of_type("int16")
 TABLE = np.random.default_rng(0).integers(-3000, 3000, 256).astype(np.int16)
 

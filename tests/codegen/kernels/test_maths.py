@@ -15,6 +15,8 @@ from tvm_cmsis_ext.targets.profile import profile
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
+pytestmark = pytest.mark.relax
+
 # The rest of what TVM's C may call stays with the library.
 KEPT = ("ceil", "copysign", "fabs", "floor", "nextafter", "round", "trunc")
 FUNCTIONS = (*REPLACED, *KEPT)

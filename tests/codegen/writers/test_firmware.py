@@ -23,6 +23,8 @@ from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 from tvm_cmsis_ext.testing import Network, load_bytes
 
+pytestmark = pytest.mark.relax
+
 
 @cache
 def model():
