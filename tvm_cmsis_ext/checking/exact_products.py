@@ -45,7 +45,7 @@ def _raise_weights(editor: Editor, node: onnx.NodeProto) -> None:
 
 
 def _element_types(model: onnx.ModelProto) -> dict[str, int]:
-    types = {}
+    types: dict[str, int] = {}
     for graph in _graphs(onnx.shape_inference.infer_shapes(model).graph):
         types |= {each.name: each.type.tensor_type.elem_type for each in (*graph.input, *graph.value_info)}
         types |= {each.name: each.data_type for each in graph.initializer}
