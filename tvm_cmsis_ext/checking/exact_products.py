@@ -5,13 +5,13 @@ weights it does not. Its own cure, `session.x64quantprecision`, is an optimizati
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
-from tvm_cmsis_ext.importers.onnx.model import Editor
+from tvm_cmsis_ext.importers.onnx.model import Editor, graphs_in
 
 _PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm")
 _INPUT_ZERO_POINT, _WEIGHTS, _WEIGHT_ZERO_POINT = 2, 3, 5  # among the operands of each
@@ -19,11 +19,11 @@ _INPUT_ZERO_POINT, _WEIGHTS, _WEIGHT_ZERO_POINT = 2, 3, 5  # among the operands 
 
 def with_exact_products(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with the same values, and uint8 weights wherever int8 ones met a uint8 input."""
-    if not any(node.op_type in _PRODUCTS for graph in _graphs(model.graph) for node in graph.node):
+    if not any(node.op_type in _PRODUCTS for graph in graphs_in(model.graph) for node in graph.node):
         return model
     types = _element_types(model)
     model = copy.deepcopy(model)
-    for graph in _graphs(model.graph):
+    for graph in graphs_in(model.graph):
         nodes = list(graph.node)
         del graph.node[:]
         for node in nodes:
@@ -46,16 +46,7 @@ def _raise_weights(editor: Editor, node: onnx.NodeProto) -> None:
 
 def _element_types(model: onnx.ModelProto) -> dict[str, int]:
     types: dict[str, int] = {}
-    for graph in _graphs(onnx.shape_inference.infer_shapes(model).graph):
+    for graph in graphs_in(onnx.shape_inference.infer_shapes(model).graph):
         types |= {each.name: each.type.tensor_type.elem_type for each in (*graph.input, *graph.value_info)}
         types |= {each.name: each.data_type for each in graph.initializer}
     return types
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A graph, and all its branches and bodies."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)

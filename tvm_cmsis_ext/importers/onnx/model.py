@@ -1,6 +1,6 @@
 """Reads an ONNX file, and checks what can be checked without converting it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +54,20 @@ def inputs_of(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [entry for entry in graph.input if entry.name not in constants]
 
 
-def rename_reads(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    """Has each node that reads a key, in any branch or body too, read its value."""
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """A graph, and all its branches and bodies."""
+    yield graph
     for node in graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                rename_reads(attribute.g, names)
+                yield from graphs_in(attribute.g)
+
+
+def rename_reads(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """Has each node that reads a key, in any branch or body too, read its value."""
+    for each in graphs_in(graph):
+        for node in each.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
