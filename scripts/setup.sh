@@ -50,7 +50,11 @@ if command -v apt-get >/dev/null; then
         gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm
     if [ $purpose = test ]; then
         install_packages cmake make g++ python3-dev arduino-builder
-        if apt-cache show clang-19 >/dev/null 2>&1; then install_packages clang-19 lld-19; else install_packages clang lld; fi
+        if apt-cache show clang-19 >/dev/null 2>&1; then
+            install_packages clang-19 lld-19 llvm-19 # the yardstick calls llvm-mca-19
+        else
+            install_packages clang lld
+        fi
     fi
 else
     echo "This is not Debian or Ubuntu: install cc, arm-none-eabi-gcc with newlib, and qemu-system-arm yourself." >&2

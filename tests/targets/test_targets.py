@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -188,11 +189,13 @@ def test_cores_are_priced_by_their_own_timings():
 @pytest.mark.relax
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m7", "cortex-m4", "cortex-m0"])
 def test_the_profile_agrees_with_the_yardstick(cpu, shared, tmp_path):
+    if cpu in ("cortex-m55", "cortex-m7") and not shutil.which("llvm-mca-19"):
+        pytest.skip("the yardstick prices this core with llvm-mca-19")
     run = api.run(DIGITS, cpu, samples=2, ram="min")
     run.program.write(tmp_path / "code")
     np.savez(tmp_path / "vectors.npz", input_0=run.inputs[0], output_0=run.outputs[0])
     command = [sys.executable, "-B", shared / "yardstick/yardstick.py", "code", "vectors.npz", "--cpu", cpu]
-    done = subprocess.run([*command, "--board"], cwd=tmp_path, capture_output=True, check=True)
+    done = subprocess.run([*command, "--board"], cwd=tmp_path, stdout=subprocess.PIPE, check=True)
     theirs = json.loads(done.stdout)
     assert theirs["wrong_values"] == 0
     assert run.profile.instructions == pytest.approx(theirs["instructions"], rel=0.002)
