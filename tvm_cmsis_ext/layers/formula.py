@@ -25,6 +25,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {  # any other is numpy's of the sa
     "wide_add": operator.add,
     "high_multiply": doubling_high_multiply,
     "high_word": lambda a, b: a * b >> 32,
+    "rounded_word": lambda a, b: a * b + 2**31 >> 32,
     "unsigned_divide": lambda a, b: a % 2**32 // b,
     "shift_left": operator.lshift,
     "shift_right": operator.rshift,
@@ -205,6 +206,10 @@ class Formula:
     def high_multiply(self, multiplier: "Formula | int") -> "Formula":
         """self * multiplier / 2**31, ties rounded up. The two are not both -2**31."""
         return self.apply("high_multiply", multiplier)
+
+    def high_word(self, multiplier: "Formula | int") -> "Formula":
+        """self * multiplier / 2**32, rounded down."""
+        return self.apply("high_word", multiplier)
 
     def leading_zeros(self) -> "Formula":
         """The zero bits above the highest one. The value is not zero."""

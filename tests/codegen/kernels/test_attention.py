@@ -81,6 +81,8 @@ def spelled_out(net):
     yield net.Mul(x, net.rounded(net.Reciprocal(net.Sqrt(net.rounded(squares, 0.12))), 0.002))
     by_moments = net.Sub(squares, net.Mul(mean := net.mean(x), mean))
     yield net.Mul(net.Pow(net.Add(by_moments, 0.5), -0.5), net.Sub(x, mean))
+    long = net.real(3, 400)  # 400^2 times its variance outgrows a word
+    yield net.Div(long, net.Sqrt(net.rounded(net.mean(net.Mul(long, long)), 0.17)))
 
     grouped = net.Reshape(net.real(1, 8, 3, 5), [1, 2, -1])
     scores = net.Reshape(net.InstanceNormalization(grouped, np.ones(2), np.zeros(2)), [1, 8, 3, 5])

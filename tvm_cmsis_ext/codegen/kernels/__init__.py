@@ -20,7 +20,7 @@ from tvm_cmsis_ext.codegen.kernels.matmul.kernel import MatMulByRows
 from tvm_cmsis_ext.codegen.kernels.movement import bilinear, blocks, indexed
 from tvm_cmsis_ext.codegen.kernels.movement.kernel import Copy
 from tvm_cmsis_ext.codegen.kernels.movement.pieces import CopyingLayer
-from tvm_cmsis_ext.codegen.kernels.normalization.groups import NormalizeGroups
+from tvm_cmsis_ext.codegen.kernels.normalization.groups import NormalizeVectors
 from tvm_cmsis_ext.codegen.kernels.pooling.arg_max import PortableArgMax
 from tvm_cmsis_ext.codegen.kernels.pooling.kernels import Pooling, PoolingLayer
 from tvm_cmsis_ext.codegen.kernels.recurrent import lstm, periodic, ring, time_filter
@@ -53,7 +53,7 @@ _WAYS: dict[type[layers.Layer] | UnionType, Callable[[Any, Cpu], list[Kernel]]] 
     layers.ArgMax: PortableArgMax.ways,
     layers.CumulativeSum: scan.RunningSums.ways,
     SharingLayer: Shares.ways,
-    layers.Normalize: NormalizeGroups.ways,
+    layers.Normalize: NormalizeVectors.ways,
     CopyingLayer: Copy.ways,
     layers.ResizeBilinear | FloatResizeBilinear: bilinear.Bilinear.ways,
     layers.Gather: indexed.GatherKernel.ways,

@@ -296,8 +296,13 @@ class Compiler(ABC):
                 return register
             return self.code.invariant((self.bits, register), lambda: self._spread(register), after=node)
         if node not in self._known:
-            self._known[node] = self._value(*node.arguments) if node.operation == "kept" else self._emit(node)
+            self._known[node] = self._computed(node)
         return self._known[node]
+
+    def _computed(self, node: Formula) -> Register:
+        if node.operation == "table":  # its address, which may lie on the stack
+            return self.code.argument(f"table{self.sweep.having('table').index(node)}", self.core_family)
+        return self._value(*node.arguments) if node.operation == "kept" else self._emit(node)
 
     def _absorbs(self, node: Formula, *operations: str) -> bool:
         """Whether `node` is one of `operations`, and its only reader may merge it into one instruction."""

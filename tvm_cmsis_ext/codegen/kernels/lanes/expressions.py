@@ -22,7 +22,6 @@ _FUNCTIONS = {name: f"{name}f({{}})" for name in ("sqrt", "exp", "log", "tanh", 
 _FUNCTIONS["sigmoid"] = "1 / (1 + expf(-{}))"
 _EXPRESSIONS = _FUNCTIONS | {  # any other is the function of that name in arithmetic.c.j2
     "kept": "{}",
-    "high_multiply": "doubling_high_multiply({}, {})",
     "negative": "-{}",
     "abs": "fabsf({})",
     "if_greater": "{} > {} ? {} : {}",
@@ -31,11 +30,11 @@ _EXPRESSIONS = _FUNCTIONS | {  # any other is the function of that name in arith
     "leading_zeros": "__builtin_clz((uint32_t){})",
     "unsigned_divide": "(int32_t)((uint32_t){} / (uint32_t){})",
 }
+_LONG_PRODUCTS = ("high_multiply", "high_word", "rounded_word")
 _GUESSES = dict.fromkeys(("minimum", "maximum", "lookup"), guesses.SELECTION) | {
     "clamp": guesses.CLAMP,
     "saturating_add": guesses.CLAMP,
-    "high_multiply": guesses.HIGH_PRODUCT,
-    "high_word": guesses.HIGH_PRODUCT,
+    **dict.fromkeys(_LONG_PRODUCTS, guesses.HIGH_PRODUCT),
     "leading_zeros": guesses.BIT_LENGTH,
     "unsigned_divide": guesses.QUOTIENT,
 }
@@ -107,7 +106,7 @@ class Printer:
             [*list(roots) * (1 + once), *(argument for node in nodes for argument in node.arguments)]
         )
         texts, statements = dict(names), ""
-        is_bulky = once and sum(node.operation == "high_multiply" for node in nodes) > _MOST_INLINED
+        is_bulky = once and sum(node.operation in _LONG_PRODUCTS for node in nodes) > _MOST_INLINED
         for node in nodes:
             texts[node] = text = self._expression(node, [texts[each] for each in node.arguments], is_bulky)
             # A real has a statement of its own, so that no compiler rounds two operations as one.
@@ -130,8 +129,8 @@ class Printer:
             value, low, high = arguments
             result = value if node.arguments[2].value == np.inf else f"{value} > {high} ? {high} : {value}"
             return result if node.arguments[1].value == -np.inf else f"{low} > {value} ? {low} : {result}"
-        if node.operation == "high_multiply" and is_bulky and self.unit.cpu.isa is Isa.THUMB1:
-            return f"shared_high_multiply({', '.join(arguments)})"
+        if node.operation in _LONG_PRODUCTS and is_bulky and self.unit.cpu.isa is Isa.THUMB1:
+            return f"shared_{node.operation}({', '.join(arguments)})"
         if form := _EXPRESSIONS.get(node.operation):
             return form.format(*(map(bracketed, arguments) if "){}" in form else arguments))
         if node.operation not in _INFIX:

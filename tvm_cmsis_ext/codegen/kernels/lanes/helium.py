@@ -44,6 +44,7 @@ _ON_VECTORS = _WITH_SCALAR | {
     "and": "vand.i",
     "xor": "veor.i",
     "high_word": "vmulh.s",
+    "rounded_word": "vrmulh.s",
     "shift_left": "vshl.s",
     "leading_zeros": "vclz.i",
 }

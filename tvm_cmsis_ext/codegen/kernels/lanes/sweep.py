@@ -105,6 +105,12 @@ class Sweep:
         lengths = (math.inf if length.variable else length.factor for length, _ in self.window[axis:])
         return math.prod(lengths) <= UNROLLED_CELLS
 
+    @property
+    def is_load_bound(self) -> bool:
+        """Whether a pass after a reduction loads several streams. Overlapping those loads takes a long turn,
+        and the registers that constants would have."""
+        return any(len(step.loads) > 1 for step in self.passes[1:])
+
     def having(self, *operations: str) -> list[Formula]:
         return [node for node in self.nodes if node.operation in operations]
 

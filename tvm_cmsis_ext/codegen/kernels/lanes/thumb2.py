@@ -60,7 +60,9 @@ class Thumb2(Compiler):
     def unrollings(cls, sweep: Sweep) -> list[int]:
         if sweep.having("pooled", "across"):
             whole = [sweep.length.most] * (8 < sweep.length.most <= _LONGEST_STRAIGHT_RUN)
-            choices = [1, 2, 3, 4] if sweep.having("pooled") else [1, 2, 4, 8, *whole]
+            choices = (
+                [1, 2, 3, 4] if sweep.having("pooled") else [1, 2, 4, 8, *[16] * sweep.is_load_bound, *whole]
+            )
         else:  # each run would enter a loop for just two or three turns
             choices = [4] if sweep.has_runs and 4 <= sweep.length.most < 8 else [2, 4, 8, 16]
         return [unrolled for unrolled in choices if unrolled <= sweep.length.most]
@@ -79,7 +81,7 @@ class Thumb2(Compiler):
             self.bits, self._sums_bytes = 32, False
         elif self._sums_bytes:
             self.bits = 8
-        return unrolled
+        return -(-unrolled // 2) if self.lanes > 1 and self.sweep.is_load_bound else unrolled
 
     # Loads and stores
 
@@ -192,10 +194,10 @@ class Thumb2(Compiler):
     def _emit(self, node: Formula) -> Register:
         match node.operation, node.arguments:
             case "lookup", (index, base) if (table := node.table) is not None:
-                shift = f"lsl #{table.itemsize // 2}" * (table.itemsize > 1)
-                return self._result(
-                    scalar_load(table.dtype), at(self._value(base), self._value(index), shift)
-                )
+                load, size, start = scalar_load(table.dtype), table.itemsize, self._value(base)
+                if index.is_constant and index.value * size in scalar_reach(Isa.DSP, size):
+                    return self._result(load, at(start, index.value * size))
+                return self._result(load, at(start, self._value(index), f"lsl #{size // 2}" * (size > 1)))
             case "add", _:
                 return self._sum(self._terms(node))
             case "subtract", (first, second) if first.is_constant:

@@ -28,10 +28,9 @@ class SweepWalk:
         pointers = [stream for stream in sweep.streams if not stream.beyond]
         outputs = [f"output{index or ''}" for index, stream in enumerate(sweep.outputs) if not stream.beyond]
         inputs = [f"input{index}" for index in range(len(pointers) - len(outputs))]
-        tables = {f"table{index}": node for index, node in enumerate(sweep.having("table"))}
         kinds = {"void *": outputs, "const void *": inputs, "int ": sweep.counts}
         parameters = [kind + name for kind, names in kinds.items() for name in names]
-        parameters += [f"const void *{name}" for name in tables]
+        parameters += [f"const void *table{index}" for index in range(len(sweep.having("table")))]
         code = SweepDraft(cpu.isa, f"{kind.name}_{sweep.stem}", parameters, _summary(sweep), spilled)
         self.code, self.lanes = code, kind(code, sweep, cpu)
         self._held: dict[tuple[int, int], Known] = {}  # by the bits of a lane and a way's first value
@@ -42,7 +41,6 @@ class SweepWalk:
             families = map(self.lanes.pointer_family, pointers)
             cursors = [Cursor(code, each) for each in map(code.argument, outputs + inputs, families)]
             self.cursors = [cursors[place - 1] for place in accumulate(not x.beyond for x in sweep.streams)]
-            code.uniforms |= {node: self._argument(name) for name, node in tables.items()}
             with self._runs():
                 for self.step in sweep.passes:
                     self._pass(self.step)
@@ -71,7 +69,9 @@ class SweepWalk:
         if not sweep.has_runs:
             yield
             return
-        read = (argument for node in filter(lasts, sweep.nodes) for argument in node.arguments)
+        # Several operands leave no registers for what is read only once a run.
+        readers = filter(lasts if len(sweep.operands) == 1 else sweep.varies, sweep.nodes)
+        read = (argument for node in readers for argument in node.arguments)
         self._define(node for node in read if not lasts(node) and not node.is_constant)
         steps = (stream.itemsize * stream.run_step for stream in sweep.streams)
         with (
@@ -92,7 +92,7 @@ class SweepWalk:
 
     def _pass(self, step: SweepPass) -> None:
         code, lanes, sweep = self.code, self.lanes, self.sweep
-        code.weight, lanes.bits = sweep.has_runs, 32
+        code.weight, lanes.bits = sweep.has_runs and not sweep.is_load_bound, 32
         self._define(step.uniforms)
         if not step.reductions and not sweep.output.step:
             for node, index in step.stores:
@@ -123,8 +123,9 @@ class SweepWalk:
             turns = lanes.fixed_turns(sweep.length.factor, unrolled)
         else:  # the next pass could not tell where these pointers have got to
             turns = lanes.variable_turns(sweep.length, self._argument("count"), unrolled)
-            for index in indices:
-                self.cursors[index] = self._copy(usual[index], index)
+            streams = {usual[index]: index for index in indices}  # some may share a cursor
+            copies = {cursor: self._copy(cursor, index) for cursor, index in streams.items()}
+            self.cursors = [copies.get(cursor, cursor) for cursor in usual]
         places = [self._place(index, 0, cell) for index in indices]
         for place in places:
             place.cursor.move_to(place.offset if place.walks else place.cursor.position)

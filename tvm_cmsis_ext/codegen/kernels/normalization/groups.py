@@ -2,133 +2,98 @@
 
 from dataclasses import replace
 
-from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
 from tvm_cmsis_ext.codegen.kernels.lanes import Cells, Stream, Sweep, several, write_sweep
-from tvm_cmsis_ext.codegen.kernels.loops import Count
-from tvm_cmsis_ext.codegen.kernels.normalization.fixed_point import MEAN_BITS, ROOT_GUESSES, FixedPoint
+from tvm_cmsis_ext.codegen.kernels.loops import Count, block
+from tvm_cmsis_ext.codegen.kernels.normalization.fixed_point import FixedPoint
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
-from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.layers import Normalize
+from tvm_cmsis_ext.layers import Interval, Normalize
 from tvm_cmsis_ext.layers.formula import INT32, Formula
-from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 
-_BATCH = 16  # vectors that share the calls of both passes
 _LARGEST_32_BIT_GROUP = 2**16
+_CODE = Formula.operand(0, Interval.of_type("int8"))
+_GAIN, _OFFSET = Formula.operand(1, INT32), Formula.operand(2, INT32)
 
 
-class _Normalize(TunedKernel[Normalize]):
+class NormalizeVectors(TunedKernel[Normalize]):
+    """Each vector is a group."""
+
     in_place = True
     overread_bytes = 15
 
+    @classmethod
+    def ways(cls, layer: Normalize, cpu: Cpu) -> list[Kernel]:
+        return [(cls if layer.positions == layer.groups == 1 else NormalizeGroups)(layer, cpu)]
+
     def __init__(self, layer: Normalize, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.numbers, output = FixedPoint(layer), layer.output
-        self.code, self.channels = Formula.operand(0, layer.input.limits), len(layer.gains)
+        self.numbers, self.channels, output = FixedPoint(layer), len(layer.gains), layer.output
         self.items = Count(output.size // layer.item_size)
         if layer.reach(0):
             self.items = Count.rows_of(output) * (self.items.factor // output.rows)
 
-    def _statistics(self, unit: Unit) -> str:
-        add_arithmetic(unit)
-        unit.compiled(guesses.GROUP_STATISTICS, self.layer.groups)
-        tables = {}
-        if self.layer.rounded_variance:
-            tables = {
-                name: unit.constant(name, getattr(self.numbers, name)) for name in ("thresholds", "factors")
-            }
-        else:
-            roots = unit.constant("root_guesses", ROOT_GUESSES)
-            is_shared = self.isa is Isa.THUMB1  # its products are calls there, so one more hardly shows
-            unit.helper(render("kernels/normalization/inverse_root.c.j2", guesses=roots, is_shared=is_shared))
-        return render(
-            "kernels/normalization/statistics.c.j2", layer=self.layer, numbers=self.numbers, **tables
-        )
-
-    def _moments(self, unit: Unit, parts: Count, width: int, window: tuple[Cells, ...] = ()) -> str:
-        """Fills `sums` and `squares` for parts of `width` neighbouring channels."""
-        is_along, cells = width > 1, self.layer.positions * width
-        terms = self.code, self.code * self.code
-        totals = several(*((term.across if is_along else term.pooled)("add", cells) for term in terms))
-        sums, squares = (Stream(name, "int32", int(not is_along), 1) for name in ("sums", "squares"))
-        length, runs = (Count(width), parts) if is_along else (parts, Count(1))
-        source = Stream("input0", "int8", run_step=width)
-        return write_sweep(unit, Sweep("moments", totals, sums, (source,), length, runs, window, (squares,)))
-
-    def _outputs(self, unit: Unit, line: Formula, table: str, vectors: Count, *more: Stream) -> str:
-        """`line` takes a code, its channel's gain and offset from `table`, and `more`."""
-        output, source = (Stream(name, "int8", run_step=self.channels) for name in ("output", "input0"))
-        gains = Stream(table, "int32", is_constant=table in unit.constants)
-        operands = source, gains, replace(gains, beyond=self.channels), *more
-        formula = (line >> self.numbers.output_bits).clamp(self.layer.output.limits)
-        return write_sweep(unit, Sweep("scale", formula, output, operands, Count(self.channels), vectors))
-
-
-class NormalizeVectors(_Normalize):
-    """Each vector is a group."""
-
-    def __init__(self, layer: Normalize, cpu: Cpu) -> None:
-        super().__init__(layer, cpu)
-        self.batch = min(self.items.most, _BATCH)
-        self.scratch_bytes = 8 * self.batch
-
     def write(self, unit: Unit) -> str:
-        gain, offset, factor, shift = (Formula.operand(index, INT32) for index in range(1, 5))
-        line = (self.code * factor + shift).apply("high_word", gain) + offset
-        scores = Stream("sums", "int32", 0, 1), Stream("sums", "int32", 0, 1, beyond=self.batch)
-        count = Count(
-            1, "count", self.items.most, self.items.factor, 0 if self.items.variable else self.items.factor
-        )
-        with unit.repeated(self.items.amount):
-            statistics = self._statistics(unit)
-        return render(
-            "kernels/normalization/vectors.c.j2",
-            layer=self.layer,
-            batch=self.batch,
-            mean_bits=MEAN_BITS,
-            vectors=self.items,
-            add_up=self._moments(unit, count, self.channels),
-            statistics=statistics,
-            scale=self._outputs(unit, line, unit.constant("gains", self.numbers.parameters), count, *scores),
-        )
+        total, squares = (term.across("add", self.channels) for term in (_CODE, _CODE * _CODE))
+        factor = self.numbers.factor(total, squares)
+        score = _CODE * factor + -self.numbers.mean_times(total, factor)
+        gains = Stream(unit.constant("gains", self.numbers.parameters), "int32", is_constant=True)
+        return self._outputs(unit, score.high_word(_GAIN) + _OFFSET, gains, self.items)
+
+    def _outputs(self, unit: Unit, steps: Formula, gains: Stream, vectors: Count) -> str:
+        """`steps` takes a code, and its channel's gain and offset. The offsets lie after the gains."""
+        output, source = (Stream(name, "int8", run_step=self.channels) for name in ("output", "input0"))
+        operands, length = (source, gains, replace(gains, beyond=self.channels)), Count(self.channels)
+        formula = (steps >> self.numbers.output_bits).clamp(self.layer.output.limits)
+        return write_sweep(unit, Sweep(self.operator, formula, output, operands, length, vectors))
 
 
-class NormalizeGroups(_Normalize):
-    """A group's statistics serve many positions, so they are folded into each channel's gain and offset."""
+class NormalizeGroups(NormalizeVectors):
+    """A group's statistics serve many positions, so they are folded into a line for each channel."""
 
     variant = "_groups"
-
-    @classmethod
-    def ways(cls, layer: Normalize, cpu: Cpu) -> list[Kernel]:
-        return [(NormalizeVectors if layer.positions == layer.groups == 1 else cls)(layer, cpu)]
 
     def __init__(self, layer: Normalize, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
         self.width = self.channels // layer.groups
         fills_lanes = self.isa is not Isa.HELIUM or self.width > 4
         by_groups = fills_lanes and layer.group_size <= _LARGEST_32_BIT_GROUP
-        self.part_width = self.width if by_groups else 1
-        self.scratch_bytes = 16 * self.channels
+        self.part_width = self.width if by_groups else 1  # the neighbouring channels that are summed together
+        self.scratch_bytes = 8 * (self.channels + self.channels // self.part_width)
 
     def write(self, unit: Unit) -> str:
-        layer, parts = self.layer, self.channels // self.part_width
-        line = self.code * Formula.operand(1, INT32) + Formula.operand(2, INT32)
+        size, positions = self.layer.item_size, Count(self.layer.positions)
         with unit.repeated(self.items.amount):
-            unit.compiled(guesses.CHANNEL_LINE, self.channels)
-            return render(
-                "kernels/normalization/groups.c.j2",
-                layer=layer,
-                mean_bits=MEAN_BITS,
-                width=self.width,
-                parts=parts // layer.groups,
-                channels=self.channels,
-                items=self.items,
-                parameters=unit.constant("gains", self.numbers.parameters),
-                add_up=self._moments(
-                    unit, Count(parts), self.part_width, (Cells(Count(layer.positions), self.channels),)
-                ),
-                statistics=self._statistics(unit),
-                scale=self._outputs(unit, line, "lines", Count(layer.positions)),
-            )
+            sweeps = self._moments(unit) + self._lines(unit)
+            sweeps += self._outputs(unit, _CODE * _GAIN + _OFFSET, Stream("lines", "int32"), positions)
+        return f"int32_t *const lines = scratch, *const sums = lines + {2 * self.channels};\n" + block(
+            f"for (int items = {self.items}; items > 0; items--, input0 += {size}, output += {size})", sweeps
+        )
+
+    def _moments(self, unit: Unit) -> str:
+        """Stores each part's sum of codes, and after them each one's sum of squares."""
+        width, parts, positions = self.part_width, self.channels // self.part_width, self.layer.positions
+        terms, is_along = (_CODE, _CODE * _CODE), width > 1
+        totals = several(*((x.across if is_along else x.pooled)("add", positions * width) for x in terms))
+        sums, squares = (Stream(name, "int32", int(not is_along), 1) for name in ("sums", f"sums + {parts}"))
+        length, runs = (Count(width), Count(parts)) if is_along else (Count(parts), Count(1))
+        source, window = Stream("input0", "int8", run_step=width), (Cells(Count(positions), self.channels),)
+        return write_sweep(unit, Sweep("moments", totals, sums, (source,), length, runs, window, (squares,)))
+
+    def _lines(self, unit: Unit) -> str:
+        """Stores each channel's slope, and after them each one's output for code 0."""
+        groups, parts = self.layer.groups, self.width // self.part_width
+        cells = self.layer.positions * self.part_width
+        total = Formula.operand(0, Interval(-128 * cells, 127 * cells))
+        squares = Formula.operand(1, Interval(0, 128**2 * cells))
+        moments = [x.across("add", parts) if parts > 1 else x for x in (total, squares, squares >> 4)]
+        gain, offset = Formula.operand(2, INT32), Formula.operand(3, INT32)
+        slope = self.numbers.factor(*moments).apply("rounded_word", gain)
+        line = several(slope, offset - self.numbers.mean_times(moments[0], slope))
+        slopes = Stream("lines", "int32", int(self.width > 1), self.width)
+        gains = replace(slopes, pointer=unit.constant("gains", self.numbers.parameters), is_constant=True)
+        sums = Stream("sums", "int32", int(parts > 1), parts)
+        operands = sums, replace(sums, beyond=groups * parts), gains, replace(gains, beyond=self.channels)
+        sweep = Sweep("lines", line, slopes, operands, Count(self.width), Count(groups))
+        return write_sweep(unit, replace(sweep, more_outputs=(replace(slopes, beyond=self.channels),)))
