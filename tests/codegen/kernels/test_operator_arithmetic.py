@@ -124,6 +124,21 @@ def test_a_matmul_at_the_ends_of_each_finish(cpu):
     assert sum(entry.kernel.variant in ("_1x4", "_2x2") for entry in schedule) >= 5
 
 
+@pytest.mark.relax
+@on_each_form
+def test_an_int16_matmul_rounds_in_each_part_of_its_sums(cpu):
+    """The shifts are 9, 16, 17, 32, 33 and 35, and the sums are of every size up to 36 bits."""
+    net, codes = Network(dtype="int16"), np.random.default_rng(0).integers(-(2**15), 2**15, (2, 16, 64))
+    codes[:, 0], codes[1, 1] = -(2**15), 2**15 - 1
+    codes[:, 2:] >>= np.arange(2, 16)[:, None]
+    x, y = (net.input((16, 64), quantization=quantized(1)) for _ in range(2))
+    results = (
+        net.tensor(np.zeros((16, 16)), "int16", quantized(1.3 * 2.0**n)) for n in (-6, 1, 2, 17, 18, 20)
+    )
+    outputs = [net.operator("BATCH_MATMUL", [x, y], each, adjY=True) for each in results]
+    assert_model_matches(net, outputs, list(codes.astype(np.int16)), cpu)
+
+
 def test_an_add_is_linear_unless_near_ties_prevent_it():
     def is_linear(first, second, result):
         operands = tensor("a", (4,), scale=first), tensor("b", (4,), scale=second)

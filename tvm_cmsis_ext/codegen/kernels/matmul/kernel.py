@@ -5,15 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, several, write_sweep
+from tvm_cmsis_ext.codegen.kernels.lanes import Stream, Sweep, several, write_in_c, write_sweep
 from tvm_cmsis_ext.codegen.kernels.lanes.helium import Helium
 from tvm_cmsis_ext.codegen.kernels.loops import Count, broadcast_loops, nested, stepped, total, turns
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.layers import BatchMatMul, Interval
 from tvm_cmsis_ext.layers.formula import INT32, Formula
-from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.unit import Unit
 
@@ -27,6 +25,7 @@ _TOGETHER = {
     (Isa.THUMB2, "int16"): 2,
     (Isa.THUMB1, "int8"): 2,
 }
+_FEWEST_CALLED = 4  # sums of 64 bits in a row, whose finish is worth a call
 _NEAR_BYTES = 64  # of a row, up to which the offsets of byte loads reach the next few
 
 
@@ -63,7 +62,6 @@ class MatMulByRows(MatMul):
 
     def _product(self, unit: Unit, pointers: list[str]) -> str:
         layer, height, width = self.layer, self.height, self.width
-        add_arithmetic(unit)
         terms = []
         if is_int8 := layer.input.dtype == "int8":
             p, q = (
@@ -73,15 +71,15 @@ class MatMulByRows(MatMul):
                 self._dots(unit, "by_column", p, "second", width),
                 self._dots(unit, "by_row", q, "first", height),
             ]
+        finish = write_sweep if is_int8 or width >= _FEWEST_CALLED else write_in_c
         with unit.repeated(height):
-            unit.compiled(guesses.MATMUL_WIDE_FINISH, 0 if is_int8 else width)
             return render(
                 "kernels/matmul/matrices.c.j2",
                 layer=layer,
                 pointers=pointers,
                 terms=terms,
                 dots=self._dots(unit, "dots", "first + y * DEPTH", "second", width),
-                requantize=is_int8 and write_sweep(unit, self._requantization()),
+                requantize=finish(unit, self._requantization() if is_int8 else self._wide_requantization()),
             )
 
     def _dots(self, unit: Unit, dots: str, vector: str, matrix: str, rows: int) -> str:
@@ -128,3 +126,17 @@ class MatMulByRows(MatMul):
         )
         products = Stream("products", "int8")
         return Sweep(f"{self.operator}_end", formula, products, operands, Count(layer.output.channels))
+
+    def _wide_requantization(self) -> Sweep:
+        """A sum of 64 bits meets its multiplier, of 15, in three parts that lie 16 bits apart."""
+        rescale, low, high = self.layer.rescale, Formula.operand(0, INT32), Formula.operand(1, INT32)
+        shift, multiplier = 15 - int(rescale.shifts[0]), int(rescale.short_multipliers[0])
+        total, *upper = (part * multiplier for part in (low & 0xFFFF, low >> 16, high - (low >> 31)))
+        while shift > 16:
+            total, shift = upper.pop(0) + (total >> 16), shift - 16
+        steps = sum(
+            (part << 16 * at - shift for at, part in enumerate(upper, 1)), total.rounding_shift(shift)
+        )
+        words = tuple(Stream("(int32_t *)dots", "int32", 0, 2, beyond=word) for word in (0, 1))
+        formula, products = steps.clamp(self.layer.output.limits), Stream("products", "int16", 0, 1)
+        return Sweep(f"{self.operator}_end", formula, products, words, Count(1), Count(self.width))
