@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.arithmetic import add_arithmetic
-from tvm_cmsis_ext.codegen.kernels.lanes import Cells, Stream, Sweep, write_sweep
-from tvm_cmsis_ext.codegen.kernels.lanes.expressions import c_statements
-from tvm_cmsis_ext.codegen.kernels.loops import Count
+from tvm_cmsis_ext.codegen.kernels.lanes import Cells, Stream, Sweep, write_in_c, write_sweep
+from tvm_cmsis_ext.codegen.kernels.loops import Count, block
 from tvm_cmsis_ext.codegen.kernels.pooling.geometry import PoolGeometry
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.templates import render
@@ -152,24 +151,13 @@ class AccumulatingPooling(Pooling):
         accumulate = write_sweep(
             unit, Sweep(self.operator, formula, self.totals, operands, channels, window=window)
         )
-        finish = self._finish(replace(so_far, value=0))
-        with unit.repeated(ROWS / layer.input.rows):  # only the last call finishes
-            last = write_sweep(
-                unit,
-                Sweep(
-                    f"{self.operator}_end",
-                    finish,
-                    Stream("output", layer.output.dtype),
-                    (self.totals,),
-                    channels,
-                ),
-            )
-        return render(
-            "kernels/pooling/accumulating.c.j2",
-            layer=layer,
-            channels=channels,
-            element=c_type(self.totals.dtype),
-            start=c_statements(unit, self.whole.identity, []),
-            accumulate=accumulate,
-            finish=last,
+        output, finish = Stream("output", layer.output.dtype), self._finish(replace(so_far, value=0))
+        with unit.repeated(ROWS / layer.input.rows):  # only the first call starts, and the last finishes
+            start = write_in_c(unit, Sweep("start", self.whole.identity, self.totals, (), channels))
+            end = write_sweep(unit, Sweep(f"{self.operator}_end", finish, output, (self.totals,), channels))
+        return (
+            f"{c_type(self.totals.dtype)} *const totals = scratch;\n"
+            + block("if (first_row == 0)", start)
+            + accumulate
+            + block(f"if (first_row + rows == {layer.input.rows})", end)
         )
