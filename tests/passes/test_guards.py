@@ -323,6 +323,10 @@ test_float_epilogues = cases(
     subtracted=(lambda g: scaled(g, lambda x, c: c - x), BOTH),
     a_constant=(lambda g: scaled(g, lambda x, c: x.real(0)), BOTH),
     a_function_of_the_constant=(lambda g: scaled(g, lambda x, c: x * abs(c)), BOTH),
+    a_function_of_a_first_constant=(
+        lambda g: g.real(lambda c, x: x * abs(c), g.constant(4), g.dense(g.input(4, 5))),
+        BOTH,
+    ),
     gains_for_pairs=(
         lambda g: scaled(g, lambda x, c: x * c, constant=(8,), source=seen(g.dense(g.input(4, 5)), 2, 8)),
         BOTH,
@@ -705,6 +709,15 @@ def test_a_state_stays_whole_if_a_parts_next_value_is_made_from_the_whole():
     state = g.state(2, 2, 2)
     following = g.assign(state, g.transpose(g.transpose(state, 1, 2, 0), 1, 2, 0))
     g.rewritten(g.lookup(following), rewrite=unpack_states)
+
+
+@pytest.mark.parametrize("plain", ["input", "output"])
+def test_a_tied_state_is_rescaled_only_if_both_its_ends_have_scales(plain):
+    g = Sketch()
+    graph = g.graph(g.lookup(g.input(4)), g.lookup(g.input(4)))
+    first, second = getattr(graph, f"{plain}s")
+    graph = replace(graph, **{f"{plain}s": (first, replace(second, quantization=None))})
+    assert "Requantize" not in kinds_of(Feedback.of(graph, {1: 1}, {}).graph())
 
 
 def test_the_real_values_of_a_constant_are_no_codes_to_give_or_to_keep():

@@ -129,6 +129,12 @@ def test_rows_across_time_are_not_taken_for_rows_along_it(reader):
     assert_streams(g, g.graph(reader(g, g.conv(g.input(1, 8, 8, 8), 8))), 1)
 
 
+def test_rows_that_are_joined_side_by_side_are_steady_only_where_all_their_parts_are():
+    g = Sketch()
+    x = g.conv(g.input(1, 12, 1, 4))
+    assert_streams(g, g.graph(g.conv(g.join(x, g.conv(x, kernel=(5, 1), padding="SAME"), axis=3))), 1)
+
+
 @pytest.mark.parametrize(("kind", "given", "made"), [(signal.Rfft, 12, 18), (signal.Irfft, 18, 16)])
 def test_rows_are_cut_through_a_transform_that_changes_their_length(kind, given, made):
     g = Sketch("float32")

@@ -189,6 +189,11 @@ NEAR_MISSES = {
     "frames that leave a tail": lambda n, x: transformed(n, framed(n, x)),
     "frames that start late": lambda n, x: transformed(n, cut(n, x, [4, 8, 12])),
     "frames at uneven hops": lambda n, x: transformed(n, cut(n, x, [0, 12, 30, 42])),
+    "frames of signals that leave a tail": lambda n, x: transformed(n, cut(n, x, [0, 4, 26, 30, 52, 56], 16)),
+    "bins that are an output too": lambda n, x: [
+        bins := stft(n, x),
+        n.ReduceSumSquare(bins, [-1], keepdims=0),
+    ],
     "one frame twice": lambda n, x: transformed(n, cut(n, x, [0, 0])),
     "one frame": lambda n, x: transformed(n, cut(n, x, [0])),
     "frames that skip samples": lambda n, x: transformed(

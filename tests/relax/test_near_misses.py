@@ -181,6 +181,14 @@ def products(net):
         net.Add(convolved(), np.ones([1] * 5)),
         net.Div(convolved(), np.reshape([0, 1.0] * 3, (-1, 1, 1))),
     ]
+    results += [
+        net.MatMul(rows, net.Reshape(net.filters(4, 9), [SIZE, SIZE])),
+        net.Add(x, np.where(RAMP > 1, -np.inf, 0)),
+        net.DequantizeLinear(net.given(np.int32([-70000, 9, 100000])), 3e-5),
+    ]
+    unsigned = net.DequantizeLinear(
+        net.random.integers(0, 256, (2, SIZE, 1, 1), np.uint8), 0.002, np.uint8(3)
+    )
     padded = {"kernel_shape": [3, 3], "pads": [1] * 4}
     results += [
         net.AveragePool(x, **padded),
@@ -192,7 +200,11 @@ def products(net):
         net.Resize(wide, "", [1.0, 1, 2, 2], mode="linear"),
         net.Mul(x, RAMP),
     )
-    return [*map(net.rounded, results), *(net.rounded(each, dtype=np.int16) for each in in_int16)]
+    return [
+        *map(net.rounded, results),
+        *(net.rounded(each, dtype=np.int16) for each in in_int16),
+        net.Conv(x, unsigned),
+    ]
 
 
 def transposes(net):

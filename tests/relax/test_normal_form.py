@@ -51,6 +51,33 @@ def test_layers_are_read_with_the_modules_rounding(rounding, ties_to_even):
     assert [layer.ties_to_even for layer in frontend.lower(mod).layers] == [ties_to_even]
 
 
+def near_misses(builder, x):
+    """Forms that only a module of a user's has, each one condition short of a rewrite."""
+    real, point = builder.emit(qdq.dequantize(x, HALVES)), relax.const(3)
+    sequence, taps = builder.emit(op.reshape(real, (1, 2, 16))), np.float32(np.arange(8).reshape(2, 2, 2))
+    summed = builder.emit(op.nn.conv1d(sequence, relax.const(taps)))
+    yield op.take(x, relax.const(np.int64([-1, 0, 1])), 2, "wrap")
+    yield op.take(x, relax.const(np.int64([2, 3, 4])), 2, "clip")
+    yield op.max(qdq.dequantize(x, Quantization(-0.5, 3)), 3)
+    yield op.flip(op.dequantize(x, relax.const(0.3), point, out_dtype="float16"), 2)
+    yield op.nn.pad(real, [0] * 6 + [1, 2], "reflect")
+    yield op.nn.conv1d(sequence, relax.const(taps), kernel_layout="OWI")
+    yield op.add(summed, op.reshape(op.sum(real, (2, 3)), (2, 1)))
+    yield op.abs(op.reshape(op.nn.max_pool2d(x, 2), (1, 2, 9)))
+
+
+def test_near_misses_keep_the_values_that_tvm_gives():
+    x = relax.Var("x", relax.TensorType((1, 2, 4, 4), "int8"))
+    mod = build([x], lambda builder: list(map(builder.emit, near_misses(builder, x))))
+    codes = tvm.runtime.tensor(np.random.default_rng(0).integers(-128, 128, (1, 2, 4, 4), np.int8))
+    found, expected = (
+        relax.VirtualMachine(tvm.compile(each, "llvm"), tvm.cpu())["main"](codes)
+        for each in (normalize(mod, Rounding.RELAX, convert_layout=True), mod)
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
+
+
 def test_control_flow_side_effects_and_dynamic_shapes_are_kept():
     builder, rows = relax.BlockBuilder(), tvm.tirx.Var("rows", "int64")
     x, dynamic = (relax.Var("x", relax.TensorType(shape, "int8")) for shape in ((2, 3), (rows, 3)))

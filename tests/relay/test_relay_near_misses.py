@@ -60,6 +60,8 @@ def weights():
     return [
         rounded(relay.nn.conv2d(x, relay.transpose(real(codes, 0.002, 0), (1, 0, 2, 3)))),
         rounded(relay.nn.conv2d(x, real(m.image(codes.shape, name="given"), 0.002, 0))),
+        rounded(relay.nn.conv2d(x, real(codes, -0.002, 0))),
+        rounded(relay.multiply(x, real(codes[..., 0], RAMP / 100, 0, 0))),
     ]
 
 
@@ -75,6 +77,8 @@ def others():
         rounded(relay.nn.avg_pool2d(x, 2)),
         rounded(relay.nn.avg_pool2d(y, 3, padding=1, count_include_pad=True), 0.01, -40),
         rounded(relay.sigmoid(x), 0.02, 3),
+        rounded(relay.nn.max_pool2d(real(codes, -0.02), 2)),
+        rounded(relay.nn.max_pool2d(real(relay.cast(codes, "int32") * m.const(200, "int32"), 1e-4), 2)),
     ]
 
 
@@ -87,6 +91,7 @@ def layouts():
         relay.nn.adaptive_max_pool2d(x, (2, 2)),
         relay.image.resize2d(x, (5, 6), method="nearest_neighbor"),
         relay.max(x, 1),
+        relay.abs(relay.expand_dims(x, 0)),
         relay.sum(wide, keepdims=True),
         relay.reverse(x, 1),
         relay.split(x, 2, 1)[1],
@@ -109,6 +114,10 @@ def signs():
         relay.nn.avg_pool2d(wide, 3, padding=1, count_include_pad=True),
         relay.nn.avg_pool2d(relay.abs(signed), 2),
         relay.nn.avg_pool2d(signed, 1),
+        relay.nn.avg_pool2d(relay.cast(x, "float32"), 2),
+        relay.nn.avg_pool2d(relay.add(wide, wide), 1),
+        relay.nn.max_pool2d(wide, 2),
+        relay.abs(sums),
     ]
     return [
         *(relay.cast(each, "uint8") for each in casts),

@@ -17,10 +17,8 @@ def assert_computes(graph, inputs, expected, cpu, toolchain=None, execute=execut
         np.testing.assert_array_equal(actual, wanted, err_msg=message)
 
 
-class InUnevenSteps(Kernel):
-    """Calls a kernel on one row, then two, then one..., with the pointers that its contract promises."""
-
-    name = "in_uneven_steps"
+class _Wrapped(Kernel):
+    name = "wrapped"
     takes_row_ranges = False
     code_bytes = constant_bytes = 0
 
@@ -31,6 +29,17 @@ class InUnevenSteps(Kernel):
 
     def cycles(self, rows):
         return 0
+
+
+class OverItsInput(_Wrapped):
+    """Has a kernel write where it reads."""
+
+    def write(self, unit):
+        return f"input0 = memcpy(output, input0, {self.layer.input.nbytes});\n{self.kernel.write(unit)}"
+
+
+class InUnevenSteps(_Wrapped):
+    """Calls a kernel on one row, then two, then one..., with the pointers that its contract promises."""
 
     def write(self, unit):
         layer, kernel = self.layer, self.kernel

@@ -198,6 +198,10 @@ def _results(layer, *inputs):
             return [inputs[0][:, layer.sources(1)][:, :, layer.sources(2)]]
         case layers.FloatMatMul():
             return [np.matmul(*inputs)]
+        case layers.BatchMatMul(second_is_transposed=True):
+            first, second = (x.astype(int) - t.zero_point for x, t in zip(inputs, layer.inputs, strict=True))
+            rescale = layer.rescale.apply if layer.input.dtype == "int8" else layer.rescale.apply_wide
+            return [(rescale(first @ second.T) + layer.output.zero_point).clip(*layer.output.limits)]
         case layers.History():
             return [np.append(*inputs)[inputs[1].size :]]
         case Ring():

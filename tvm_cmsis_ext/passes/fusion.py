@@ -89,4 +89,4 @@ def _as_clamp(layer: Layer) -> Interval | None:
         return None
     bounds = Interval(int(layer.table[0]), int(layer.table[-1]))
     codes = np.arange(len(layer.table)) + layer.input.limits.low
-    return bounds if bounds.low <= bounds.high and (layer.table == codes.clip(*bounds)).all() else None
+    return bounds if (layer.table == codes.clip(*bounds)).all() else None

@@ -18,7 +18,7 @@ def unpack_states(graph: Graph) -> Graph:
         places = np.arange(state.tensor.size)
         nexts = {where.tobytes(): tensor for tensor, where in _packed(graph, state.next, places)}
         parts = _parts(graph, state, state.tensor, places, nexts)
-        if parts and parts[0].tensor.name != state.tensor.name:
+        if parts[0].tensor.name != state.tensor.name:
             names = {part.tensor.name for part in parts}
             layers = tuple(layer for layer in graph.layers if layer.output.name not in names)
             states = (*(other for other in graph.states if other is not state), *parts)

@@ -20,7 +20,7 @@ def merge_repeated_layers(graph: Graph) -> Graph:
         inputs = tuple(replace(each, name=buffers.get(each.name, each.name)) for each in layer.inputs)
         work = _contents(replace(layer, inputs=inputs, output=replace(layer.output, name=""), label=""))
         first = firsts.setdefault(work, layer)
-        if first is not layer and not layer.more_outputs and layer.output.name not in graph.output_names:
+        if first is not layer and layer.output.name not in graph.output_names:
             buffers[layer.output.name] = first.output.name
             layer = Reshape(inputs=(first.output,), output=layer.output)
         layers.append(layer)

@@ -15,7 +15,7 @@ from tvm_cmsis_ext.passes.rewriting import each_layer
 @each_layer
 def view_sign_casts(layer: Layer, graph: Graph) -> Iterator[Layer]:
     """A cast between int32 and uint32 changes no bit."""
-    is_cast = isinstance(layer, Fallback) and layer.operators == ("astype",) and len(layer.inputs) == 1
+    is_cast = isinstance(layer, Fallback) and layer.operators == ("astype",)
     if (
         is_cast
         and layer.input.data is None

@@ -209,6 +209,7 @@ FUNCTIONS = [  # a formula, its definition in float64, and the relative error al
     (X.apply("sqrt"), np.sqrt, 0),
     (X / 6, lambda x: x / 6, 0),
     (X / -0.75, lambda x: x / -0.75, 0),
+    (X / 2**127, lambda x: x / 2**127, 0),  # its reciprocal is subnormal
     (X.clamp(Bounds(0, 6)), lambda x: x.clip(0, 6), 0),
     (X.clamp(Bounds(-1, 1)), lambda x: x.clip(-1, 1), 0),
 ]

@@ -87,6 +87,40 @@ def pool(name, operation, cells, channels, dtype="int8"):
     )
 
 
+def beyond_halfwords(halves, others, codes):
+    """Forms that are one condition short of an instruction on narrow lanes."""
+    negative, positive = (values_in("int16", (2, 21), ends) for ends in ((-32000, -20000), (20000, 32000)))
+    small, unsigned = others >> 4, codes.view("uint8")
+    alike_in_numpy = {
+        "a narrowing that rounds down": (lambda x, y: x * y + 100 >> 16, halves, others),
+        "a fraction that rounds down": (lambda x, y: x * y + 100 >> 15, halves, small),
+        "a fraction of a wide first factor": (lambda x, y: (x + x) * y + 2**14 >> 15, halves, small),
+        "a fraction of a wide second factor": (lambda x, y: y * (x + x) + 2**14 >> 15, halves, small),
+        "a fraction with a wide addend": (lambda x, y: (x * y + 2**14 >> 15) + 40000, negative, positive),
+        "a shift beyond a halfword": (lambda x, y: (x >> 20) + (y >> 1), halves, others),
+    }
+    for name, (form, *operands) in alike_in_numpy.items():
+        yield case(name, form, form, "int16", *operands)
+    yield case(
+        "a saturating shift that wraps first",
+        lambda x, y: x.apply("shift_left", y & 31).clamp(INT16),
+        lambda x, y: wrapped(x << (y & 31)).clip(*INT16),
+        "int16",
+        halves,
+        others,
+    )
+    yield case(
+        "a clamp to unsigned bytes",
+        lambda x: x.clamp(Interval(0, 255)),
+        lambda x: x.clip(0, 255),
+        "uint8",
+        halves,
+    )
+    for table, dtype in ((TABLE.astype(np.int32), "int16"), (TABLE >> 6, "int8")):
+        name = f"a table of {table.dtype} for {dtype}"
+        yield case(name, lambda x, t=table: x.look_up(t), table.__getitem__, dtype, unsigned)
+
+
 def beyond_shortcuts():
     words, halves, codes = (values_in(dtype, (2, 21)) for dtype in ("int32", "int16", "int8"))
     others = values_in("int16", (2, 21), seed=1)
@@ -195,6 +229,18 @@ def beyond_shortcuts():
         lambda x: x.sum(1, keepdims=True),
         "int32",
         codes.view("uint8"),
+    )
+    yield from beyond_halfwords(halves, others, codes)
+    yield case(
+        "a negative power of two", lambda x, y: y + x * -4, lambda x, y: y + x * -4, "int32", halves, others
+    )
+    yield case(
+        "a pool of terms",
+        lambda x: (x ^ 5).pooled("maximum", 3),
+        lambda x: (x ^ 5).max(1, keepdims=True),
+        "int8",
+        values_in("int8", (2, 3, 8)),
+        window=(Cells(Count(3), 8),),
     )
     yield pool("sums that fill a halfword", "add", 256, 8)
     yield pool("sums beyond a halfword", "add", 259, 8)

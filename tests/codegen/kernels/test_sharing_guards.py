@@ -10,6 +10,7 @@ from sketches import Sketch
 
 from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.codegen.kernels.sharing.kernel import ByRows, ByValues
+from tvm_cmsis_ext.codegen.kernels.sharing.turns import InTurns
 from tvm_cmsis_ext.codegen.kernels.sharing.weighted import halved
 from tvm_cmsis_ext.codegen.kernels.weighted.banded import BandedConvolution, Halves, Order
 from tvm_cmsis_ext.codegen.kernels.weighted.choice import every_banded_kernel
@@ -128,6 +129,18 @@ def test_each_core_has_columns_or_whole_blocks_of_its_own():
         assert each.halves is Halves.COLUMNS or len(each.tiles.blocks) > 1
     for each in halved(kernels_of((1, 6, 6, 16), 16, kernel=3, groups=16)):
         assert each.halves is Halves.CHANNELS and not each.tiles.split
+
+
+def test_a_half_never_writes_where_the_other_may_still_read():
+    kernels = kernels_of((1, 2, 4, 8), 8)
+    assert any(each.in_place for each in kernels) and not any(each.in_place for each in halved(kernels))
+
+
+@pytest.mark.parametrize(("images", "filters", "in_turns"), [(1, 16, True), (2, 16, False), (1, 400, True)])
+def test_a_band_is_made_in_turns_only_for_two_blocks_of_one_image(images, filters, in_turns):
+    halves = halved(kernels_of((images, 4, 8, 16), filters, kernel=3))
+    forms = {(each.halves, len(each.tiles.blocks)) for each in halves if InTurns.suits(each)}
+    assert forms == ({(Halves.CHANNELS, 2)} if in_turns else set())
 
 
 def test_halves_keep_their_weights_as_nibbles():

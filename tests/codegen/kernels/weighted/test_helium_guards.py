@@ -51,6 +51,7 @@ def outside_packing(net):
     yield net.depthwise(net.input((1, 4, 8, 4)), kernel=3, stride=2, dilation=(2, 1))
     yield net.depthwise(net.input((1, 2, 8, 4)), kernel=3, stride=2, padding=(3, 3, 3, 3))
     yield net.depthwise(net.input((1, 3, 9, 4)), kernel=3, stride=3)
+    yield net.depthwise(net.input((1, 3, 9, 4)), kernel=(2, 4), stride=2)
 
 
 def outside_scattering(net):
@@ -83,6 +84,7 @@ def outside_short_patches(net):
 def in_int16(net):
     yield net.depthwise(net.input((1, 5, 5, 4)), kernel=5)
     yield net.depthwise(net.input((1, 3, 4, 4)), kernel=(1, 3))
+    yield net.depthwise(net.input((1, 4, 8, 4)), kernel=3, stride=2)
 
 
 @pytest.mark.parametrize(

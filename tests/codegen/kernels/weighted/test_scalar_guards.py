@@ -5,6 +5,7 @@ Without its condition, a shortcut is offered for the layer outside it, and goes 
 
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -56,9 +57,10 @@ def unlike_shifts(layers, codes):
 
 
 def odd_scales(layers, codes):
-    """Above 1, with no last shift, and too small to have a multiplier."""
-    for scales in (3.0, np.resize([0.6, 0.01], 8), 1e-12):
+    """Above 1, alike but for that shift, with no last shift, and too small to have a multiplier."""
+    for scales in (3.0, np.resize([3.0, 6.0], 8), np.resize([0.6, 0.01], 8), 1e-12):
         layers.add("CONV_2D", codes(1, 1, 90, 2) // 16, codes(8, 1, 1, 2) // 32, scales, SIGNS)
+    layers.add("CONV_2D", codes(1, 1, 10, 8) // 64, codes(8, 1, 3, 8) // 64, 3.0, SIGNS, stride=1)
 
 
 def thinned_vectors(layers, codes):
@@ -84,6 +86,19 @@ def scattered_reads(layers, codes):
         (lambda x: net.conv(x, 8, (1, 3), stride=(1, 2)), (1, 1, 9, 8)),
         (lambda x: net.conv(x, 16, groups=2), (1, 1, 1, 8)),
         (lambda x: net.conv(x, 2, (1, 2), stride=(1, 2), padding="VALID"), (1, 2, 5, 2)),  # rows off a word
+        (lambda x: net.conv(x, 2, (1, 2), dilation=(1, 2), padding="VALID"), (1, 2, 5, 4)),
+        (lambda x: net.conv(x, 2, (2, 1), padding="VALID"), (1, 3, 2, 4)),
+        (lambda x: net.depthwise(x, kernel=(2, 1), padding="VALID"), (1, 3, 2, 4)),
+        (lambda x: net.depthwise(x, kernel=(3, 1)), (1, 6, 1, 4)),  # its rows are its pixels
+        (lambda x: net.depthwise(x, kernel=(1, 2), padding=(0, 4, 0, 4)), (1, 2, 2, 4)),
+        # Each window nearly covers whole rows.
+        (lambda x: net.conv(x, 2, (2, 3), stride=(1, 2), padding="VALID"), (1, 3, 4, 2)),
+        (lambda x: net.conv(x, 2, (2, 3), stride=(1, 2), padding=(0, 1, 0, 0)), (1, 3, 3, 2)),
+        (lambda x: net.conv(x, 2, (2, 3), padding=(0, 0, 0, 1)), (1, 3, 3, 2)),
+        # One pointer cannot reach two pixels, two outputs, or all the columns.
+        (lambda x: net.conv(x, 2), (1, 1, 2, 2100)),
+        (lambda x: net.conv(x, 4100), (1, 1, 8, 1)),
+        (lambda x: net.conv(x, 2, 3), (1, 2, 2, 250)),
     ):
         layers.outputs.append(build(net.input(shape)))
         layers.inputs.append(codes(1, *shape).astype("int8"))
@@ -133,6 +148,14 @@ def wide_sums(layers, codes):
     """int16 sums can pass 32 bits, and are wide enough to show a stray carry where there is no last shift."""
     layers.add("CONV_2D", codes(1, 1, 40, 2), codes(8, 1, 1, 2), 0.6, np.full(8, 40000, "int32"), 0, RELU)
     layers.add("CONV_2D", np.full((1, 1, 2, 520), -32768), np.full((2, 1, 1, 520), 127), 2.0**-9, [0, 0])
+    only_lower = np.full((2, 1, 1, 520), 127) * [
+        [[[1]]],
+        [[[0]]],
+    ]  # of two channels that could share halfwords
+    layers.add("CONV_2D", np.full((1, 1, 2, 520), -32768), only_lower, 2.0**-9, [0, 0])
+    for name in ("CONV_2D", "DEPTHWISE_CONV_2D"):  # a short filter, whose bias takes the sum past 32 bits
+        weights = np.full((4, 1, 3, 4 if name == "CONV_2D" else 1), 127)
+        layers.add(name, np.full((1, 1, 6, 4), 32767), weights, 2.0**-4, [2**31 - 2**23] * 4, stride=1)
 
 
 @cache
@@ -152,7 +175,7 @@ def kind_of(kernel):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "dtype"), [("cortex-m4", "int8"), ("cortex-m0", "int8"), ("cortex-m0", "int16")]
+    ("cpu", "dtype"), [*product(("cortex-m4", "cortex-m0"), ("int8", "int16")), ("cortex-m55", "int16")]
 )
 def test_every_kind_of_tile_matches_tflm(cpu, dtype, monkeypatch):
     model, graph, inputs = case(dtype)

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, UniformFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.lines import line_finish
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.lines import on_line
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.layers import FullyConnected, Interval, Quantization, Rescale, Tensor
@@ -97,6 +98,14 @@ def shortcuts(plan, products):
         yield "divisors", doubling_high_multiply(unshifted, wrap32(divisors)) + plan.zero_point
     if (line := on_line(plan)) is not plan:
         yield "line", along_line(line, sums)
+    if uniform := UniformFinish.of(plan):
+        multiplier, offset = (values[0] for values in uniform.parameters().values())
+        product = doubling_high_multiply(wrap32(sums), multiplier // 2)
+        yield "uniform", wrap32(product - (product < 0) + offset) >> plan.right[0]
+    for scale, around in ((0, 0), (8, 0), (0, 2**28), (0, 2**31)):
+        if finish := line_finish(plan, scale, around):
+            nudged = wrap32((sums << scale) + finish.nudges).astype(np.int64)
+            yield "nudged", wrap32((nudged * finish.multipliers >> 32) + finish.offsets) >> finish.shifts
     for scale in (2, 8):
         if plan.fits(scale).all() and (offsets := plan.offsets(scale)) is not None:
             yield (
@@ -117,7 +126,7 @@ def test_each_shortcut_is_exact_wherever_it_is_offered():
         for name, outputs in shortcuts(plan, products):
             offered[name] += 1
             assert np.array_equal(outputs.clip(*plan.activation), layer.requantize(sums)), (name, layer)
-    assert len(offered) == 8 and min(offered.values()) > 20
+    assert len(offered) == 10 and min(offered.values()) > 20
 
 
 def test_a_line_is_exact_for_every_sum_that_can_occur():

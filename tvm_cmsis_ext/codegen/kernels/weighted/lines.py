@@ -14,7 +14,7 @@ _LONGEST_SHIFT = 22  # a code, shifted by this and 31 more, fits 64 bits
 
 
 def is_line(plan: Requantization) -> bool:
-    is_plain = plan.output is INT8 and not (plan.is_raw or plan.left.any() or plan.has_negative_ties.any())
+    is_plain = plan.output is INT8 and not (plan.left.any() or plan.has_negative_ties.any())
     shifts = plan.right.min() > 0 and plan.right.max() <= _LONGEST_SHIFT
     return bool(is_plain and shifts) and plan.activation.low < plan.activation.high
 

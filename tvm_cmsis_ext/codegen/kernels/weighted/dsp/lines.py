@@ -27,7 +27,7 @@ class _Lines(NamedTuple):
 
 def line_finish(plan: Requantization, scale: int = 0, around: np.ndarray | int = 0) -> ScaledFinish | None:
     """For sums that arrive shifted left by `scale`, and then nudged by about `around`."""
-    if not (lines := _lines(plan)) or not plan.fits(scale).all() or np.abs(around).max() > 2**28:
+    if not (lines := _lines(plan)) or np.abs(around).max() > 2**28:
         return None
     multipliers, lowest, highest = lines.multipliers, lines.lowest << scale, (lines.highest + 1 << scale) - 1
     reach = (highest - lowest) // 2

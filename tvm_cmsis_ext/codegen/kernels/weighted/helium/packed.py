@@ -34,9 +34,7 @@ class PackedBand(QuadBand):
     def suits(geometry: Geometry) -> bool:
         window = geometry.window
         is_plain = window.kernel == window.extent == (_ROWS, _ROWS) and max(window.padding) < _ROWS
-        return (
-            is_plain and window.stride[1] == 2 and geometry.activation is INT8 and geometry.row_is != "pixels"
-        )
+        return is_plain and window.stride[1] == 2 and geometry.activation is INT8
 
     @property
     def pixel_bytes(self) -> int:
