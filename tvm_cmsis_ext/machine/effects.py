@@ -154,7 +154,7 @@ def _fits_16_bits(instruction: Instruction) -> bool:
     if operands and isinstance(address := operands[-1], Address):
         size = {"ldr": 4, "str": 4, "ldrh": 2, "strh": 2, "ldrb": 1, "strb": 1}.get(mnemonic, 0)
         reach = (256 if address.base == SP and size == 4 else 32) * size
-        is_near = not isinstance(address.offset, int) or 0 <= address.offset < reach
-        return is_near and not address.moves and names <= _LOW_REGISTERS | {"sp"}
+        is_near = not isinstance(address.offset, int) or address.offset in range(0, reach, size or 1)
+        return is_near and not (address.moves or address.shift) and names <= _LOW_REGISTERS | {"sp"}
     is_small = all(0 <= operand < 256 for operand in operands if isinstance(operand, int))
     return mnemonic != "mov" and is_small and names <= _LOW_REGISTERS and not any(map(_is_shift, operands))
