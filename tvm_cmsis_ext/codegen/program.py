@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Literal
 
 from tvm_cmsis_ext.codegen.budget import Draft, Drafter
+from tvm_cmsis_ext.codegen.cycles import run_cycles
 from tvm_cmsis_ext.codegen.kernels import kernels_for
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles
 from tvm_cmsis_ext.codegen.writers.folder import Files, write_folder
 from tvm_cmsis_ext.codegen.writers.names import check_name
-from tvm_cmsis_ext.codegen.writers.seal import hashed_words, with_seal
+from tvm_cmsis_ext.codegen.writers.seal import with_seal
 from tvm_cmsis_ext.codegen.writers.self_test import Example, build_id
 from tvm_cmsis_ext.codegen.writers.sources import Sources
 from tvm_cmsis_ext.layers import Graph, Layer
-from tvm_cmsis_ext.layers.weighted import Dense
-from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.passes.input_rows import read_inputs_by_rows
@@ -104,7 +103,7 @@ class Program:
         return tuple(
             Tradeoff(
                 plan.ram_bytes,
-                cycles := _cycles(plan, self.cpu),
+                cycles := run_cycles(plan, self.cpu),
                 plan is default,
                 cycles + _worst_surplus(plan),
             )
@@ -170,7 +169,7 @@ def generate(
             regions=tuple(_regions(sources)),
             banks=plan.banks,
             stack_bytes=plan.stack_bytes,
-            estimated_cycles=_cycles(plan, cpu),
+            estimated_cycles=run_cycles(plan, cpu),
             worst_surplus=_worst_surplus(plan),
             flash_bytes=draft.flash_bytes,
             _draft=draft,
@@ -185,32 +184,6 @@ def generate(
         return program(drafter.usual(cpu), has_files)
     bound = cache(lambda draft, budget: flash_bound(program(draft, True), budget))
     return program(drafter.within(cpu, flash, bound), has_files)
-
-
-def _cycles(plan: Plan, cpu: Cpu) -> int:
-    """The layers' cycles, those of `run` itself, and the first fetch of the library's routines."""
-    words = hashed_words(plan) if plan.flow.graph.states else 0
-    own = cpu.compiled(guesses.RUN_FRAME) + words * cpu.compiled(guesses.SEALED_WORD)
-    library = max((kernel.library_bytes for stage in plan.stages for kernel in stage.kernels), default=0)
-    fetched = (guesses.SEALED_RUN_BYTES if words else guesses.RUN_BYTES) + guesses.LIBRARY_SHARE * library
-    straddled = 1 + len(plan.flow.layers)  # no function starts and ends where a fill does
-    own += cpu.part.code.stalls(fetched + straddled * cpu.part.code.fill_bytes)
-    return round(plan.cycles + own - _shared_stalls(plan, cpu))
-
-
-def _shared_stalls(plan: Plan, cpu: Cpu) -> float:
-    """What each layer counts for fetching weights, and their tiles, that an earlier one left in the cache."""
-    part, kernels = cpu.part, (kernel for stage in plan.stages for kernel in stage.kernels)
-    sharers = [each for each in kernels if isinstance(each.layer, Dense) and each.layer.shares_weights]
-    firsts = {each.layer.weights.tobytes(): each for each in reversed(sharers)}
-    if not part.constants.holds(sum(map(len, firsts))):
-        return 0
-    later = [each for each in sharers if each not in firsts.values()]
-    tiles = (routine for each in later for routine in list(each.trial.routines.values())[:1])
-    code = filter(part.code.holds, (routine.estimate(cpu).code_bytes for routine in tiles))
-    return part.constants.stalls(sum(each.layer.weights.nbytes for each in later)) + part.code.stalls(
-        sum(code)
-    )
 
 
 def _worst_surplus(plan: Plan) -> int:

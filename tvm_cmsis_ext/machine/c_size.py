@@ -2,38 +2,53 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from tvm_cmsis_ext.machine import guesses
+from tvm_cmsis_ext.machine.c_folding import folded
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
+
+Given = tuple[tuple[str, str], ...]  # variables, and the numbers that they are known to hold
 
 _FOR_THUMB1 = re.compile(r"(?s)#if defined\(__thumb__\) && !defined\(__thumb2__\)(.*?)#else(.*?)#endif")
 # Comments, attributes, directives, unused names, hooks, tables of steps, and casts of pointers and numbers.
 _NO_CODE = re.compile(
     r"(?sm)/\*.*?\*/|__attribute__\(\(.*?\)\)(?!\))|^[ \t]*#(?!pragma GCC unroll)[^\n]*|\(void\)\w+"
     r"|^[ \t]*[A-Z]\w+_LAYER_\w+\([^\n]*|static const struct step.*?\n    \};|\((?:const )?\w+ \*\)"
-    r"|\(int64_t\)(?=\d)"
+    r"|\(int64_t\)(?=-?\d)|(?<=_ptr)\[[01]\]|(?<=\df) / \d+(?=\))"
 )
 _WITHOUT_FLOAT_UNIT = re.compile(r"(?sm)^( *)if \(HAS_FLOAT_UNIT\) \{(.*?)^\1\} else \{.*?^\1\}")
 _FUNCTION = re.compile(r"(?sm)^(\w[^\n(;]*?)\b(\w+)(\([^;{}]*\))\s*\{([^\n]*\}$|.*?^\})")
 _TABLE = re.compile(r"static const (\w+) \w+\[\w*\] = \{([^;]*)\};")
 # Its indent, its count, the loop's header, the condition in that, and the body.
 _UNROLLED = re.compile(r"(?sm)^( *)#pragma GCC unroll (\d+)\n *(for \(.*?;(.*?);.*?\)) (\{.*?^\1\}|.*?;)")
-_ROW_RANGE = re.compile(r"const int [^;]*\bfirst_row\b[^;]*;|\(first \* [^;]*")
+_LAYER = re.compile(r"\w+_(?:layer|step)_\d+")
+# Statements that the writers put around the layers. gcc makes the same of them in every model.
+_PHRASES = {
+    "arena check": r"if \(!\w+ \|\| \(uintptr_t\).*",
+    "unit check": r"if \(.*(?:volatile uint32_t|control & 1).*",
+    "port": r"if \(index == \d+\) return .*",
+    "stepped tensor": r"(?m)\(\w+ \+ \d+ \+ \d+ \* .*\)(?=,$)|\(\w+ \+ \d+ \* .*\)(?=,$)",
+    "whole call": r"\w+_(?:layer|step)_\d+\([^;]*, 0, \d+\)",
+}
 _CONSTRUCTS = {
-    "loop": r"\bwhile\b|\bfor\b(?! \(int \w+ = 0; \w+ < 1;)",
-    "inner loop": r"(?m)^ {8,}(?:for|while) ",  # of which gcc keeps more in the frame
-    "branch": r"\bif\b|&&|\|\||\bwhile\b",
+    "loop": r"\b(?:while|for)\b",
+    "varying loop": r"\bwhile\b|\bfor \((?![^;]*; \w+ < \d+;)",  # its count is not a constant
+    "branch": r"\bif\b|&&|\|\|| [=!]= ",
     "choice": r"\?",
     "product": r" \*=? [a-z(]",  # of two variables
-    "wide product": r"int64_t\)[^;]* \* ",
-    "constant": r"\b\d{3}\b",
+    "scaling": r" \* \d|\d \* ",
     "access": r"\[|->",
     "operator": r" (?:[-+*/%&|^<>]|<<|>>)=? (?![01]\b)",
-    "large constant": r"\b\d{4,}|\b0x",
     "wide cast": r"\(u?int64_t\)",
+}
+_CONSTANTS = {  # each is loaded once
+    "computed index": r"\[[^\]]*[a-z][^\]]* [^\]]*",
+    "constant": r"\b\d{3}\b",
+    "large constant": r"\b\d{4,}|\b0x\w+",
+    "array": r"\b\w+_\d+\b(?![(])",
 }
 _REAL_OPERATORS = {
     "add": r" \+=? ",
@@ -43,12 +58,24 @@ _REAL_OPERATORS = {
     "compare": r" (?:[<>]=?|[=!]=) |\bisnan\b|\(bool\)",
     "to integer": r"\(u?int(?:\d+_t)?\)",
 }
+_STATEMENT_END = re.compile(r"[;{}?:]|&&|\|\||(?<=\)) (?=\w+ \S?= )")  # or that of a test
 _EXACT_DIVISOR = re.compile(rf" / (?=(?:{'|'.join(str(2**n) for n in range(16))})(?![\w.]))")
 _DOUBLING = re.compile(r" \*=? 2(?![\w.])|(?<= )2 \* ")
-_NOT_CALLS = ("sizeof", "fabsf", "fabs", "isnan")
-_INLINED_CONSTANTS = {"step", "radix"}  # parameters of helpers
+_NOT_CALLS = (
+    "sizeof",
+    "fabsf",
+    "fabs",
+    "isnan",
+    "volatile",
+    "__asm__",
+    "__builtin_expect",
+    "__builtin_add_overflow",
+)
+_NORMALIZES = re.compile(r"(?:float|double) (?:add|subtract|multiply|divide)|to \w+").fullmatch
+_MOST_UNROLLED_OPERATORS = 20  # gcc's limit is 40 instructions
 NAMED_NUMBER = re.compile(r"\b([A-Z_]+) = (\d+)")
 SUBSCRIPT = re.compile(r"\[[^\[\]]*\]")
+ROUNDINGS = re.compile(r"(?:floor|ceil|round|trunc|rint)f?")
 _ROUNDINGS = ("floorf", "ceilf", "nextafterf")
 
 
@@ -57,49 +84,78 @@ class Function(NamedTuple):
     parameters: str
     body: str
 
+    @property
+    def is_empty(self) -> bool:
+        return not re.search(r"\w", self.body)
 
-def c_bytes(statements: str, definitions: str, cpu: Cpu) -> int:
+    def given(self, arguments: Sequence[str]) -> Given:
+        """The parameters for which a call passes a number."""
+        passed = zip(re.findall(r"(\w+)[,)]", self.parameters), arguments, strict=False)
+        return tuple((name, each) for name, each in passed if re.fullmatch(r"-?\d+", each))
+
+
+def c_bytes(statements: str, definitions: str, cpu: Cpu, given: Given = ()) -> int:
     """The code of a function with these statements, and of all that it calls among `definitions`."""
-    counts = constructs(statements, definitions, cpu)
+    counts = constructs(statements, definitions, cpu, given)
     code = sum(counts[name] * cpu.instructions(size) for name, size in guesses.C_BYTES.items())
     return round(code + counts["table byte"])
 
 
 def library_bytes(statements: str, definitions: str, cpu: Cpu) -> int:
-    """The routines that gcc calls for arithmetic that the core lacks, and those of <math.h>."""
-    counts = constructs(statements, definitions, cpu)
+    return round(sum(library_routines(statements, definitions, cpu, ()).values()))
+
+
+def library_routines(statements: str, definitions: str, cpu: Cpu, given: Given) -> dict[str, float]:
+    """The bytes of each routine that gcc calls for arithmetic that the core lacks, or for <math.h>."""
+    counts = constructs(statements, definitions, cpu, given)
     needed = {name for name in guesses.LIBRARY_BYTES if counts[name]}
     if not cpu.has_fpv5 and any(counts[name] for name in _ROUNDINGS):
         needed |= {"rounding"} if cpu.has_fpu else {"rounding", "float add", "float compare"}
-    needed -= {"roundf"} if cpu.has_fpv5 else set()
     if cpu.isa is not Isa.THUMB1:  # these are one object there
         together = {"float subtract": "float add", "to float": "float add", "double subtract": "double add"}
         needed = {(together | {"to double": "double add"}).get(name, name) for name in needed}
-    return round(sum(cpu.instructions(guesses.LIBRARY_BYTES[name]) for name in needed))
+    elif any(map(_NORMALIZES, needed)):
+        needed.add("__builtin_clz")
+    return {name: cpu.instructions(guesses.LIBRARY_BYTES[name]) for name in sorted(needed)}
 
 
 @lru_cache(maxsize=2)
-def constructs(statements: str, definitions: str, cpu: Cpu) -> Counter[str]:
+def constructs(statements: str, definitions: str, cpu: Cpu, given: Given = ()) -> Counter[str]:
     """How often each thing that takes code occurs, once helpers are inlined."""
-    functions, reached = functions_in(definitions, cpu.isa is Isa.THUMB1), set[str]()
+    return sum(by_function(statements, definitions, cpu, given).values(), Counter())
 
-    def count(function: Function, inlining: frozenset[str] = frozenset()) -> Counter[str]:
-        counts = Counter(own := _own_constructs(function, cpu))
-        calls = re.findall(r"\b(\w+)\((?=([^;]*))", function.body)
+
+def by_function(statements: str, definitions: str, cpu: Cpu, given: Given = ()) -> dict[str, Counter[str]]:
+    """The counts of `statements`, and of each function that they reach. gcc merges layers that are alike."""
+    functions, reached = functions_in(definitions, cpu.isa is Isa.THUMB1), set[Function | str]()
+    found: dict[str, Counter[str]] = {}
+
+    def count(function: Function, given: Given, inlining: frozenset[str] = frozenset()) -> Counter[str]:
+        own, calls = _own_constructs(function, given, cpu)
+        counts = Counter(own)
         for name, arguments in calls:
-            if name in functions and functions[name].is_inline and name not in inlining:
-                counts += count(functions[name], inlining | {name})
-            elif name not in _NOT_CALLS:
-                counts.update({name: 1, "call": 1, "argument": arguments.count(",") + 1})
-        for name, arguments in (*calls, *((name, "") for name in own)):  # the latter may be pointed at
-            if (callee := functions.get(name)) and not callee.is_inline and name not in reached:
-                reached.add(name)
-                if re.search(r", 0, \d+\)+$", arguments):  # a layer's one call, so its rows are constants
-                    callee = callee._replace(body=_ROW_RANGE.sub("", callee.body))
-                counts += count(callee)
+            callee = functions.get(name)
+            if callee and callee.is_inline and name not in inlining:
+                counts += count(callee, callee.given(arguments), inlining | {name})
+            elif not _LAYER.fullmatch(name):
+                passed = len(arguments)
+                counts.update(
+                    {name: 1, "call": 1, "argument": passed, "stacked argument": max(passed - 4, 0)}
+                )
+            elif callee and not callee.is_empty:
+                counts.update({"layer": 1, "tensor": sum(len(each) > len("first") for each in arguments)})
+        times = Counter(name for name, _ in calls)
+        for name, arguments in (*calls, *((name, ()) for name in own)):  # the latter may be pointed at
+            callee = functions.get(name)
+            key = callee if callee and _LAYER.fullmatch(name) else name
+            if callee and not callee.is_inline and key not in reached:
+                reached.add(key)
+                found[name] = count(callee, callee.given(arguments) if times[name] == 1 else ())
+                found[name]["function"] = not callee.is_empty
         return counts
 
-    return count(Function(False, "", live(statements, cpu.isa is Isa.THUMB1)))
+    found[""] = count(Function(False, "", live(statements, cpu.isa is Isa.THUMB1)), given)
+    return found
 
 
 def live(source: str, is_thumb1: bool) -> str:
@@ -116,35 +172,65 @@ def functions_in(definitions: str, is_thumb1: bool) -> dict[str, Function]:
 
 
 @lru_cache(maxsize=1024)
-def _own_constructs(function: Function, cpu: Cpu) -> Counter[str]:
+def _own_constructs(
+    function: Function, given: Given, cpu: Cpu
+) -> tuple[Counter[str], list[tuple[str, list[str]]]]:
+    """The counts of a function without its callees, and the name and the arguments of each call."""
     tables, body = _TABLE.findall(function.body), _TABLE.sub("", function.body)
-    mentioned = re.findall(r"\w+_\d+\b", body)  # the model's constants, routines and layers
-    named = dict(NAMED_NUMBER.findall(body))
-    body = re.sub(r"\b[A-Z_]{3,}\b", lambda name: named.get(name[0], "4"), re.sub(r"enum \{.*?\}", "", body))
-    body = _UNROLLED.sub(_unrolled, body) * (2 if "int64_t *" in function.parameters else 1)
-    counts = Counter({name: len(re.findall(pattern, body)) for name, pattern in _CONSTRUCTS.items()})
+    body = _UNROLLED.sub(_unrolled, folded(body, dict(given)))
+    called = re.findall(r"\b(\w+)\((?=([^;]*))", body)
+    calls = [
+        (name, _arguments(rest))
+        for name, rest in called
+        if name not in _NOT_CALLS and not (cpu.has_fpv5 and ROUNDINGS.fullmatch(name))
+    ]
+    counts = Counter(re.findall(r"\w+_\d+\b", body))  # the model's constants, routines and layers
+    for name, pattern in _PHRASES.items():
+        body, counts[name] = re.subn(pattern, "", body)
+    body = re.sub(r"\b[A-Z_]{3,}\b", "4", body) * (2 if "int64_t *" in function.parameters else 1)
+    counts.update({name: len(re.findall(pattern, body)) for name, pattern in _CONSTRUCTS.items()})
+    counts.update({name: len(set(re.findall(pattern, body))) for name, pattern in _CONSTANTS.items()})
     for kind, items in tables:
         bits = re.search(r"\d+", kind)
         size = int(bits[0]) // 8 if bits else 8 if kind == "double" else 4
         counts["table byte"] += (items.count(",") + 1) * size
-    counts.update(mentioned)
     is_soft = {"float": not cpu.has_fpu, "double": not cpu.has_doubles}
     for real, name in arithmetic(function.parameters, body, cpu):
         if not real or is_soft[real]:
             counts[name] += 1
-        if name.partition(" ")[2] in _REAL_OPERATORS and real:
+        if real:
             counts[f"soft {real}" if is_soft[real] else "real"] += 1
             counts["product"] -= name.endswith("multiply") and counts["product"] > 0
     counts["loop around the library"] = counts["loop"] * bool(counts["soft float"])  # it keeps few registers
-    return counts
+    return counts, calls
+
+
+def _arguments(text: str) -> list[str]:
+    """The arguments of a call, from the text that follows its opening bracket."""
+    arguments, depth = [""], 0
+    for piece in re.split(r"([(),])", text):
+        depth += (piece == "(") - (piece == ")")
+        if depth < 0:
+            break
+        if piece == "," and not depth:
+            arguments.append("")
+        else:
+            arguments[-1] += piece
+    return [each.strip() for each in arguments]
 
 
 def _unrolled(loop: re.Match[str]) -> str:
-    """With a count that is not known, gcc also writes out each turn that may be left over."""
+    """gcc also writes out each turn that may be left over. It leaves a long body of a known count alone."""
     _, times, header, condition, body = loop.groups()
-    if not (count := re.search(r" (\d+)$", condition)):
-        return header + body * int(times) * 2
-    return header * (int(count[1]) > int(times)) + body * min(int(times), int(count[1]))
+    body = _UNROLLED.sub(_unrolled, body)
+    if not (count := re.search(r"< (\d+)$", condition)):
+        return header + body * (2 * int(times) - 1)
+    loops, left = divmod(int(count[1]), int(times))
+    if int(count[1]) > int(times) and (
+        len(re.findall(_CONSTRUCTS["operator"], body)) > _MOST_UNROLLED_OPERATORS or "multiply(" in body
+    ):
+        return header + body
+    return header * (loops > 1) + body * (int(times) * (loops > 0) + left)
 
 
 def arithmetic(declarations: str, body: str, cpu: Cpu) -> Iterator[tuple[str, str]]:
@@ -153,7 +239,7 @@ def arithmetic(declarations: str, body: str, cpu: Cpu) -> Iterator[tuple[str, st
     A statement computes in the widest type that it mentions outside its subscripts.
     """
     mentions = {real: _mention_of(real, f"{declarations};{body}") for real in ("double", "float")}
-    for statement in re.split(r"[;{}?:]", SUBSCRIPT.sub("[]", body)):
+    for statement in _STATEMENT_END.split(SUBSCRIPT.sub("[]", body)):
         real = next((real for real, mention in mentions.items() if mention.search(statement)), None)
         if not real:
             yield from (("", name) for name in _integer_routines(statement, cpu.isa is Isa.THUMB1))
@@ -187,5 +273,5 @@ def _integer_routines(statement: str, is_thumb1: bool) -> Iterator[str]:
     divides = any(not each.isdecimal() or int(each).bit_count() > 1 for each in numbers)
     if "int64_t" in statement:
         yield from ["wide divide"] * divides + ["wide multiply"] * (is_thumb1 and " * " in statement)
-    elif divides and is_thumb1 and _INLINED_CONSTANTS.isdisjoint(divisors):
+    elif divides and is_thumb1:
         yield "unsigned divide" if "uint32_t" in statement else "divide"

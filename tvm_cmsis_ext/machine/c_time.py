@@ -6,7 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.c_size import NAMED_NUMBER, SUBSCRIPT, Function, arithmetic, functions_in, live
+from tvm_cmsis_ext.machine.c_size import (
+    NAMED_NUMBER,
+    ROUNDINGS,
+    SUBSCRIPT,
+    Function,
+    arithmetic,
+    functions_in,
+    live,
+)
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
 from tvm_cmsis_ext.machine.opcodes import Kind
 from tvm_cmsis_ext.machine.unit import ROWS, Amount
@@ -22,7 +30,6 @@ _CONSTRUCTS = {
     "branch": r"\bif\b|&&|\|\|| : ",
     "operator": r" (?:[-+*/%&|^<>]|<<|>>)=? ",
 }
-_ROUNDINGS = re.compile(r"(?:floor|ceil|round|trunc|rint)f?")
 
 
 def cycles(code: Function, definitions: str, cpu: Cpu) -> Amount:
@@ -41,7 +48,7 @@ def cycles(code: Function, definitions: str, cpu: Cpu) -> Amount:
             if name in functions:
                 counts["call"] += not functions[name].is_inline
                 total += cycles(functions[name], definitions, cpu)
-            elif _ROUNDINGS.fullmatch(name) and not cpu.has_fpv5:
+            elif ROUNDINGS.fullmatch(name) and not cpu.has_fpv5:
                 total += cpu.compiled(guesses.ROUNDING) + _of_operation("float", "add", cpu)
         plain = sum(counts[name] * cpu.compiled(guesses.C_INSTRUCTIONS[name]) for name in counts)
         accesses = line.count("[") - line.count("_ptr[")  # those are TVM's totals, which stay in registers
@@ -50,24 +57,29 @@ def cycles(code: Function, definitions: str, cpu: Cpu) -> Amount:
 
     usual = live(_UNROLLING.sub(r"\n\1unrolled for ", code.body), cpu.isa is Isa.THUMB1)
     usual = _OTHER_BRANCH.sub(r"\1}", _SPECIAL_CASE.sub("", _AFTER_SHORTCUT.sub(r"\1", usual)))
-    return sum(turns * of_line(line) for line, turns in _with_turns(SUBSCRIPT.sub("[]", usual)))
+    entry = cpu.compiled(guesses.C_INSTRUCTIONS["entry"])
+    lines = _with_turns(SUBSCRIPT.sub("[]", usual))
+    return sum(turns * of_line(line) + entries * entry for line, turns, entries in lines)
 
 
-def _with_turns(body: str) -> Iterator[tuple[str, Amount]]:
-    """Each line, and the turns of the counted loops that its indent shows it to lie in."""
+def _with_turns(body: str) -> Iterator[tuple[str, Amount, Amount]]:
+    """Each line, the turns of the loops that its indent shows it to lie in, and how often it starts one."""
     known: dict[str, Amount] = {name: int(value) for name, value in NAMED_NUMBER.findall(body)}
     known["rows"] = ROWS
     loops: dict[int, Amount] = {}
     for line in filter(str.strip, body.splitlines()):
         indent = len(line) - len(line.lstrip())
         loops = {outer: count for outer, count in loops.items() if outer < indent}
+        entries = math.prod(loops.values()) if re.search(_CONSTRUCTS["loop"], line) else 0
         if loop := _COUNTED_LOOP.search(line):
             first, stop = (
                 math.prod(int(each) if each.isdecimal() else known.get(each, 1) for each in end.split(" * "))
                 for end in (loop[1], loop[2] or "0")
             )
             loops[indent] = stop - first if loop[2] else first
-        yield line, math.prod(loops.values())
+        elif re.search(r"\bwhile \(|\bfor \(;", line):
+            loops[indent] = guesses.UNCOUNTED_TURNS
+        yield line, math.prod(loops.values()), entries
 
 
 def _of_operation(real: str, routine: str, cpu: Cpu) -> float:

@@ -13,9 +13,10 @@ class Guess(NamedTuple):
 
 
 # Around the layers
-RUN_FRAME = Guess(12, 12)  # to enter and leave the model's `run`
+RUN_FRAME = Guess(7, 7)  # to enter and leave the model's `run`
 SEALED_WORD = Guess(10, 10)  # to hash a word of the state, before the run and after
 RUN_BYTES, SEALED_RUN_BYTES = 20, 90  # of its code beside the calls, without a state and with one
+STRADDLED_FILLS = 1.5  # more than the bytes of a run's code need, as it lies in a few pieces
 LAYER_FRAME = Guess(8, 13)  # to call a layer's function, enter it and leave it
 STEP_TURN = Guess(11, 11)  # to see whether a layer has rows in a step, and to call it
 STEP_POINTER = Guess(5, 5)  # to find one of its tensors in that step
@@ -64,6 +65,7 @@ WINOGRAD_LOOP_BYTES = 100
 # The bytes of a layer's C. Too many of these kernels are weighed for each to be written and measured.
 IN_PLACE_BYTES, STAGED_BYTES, PADDED_BYTES = 30, 70, 220
 PORTABLE_PRODUCT = Guess(6, 8)
+PORTABLE_CELL = Guess(8, 12)  # to find a cell of a window, or to see that it is padding
 PORTABLE_CARRY = Guess(1, 5)  # more for each product, if the sum has 64 bits
 PORTABLE_FINISH = Guess(25, 40)
 PARTIAL_SUM = Guess(5, 5)  # to add one to its 64-bit total
@@ -78,6 +80,7 @@ RING_ROW = Guess(6, 6)  # to step round the ring
 RUN = Guess(2, 3.5)
 RUN_UNIT = Guess(2, 3)  # a byte, halfword or word of a run
 TABLE_TURN = Guess(8, 10)  # to loop over a table of offsets, and to add one to each pointer
+NEIGHBOURS = Guess(8, 12)  # to find the two places that a resize blends
 GATHERED_INDEX = Guess(6, 6)
 
 # Detection and ranking
@@ -108,8 +111,10 @@ FLOAT_POINT = Guess(14, 14)
 
 # What TVM or the user wrote
 USER_VALUE = Guess(16, 16)  # of a user's function that gives no cycles
-# For c_time.py: the instructions of a loop's turn, of a test, of any other operator, and of a call
+UNCOUNTED_TURNS = 4  # of a loop that the data ends
+# For c_time.py: the instructions to enter a loop, and of its turn, a test, any other operator and a call
 C_INSTRUCTIONS = {
+    "entry": Guess(4, 4),
     "loop": Guess(2.5, 2.5),
     "branch": Guess(2, 2),
     "operator": Guess(0.7, 0.7),
@@ -125,35 +130,46 @@ SOFT_OPERATIONS = {
 ROUNDING = Guess(25, 30)  # floorf and its like, on a core with no instruction for them
 
 INSTRUCTION_BYTES = Guess(3, 2)  # on average
-# The bytes of code for each thing that c_size.py counts. They are fitted to some 270 models, with a margin,
-# as too little is the worse error.
+EMPTY_MODEL_BYTES = 12  # entry points that only return, which a profile does not count
+# The bytes of code for each thing that c_size.py counts, by least squares over the functions of some 340
+# models. As too little is the worse error, all have a fifth added but the function, the checks and the port.
 C_BYTES = {
-    "call": Guess(8.4, 12.5),
-    "argument": Guess(1, 0.4),
-    "loop": Guess(15.6, 15.2),
-    "inner loop": Guess(5.1, 3.4),
-    "loop around the library": Guess(6.5, 14),
-    "branch": Guess(7.5, 11.2),
-    "choice": Guess(2.1, 10.9),
-    "access": Guess(1, 0),
-    "operator": Guess(1.1, 0.9),
-    "product": Guess(21, 13),
-    "wide product": Guess(3, 33),
-    "constant": Guess(4.8, 5.6),
-    "large constant": Guess(1.2, 5.7),
-    "wide cast": Guess(5.6, 0),
-    "real": Guess(10, 3),
-    "soft float": Guess(10, 8.1),  # a call, and a move for each operand and the result
-    "soft double": Guess(15.5, 18),
+    "call": Guess(8.8, 9.4),
+    "argument": Guess(1.8, 1.8),
+    "loop around the library": Guess(0, 18.4),
+    "real": Guess(7.8, 0),
+    "soft float": Guess(0, 7.9),
+    "soft double": Guess(14.9, 10.8),
+    "arena check": Guess(13.9, 18.3),
+    "unit check": Guess(13.2, 0),
+    "port": Guess(7.6, 11.9),
+    "stepped tensor": Guess(6.2, 9.7),
+    "loop": Guess(15.4, 11.4),
+    "varying loop": Guess(9.5, 11.6),
+    "branch": Guess(3.6, 3.6),
+    "choice": Guess(6.6, 6.7),
+    "product": Guess(2.4, 2.4),
+    "scaling": Guess(3.8, 0),
+    "access": Guess(3.8, 2.2),
+    "operator": Guess(0.5, 2.4),
+    "wide cast": Guess(18.1, 17.4),
+    "computed index": Guess(10.8, 6.8),
+    "constant": Guess(3.7, 9.2),
+    "large constant": Guess(5.6, 7.8),
+    "array": Guess(0.6, 5.2),
+    "function": Guess(2, 1.5),
+    "layer": Guess(4.2, 2),
+    "tensor": Guess(4.6, 6),
+    "stacked argument": Guess(7.9, 9),
 }
 
 # The bytes of libgcc's and newlib's routines, as gcc 12 links them
 LIBRARY_BYTES = {
-    "float add": Guess(540, 830),
-    "float subtract": Guess(540, 810),
-    "float multiply": Guess(360, 640),
-    "float divide": Guess(320, 700),
-    "float compare": Guess(240, 520),
+    "float add": Guess(540, 772),
+    "float subtract": Guess(540, 804),
+    "float multiply": Guess(360, 636),
+    "float divide": Guess(320, 704),
+    "float compare": Guess(240, 512),
     "float to integer": Guess(72, 64),
     "to float": Guess(540, 152),
     "double add": Guess(890, 1790),

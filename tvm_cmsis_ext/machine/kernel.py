@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Generic
 
@@ -90,10 +91,28 @@ class Kernel(ABC, Generic[AnyLayer]):
         routines = sum(routine.estimate(self.cpu).code_bytes for routine in self.trial.routines.values())
         return routines + c_size.c_bytes(self._written[1], "\n".join(self.trial.helpers), self.cpu)
 
+    def code_pieces(self, is_whole: bool) -> dict[Hashable, float]:
+        """The bytes of its C, its routines and the library's, under keys that layers which share them share.
+
+        The rows of a layer that `is_whole`, in one call, are constants, and much of its C folds away.
+        """
+        source = self._written[1], "\n".join(self.trial.helpers), self.cpu
+        rows = (("first_row", "0"), ("rows", str(self.stepped_rows))) * (is_whole and not self.is_shared)
+        library = c_size.library_routines(*source, rows)
+        return {
+            self: c_size.c_bytes(*source, rows),
+            **{
+                self.trial.content_of(s): r.estimate(self.cpu).code_bytes
+                for s, r in self.trial.routines.items()
+            },
+            **{name: guesses.LIBRARY_SHARE * size for name, size in library.items()},
+        }
+
     @cached_property
-    def library_bytes(self) -> int:
-        """The routines of libgcc that its C calls, which all layers share."""
-        return c_size.library_bytes(self._written[1], "\n".join(self.trial.helpers), self.cpu)
+    def constant_pieces(self) -> dict[Hashable, float]:
+        """The bytes that a run reads of each of its arrays, by their content."""
+        share = self.fetched_bytes / max(self.constant_bytes, 1)
+        return {self.trial.content_of(s): share * values.nbytes for s, values in self.trial.constants.items()}
 
     @cached_property
     def constant_bytes(self) -> int:

@@ -9,6 +9,7 @@ from numpy.polynomial import Polynomial
 
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu
+from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.guesses import Guess
 
 Amount = float | Polynomial  # a number, which may depend on `ROWS`
@@ -32,6 +33,7 @@ class Unit:
         self.init_checks: list[str] = []  # C conditions that must hold for `init` to succeed
         self.cycles = self.worst_surplus = 0 * ROWS
         self._times: Amount = 1
+        self._looped: dict[str, Estimate] = {}  # the routines called in the innermost `repeated`
         self._symbols: dict[Hashable, str] = {}
         self._uses = Counter[str]()
 
@@ -60,10 +62,9 @@ class Unit:
     def spend(self, routine: Routine, **counts: Amount) -> None:
         """Counts a call of `routine`, and an instruction to pass each argument."""
         self.compiled(len(routine.parameters) + 1)
-        estimate, cache = routine.estimate(self.cpu), self.cpu.part.code
+        estimate = routine.estimate(self.cpu)
         self.wait(estimate.cycles(**counts))  # type: ignore[arg-type]
-        if not cache.holds_loop(estimate.code_bytes):  # so each call but the first fetches it again
-            self.cycles += (self._times - 1) * cache.stalls(estimate.code_bytes - estimate.charged_bytes)
+        self._looped[self.routine(routine)] = estimate
 
     def compiled(self, work: Guess | Amount, times: Amount = 1) -> None:
         """Counts C that runs `times` times: a row of guesses.py, or instructions counted from a formula."""
@@ -80,10 +81,14 @@ class Unit:
 
     @contextmanager
     def repeated(self, times: Amount) -> Iterator[None]:
-        """What is written inside it runs `times` times."""
+        """What is written inside it runs `times` times, and is fetched as often if it outgrows the cache."""
         usual, self._times = self._times, self._times * times
+        earlier, self._looped = self._looped, {}
         yield
-        self._times = usual
+        code, cache = sum(self._looped.values(), Estimate({}, 0)), self.cpu.part.code
+        self._times, self._looped = usual, earlier | self._looped
+        if not cache.holds_loop(code.code_bytes):
+            self.wait((times - 1) * cache.stalls(code.code_bytes - code.charged_bytes))
 
     def helper(self, source: str) -> None:
         """Adds C definitions, all `static`, ahead of the layers and after the helpers added before."""
@@ -94,6 +99,10 @@ class Unit:
         """Adds a header beyond <stddef.h>, <stdint.h> and <string.h>, with its brackets or quotes."""
         if header not in self.includes:
             self.includes.append(header)
+
+    def content_of(self, symbol: str) -> Hashable:
+        """What a constant or a routine is known by, on any unit."""
+        return next(content for content, each in self._symbols.items() if each == symbol)
 
     def _symbol(self, stem: str, content: Hashable) -> str:
         if content not in self._symbols:

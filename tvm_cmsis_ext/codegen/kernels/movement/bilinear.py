@@ -13,6 +13,7 @@ from tvm_cmsis_ext.codegen.writers.literals import c_type
 from tvm_cmsis_ext.layers import Interval, ResizeBilinear
 from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
 from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.unit import ROWS, Unit
 
@@ -50,6 +51,7 @@ class Bilinear(TunedKernel[ResizeBilinear | FloatResizeBilinear]):
             down = write_sweep(unit, blend(formulas[0], line, source, "row", width * channels))
         write = write_sweep if channels >= 4 or self.is_real else write_in_c  # a call would cost too much
         with unit.repeated(pixels):
+            unit.compiled(guesses.NEIGHBOURS)
             across = write(
                 unit, blend(formulas[1], replace(source, pointer="output"), line, "column", channels)
             )

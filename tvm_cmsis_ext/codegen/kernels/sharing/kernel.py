@@ -41,10 +41,6 @@ class SharedKernel(Kernel[Layer]):
         return self.kernel.code_bytes + _SHARING_BYTES
 
     @cached_property
-    def library_bytes(self) -> int:
-        return self.kernel.library_bytes
-
-    @cached_property
     def constant_bytes(self) -> int:
         return self.kernel.constant_bytes
 

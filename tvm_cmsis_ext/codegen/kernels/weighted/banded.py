@@ -39,8 +39,6 @@ class Halves(Enum):
 
 
 class BandedConvolution(Kernel[FilterLayer]):
-    library_bytes = 0
-
     def __init__(
         self,
         layer: FilterLayer,

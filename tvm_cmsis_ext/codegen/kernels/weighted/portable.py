@@ -68,8 +68,11 @@ class PortableFloatConvolution(TunedKernel[FloatWeightedLayer]):
         layer = self.layer
         add_arithmetic(unit)
         per_product = 2 * instructions_per_float(self.cpu) * (1 - self._saved_share)
+        finish = Formula.operand(0).clamp(layer.activation)
         with unit.repeated(1 / self.cores):
-            _count_products(unit, layer, per_product * _taps(layer))
+            _count_products(
+                unit, layer, per_product * _taps(layer) + instructions_of(finish.nodes(), self.cpu)
+            )
         return render(
             "kernels/weighted/portable.c.j2",
             g=self.geometry,
@@ -77,7 +80,7 @@ class PortableFloatConvolution(TunedKernel[FloatWeightedLayer]):
             takes_turns=self.cores > 1,
             weights=unit.constant("weights", layer.weights.astype(np.float32)),
             bias=unit.constant("bias", layer.bias),
-            finish=c_statements(unit, Formula.operand(0).clamp(layer.activation), ["sum"]),
+            finish=c_statements(unit, finish, ["sum"]),
         )
 
 
@@ -113,6 +116,7 @@ def _taps(layer: FilterLayer) -> float:
 def _count_products(unit: Unit, layer: FilterLayer, per_output: guesses.Guess | float) -> None:
     with unit.repeated(ROWS * layer.output.size / layer.output.rows):
         unit.compiled(guesses.PORTABLE_PRODUCT, _taps(layer))
+        unit.compiled(guesses.PORTABLE_CELL, layer.weights[0].size / layer.weights.shape[-1])
         unit.compiled(per_output)
     # Each pixel but the first fetches the weights that it meets again, unless the cache holds them all.
     pixels, stored = layer.output.size / layer.output.channels, 4 if layer.input.dtype == "float32" else 1
