@@ -9,7 +9,6 @@ from tvm_cmsis_ext.matching.pooling import pool
 from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 from tvm_cmsis_ext.matching.resizing import RESIZE_MODES, resize_options
 from tvm_cmsis_ext.matching.weighted import (
-    NO_BIAS,
     convolution,
     filters_and_window,
     transposed_convolution,

@@ -20,8 +20,6 @@ from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching.operands import Weights
 from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 
-NO_BIAS = np.zeros(1, np.int32)
-
 
 def convolution(
     source: Tensor,
@@ -89,17 +87,15 @@ def weighted_layer(
     fields |= {
         "weights": np.ascontiguousarray(weights.codes()),
         "weight_zero_point": weights.zero_point(),
-        "bias": _channel_bias(bias, channels, source.dtype),
+        "bias": _channel_bias(bias, channels),
         "rescale": rescale,
     }
     return kind(inputs=(source,), output=output, rounding=rounding, **fields).checked()
 
 
-def _channel_bias(bias: np.ndarray | None, channels: int, input_type: str) -> np.ndarray:
+def _channel_bias(bias: np.ndarray | None, channels: int) -> np.ndarray:
     if bias is None:
         raise Requirement.CONSTANT_WEIGHTS.broken_by("a bias that is computed at run time")
-    if bias is NO_BIAS and input_type == "int16":
-        return np.zeros(channels, np.int64)
     along_channels = bias.size == 1 or bias.size == bias.shape[-1] == channels
     Requirement.BIAS_SHAPE.check(along_channels, f"shape {bias.shape} for {channels} channels")
     return np.resize(bias, channels)

@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.relax.dpl import DFPattern, is_const, wildcard
 
 from tvm_cmsis_ext import matching
-from tvm_cmsis_ext.layers import BatchMatMul, FullyConnected, Layer, Tensor
+from tvm_cmsis_ext.layers import BatchMatMul, FullyConnected, Layer
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.constants import along
 from tvm_cmsis_ext.relax.expressions import (
@@ -90,18 +90,17 @@ def _constants(
     scales = weights.channel_scales(match.output.channels)
     axis = dequantize.attrs.axis % len(shape)
     Requirement.WEIGHT_SCALES.check(scales.size == 1 or axis == channel_axis, f"scales along axis {axis}")
-    addition = match.find("add")
+    return weights, _bias_codes(match, product, scales)
+
+
+def _bias_codes(match: Match, product: relax.Call, weight_scales: np.ndarray) -> np.ndarray | None:
+    """The bias in whole units of the layer's sums; None if it is not a constant."""
+    source, addition = match.operand(product.args[0]), match.find("add")
+    dtype = np.int64 if source.dtype == "int16" else np.int32
     if addition is None:
-        return weights, matching.NO_BIAS
+        return np.zeros(1, dtype)
     Requirement.BIAS_SHAPE.check(shape_of(addition) == shape_of(product), "a bias that widens the output")
     bias = next(term for term in map(match.value_of, addition.args) if not term.same_as(product))
-    return weights, _bias_codes(match, bias, match.operand(product.args[0]), scales)
-
-
-def _bias_codes(
-    match: Match, bias: relax.Expr, source: Tensor, weight_scales: np.ndarray
-) -> np.ndarray | None:
-    """The bias in whole units of the layer's sums; None if it is not a constant."""
     units = np.float32(source.scale) * weight_scales
     if is_constant(bias):
         values, scales = values_of(bias), np.ones(1)
@@ -122,4 +121,4 @@ def _bias_codes(
         steps = values.astype(np.float64) * scales / units
     is_whole = np.allclose(steps, np.rint(steps), SCALE_TOLERANCE, 0) and np.abs(steps).max() < 2**31
     Requirement.BIAS_SCALE.check(is_whole, "a bias between two steps")
-    return np.rint(steps).astype(np.int64 if source.dtype == "int16" else np.int32)
+    return np.rint(steps).astype(dtype)
