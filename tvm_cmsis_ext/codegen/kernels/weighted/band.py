@@ -7,7 +7,7 @@ dilation, and each input is copied once for each output row, not once for each p
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import ClassVar
 
@@ -35,6 +35,7 @@ class Band(ABC):
     geometry: Geometry
     cpu: Cpu
     channels: int  # the input channels of one block
+    lines: int = field(default=1, kw_only=True)  # the output rows that it serves
 
     template: ClassVar[str] = "kernels/weighted/columns.c.j2"  # the C that stages it, for banded.c.j2
 
@@ -42,11 +43,6 @@ class Band(ABC):
     def isa(self) -> Isa:
         """The M3 gains too little from Thumb-2 to have kernels of its own."""
         return Isa.THUMB1 if self.cpu.isa is Isa.THUMB2 else self.cpu.isa
-
-    @property
-    def lines(self) -> int:
-        """How many output rows one band serves."""
-        return 1
 
     @property
     def height(self) -> int:
@@ -149,6 +145,18 @@ class Band(ABC):
         """What one block of one band takes before its tiles run, the C included."""
         in_c = guesses.PADDED_BAND if self.geometry.window.needs_pad else guesses.BAND
         return self.cpu.compiled(in_c) + self.cycles(pixels)
+
+
+class BandOfRows(Band):
+    """Holds its rows one after another, for DSP cores. Only those that lie outside the image are filled."""
+
+    @property
+    def pads_y(self) -> bool:
+        return any(self.geometry.window.padding[::2])
+
+    @cached_property
+    def fill(self) -> Routine:
+        return fill_routine(Isa.DSP, 16)
 
 
 class InPlace(Band):

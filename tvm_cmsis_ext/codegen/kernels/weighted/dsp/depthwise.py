@@ -48,7 +48,7 @@ class DspDepthwise(Tiles):
             runs = sorted({min(run + -run % width, max(widest, width)) for run in _RUNS})
             for run, block, lines in product(runs, blocks, heights):
                 band = PairBand(
-                    g, cpu, block, -(-(len(inside) if inside else g.columns(run)) // 2), inside, lines
+                    g, cpu, block, -(-(len(inside) if inside else g.columns(run)) // 2), inside, lines=lines
                 )
                 # The estimate counts on every word of a tile being in reach of one pointer.
                 farthest = (g.window.kernel[0] - 1) * band.row_bytes + g.columns(width) // 2 * band.pair_bytes

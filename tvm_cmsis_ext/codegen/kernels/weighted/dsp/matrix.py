@@ -169,7 +169,7 @@ class DspMatrix(Tiles):
         """More tiles change only a count, and a taller band only offsets, so few routines price them all."""
         shape, band = self._shape, self.band
         filters = min(self.filters, 2 * shape.group + self.filters % shape.group)
-        band = replace(band, output_lines=2) if isinstance(band, TallBand) else band
+        band = replace(band, lines=2) if isinstance(band, TallBand) else band
         return matrix_routine(replace(shape, band=band, filters=filters), self._alike(run_lengths))
 
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:

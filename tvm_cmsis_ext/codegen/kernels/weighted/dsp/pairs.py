@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, scalar_reach
-from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging, fill_routine
+from tvm_cmsis_ext.codegen.kernels.weighted.band import BandOfRows, Staging
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.machine import guesses
@@ -31,26 +31,17 @@ def subtracted_point(geometry: Geometry) -> int:
 
 
 @dataclass(frozen=True)
-class PairBand(Band):
+class PairBand(BandOfRows):
     """A block of this band has a multiple of four channels."""
 
     pairs: int  # in a row
     inside: range | None = None  # the columns of a whole line that are not padding, if it holds only those
-    output_lines: int = 1
 
     template = "kernels/weighted/dsp/pairs.c.j2"
 
     @property
-    def lines(self) -> int:
-        return self.output_lines
-
-    @property
     def is_whole(self) -> bool:
         return self.inside is not None
-
-    @property
-    def pads_y(self) -> bool:
-        return any(self.geometry.window.padding[::2])
 
     @property
     def has_lone_columns(self) -> bool:
@@ -60,10 +51,6 @@ class PairBand(Band):
     @property
     def padding(self) -> int:
         return (self.geometry.zero_point - subtracted_point(self.geometry)) % 2**16 * 0x10001
-
-    @cached_property
-    def fill(self) -> Routine:
-        return fill_routine(Isa.DSP, 16)
 
     @property
     def column_bytes(self) -> int:
@@ -94,7 +81,7 @@ class PairBand(Band):
 
     @cached_property
     def _estimate(self) -> Estimate:
-        return _staging_estimate(replace(self, pairs=self.pairs if self.is_whole else 1, output_lines=1))
+        return _staging_estimate(replace(self, pairs=self.pairs if self.is_whole else 1, lines=1))
 
     def block_cycles(self, pixels: int, lines: int) -> float:
         rows = min(self.rows_for(lines), self.geometry.height)

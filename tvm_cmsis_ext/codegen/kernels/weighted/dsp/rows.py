@@ -9,12 +9,11 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tvm_cmsis_ext.codegen.kernels.weighted.band import Band, Staging, fill_routine
+from tvm_cmsis_ext.codegen.kernels.weighted.band import BandOfRows, Staging
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles, copy_function
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import Routine
-from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.unit import Unit
 
@@ -30,8 +29,7 @@ def band_heights(geometry: Geometry) -> list[int]:
 
 
 @dataclass(frozen=True)
-class RowBand(Band):
-    output_lines: int
+class RowBand(BandOfRows):
     is_shared: bool = field(default=False, kw_only=True)  # two cores each spread every other row of it
 
     template = "kernels/weighted/dsp/rows.c.j2"
@@ -68,20 +66,8 @@ class RowBand(Band):
         return 0
 
     @property
-    def lines(self) -> int:
-        return self.output_lines
-
-    @property
-    def pads_y(self) -> bool:
-        return any(self.geometry.window.padding[::2])
-
-    @property
     def column_bytes(self) -> int:
         return self.source_column_bytes
-
-    @cached_property
-    def fill(self) -> Routine:
-        return fill_routine(Isa.DSP, 16)
 
     @property
     def padding(self) -> int:

@@ -1,7 +1,6 @@
 """A band of widened cells that serves several lines of output, so that an input is widened about once."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,15 +11,8 @@ from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.estimate import Estimate
 
 
-@dataclass(frozen=True)
 class TallBand(CellBand):
     """A patch takes some of the cells of each of its columns. Each cell starts on a word."""
-
-    output_lines: int = 2
-
-    @property
-    def lines(self) -> int:
-        return self.output_lines
 
     @property
     def cell_bytes(self) -> int:

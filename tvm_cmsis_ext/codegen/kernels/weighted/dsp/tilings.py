@@ -27,9 +27,7 @@ def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles
         yield from DspMatrix.variants(band, plan)
     if geometry.window.kernel[0] > 1:
         for lines in band_heights(geometry)[1:]:
-            tall = TallBand(
-                geometry, cpu, geometry.group_channels, geometry.activation is INT8, output_lines=lines
-            )
+            tall = TallBand(geometry, cpu, geometry.group_channels, geometry.activation is INT8, lines=lines)
             yield from DspMatrix.variants(tall, plan)
     yield from DspSkipping.variants(bands[0], plan)
     yield from DspTriples.variants(geometry, plan, cpu)

@@ -83,7 +83,7 @@ class TripleBand(RowBand):
     @cached_property
     def _estimate(self) -> Estimate:
         """The distances in the band change only offsets."""
-        return replace(self, run=TRIPLE, output_lines=1).spread.estimate(self.cpu)
+        return replace(self, run=TRIPLE, lines=1).spread.estimate(self.cpu)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ class DspTriples(Tiles):
         size = stored.packed_bytes * -(-g.filters // FILTERS)
         is_worth_storing = g.output_width * g.output_height >= _FEWEST_USES and size <= _MOST_STORED_BYTES
         for lines, run in product(band_heights(g), sorted({min(run, widest) for run in _RUNS})):
-            band = TripleBand(g, cpu, g.channels, lines, run, spare)
+            band = TripleBand(g, cpu, g.channels, run, spare, lines=lines)
             if _FEWEST_PIXELS <= run * lines <= _MOST_PIXELS:
                 yield cls(band, plan, loops)
             if is_worth_storing and cpu.part.constants.holds(size) and run * lines <= _MOST_PIXELS // 3:

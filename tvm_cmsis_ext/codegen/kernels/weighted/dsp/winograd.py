@@ -169,7 +169,7 @@ class DspWinograd(Tiles):
             for run, patches in product(runs, (2, 4)):
                 tall = QUAD if is_square else patches
                 for lines in sorted({each + -each % tall for each in heights if each > tall // 2} | {1}):
-                    band = WinogradBand(g, cpu, g.channels, lines, run, patches, is_square, piece)
+                    band = WinogradBand(g, cpu, g.channels, run, patches, is_square, piece, lines=lines)
                     if band.fills_tiles:
                         yield cls(band, plan, finish)
                     if band.is_stacked and band.steps >= _FEWEST_STEPS * g.window.kernel[0] > _FEWEST_STEPS:

@@ -24,15 +24,8 @@ _INPUTS = 2  # registers that take turns, so that a load can overlap the multipl
 _LONGEST_ROW = 12  # of weights in registers
 
 
-@dataclass(frozen=True)
 class TallBand(CellBand):
     """Serves several output rows, which share the copies of the input rows between them."""
-
-    rows: int = 1
-
-    @property
-    def lines(self) -> int:
-        return self.rows
 
     def staging(self) -> Staging:
         return Staging({range(self.height): self._copy(self.height)}, self._copy(1))

@@ -50,7 +50,7 @@ def depthwise(geometry: Geometry, plan: Filters, cpu: Cpu) -> Iterator[FloatDept
     unit, window, bands = unit_of(cpu), geometry.window, depthwise_bands(geometry, cpu)
     if window.stride[0] == window.dilation[0] == 1 < window.kernel[0]:
         heights = [lines for lines in _DEPTHWISE_LINES if lines <= geometry.output_height]
-        bands += [TallBand(geometry, cpu, band.channels, rows=lines) for band in bands for lines in heights]
+        bands += [TallBand(geometry, cpu, band.channels, lines=lines) for band in bands for lines in heights]
     widths = {min(width, geometry.output_width) for width in _DEPTHWISE_WIDTHS[unit]}
     if unit is Vectors:  # a full tile and a shorter one must lie within the reach of its loop's branch
         widths = {

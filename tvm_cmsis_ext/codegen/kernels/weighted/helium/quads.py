@@ -17,16 +17,11 @@ from tvm_cmsis_ext.machine.instruction import Register, at, post
 class QuadBand(Band):
     """Laid out as [column][layer][channel][row]: one gather of four words brings up to 16 taps.
 
-    A stacked band serves two output rows, from the same gathers. Either each row has filters of its own,
+    A band of two lines serves both from the same gathers. Either each row has filters of its own,
     or each word holds three kernel rows and the input row below them, and is shifted for the lower pixel.
     """
 
-    is_stacked: bool = False
     is_shifted: bool = False
-
-    @property
-    def lines(self) -> int:
-        return 1 + self.is_stacked
 
     @property
     def word_rows(self) -> int:

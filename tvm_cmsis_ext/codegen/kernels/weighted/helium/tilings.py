@@ -73,7 +73,8 @@ def _quad_bands(geometry: Geometry, cpu: Cpu, channels: int) -> Iterator[QuadBan
     window, kind = geometry.window, FoldedBand if FoldedBand.suits(geometry) else QuadBand
     yield kind(geometry, cpu, channels)
     if window.stride[0] == window.dilation[0] == 1 < geometry.output_height:
-        stacked, shifted = kind(geometry, cpu, channels, True), QuadBand(geometry, cpu, channels, True, True)
+        stacked = kind(geometry, cpu, channels, lines=2)
+        shifted = QuadBand(geometry, cpu, channels, is_shifted=True, lines=2)
         # Shifting takes no more flash, and leaves registers for the filters.
         can_shift = geometry.activation is INT8 and len(shifted.gathers) == len(stacked.gathers)
         yield shifted if can_shift else stacked
