@@ -152,7 +152,7 @@ def measure(name: str, cpu: Cpu, toolchain: Toolchain) -> tuple[int, int]:
     """Our cycles, and CMSIS-NN's."""
     (shape, make), net = CASES[name], Network(seed=0, dtype="float32")
     graph = frontend.lower(net.module(make(net, net.input(shape))))
-    inputs, _ = samples.seeded(graph, 1, 0)
+    inputs = samples.seeded(graph, 1, 0).arrays
     ours, costs = profile(program.generate(passes.optimize(graph), cpu), inputs)
     graph, theirs = fuse_floats(graph), []
     for call in library_calls(name, *graph.layers):

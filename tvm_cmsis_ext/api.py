@@ -128,14 +128,13 @@ def run(
     if inputs is None:
         if samples is None:
             samples = CHECKED_SAMPLES + hops.to_fill_window(graph) if check else 1
-        (arrays, has_sample_axis), wanted = sample_data.seeded(graph, samples, seed), None
+        arrays, has_sample_axis, clips = sample_data.seeded(graph, samples, seed)
     else:
         arrays, has_sample_axis, clips = sample_data.given(graph, inputs)
-        wanted = (
-            label_data.of_folders(graph, clips)
-            if labels is None
-            else label_data.fitted(labels, len(arrays[0]), graph.outputs[0])
-        )
+    if labels is None:
+        wanted = label_data.of_folders(graph, clips) if clips else None
+    else:
+        wanted = label_data.fitted(labels, len(arrays[0]), graph.outputs[0])
     program = stages.best_program(graph, target, options)
     board = None if measured is None else read_log(Path(measured), program)
 

@@ -97,7 +97,7 @@ def self_test_example(graph: Graph, options: Options) -> Example:
     announce("Computing the self-test's outputs", options)
     program = best_program(graph, Cpu.parse("host"), {})
     samples, warm_ups = sequence_for(program.state_bytes, hops.to_fill_window(graph))
-    inputs, _ = sample_data.seeded(graph, samples, 0)
+    inputs = sample_data.seeded(graph, samples, 0).arrays
     turns = np.arange(warm_ups + samples) % samples
     outputs = execute(program, [values[turns] for values in inputs]).outputs
     return Example(inputs, [values[warm_ups:] for values in outputs], warm_ups)

@@ -34,7 +34,7 @@ STRICT = Toolchain(flags=("-Wall", "-Wextra", "-Werror"), optimization="1")
 
 def case(model, count):
     graph = frontend.lower(load_bytes(model))
-    inputs, _ = samples.seeded(graph, count, 0)
+    inputs = samples.seeded(graph, count, 0).arrays
     return passes.optimize(graph), inputs, interpret(model, inputs)
 
 

@@ -86,7 +86,7 @@ def firmware(tmp_path_factory):
 )
 def test_one_firmware_runs_any_model_at_any_address(firmware, model, cpu, board, address):
     program = loadable(model, cpu)
-    inputs, _ = samples.seeded(program.graph, 4, 0)
+    inputs = samples.seeded(program.graph, 4, 0).arrays
     raw = samples.to_raw(inputs, program.graph.inputs)
     printed, written = firmware(program.package["model.bin"], board, address, raw, 4)
     assert printed[:2] == (OK, "-2")

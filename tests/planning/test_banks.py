@@ -40,7 +40,7 @@ def recurrent(seed=0):
 
 
 def assert_matches(model, program, execute, toolchain=None):
-    inputs, _ = samples.seeded(program.graph, 3, 0)
+    inputs = samples.seeded(program.graph, 3, 0).arrays
     outputs = execute(program, inputs, toolchain or Toolchain(flags=WARNINGS)).outputs
     for actual, wanted in zip(outputs, interpret(model, inputs), strict=True):
         np.testing.assert_array_equal(actual, wanted)

@@ -25,12 +25,7 @@ _RAW_SPAN = (-256.0, 256.0)  # for a model that normalises its own input, such a
 class Samples(NamedTuple):
     arrays: list[np.ndarray]  # one for each input, in its type, with a leading axis of samples
     had_sample_axis: bool
-
-
-class Given(NamedTuple):
-    arrays: list[np.ndarray]
-    had_sample_axis: bool
-    clips: Sequence[sound.Clip]  # the files, if they are sound for a model of one input
+    clips: Sequence[sound.Clip] = ()  # the files, if they are sound for a model of one input
 
 
 def seeded(graph: Graph, count: int, seed: int) -> Samples:
@@ -75,7 +70,7 @@ def _float_spans(graph: Graph, tensor: Tensor) -> list[tuple[float, float]]:
     return list(dict.fromkeys(spans)) or [_UNIT_SPAN]
 
 
-def given(graph: Graph, inputs: Inputs) -> Given:
+def given(graph: Graph, inputs: Inputs) -> Samples:
     """Fits arrays or files to the model: one for each input, or one that holds them all."""
     is_one = isinstance(inputs, str | Path | Mapping) or hasattr(inputs, "__array__")  # PyTorch's tensors too
     sources: list[Any] = [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
@@ -87,7 +82,7 @@ def given(graph: Graph, inputs: Inputs) -> Given:
     arrays = [array for array, _ in fitted]
     if len(counts := {len(array) for array in arrays}) > 1:
         raise Error(f"the inputs hold different numbers of samples: {sorted(counts)}")
-    return Given(arrays, any(had_axis for _, had_axis in fitted), clips)
+    return Samples(arrays, any(had_axis for _, had_axis in fitted), clips)
 
 
 def parse_value(text: str) -> np.ndarray:

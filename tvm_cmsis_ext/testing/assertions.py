@@ -48,5 +48,5 @@ def assert_matches_tflm(
 ) -> api.Run:
     """Asserts that a .tflite file's outputs on a target are TFLM's, for `count` seeded inputs."""
     mod = load_bytes(model)
-    inputs, _ = samples.seeded(frontend.lower(mod), count, seed)
+    inputs = samples.seeded(frontend.lower(mod), count, seed).arrays
     return assert_outputs(mod, inputs, interpret(model, inputs), cpu, tolerance, **options)

@@ -104,7 +104,7 @@ def case_of(layers, network=Network):
     file = net.build(*layers(net))
     graph = frontend.lower(load_bytes(file))
     assert not any(isinstance(layer, Fallback) for layer in graph.layers)
-    inputs, _ = samples.seeded(graph, 2, 0)
+    inputs = samples.seeded(graph, 2, 0).arrays
     expected = interpret(file, inputs) if network is Network else in_litert(file, inputs)
     return optimize(graph), inputs, expected
 

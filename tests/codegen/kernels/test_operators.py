@@ -27,7 +27,7 @@ def case(family, dtype):
     model = net.build(*family(net))
     graph = frontend.lower(load_bytes(model))
     assert not [layer.reason for layer in graph.layers if hasattr(layer, "reason")]
-    inputs, _ = samples.seeded(graph, 4, 0)
+    inputs = samples.seeded(graph, 4, 0).arrays
     for values in inputs:
         if values.dtype.kind != "f":  # the first two samples are the extremes
             values[0], values[1] = np.iinfo(values.dtype).min, np.iinfo(values.dtype).max

@@ -38,7 +38,7 @@ def model():
     summary = net.reduce("MEAN", net.binary("MUL", x, x), (1, 2))
     file = net.build(net.softmax(net.dense(summary, 5)), summary)
     graph = passes.optimize(api.inspect(load_bytes(file)))
-    inputs, _ = samples.seeded(graph, 2, 0)
+    inputs = samples.seeded(graph, 2, 0).arrays
     return graph, inputs, interpret(file, inputs)
 
 
@@ -68,7 +68,7 @@ def test_any_flags_give_the_same_values_within_the_stack_bound(cpu, compiler, op
 def test_float_layers_give_the_same_bits_with_any_flags(clang):
     net = Network(0, "float32")
     program = api.compile(load_bytes(net.build(net.dense(net.conv(net.input((1, 5, 5, 4)), 8, 3), 20))))
-    inputs, _ = samples.seeded(program.graph, 2, 0)
+    inputs = samples.seeded(program.graph, 2, 0).arrays
     toolchains = [Toolchain("gcc", "0", "soft"), *(Toolchain(cc, flags=STRICT) for cc in ("gcc", clang))]
     assert len({execute(program, inputs, each).outputs[0].tobytes() for each in toolchains}) == 1
 

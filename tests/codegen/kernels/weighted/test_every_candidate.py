@@ -63,7 +63,7 @@ def candidates(cpu, kind, seed):
 @pytest.mark.parametrize(("cpu", "kind"), CASES)
 def test_each_stays_in_bounds_and_matches_tflm(cpu, kind, seed, monkeypatch):
     (model, graph), ways = case(kind, seed), candidates(cpu, kind, seed)
-    inputs, _ = samples.seeded(graph, 7, 0)
+    inputs = samples.seeded(graph, 7, 0).arrays
     for values, tensor in zip(inputs, graph.inputs, strict=True):
         values[np.random.default_rng(0).random(values.shape) < 0.3] = tensor.zero_point
     assert_each_matches_tflm(model, graph, ways, inputs, monkeypatch)

@@ -25,7 +25,7 @@ def assert_tilings_compute(net, outputs, is_wanted, monkeypatch):
     """Layers take turns at their wanted kernels, and at being called whole or in steps."""
     model = net.build(*outputs)
     graph = frontend.lower(load_bytes(model))
-    inputs, _ = samples.seeded(graph, 2, 0)
+    inputs = samples.seeded(graph, 2, 0).arrays
 
     def wanted_kernel(layer, cpu, library):
         index = graph.layers.index(layer)

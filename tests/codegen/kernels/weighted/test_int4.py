@@ -36,7 +36,7 @@ def awkward_layers():
     ]
     model = net.build(*outputs)
     graph = frontend.lower(load_bytes(model))
-    inputs, _ = samples.seeded(graph, 2, 0)
+    inputs = samples.seeded(graph, 2, 0).arrays
     return passes.optimize(graph), inputs, interpret(model, inputs)
 
 

@@ -67,7 +67,7 @@ def test_any_form_on_any_rows_stays_in_bounds_and_matches_tflm(tiles, layer_of, 
 
     model = net.build(*(layer_of(net, draw) for _ in range(20)))
     graph = frontend.lower(load_bytes(model))
-    inputs, _ = samples.seeded(graph, 2, seed)
+    inputs = samples.seeded(graph, 2, seed).arrays
     for values in inputs:
         values[0] = np.where(values[0] < 0, -128, 127)
     monkeypatch.setattr(program, "kernels_for", any_form)

@@ -30,7 +30,7 @@ def case(seed, dtype):
     net, draw = Network(seed, dtype), random.Random(seed)
     model = net.build(*(random_weighted_layer(net, draw) for _ in range(30)))
     graph = frontend.lower(load_bytes(model))
-    inputs, _ = samples.seeded(graph, 3, seed)
+    inputs = samples.seeded(graph, 3, seed).arrays
     inputs[0][0] = np.iinfo(dtype).min
     return passes.optimize(graph), inputs, interpret(model, inputs)
 
@@ -87,7 +87,7 @@ def test_a_dense_layer_takes_a_flattened_image_row_by_row(cpu, monkeypatch):
         )
     )
     graph = frontend.lower(load_bytes(model))
-    inputs, _ = samples.seeded(graph, 2, 0)
+    inputs = samples.seeded(graph, 2, 0).arrays
     monkeypatch.setattr(program, "kernels_for", folding)
     assert_computes(passes.optimize(graph), inputs, interpret(model, inputs), cpu, execute=execute_watched)
 
@@ -116,7 +116,7 @@ def test_an_int16_dense_layer_with_large_weights_stays_on_tiles(cpu):
         outputs.append(net.dense(x, units, codes=codes, quantization=Quantization(0.5, 0)))
     model = net.build(*outputs)
     graph = frontend.lower(load_bytes(model))
-    inputs, _ = samples.seeded(graph, 3, 0)
+    inputs = samples.seeded(graph, 3, 0).arrays
     for values in inputs:
         values[0], values[1] = -32768, np.abs(values[1] // 2) * 2 - 1
     graph = passes.optimize(graph)
@@ -138,7 +138,7 @@ def test_a_pointwise_layer_overwrites_its_input_only_if_each_run_is_staged_once(
     for _ in range(14):
         x = net.conv(x, 24)
     graph = frontend.lower(load_bytes(model := net.build(x)))
-    inputs, _ = samples.seeded(graph, 1, 0)
+    inputs = samples.seeded(graph, 1, 0).arrays
     monkeypatch.setattr(program, "kernels_for", each_kind_in_turn)
     assert_computes(graph, inputs, interpret(model, inputs), "cortex-m4")
     assert {kernel.in_place for kernel in taken} == {False, True}
@@ -156,7 +156,7 @@ def test_a_layer_overwrites_an_image_that_one_band_holds(cpu, monkeypatch):
     for dilation in (1, 1, 1, 2):
         x = net.depthwise(net.conv(x, 8, 3, dilation=dilation), dilation=dilation)
     graph = frontend.lower(load_bytes(model := net.build(x)))
-    inputs, _ = samples.seeded(graph, 1, 0)
+    inputs = samples.seeded(graph, 1, 0).arrays
     monkeypatch.setattr(program, "kernels_for", in_place_if_any)
     assert_computes(graph, inputs, interpret(model, inputs), cpu)
     assert taken[0].in_place and not any(kernel.in_place for kernel in taken[-2:])
