@@ -20,6 +20,7 @@ from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import Unit
 from tvm_cmsis_ext.planning.effort import lost_share
+from tvm_cmsis_ext.planning.packing import aligned
 
 
 class Order(Enum):
@@ -54,12 +55,12 @@ class BandedConvolution(Kernel[FilterLayer]):
         self.line_parts = 2 if halves is Halves.COLUMNS else 1
         self.run_lengths = self.geometry.run_lengths(run, self.line_parts)
         # Scratch holds the tiles' workspace, the copy of a block, and the band.
-        self.copy_offset = _aligned(tiles.workspace_bytes(run))
+        self.copy_offset = aligned(tiles.workspace_bytes(run))
         self.unpacks = order is Order.UNPACKED_WEIGHTS
         self.copies = self.unpacks or order is Order.COPIED_WEIGHTS
         self.keeps_nibbles = self.unpacks or tiles.requantization.encoding is INT4
         self.name += "_s4" * self.keeps_nibbles
-        self.band_offset = self.copy_offset + (_aligned(tiles.block_bytes) + 16 if self.copies else 0)
+        self.band_offset = self.copy_offset + (aligned(tiles.block_bytes) + 16 if self.copies else 0)
         self.scratch_bytes = self.band_offset + self.band.scratch_bytes(run)
         self.overread_bytes = self.band.overread_bytes
         # A pointwise run or a whole image that is staged once has been read before any of it is written.
@@ -130,8 +131,8 @@ class BandedConvolution(Kernel[FilterLayer]):
         return blocks * full_sets * cache.stalls((cache.ways + 1) * self._estimate.code_bytes)
 
     def with_side(self) -> Kernel | None:
-        """The band goes there. A subclass may keep more in its scratch."""
-        if type(self) is not BandedConvolution or self.scratch_bytes == self.band_offset:
+        """The band goes there."""
+        if self.scratch_bytes == self.band_offset:
             return None
         other = copy(self)
         other.scratch_bytes, other.side_bytes = self.band_offset, self.scratch_bytes - self.band_offset
@@ -223,7 +224,3 @@ class BandedConvolution(Kernel[FilterLayer]):
             block_words=block_words,
             tiles=tiles.write(unit, self.run_lengths, arguments),
         )
-
-
-def _aligned(size: int) -> int:
-    return size + -size % 16
