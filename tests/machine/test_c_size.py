@@ -2,6 +2,7 @@
 
 import pytest
 
+from tvm_cmsis_ext.machine.c_folding import folded
 from tvm_cmsis_ext.machine.c_size import c_bytes, library_bytes
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.targets import elf
@@ -35,6 +36,21 @@ def test_the_estimate_is_near_what_is_linked(cpu, statement, tmp_path):
     call(*Toolchain().compile_command(target), *flags, "work.c", "-o", "work.elf", cwd=tmp_path)
     estimate = c_bytes("work();", source, target) + library_bytes("work();", source, target)
     assert estimate == pytest.approx(elf.footprint(tmp_path / "work.elf").flash_bytes, rel=0.15, abs=60)
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        ("const int step = 2 * rows + 1;\nwork(step - first * 1);", "work(7 - first);"),
+        ("if (rows > 4) {\n    work(0);\n}\nif (rows) work(clamp(rows, 0, 2));", "if (3) work(2);"),
+        ("for (int y = 0; y < rows; y += 4) work(y);", "work(0);"),
+        ("work(x - 1 + rows * 2 * y);", "work(x - 1 + 6 * y);"),
+        ("int left = 2;\nwhile (left > 0) left >>= 1;", "while (left > 0) left >>= 1;"),
+        ("int found = 0;\nlook(&found);\nif (found) work(1);", "if (found) work(1);"),
+    ],
+)
+def test_constants_are_folded_and_variables_are_not(body, left):
+    assert folded(body, {"rows": "3"}).splitlines()[-1].strip() == left
 
 
 def test_a_users_c_may_be_recursive_and_spell_numbers_in_any_way():

@@ -6,6 +6,7 @@ from tvm_cmsis_ext.codegen.writers.seal import hashed_words
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.part import Cache
+from tvm_cmsis_ext.planning.effort import calls_of
 from tvm_cmsis_ext.planning.placement import Plan
 
 
@@ -24,6 +25,9 @@ def run_cycles(plan: Plan, cpu: Cpu) -> int:
     )
     pieces = [kernel.constant_pieces for kernel, _ in layers]
     own += constants.stalls(_missed(constants, pieces) - sum(sum(each.values()) for each in pieces))
+    for stage in plan.stages:
+        for kernel, done in zip(stage.kernels, stage.done.T, strict=True):
+            own += sum(times * float(kernel.trial.crowding(rows)) for rows, times in calls_of(done))
     return round(plan.cycles + own)
 
 

@@ -25,23 +25,25 @@ _OPERATIONS = [
         ("/%", "[*/]", "@"),
         ("-*/%", "[-+]", "*/%"),
         ("-+*/%", "[<>&]", "-+*/%"),
-        ("-+*/%<>=", "&&", "-+*/%<>="),
+        ("-+*/%<>", "&&", "-+*/%<>="),
     ]
 ]
 _CALL = re.compile(rf"(\w*)(?<!\bif )\(({_NUMBER}(?:, {_NUMBER})*)\)")
 _NO_EFFECT = re.compile(r" [*/] 1(?![\w.])| [-+] 0(?![\w.]| [*/])|(?<![\w.])0 \* \w+")
 _NAME = re.compile(r"(?<![\w.>])[a-zA-Z_][\w.]*(?![\w.(]| = )")
 _DEFINITION = re.compile(rf"\b(\w+) = (?:({_NUMBER})(?=[,;]| \}}))?")
+_CHANGE = re.compile(  # of a variable, after its definition
+    r"(?m)\b(\w+)(?:\+\+|--| (?:[-+*/%&|^]|<<|>>)= )|(?:\+\+|--|[ (]&)(\w+)|(?:^ *|[;()] ?|else )(\w+) = "
+)
 _SPAN = re.compile(rf"span (\w+) = inside\(({_NUMBER}), (\d+), (\d+), (\d+)\)")
 _COUNTED_LOOP = re.compile(
-    rf"for \(\w+ (\w+) = ({_NUMBER})(?:, \w+ = \d+)?; \1 < (\d+);(?: \1 \+= (\d+)\))?[^)\n]*\)?"
+    rf"for \(\w+ (\w+) = ({_NUMBER})(?:, \w+ = \d+)?; \1 < (\d+);(?: \1 \+= (\d+))?[^)\n]*\)"
 )
 
 
 def folded(body: str, given: Mapping[str, str]) -> str:
     """`body` without its constant variables, its loops of one turn, and the branches that are never taken."""
-    changing = set(re.findall(r"\b(\w+)(?:\+\+|--| [-+*>]+= )", body))
-    changing |= set(re.findall(r"(?m)(?:^ *|[;)] |else |\+\+|--)(\w+)(?: = |\))", body))
+    changing = {name for each in _CHANGE.findall(body) for name in each}
     known = {name: value for name, value in given.items() if name not in changing}
     lines, dead_indent = [], None
     for line in body.splitlines():
@@ -72,7 +74,7 @@ def _with_known(line: str, known: dict[str, str], changing: set[str]) -> str:
         return ""
     if (loop := _COUNTED_LOOP.search(line)) and int(loop[3]) - int(loop[2]) <= int(loop[4] or 1):
         known[loop[1]] = loop[2]
-        return line.replace(loop[0], "")
+        return _with_known(line.replace(loop[0], ""), known, changing)
     return _DEFINITION.sub(lambda each: "" if each[1] in known else each[0], line)
 
 

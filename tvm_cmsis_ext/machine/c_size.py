@@ -24,6 +24,11 @@ _FUNCTION = re.compile(r"(?sm)^(\w[^\n(;]*?)\b(\w+)(\([^;{}]*\))\s*\{([^\n]*\}$|
 _TABLE = re.compile(r"static const (\w+) \w+\[\w*\] = \{([^;]*)\};")
 # Its indent, its count, the loop's header, the condition in that, and the body.
 _UNROLLED = re.compile(r"(?sm)^( *)#pragma GCC unroll (\d+)\n *(for \(.*?;(.*?);.*?\)) (\{.*?^\1\}|.*?;)")
+# A loop of more than a few turns that stores one byte over and over, of which gcc makes a memset.
+_FILL = re.compile(
+    r"(?:#pragma.*\n *)?for \([^;]*; \w+ < (?:[89]|\d\d+);[^)]*\) (\{\s*)?\w+\[\w+\] = "
+    r"(?:\(unit_t\)0x(\w\w)\2\2\2u|(?:\(\w+\))?0(?:\.0f)?);(?(1)\s*\})"
+)
 _LAYER = re.compile(r"\w+_(?:layer|step)_\d+")
 # Statements that the writers put around the layers. gcc makes the same of them in every model.
 _PHRASES = {
@@ -47,7 +52,7 @@ _CONSTRUCTS = {
 _CONSTANTS = {  # each is loaded once
     "computed index": r"\[[^\]]*[a-z][^\]]* [^\]]*",
     "constant": r"\b\d{3}\b",
-    "large constant": r"\b\d{4,}|\b0x\w+",
+    "large constant": r"\b\d{4,}|\b0x0*[1-9A-F]\w*",
     "array": r"\b\w+_\d+\b(?![(])",
 }
 _REAL_OPERATORS = {
@@ -143,7 +148,7 @@ def by_function(statements: str, definitions: str, cpu: Cpu, given: Given = ()) 
                     {name: 1, "call": 1, "argument": passed, "stacked argument": max(passed - 4, 0)}
                 )
             elif callee and not callee.is_empty:
-                counts.update({"layer": 1, "tensor": sum(len(each) > len("first") for each in arguments)})
+                counts.update({"layer": 1, "tensor": sum(" + " in each or "_" in each for each in arguments)})
         times = Counter(name for name, _ in calls)
         for name, arguments in (*calls, *((name, ()) for name in own)):  # the latter may be pointed at
             callee = functions.get(name)
@@ -177,7 +182,7 @@ def _own_constructs(
 ) -> tuple[Counter[str], list[tuple[str, list[str]]]]:
     """The counts of a function without its callees, and the name and the arguments of each call."""
     tables, body = _TABLE.findall(function.body), _TABLE.sub("", function.body)
-    body = _UNROLLED.sub(_unrolled, folded(body, dict(given)))
+    body = _UNROLLED.sub(_unrolled, _FILL.sub("memset(to, value, size);", folded(body, dict(given))))
     called = re.findall(r"\b(\w+)\((?=([^;]*))", body)
     calls = [
         (name, _arguments(rest))
@@ -187,7 +192,7 @@ def _own_constructs(
     counts = Counter(re.findall(r"\w+_\d+\b", body))  # the model's constants, routines and layers
     for name, pattern in _PHRASES.items():
         body, counts[name] = re.subn(pattern, "", body)
-    body = re.sub(r"\b[A-Z_]{3,}\b", "4", body) * (2 if "int64_t *" in function.parameters else 1)
+    body = re.sub(r"\b[A-Z_]{3,}\b", "4", body) * (2 if "uint64_t *" in function.parameters else 1)
     counts.update({name: len(re.findall(pattern, body)) for name, pattern in _CONSTRUCTS.items()})
     counts.update({name: len(set(re.findall(pattern, body))) for name, pattern in _CONSTANTS.items()})
     for kind, items in tables:

@@ -34,6 +34,7 @@ SOFT_CONVERSION = Guess(20, 52)
 SOFT_QUOTIENT = Guess(110, 300)
 SOFT_DOUBLE = Guess(65, 230)  # an addition or a multiplication
 LIBRARY_SHARE = 0.27  # of a routine's bytes, that usual values run
+MEMSET_BYTES = 168  # of newlib's, which a run fetches though it is not the model's flash
 ZERO_OPERAND = 0.45  # the share of a soft product and its sum that a factor of zero saves
 HIGH_PRODUCT = Guess(4, 20)  # `doubling_high_multiply`
 WIDE_PRODUCT = Guess(1, 18)  # of two words, in 64 bits
@@ -80,7 +81,7 @@ RING_ROW = Guess(6, 6)  # to step round the ring
 RUN = Guess(2, 3.5)
 RUN_UNIT = Guess(2, 3)  # a byte, halfword or word of a run
 TABLE_TURN = Guess(8, 10)  # to loop over a table of offsets, and to add one to each pointer
-NEIGHBOURS = Guess(8, 12)  # to find the two places that a resize blends
+NEIGHBOURS = Guess(6, 7)  # to find the two places that a resize blends
 GATHERED_INDEX = Guess(6, 6)
 
 # Detection and ranking
@@ -134,33 +135,33 @@ EMPTY_MODEL_BYTES = 12  # entry points that only return, which a profile does no
 # The bytes of code for each thing that c_size.py counts, by least squares over the functions of some 340
 # models. As too little is the worse error, all have a fifth added but the function, the checks and the port.
 C_BYTES = {
-    "call": Guess(8.8, 9.4),
-    "argument": Guess(1.8, 1.8),
-    "loop around the library": Guess(0, 18.4),
-    "real": Guess(7.8, 0),
+    "call": Guess(8.2, 9),
+    "argument": Guess(2, 1.8),
+    "loop around the library": Guess(0, 17.4),
+    "real": Guess(7.1, 0),
     "soft float": Guess(0, 7.9),
-    "soft double": Guess(14.9, 10.8),
-    "arena check": Guess(13.9, 18.3),
+    "soft double": Guess(14.2, 10.8),
+    "arena check": Guess(13.7, 18.2),
     "unit check": Guess(13.2, 0),
-    "port": Guess(7.6, 11.9),
-    "stepped tensor": Guess(6.2, 9.7),
-    "loop": Guess(15.4, 11.4),
-    "varying loop": Guess(9.5, 11.6),
+    "port": Guess(7.4, 11.8),
+    "stepped tensor": Guess(2.4, 7.7),
+    "loop": Guess(15.5, 13.1),
+    "varying loop": Guess(8.4, 10.3),
     "branch": Guess(3.6, 3.6),
-    "choice": Guess(6.6, 6.7),
-    "product": Guess(2.4, 2.4),
-    "scaling": Guess(3.8, 0),
-    "access": Guess(3.8, 2.2),
-    "operator": Guess(0.5, 2.4),
-    "wide cast": Guess(18.1, 17.4),
-    "computed index": Guess(10.8, 6.8),
+    "choice": Guess(7.7, 8.4),
+    "product": Guess(2.4, 2.9),
+    "scaling": Guess(4, 0),
+    "access": Guess(5.4, 2.6),
+    "operator": Guess(0.4, 2.2),
+    "wide cast": Guess(18, 17.5),
+    "computed index": Guess(9.1, 6.2),
     "constant": Guess(3.7, 9.2),
-    "large constant": Guess(5.6, 7.8),
-    "array": Guess(0.6, 5.2),
-    "function": Guess(2, 1.5),
-    "layer": Guess(4.2, 2),
-    "tensor": Guess(4.6, 6),
-    "stacked argument": Guess(7.9, 9),
+    "large constant": Guess(5.4, 8.2),
+    "array": Guess(0, 5.2),
+    "function": Guess(2.2, 1.7),
+    "layer": Guess(10.3, 10.8),
+    "tensor": Guess(3.1, 3.5),
+    "stacked argument": Guess(7.7, 9),
 }
 
 # The bytes of libgcc's and newlib's routines, as gcc 12 links them

@@ -88,25 +88,27 @@ class Kernel(ABC, Generic[AnyLayer]):
 
     @cached_property
     def code_bytes(self) -> int:
-        routines = sum(routine.estimate(self.cpu).code_bytes for routine in self.trial.routines.values())
-        return routines + c_size.c_bytes(self._written[1], "\n".join(self.trial.helpers), self.cpu)
+        """Without libgcc's arithmetic, which whole models share."""
+        return round(
+            sum(size for key, size in self.code_pieces(False).items() if key not in guesses.LIBRARY_BYTES)
+        )
 
     def code_pieces(self, is_whole: bool) -> dict[Hashable, float]:
-        """The bytes of its C, its routines and the library's, under keys that layers which share them share.
+        """The bytes that it runs of its C, its routines and the library's, each under a key for its content.
 
         The rows of a layer that `is_whole`, in one call, are constants, and much of its C folds away.
         """
-        source = self._written[1], "\n".join(self.trial.helpers), self.cpu
+        unit, cpu = self.trial, self.cpu
         rows = (("first_row", "0"), ("rows", str(self.stepped_rows))) * (is_whole and not self.is_shared)
-        library = c_size.library_routines(*source, rows)
-        return {
-            self: c_size.c_bytes(*source, rows),
-            **{
-                self.trial.content_of(s): r.estimate(self.cpu).code_bytes
-                for s, r in self.trial.routines.items()
-            },
-            **{name: guesses.LIBRARY_SHARE * size for name, size in library.items()},
-        }
+        source = self._written[1], "\n".join(unit.helpers), cpu, rows
+        pieces: dict[Hashable, float] = {self: c_size.c_bytes(*source)}
+        for symbol, routine in unit.routines.items():
+            pieces[unit.content_of(symbol)] = routine.estimate(cpu).code_bytes
+        for name, size in c_size.library_routines(*source).items():
+            pieces[name] = guesses.LIBRARY_SHARE * size
+        if c_size.constructs(*source)["memset"]:
+            pieces["memset"] = guesses.MEMSET_BYTES
+        return pieces
 
     @cached_property
     def constant_pieces(self) -> dict[Hashable, float]:

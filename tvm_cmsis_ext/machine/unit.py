@@ -9,7 +9,6 @@ from numpy.polynomial import Polynomial
 
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu
-from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.guesses import Guess
 
 Amount = float | Polynomial  # a number, which may depend on `ROWS`
@@ -32,8 +31,9 @@ class Unit:
         self.includes: list[str] = []
         self.init_checks: list[str] = []  # C conditions that must hold for `init` to succeed
         self.cycles = self.worst_surplus = 0 * ROWS
+        self.crowding = 0 * ROWS  # the stalls of routines in a loop that fit the cache only one at a time
         self._times: Amount = 1
-        self._looped: dict[str, Estimate] = {}  # the routines called in the innermost `repeated`
+        self._looped: dict[str, int] = {}  # the bytes of the routines called in the innermost `repeated`
         self._symbols: dict[Hashable, str] = {}
         self._uses = Counter[str]()
 
@@ -62,9 +62,12 @@ class Unit:
     def spend(self, routine: Routine, **counts: Amount) -> None:
         """Counts a call of `routine`, and an instruction to pass each argument."""
         self.compiled(len(routine.parameters) + 1)
-        estimate = routine.estimate(self.cpu)
+        estimate, cache = routine.estimate(self.cpu), self.cpu.part.code
         self.wait(estimate.cycles(**counts))  # type: ignore[arg-type]
-        self._looped[self.routine(routine)] = estimate
+        if cache.holds_loop(estimate.code_bytes):
+            self._looped[self.routine(routine)] = estimate.code_bytes
+        else:  # each call but the first fetches it again
+            self.cycles += (self._times - 1) * cache.stalls(estimate.code_bytes - estimate.charged_bytes)
 
     def compiled(self, work: Guess | Amount, times: Amount = 1) -> None:
         """Counts C that runs `times` times: a row of guesses.py, or instructions counted from a formula."""
@@ -81,14 +84,14 @@ class Unit:
 
     @contextmanager
     def repeated(self, times: Amount) -> Iterator[None]:
-        """What is written inside it runs `times` times, and is fetched as often if it outgrows the cache."""
+        """What is written inside it runs `times` times."""
         usual, self._times = self._times, self._times * times
         earlier, self._looped = self._looped, {}
         yield
-        code, cache = sum(self._looped.values(), Estimate({}, 0)), self.cpu.part.code
+        size, cache = sum(self._looped.values()), self.cpu.part.code
         self._times, self._looped = usual, earlier | self._looped
-        if not cache.holds_loop(code.code_bytes):
-            self.wait((times - 1) * cache.stalls(code.code_bytes - code.charged_bytes))
+        if not cache.holds_loop(size):
+            self.crowding += usual * (times - 1) * cache.stalls(size)
 
     def helper(self, source: str) -> None:
         """Adds C definitions, all `static`, ahead of the layers and after the helpers added before."""
