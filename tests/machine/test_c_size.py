@@ -59,6 +59,8 @@ static inline int depth(int n) { return n ? depth(n / 10UL) + 1 : 0; }
 void work(int *codes) {
     #pragma GCC unroll 2
     for (;;) codes[0] = depth(codes[1] / 1e3f) % 010;
+    #pragma GCC unroll 0
+    for (int i = 0; i < 4; i++) codes[i] = 1 / 0;
 }
 """
     assert 0 < c_bytes("work();", source, Cpu.parse("cortex-m0")) < 500

@@ -20,9 +20,11 @@ _FOLDS: dict[str, Callable[..., int]] = {
 }
 # Two numbers, where neither belongs to an operator that binds more tightly.
 _OPERATIONS = [
-    re.compile(rf"(?<![\w.])(?<![{before}] )({_NUMBER}) ({sign}) ({_NUMBER})(?! [{after}])")
+    re.compile(
+        rf"(?<![\w.])(?<![{before}] )({_NUMBER}) ({sign}) ({_NUMBER})" + f"(?! [{after}])" * bool(after)
+    )
     for before, sign, after in [
-        ("/%", "[*/]", "@"),
+        ("/%", "[*/]", ""),
         ("-*/%", "[-+]", "*/%"),
         ("-+*/%", "[<>&]", "-+*/%"),
         ("-+*/%<>", "&&", "-+*/%<>="),
@@ -35,6 +37,7 @@ _DEFINITION = re.compile(rf"\b(\w+) = (?:({_NUMBER})(?=[,;]| \}}))?")
 _CHANGE = re.compile(  # of a variable, after its definition
     r"(?m)\b(\w+)(?:\+\+|--| (?:[-+*/%&|^]|<<|>>)= )|(?:\+\+|--|[ (]&)(\w+)|(?:^ *|[;()] ?|else )(\w+) = "
 )
+# The positions of a band that are not padding, as weighted/span.c.j2 finds them.
 _SPAN = re.compile(rf"span (\w+) = inside\(({_NUMBER}), (\d+), (\d+), (\d+)\)")
 _COUNTED_LOOP = re.compile(
     rf"for \(\w+ (\w+) = ({_NUMBER})(?:, \w+ = \d+)?; \1 < (\d+);(?: \1 \+= (\d+))?[^)\n]*\)"

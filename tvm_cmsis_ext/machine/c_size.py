@@ -36,7 +36,7 @@ _PHRASES = {
     "unit check": r"if \(.*(?:volatile uint32_t|control & 1).*",
     "port": r"if \(index == \d+\) return .*",
     "stepped tensor": r"(?m)\(\w+ \+ \d+ \+ \d+ \* .*\)(?=,$)|\(\w+ \+ \d+ \* .*\)(?=,$)",
-    "whole call": r"\w+_(?:layer|step)_\d+\([^;]*, 0, \d+\)",
+    "whole call": r"\w+_(?:layer|step)_\d+\([^;]*, 0, \d+\)",  # priced as a layer and its tensors
 }
 _CONSTRUCTS = {
     "loop": r"\b(?:while|for)\b",
@@ -66,22 +66,13 @@ _REAL_OPERATORS = {
 _STATEMENT_END = re.compile(r"[;{}?:]|&&|\|\||(?<=\)) (?=\w+ \S?= )")  # or that of a test
 _EXACT_DIVISOR = re.compile(rf" / (?=(?:{'|'.join(str(2**n) for n in range(16))})(?![\w.]))")
 _DOUBLING = re.compile(r" \*=? 2(?![\w.])|(?<= )2 \* ")
-_NOT_CALLS = (
-    "sizeof",
-    "fabsf",
-    "fabs",
-    "isnan",
-    "volatile",
-    "__asm__",
-    "__builtin_expect",
-    "__builtin_add_overflow",
-)
+_NO_CALL = re.compile(r"sizeof|fabsf?|isnan|volatile|__asm__|__builtin_(?:expect|add_overflow)")
 _NORMALIZES = re.compile(r"(?:float|double) (?:add|subtract|multiply|divide)|to \w+").fullmatch
 _MOST_UNROLLED_OPERATORS = 20  # gcc's limit is 40 instructions
 NAMED_NUMBER = re.compile(r"\b([A-Z_]+) = (\d+)")
 SUBSCRIPT = re.compile(r"\[[^\[\]]*\]")
 ROUNDINGS = re.compile(r"(?:floor|ceil|round|trunc|rint)f?")
-_ROUNDINGS = ("floorf", "ceilf", "nextafterf")
+_LINKED_ROUNDINGS = ("floorf", "ceilf", "nextafterf")
 
 
 class Function(NamedTuple):
@@ -114,7 +105,7 @@ def library_routines(statements: str, definitions: str, cpu: Cpu, given: Given) 
     """The bytes of each routine that gcc calls for arithmetic that the core lacks, or for <math.h>."""
     counts = constructs(statements, definitions, cpu, given)
     needed = {name for name in guesses.LIBRARY_BYTES if counts[name]}
-    if not cpu.has_fpv5 and any(counts[name] for name in _ROUNDINGS):
+    if not cpu.has_fpv5 and any(counts[name] for name in _LINKED_ROUNDINGS):
         needed |= {"rounding"} if cpu.has_fpu else {"rounding", "float add", "float compare"}
     if cpu.isa is not Isa.THUMB1:  # these are one object there
         together = {"float subtract": "float add", "to float": "float add", "double subtract": "double add"}
@@ -150,7 +141,7 @@ def by_function(statements: str, definitions: str, cpu: Cpu, given: Given = ()) 
             elif callee and not callee.is_empty:
                 counts.update({"layer": 1, "tensor": sum(" + " in each or "_" in each for each in arguments)})
         times = Counter(name for name, _ in calls)
-        for name, arguments in (*calls, *((name, ()) for name in own)):  # the latter may be pointed at
+        for name, arguments in calls + [(name, []) for name in own]:  # the latter may be pointed at
             callee = functions.get(name)
             key = callee if callee and _LAYER.fullmatch(name) else name
             if callee and not callee.is_inline and key not in reached:
@@ -187,12 +178,13 @@ def _own_constructs(
     calls = [
         (name, _arguments(rest))
         for name, rest in called
-        if name not in _NOT_CALLS and not (cpu.has_fpv5 and ROUNDINGS.fullmatch(name))
+        if not _NO_CALL.fullmatch(name) and not (cpu.has_fpv5 and ROUNDINGS.fullmatch(name))
     ]
     counts = Counter(re.findall(r"\w+_\d+\b", body))  # the model's constants, routines and layers
     for name, pattern in _PHRASES.items():
         body, counts[name] = re.subn(pattern, "", body)
-    body = re.sub(r"\b[A-Z_]{3,}\b", "4", body) * (2 if "uint64_t *" in function.parameters else 1)
+    halves = 2 if "uint64_t *" in function.parameters else 1  # each of which takes the code
+    body = re.sub(r"\b[A-Z_]{3,}\b", "4", body) * halves
     counts.update({name: len(re.findall(pattern, body)) for name, pattern in _CONSTRUCTS.items()})
     counts.update({name: len(set(re.findall(pattern, body))) for name, pattern in _CONSTANTS.items()})
     for kind, items in tables:
@@ -226,16 +218,14 @@ def _arguments(text: str) -> list[str]:
 
 def _unrolled(loop: re.Match[str]) -> str:
     """gcc also writes out each turn that may be left over. It leaves a long body of a known count alone."""
-    _, times, header, condition, body = loop.groups()
-    body = _UNROLLED.sub(_unrolled, body)
-    if not (count := re.search(r"< (\d+)$", condition)):
-        return header + body * (2 * int(times) - 1)
-    loops, left = divmod(int(count[1]), int(times))
-    if int(count[1]) > int(times) and (
-        len(re.findall(_CONSTRUCTS["operator"], body)) > _MOST_UNROLLED_OPERATORS or "multiply(" in body
-    ):
+    times, header, body = max(int(loop[2]), 1), loop[3], _UNROLLED.sub(_unrolled, loop[5])
+    if not (count := re.search(r"< (\d+)$", loop[4])):
+        return header + body * (2 * times - 1)
+    is_long = len(re.findall(_CONSTRUCTS["operator"], body)) > _MOST_UNROLLED_OPERATORS or "multiply(" in body
+    if int(count[1]) > times and is_long:
         return header + body
-    return header * (loops > 1) + body * (int(times) * (loops > 0) + left)
+    loops, left = divmod(int(count[1]), times)
+    return header * (loops > 1) + body * (times * (loops > 0) + left)
 
 
 def arithmetic(declarations: str, body: str, cpu: Cpu) -> Iterator[tuple[str, str]]:
