@@ -88,10 +88,10 @@ class Kernel(ABC, Generic[AnyLayer]):
 
     @cached_property
     def code_bytes(self) -> int:
-        """Without libgcc's arithmetic, which whole models share."""
-        return round(
-            sum(size for key, size in self.code_pieces(False).items() if key not in guesses.LIBRARY_BYTES)
-        )
+        """Without libgcc's arithmetic, which most layers share, and with a part of memset, which some do."""
+        shares: dict[Hashable, float] = {"memset": guesses.LIBRARY_SHARE}
+        pieces = (each for each in self.code_pieces(False).items() if each[0] not in guesses.LIBRARY_BYTES)
+        return round(sum(size * shares.get(key, 1) for key, size in pieces))
 
     def code_pieces(self, is_whole: bool) -> dict[Hashable, float]:
         """The bytes that it runs of its C, its routines and the library's, each under a key for its content.
