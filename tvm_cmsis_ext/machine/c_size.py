@@ -24,9 +24,9 @@ _FUNCTION = re.compile(r"(?sm)^(\w[^\n(;]*?)\b(\w+)(\([^;{}]*\))\s*\{([^\n]*\}$|
 _TABLE = re.compile(r"static const (\w+) \w+\[\w*\] = \{([^;]*)\};")
 # Its indent, its count, the loop's header, the condition in that, and the body.
 _UNROLLED = re.compile(r"(?sm)^( *)#pragma GCC unroll (\d+)\n *(for \(.*?;(.*?);.*?\)) (\{.*?^\1\}|.*?;)")
-# A loop of more than a few turns that stores one byte over and over, of which gcc makes a memset.
+# A loop that stores one byte over and over, of which gcc makes a memset, unless it is to unroll all 8 turns.
 _FILL = re.compile(
-    r"(?:#pragma.*\n *)?for \([^;]*; \w+ < (?:[89]|\d\d+);[^)]*\) (\{\s*)?\w+\[\w+\] = "
+    r"(?:#pragma.*\n *)?for \([^;]*; \w+ < (?:9|\d\d+|8(?=;.*\{));[^)]*\) (\{\s*)?\w+\[\w+\] = "
     r"(?:\(unit_t\)0x(\w\w)\2\2\2u|(?:\(\w+\))?0(?:\.0f)?);(?(1)\s*\})"
 )
 _LAYER = re.compile(r"\w+_(?:layer|step)_\d+")
