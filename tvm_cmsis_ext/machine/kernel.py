@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Generic
 
@@ -87,13 +88,33 @@ class Kernel(ABC, Generic[AnyLayer]):
 
     @cached_property
     def code_bytes(self) -> int:
-        routines = sum(routine.estimate(self.cpu).code_bytes for routine in self.trial.routines.values())
-        return routines + c_size.c_bytes(self._written[1], "\n".join(self.trial.helpers), self.cpu)
+        """Without libgcc's arithmetic, which most layers share, and with a part of memset, which some do."""
+        shares: dict[Hashable, float] = {"memset": guesses.LIBRARY_SHARE}
+        pieces = (each for each in self.code_pieces(False).items() if each[0] not in guesses.LIBRARY_BYTES)
+        return round(sum(size * shares.get(key, 1) for key, size in pieces))
+
+    def code_pieces(self, is_whole: bool) -> dict[Hashable, float]:
+        """The bytes that it runs of its C, its routines and the library's, each under a key for its content.
+
+        The rows of a layer that `is_whole`, in one call, are constants, and much of its C folds away.
+        """
+        unit, cpu = self.trial, self.cpu
+        rows = (("first_row", "0"), ("rows", str(self.stepped_rows))) * (is_whole and not self.is_shared)
+        source = self._written[1], "\n".join(unit.helpers), cpu, rows
+        pieces: dict[Hashable, float] = {self: c_size.c_bytes(*source)}
+        for symbol, routine in unit.routines.items():
+            pieces[unit.content_of(symbol)] = routine.estimate(cpu).code_bytes
+        for name, size in c_size.library_routines(*source).items():
+            pieces[name] = guesses.LIBRARY_SHARE * size
+        if c_size.constructs(*source)["memset"]:
+            pieces["memset"] = guesses.MEMSET_BYTES
+        return pieces
 
     @cached_property
-    def library_bytes(self) -> int:
-        """The routines of libgcc that its C calls, which all layers share."""
-        return c_size.library_bytes(self._written[1], "\n".join(self.trial.helpers), self.cpu)
+    def constant_pieces(self) -> dict[Hashable, float]:
+        """The bytes that a run reads of each of its arrays, by their content."""
+        share = self.fetched_bytes / max(self.constant_bytes, 1)
+        return {self.trial.content_of(s): share * values.nbytes for s, values in self.trial.constants.items()}
 
     @cached_property
     def constant_bytes(self) -> int:

@@ -31,7 +31,9 @@ class Unit:
         self.includes: list[str] = []
         self.init_checks: list[str] = []  # C conditions that must hold for `init` to succeed
         self.cycles = self.worst_surplus = 0 * ROWS
+        self.crowding = 0 * ROWS  # the stalls of routines in a loop that fit the cache only one at a time
         self._times: Amount = 1
+        self._looped: dict[str, int] = {}  # the bytes of the routines called in the innermost `repeated`
         self._symbols: dict[Hashable, str] = {}
         self._uses = Counter[str]()
 
@@ -62,7 +64,9 @@ class Unit:
         self.compiled(len(routine.parameters) + 1)
         estimate, cache = routine.estimate(self.cpu), self.cpu.part.code
         self.wait(estimate.cycles(**counts))  # type: ignore[arg-type]
-        if not cache.holds_loop(estimate.code_bytes):  # so each call but the first fetches it again
+        if cache.holds_loop(estimate.code_bytes):
+            self._looped[self.routine(routine)] = estimate.code_bytes
+        else:  # each call but the first fetches it again
             self.cycles += (self._times - 1) * cache.stalls(estimate.code_bytes - estimate.charged_bytes)
 
     def compiled(self, work: Guess | Amount, times: Amount = 1) -> None:
@@ -82,8 +86,12 @@ class Unit:
     def repeated(self, times: Amount) -> Iterator[None]:
         """What is written inside it runs `times` times."""
         usual, self._times = self._times, self._times * times
+        earlier, self._looped = self._looped, {}
         yield
-        self._times = usual
+        size, cache = sum(self._looped.values()), self.cpu.part.code
+        self._times, self._looped = usual, earlier | self._looped
+        if not cache.holds_loop(size):
+            self.crowding += usual * (times - 1) * cache.stalls(size)
 
     def helper(self, source: str) -> None:
         """Adds C definitions, all `static`, ahead of the layers and after the helpers added before."""
@@ -94,6 +102,10 @@ class Unit:
         """Adds a header beyond <stddef.h>, <stdint.h> and <string.h>, with its brackets or quotes."""
         if header not in self.includes:
             self.includes.append(header)
+
+    def content_of(self, symbol: str) -> Hashable:
+        """What a constant or a routine is known by, on any unit."""
+        return next(content for content, each in self._symbols.items() if each == symbol)
 
     def _symbol(self, stem: str, content: Hashable) -> str:
         if content not in self._symbols:
