@@ -192,7 +192,7 @@ def _own_constructs(
         size = int(bits[0]) // 8 if bits else 8 if kind == "double" else 4
         counts["table byte"] += (items.count(",") + 1) * size
     is_soft = {"float": not cpu.has_fpu, "double": not cpu.has_doubles}
-    for real, name in arithmetic(function.parameters, body, cpu):
+    for real, name in arithmetic(f"{function.parameters};{body}", body, cpu):
         if not real or is_soft[real]:
             counts[name] += 1
         if real:
@@ -231,9 +231,10 @@ def _unrolled(loop: re.Match[str]) -> str:
 def arithmetic(declarations: str, body: str, cpu: Cpu) -> Iterator[tuple[str, str]]:
     """The type and the library routine of each operation on reals. Those on integers have no type.
 
-    A statement computes in the widest type that it mentions outside its subscripts.
+    A statement computes in the widest type that it mentions outside its subscripts. `declarations` is the
+    whole function that `body` is a part of.
     """
-    mentions = {real: _mention_of(real, f"{declarations};{body}") for real in ("double", "float")}
+    mentions = {real: _mention_of(real, declarations) for real in ("double", "float")}
     for statement in _STATEMENT_END.split(SUBSCRIPT.sub("[]", body)):
         real = next((real for real, mention in mentions.items() if mention.search(statement)), None)
         if not real:
@@ -248,6 +249,7 @@ def arithmetic(declarations: str, body: str, cpu: Cpu) -> Iterator[tuple[str, st
             yield real, "double to float"
 
 
+@lru_cache(maxsize=64)  # it is asked for each line of a function
 def _mention_of(real: str, text: str) -> re.Pattern[str]:
     """Matches a literal, a variable, an element or a cast of the type `real`."""
     kind = r"(?:float|\w+_f32)" if real == "float" else real

@@ -36,7 +36,7 @@ SOFT_DOUBLE = Guess(65, 230)  # an addition or a multiplication
 LIBRARY_SHARE = 0.27  # of a routine's bytes, that usual values run
 MEMSET_BYTES = 168  # of newlib's, which a run fetches though it is not the model's flash
 ZERO_OPERAND = 0.45  # the share of a soft product and its sum that a factor of zero saves
-HIGH_PRODUCT = Guess(4, 20)  # `doubling_high_multiply`
+HIGH_PRODUCT = Guess(4, 20)  # `high_multiply`
 WIDE_PRODUCT = Guess(1, 18)  # of two words, in 64 bits
 BIT_LENGTH = Guess(2, 26)
 
@@ -52,8 +52,6 @@ POOLED_SPAN = Guess(4, 4)  # to find the corner of some like windows
 CLIPPED_SIDE = Guess(7, 8)  # to see how far padding clips them at the top, at the bottom, or along a row
 MASKED_VECTOR = Guess(30, 30)
 MASKED_VALUE = Guess(2, 2)
-GROUP_STATISTICS = Guess(70, 400)
-CHANNEL_LINE = Guess(24, 56)  # to fold a group's statistics into a gain and an offset
 
 # Weighted layers
 BANDED_CALL = Guess(25, 32)
@@ -73,8 +71,7 @@ PARTIAL_SUM = Guess(5, 5)  # to add one to its 64-bit total
 CMSIS_NN_PRODUCT = Guess(1, 1)  # the library's code is not known here
 CMSIS_NN_FINISH = Guess(20, 20)
 
-# Products of activations, and recurrent layers
-MATMUL_WIDE_FINISH = Guess(22, 75)
+# Recurrent layers
 RING_ROW = Guess(6, 6)  # to step round the ring
 
 # Movement
