@@ -60,6 +60,7 @@ def near_misses(builder, x):
     yield op.take(x, relax.const(np.int64([2, 3, 4])), 2, "clip")
     yield op.max(qdq.dequantize(x, Quantization(-0.5, 3)), 3)
     yield op.flip(op.dequantize(x, relax.const(0.3), point, out_dtype="float16"), 2)
+    yield op.nn.max_pool2d(real, 4)
     yield op.nn.pad(real, [0] * 6 + [1, 2], "reflect")
     yield op.nn.conv1d(sequence, relax.const(taps), kernel_layout="OWI")
     yield op.add(summed, op.reshape(op.sum(real, (2, 3)), (2, 1)))

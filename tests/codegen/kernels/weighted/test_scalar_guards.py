@@ -120,6 +120,8 @@ def full_fields(layers, codes):
     for taps, last in ((65, 63), (65, 64), (131, 127), (200, 127)):
         weights = np.append(np.full(taps - 1, 127), last) * SIGNS[:4, None, None, None]
         layers.add("CONV_2D", extremes.repeat(taps, axis=3), weights, 2.0**-15, SIGNS[:4])
+    uneven = np.repeat([127, 1], 100) * SIGNS[:4, None, None, None]  # two equal parts would not do
+    layers.add("CONV_2D", extremes.repeat(200, axis=3), uneven, 2.0**-15, SIGNS[:4])
 
 
 def crowded_counters(layers, codes):
@@ -153,8 +155,8 @@ def wide_sums(layers, codes):
         [[[0]]],
     ]  # of two channels that could share halfwords
     layers.add("CONV_2D", np.full((1, 1, 2, 520), -32768), only_lower, 2.0**-9, [0, 0])
-    for name in ("CONV_2D", "DEPTHWISE_CONV_2D"):  # a short filter, whose bias takes the sum past 32 bits
-        weights = np.full((4, 1, 3, 4 if name == "CONV_2D" else 1), 127)
+    for name, shape in (("CONV_2D", (4, 1, 2, 4)), ("DEPTHWISE_CONV_2D", (4, 1, 3, 1))):
+        weights = np.full(shape, 127)  # a short filter, whose bias takes the sum past 32 bits
         layers.add(name, np.full((1, 1, 6, 4), 32767), weights, 2.0**-4, [2**31 - 2**23] * 4, stride=1)
 
 

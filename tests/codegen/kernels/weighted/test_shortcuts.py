@@ -54,6 +54,7 @@ def rare_layers():
     ones, many = np.ones((2, 1)), np.full((2, 4000), 127)
     yield dense(many, [2**31 - 1] * 2, [2**-25] * 2, "int8", "int8")  # sums wrap to negative ties
     yield dense(ones * 127, [16600] * 2, [0.9999] * 2, "int8", "int8", 127)  # the zero point passes 16 bits
+    yield dense(ones, [2**31 - 129] * 2, [0.5 - 2**-32] * 2, "int8", "int8", 127)  # and here 32 bits
     yield dense(
         many // [[1], [127]], [2**29, 0], [2**-15, 4], "int8", "int16", 0, Rounding.ONNX
     )  # one shift overflows

@@ -43,8 +43,7 @@ class EstimatingFinish(ThumbFinish):
 
     @staticmethod
     def suits(plan: Requantization) -> bool:
-        is_line = not plan.left.any() and plan.multipliers.all()
-        return bool(plan.output is INT8 and is_line and plan.fits(1).all())
+        return bool(plan.output is INT8 and not plan.left.any() and plan.fits(1).all())
 
     @cached_property
     def _lines(self) -> _Lines:
