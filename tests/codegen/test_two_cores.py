@@ -21,7 +21,7 @@ from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.presets import find_part
 from tvm_cmsis_ext.reports import summary, text
 from tvm_cmsis_ext.targets.accesses import execute_watched
-from tvm_cmsis_ext.targets.executable import Probes, built
+from tvm_cmsis_ext.targets.executable import built
 from tvm_cmsis_ext.targets.runner import execute, run_samples
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 from tvm_cmsis_ext.testing import Network, load_bytes
@@ -125,7 +125,7 @@ def test_a_run_whose_second_core_never_comes_finishes_within_its_arena(monkeypat
 def test_delays_and_interrupts_on_either_core_change_nothing(part, monkeypatch):
     graph, inputs, expected = case(small_cnn(), 12)
     share_at_random(monkeypatch, 0)
-    hooks = Probes(hooks=Path(__file__).with_name("two_cores_hooks.h").read_text())
+    hooks = Path(__file__).with_name("two_cores_hooks.h").read_text()
     with built(generated(graph, part, ram="min"), None, hooks) as executable:
         seen = np.zeros(4, int)
         for _ in range(20):  # a busy machine may not give both of QEMU's threads a turn at once

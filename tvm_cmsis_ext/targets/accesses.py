@@ -9,7 +9,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.program import Program
 from tvm_cmsis_ext.errors import TargetError
 from tvm_cmsis_ext.targets import elf
-from tvm_cmsis_ext.targets.executable import CONSTANT_SPACING, Executable, Probes, braced, built
+from tvm_cmsis_ext.targets.executable import CONSTANT_SPACING, Executable, braced, built
 from tvm_cmsis_ext.targets.plugins import build_plugin
 from tvm_cmsis_ext.targets.runner import Execution, run_samples
 from tvm_cmsis_ext.targets.toolchain import Toolchain
@@ -24,9 +24,9 @@ _ALIGNMENTS = {
 def execute_watched(
     program: Program, inputs: Sequence[np.ndarray], toolchain: Toolchain | None = None
 ) -> Execution:
-    """Like `execute`, but raises `TargetError` for a read or write of even one byte elsewhere,
-    and for one whose alignment would fault on silicon."""
-    with built(program, toolchain, Probes(spaces_constants=True)) as executable:
+    """Runs a program as `execute` does, and raises `TargetError` for a read or write of even one byte outside
+    its memory, and for one whose alignment would fault on silicon."""
+    with built(program, toolchain, spaces_constants=True) as executable:
         code = sorted(elf.disassemble(executable.path).values())
         settings = {
             "BANKS": braced((bank.start, bank.stop) for bank in executable.bank_addresses),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvm_cmsis_ext.codegen.program import Program
+from tvm_cmsis_ext.data.samples import contents
 from tvm_cmsis_ext.errors import Error
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -25,10 +26,7 @@ class Measurement:
 
 def read_log(path: Path, program: Program) -> Measurement:
     """The last self-test of `program` that ran to its end."""
-    try:
-        text = path.read_text(encoding="utf-8", errors="replace")  # a line has noise as a board resets
-    except OSError as error:
-        raise Error(f"{path}: {error.strerror}") from None
+    text = contents(path).decode(errors="replace")  # a line has noise as a board resets
     running: dict[str, dict[str, int]] = defaultdict(dict)
     ended = {}
     for build, key, number in _RECORD.findall(" ".join(_COLOUR.sub("", text).lower().split())):

@@ -79,7 +79,7 @@ BOARDS = {
 
 
 def board_for(cpu: Cpu) -> Board | None:
-    """None for the host."""
+    """The board that runs a CPU's code; None for the host."""
     return _AN521 if cpu.cores > 1 else BOARDS.get(cpu.core)
 
 

@@ -63,14 +63,6 @@ def compile_model(program: Program, toolchain: Toolchain, folder: Path, preamble
 
 
 @dataclass(frozen=True)
-class Probes:
-    """What an instrument adds to a build."""
-
-    hooks: str = ""  # C that comes before the model's sources
-    spaces_constants: bool = False  # leaves gaps between them, so that a read past one shows
-
-
-@dataclass(frozen=True)
 class Executable:
     """A model linked with the harness. Tools run in `folder` on relative names, which need no quoting."""
 
@@ -113,11 +105,11 @@ class Executable:
         whole, empty = elf.footprint(self.path), elf.footprint(self.folder / "empty.elf")
         return elf.Footprint(whole.flash_bytes - empty.flash_bytes, whole.static_bytes - empty.static_bytes)
 
-    def build(self, probes: Probes) -> None:
-        objects = compile_model(self.program, self.toolchain, self.folder, probes.hooks)
+    def build(self, hooks: str, spaces_constants: bool) -> None:
+        objects = compile_model(self.program, self.toolchain, self.folder, hooks)
         (self.folder / "job.h").write_text(self._job())
         if self.board:
-            (self.folder / "link.ld").write_text(self._linker_script(self.board, probes))
+            (self.folder / "link.ld").write_text(self._linker_script(self.board, spaces_constants))
         self._link(objects, self.path.name)
 
     def _job(self) -> str:
@@ -147,7 +139,7 @@ class Executable:
             macros["SANITIZED"] = 1
         return f'#include "model/{program.name}.h"\n' + defines(macros)
 
-    def _linker_script(self, board: Board, probes: Probes) -> str:
+    def _linker_script(self, board: Board, spaces_constants: bool) -> str:
         return Template((HARNESS / "link.ld").read_text()).substitute(
             vectors=board.vectors,
             flash_origin=board.flash.origin,
@@ -155,7 +147,7 @@ class Executable:
             ram_origin=board.ram.origin,
             ram_size=board.ram.size,
             stack_bytes=self.program.stack_bytes // 16 * 16 + _SPARE_STACK_BYTES,
-            constant_spacing=f"SUBALIGN({CONSTANT_SPACING})" if probes.spaces_constants else "",
+            constant_spacing=f"SUBALIGN({CONSTANT_SPACING})" if spaces_constants else "",
         )
 
     def _link(self, objects: list[str], target: str) -> None:
@@ -187,9 +179,13 @@ def functions_without_source(graph: Graph) -> list[str]:
 
 @contextmanager
 def built(
-    program: Program, toolchain: Toolchain | None, probes: Probes | None = None
+    program: Program, toolchain: Toolchain | None, hooks: str = "", spaces_constants: bool = False
 ) -> Iterator[Executable]:
-    """The linked program, in a folder that lasts as long as the `with` block."""
+    """The linked program, in a folder that lasts as long as the `with` block.
+
+    `hooks` is C that comes before the model's sources. `spaces_constants` leaves gaps between the constants,
+    so that a read past one shows.
+    """
     if (outside := functions_without_source(program.graph)) and not (toolchain and toolchain.libraries):
         raise TargetError(
             f"running the model needs the code of {outside[0]}: give its registration a source, or "
@@ -197,5 +193,5 @@ def built(
         )
     with scratch_folder() as folder:
         executable = Executable(program, toolchain or Toolchain(), folder)
-        executable.build(probes or Probes())
+        executable.build(hooks, spaces_constants)
         yield executable

@@ -14,7 +14,7 @@ from tvm_cmsis_ext.machine.effects import effects_of
 from tvm_cmsis_ext.machine.instruction import Instruction
 from tvm_cmsis_ext.machine.pipeline import Pending, advance
 from tvm_cmsis_ext.targets import elf
-from tvm_cmsis_ext.targets.executable import Executable, Probes, braced, built, defines
+from tvm_cmsis_ext.targets.executable import Executable, braced, built, defines
 from tvm_cmsis_ext.targets.plugins import build_plugin
 from tvm_cmsis_ext.targets.runner import Execution, run_samples
 from tvm_cmsis_ext.targets.toolchain import Toolchain
@@ -95,7 +95,7 @@ def profile(
     program: Program, inputs: Sequence[np.ndarray], toolchain: Toolchain | None = None
 ) -> tuple[Execution, Profile]:
     """Like `execute`, with a profile. Not for the host, which has no cycle model."""
-    with built(program, toolchain, Probes(hooks=_marking_hooks(program))) as executable:
+    with built(program, toolchain, _marking_hooks(program)) as executable:
         marks = _marks(executable)
         settings = {"MARKS": braced(marks), "BETWEEN_LAYERS": len(program.schedule)}
         settings["SHARE_MARKS"] = braced([(0, 0), *_labelled(executable, _SHARE_MARK)])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_cmsis_ext.codegen.program import Program
-from tvm_cmsis_ext.targets.executable import Probes, built
+from tvm_cmsis_ext.targets.executable import built
 from tvm_cmsis_ext.targets.runner import run_samples
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
@@ -21,7 +21,7 @@ def record_layers(
     program: Program, inputs: Sequence[np.ndarray], toolchain: Toolchain | None = None
 ) -> list[np.ndarray]:
     """The output of each layer of the schedule, with a leading axis of samples."""
-    with built(program, toolchain, Probes(hooks=_HOOKS.format(prefix=program.name.upper()))) as executable:
+    with built(program, toolchain, _HOOKS.format(prefix=program.name.upper())) as executable:
         samples = len(run_samples(executable, inputs).outputs[0])
         pieces = (executable.folder / "layers.bin").read_bytes()
     tensors = [entry.layer.output for entry in program.schedule]
