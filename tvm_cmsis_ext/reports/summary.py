@@ -76,19 +76,19 @@ def of_run(run: Run, clock_mhz: float | None = None) -> Summary:
     if profile := run.profile:
         for facts, cost in zip(summary["layers"], profile.layers, strict=True):
             facts |= _cost_facts(cost, facts["macs"], profile.cycles)
-        whole = ProfiledCost(profile.instructions, profile.cycles, profile.flash_bytes, profile.stalls)
-        summary |= _cost_facts(whole, summary["macs"], profile.cycles) | {
+        summary |= _cost_facts(profile, summary["macs"], profile.cycles) | {
             "between_layers": _cost_facts(profile.rest, 0, profile.cycles),
             "ram_bytes": profile.ram_bytes,
             "static_bytes": profile.static_bytes,
             "stack_bytes": profile.stack_bytes,
         }
         del summary["share"]
-        if profile.cores > 1:
-            for key in ("second_core_cycles", "waiting_cycles"):
-                for facts, cost in zip(summary["layers"], profile.layers, strict=True):
-                    facts[key] = getattr(cost, key)
-                summary[key] = getattr(profile, key)
+        if run.program.cpu.cores > 1:
+            for facts, cost in zip([summary, *summary["layers"]], [profile, *profile.layers], strict=True):
+                facts |= {
+                    "second_core_cycles": cost.second_core_cycles,
+                    "waiting_cycles": cost.waiting_cycles,
+                }
         if clock_mhz := run.program.cpu.part.clock(clock_mhz):
             summary |= {"clock_mhz": clock_mhz, "estimated_ms": profile.cycles / clock_mhz / 1000}
     if board := run.measured:

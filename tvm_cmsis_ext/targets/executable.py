@@ -98,6 +98,10 @@ class Executable:
         base = self.address("guarded_arena")
         return [range(base + span.start, base + span.stop) for span in self._spans]
 
+    def table(self, name: str) -> list[list[int]]:
+        """The rows of numbers that a plugin wrote to a file."""
+        return [list(map(int, line.split())) for line in (self.folder / name).read_text().splitlines()]
+
     def footprint(self) -> elf.Footprint:
         """What the model adds to a program, its share of the C library included."""
         (self.folder / "empty.c").write_text(_EMPTY_MODEL)

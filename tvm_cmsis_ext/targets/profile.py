@@ -43,41 +43,15 @@ class ProfiledCost:
     waiting_cycles: int = 0  # in which the first core had done its share, and the second had not
 
 
-@dataclass(frozen=True)
-class Profile:
-    """The cost of one inference, on the first sample, with caches that start empty."""
+@dataclass(kw_only=True)
+class Profile(ProfiledCost):
+    """The cost of one whole inference, on the first sample, with caches that start empty."""
 
     layers: list[ProfiledCost]  # in the order of `Program.schedule`
     rest: ProfiledCost  # what runs between layers, and flash that is no layer's
-    flash_bytes: int
-    arena_bytes: int
     static_bytes: int
     stack_bytes: int  # measured, over all samples
-    cores: int = 1  # each needs that stack
-
-    @property
-    def second_core_cycles(self) -> int:
-        return sum(cost.second_core_cycles for cost in self.layers)
-
-    @property
-    def waiting_cycles(self) -> int:
-        return sum(cost.waiting_cycles for cost in self.layers)
-
-    @property
-    def instructions(self) -> int:
-        return sum(cost.instructions for cost in (*self.layers, self.rest))
-
-    @property
-    def cycles(self) -> int:
-        return sum(cost.cycles for cost in (*self.layers, self.rest))
-
-    @property
-    def stalls(self) -> Stalls:
-        return Stalls(*map(sum, zip(*(cost.stalls for cost in (*self.layers, self.rest)), strict=True)))
-
-    @property
-    def ram_bytes(self) -> int:
-        return self.arena_bytes + self.static_bytes + self.stack_bytes * self.cores
+    ram_bytes: int  # the arena, the static data, and that stack for each core
 
 
 class _Edge(NamedTuple):
@@ -94,25 +68,34 @@ class _Edge(NamedTuple):
 def profile(
     program: Program, inputs: Sequence[np.ndarray], toolchain: Toolchain | None = None
 ) -> tuple[Execution, Profile]:
-    """Like `execute`, with a profile. Not for the host, which has no cycle model."""
+    """Runs a program and measures it. Not for the host, which has no cycle model."""
     with built(program, toolchain, _marking_hooks(program)) as executable:
         marks = _marks(executable)
         settings = {"MARKS": braced(marks), "BETWEEN_LAYERS": len(program.schedule)}
         settings["SHARE_MARKS"] = braced([(0, 0), *_labelled(executable, _SHARE_MARK)])
         plugin = build_plugin(executable, "trace", settings | _memory_settings(executable))
         execution = run_samples(executable, [values[:1] for values in inputs], plugin)
-        lines = (executable.folder / "edges.txt").read_text().splitlines()
-        edges = sorted(_Edge(*map(int, line.split())) for line in lines)
+        edges = sorted(_Edge(*row) for row in executable.table("edges.txt"))
         if (inputs and len(inputs[0]) > 1) or program.cpu.cores > 1:  # unwatched, they run faster and at once
             execution = run_samples(executable, inputs)
-        *layers, rest = _price(executable, edges)
-        _overlap_shares(executable, [*layers, rest])
+        *layers, rest = costs = _price(executable, edges)
+        _overlap_shares(executable, costs)
         _attribute_flash(executable, edges, layers)
         flash_bytes, static_bytes = executable.footprint()
     rest.flash_bytes = max(flash_bytes - sum(cost.flash_bytes for cost in layers), 0)
     stack_bytes = execution.stack_bytes or 0
     return execution, Profile(
-        layers, rest, flash_bytes, program.arena_bytes, static_bytes, stack_bytes, program.cpu.cores
+        instructions=sum(cost.instructions for cost in costs),
+        cycles=sum(cost.cycles for cost in costs),
+        flash_bytes=flash_bytes,
+        stalls=Stalls(*map(sum, zip(*(cost.stalls for cost in costs), strict=True))),
+        second_core_cycles=sum(cost.second_core_cycles for cost in layers),
+        waiting_cycles=sum(cost.waiting_cycles for cost in layers),
+        layers=layers,
+        rest=rest,
+        static_bytes=static_bytes,
+        stack_bytes=stack_bytes,
+        ram_bytes=program.arena_bytes + static_bytes + stack_bytes * program.cpu.cores,
     )
 
 
@@ -175,9 +158,7 @@ def _price(executable: Executable, edges: list[_Edge]) -> list[ProfiledCost]:
             found.append(code[found[-1].address + found[-1].size])
         return found
 
-    lines = (executable.folder / "stalls.txt").read_text().splitlines()
-    stalls = [Stalls(*map(int, line.split())) for line in lines]
-    costs = [ProfiledCost(cycles=sum(each), stalls=each) for each in stalls]
+    costs = [ProfiledCost(cycles=sum(row), stalls=Stalls(*row)) for row in executable.table("stalls.txt")]
     for edge in edges:
         previous, this = block(edge.previous_address, edge.previous_length), block(edge.address, edge.length)
         costs[edge.layer].instructions += edge.times * edge.length
@@ -190,10 +171,9 @@ def _overlap_shares(executable: Executable, costs: list[ProfiledCost]) -> None:
 
     The plugin counts both in instructions, which are priced at the layer's average.
     """
-    lines = (executable.folder / "shares.txt").read_text().splitlines()
-    for cost, line in zip(costs, lines, strict=True):
+    for cost, counts in zip(costs, executable.table("shares.txt"), strict=True):
         each = (cost.cycles - sum(cost.stalls)) / max(cost.instructions, 1)
-        cost.second_core_cycles, cost.waiting_cycles = (round(int(count) * each) for count in line.split())
+        cost.second_core_cycles, cost.waiting_cycles = (round(count * each) for count in counts)
         cost.cycles += cost.waiting_cycles - cost.second_core_cycles
 
 
