@@ -149,7 +149,7 @@ def _add_code_options(command: argparse.ArgumentParser) -> None:
         help="the RAM to fit into: 64k, stack included, or banks, as in dtcm=96k,axi=400k",
     )
     add("--flash", metavar="BYTES", help="the flash to fit into, constants and code together")
-    add("--report", type=Path, metavar="FILE.html", help="write a page of cycles, arena and flash by layer")
+    add("--report", type=_page, metavar="FILE.html", help="write a page of cycles, arena and flash by layer")
 
 
 def _add_run_options(command: argparse.ArgumentParser) -> None:
@@ -225,7 +225,7 @@ def _add_quantize_options(command: argparse.ArgumentParser) -> None:
     )
     _add_repeatable(add, "--keep", "NAME=int16|float", _pair, "the precision of a layer or a module")
     _add_part_options(add)
-    add("--report", type=Path, metavar="FILE.html", help="write a page of the noise by layer")
+    add("--report", type=_page, metavar="FILE.html", help="write a page of the noise by layer")
 
 
 def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -242,6 +242,13 @@ def _pair(text: str) -> tuple[str, str]:
     if not (left and right):
         raise argparse.ArgumentTypeError(f"{text!r} needs something on each side of =")
     return left, right
+
+
+def _page(text: str) -> Path:
+    """Refuses `--report model.tflite`, where a word left out would have the report replace a model."""
+    if (path := Path(text)).suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--report takes the name of an .html file, not {path}")
+    return path
 
 
 def _milliseconds(text: str) -> float:

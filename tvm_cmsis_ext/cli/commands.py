@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvm_cmsis_ext import api, quantizing
@@ -16,8 +15,6 @@ from tvm_cmsis_ext.reports import page, summary, text
 from tvm_cmsis_ext.reports.quantized import of_quantized
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
-Progress = Callable[[str], None]
-
 
 class Outcome(NamedTuple):
     facts: summary.Summary
@@ -25,8 +22,8 @@ class Outcome(NamedTuple):
     succeeded: bool = True
 
 
-def inspect(arguments: Namespace, progress: Progress) -> Outcome:
-    options = _options(arguments, progress)
+def inspect(arguments: Namespace) -> Outcome:
+    options = _options(arguments)
     cpu = target_of(arguments.cpu, options)
     graph = api.inspect(arguments.model, **options)
     facts = summary.of_graph(graph) | {"cpu": cpu.name, "part": cpu.part.name, "cores": cpu.cores}
@@ -34,8 +31,8 @@ def inspect(arguments: Namespace, progress: Progress) -> Outcome:
     return Outcome(facts, text.inspection(facts))
 
 
-def fit(arguments: Namespace, progress: Progress) -> Outcome:
-    options, heading = _options(arguments, progress), [text.fit_heading(arguments.ms)]
+def fit(arguments: Namespace) -> Outcome:
+    options, heading = _options(arguments), [text.fit_heading(arguments.ms)]
 
     def found(fit: Fit) -> None:
         arguments.print_now("\n".join([*heading, text.fit(summary.of_fit(fit))]))
@@ -45,9 +42,8 @@ def fit(arguments: Namespace, progress: Progress) -> Outcome:
     return Outcome(summary.of_fits(fits), text.FIT_FOOTING, not all(each.lacks for each in fits))
 
 
-def compile(arguments: Namespace, progress: Progress) -> Outcome:
-    _check_report_name(arguments)
-    options = _options(arguments, progress)
+def compile(arguments: Namespace) -> Outcome:
+    options = _options(arguments)
     program = api.compile(
         arguments.model,
         arguments.cpu,
@@ -58,17 +54,15 @@ def compile(arguments: Namespace, progress: Progress) -> Outcome:
         package_version=arguments.package_version,
         **options,
     )
-    facts = summary.with_saving(summary.of_program(program), api.saving_of(program, **options))
-    _write_report(arguments, facts, program)
+    facts = _reported(arguments, summary.of_program(program), program, options)
     return Outcome(facts, text.compilation(facts, str(arguments.output)))
 
 
-def run(arguments: Namespace, progress: Progress) -> Outcome:
-    _check_report_name(arguments)
+def run(arguments: Namespace) -> Outcome:
     _check_data_options(arguments)
     if part := find_part(arguments.part):
         part.clock(arguments.clock)  # so that a contradiction does not wait for the run
-    options = _options(arguments, progress)
+    options = _options(arguments)
     result = api.run(
         arguments.model,
         arguments.cpu,
@@ -83,16 +77,12 @@ def run(arguments: Namespace, progress: Progress) -> Outcome:
     )
     if arguments.output:
         samples.save_outputs(arguments.output, result.outputs, result.program.graph.outputs)
-    facts = summary.with_saving(
-        summary.of_run(result, arguments.clock), api.saving_of(result.program, **options)
-    )
-    _write_report(arguments, facts, result.program)
+    facts = _reported(arguments, summary.of_run(result, arguments.clock), result.program, options)
     failed = (result.check and not result.check.passed) or (result.measured and result.measured.wrong_values)
     return Outcome(facts, text.run(facts), not failed)
 
 
-def quantize(arguments: Namespace, progress: Progress) -> Outcome:
-    _check_report_name(arguments)
+def quantize(arguments: Namespace) -> Outcome:
     result = quantizing.quantize(
         arguments.model,
         arguments.data,
@@ -104,11 +94,11 @@ def quantize(arguments: Namespace, progress: Progress) -> Outcome:
         max_loss=arguments.max_loss,
         keep=_once_each(arguments.keep, "--keep"),
         cpu=arguments.cpu,
-        **_options(arguments, progress),
+        **_options(arguments),
     )
     facts = of_quantized(result)
     if arguments.report:
-        _write_page(arguments.report, page.render_noise(facts, arguments.model.resolve().name))
+        _write_page(arguments, page.render_noise, facts)
     return Outcome(facts, text.quantization(facts))
 
 
@@ -119,7 +109,7 @@ def _once_each(pairs: list[tuple[str, str]], option: str) -> dict[str, str]:
     return named
 
 
-def _options(arguments: Namespace, progress: Progress) -> Any:
+def _options(arguments: Namespace) -> Any:
     """The `Options` that the command has an argument for."""
     options = {name: value for name, value in vars(arguments).items() if name in Options.__optional_keys__}
     if "ram" in options:  # so that a size that cannot be read does not wait for the model
@@ -128,7 +118,6 @@ def _options(arguments: Namespace, progress: Progress) -> Any:
         "input_shapes": {name or at: shape for at, (name, shape) in enumerate(arguments.input_shape)} or None,
         "state": _once_each(arguments.state, "--state"),
         "fix": {name: samples.parse_value(text) for name, text in _once_each(arguments.fix, "--fix").items()},
-        "progress": progress,
     }
 
 
@@ -146,18 +135,17 @@ def _check_data_options(arguments: Namespace) -> None:
         samples.check_is_not_read(output, sources, UsageError)
 
 
-def _check_report_name(arguments: Namespace) -> None:
-    """Refuses `--report model.tflite`, where a word left out would have the report replace a model."""
-    if arguments.report and arguments.report.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"--report takes the name of an .html file, not {arguments.report}")
-
-
-def _write_report(arguments: Namespace, facts: summary.Summary, program: Program) -> None:
+def _reported(
+    arguments: Namespace, facts: summary.Summary, program: Program, options: Options
+) -> summary.Summary:
+    """Adds what other inputs and outputs would save, and writes the page if one was asked for."""
+    facts = summary.with_saving(facts, api.saving_of(program, **options))
     if arguments.report:
-        facts = facts | summary.of_front(program.front)
-        _write_page(arguments.report, page.render(facts, arguments.model.resolve().name))
+        _write_page(arguments, page.render, facts | summary.of_front(program.front))
+    return facts
 
 
-def _write_page(path: Path, html: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(html.encode(errors="replace"))
+def _write_page(arguments: Namespace, render: Callable[..., str], facts: summary.Summary) -> None:
+    html = render(facts, arguments.model.resolve().name)
+    arguments.report.parent.mkdir(parents=True, exist_ok=True)
+    arguments.report.write_bytes(html.encode(errors="replace"))

@@ -29,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with imports, progress_line() as progress, redirect_stdout(sys.stderr):  # stdout is for the result
             from tvm_cmsis_ext.cli import commands
 
-            outcome = getattr(commands, arguments.command)(arguments, progress)
+            arguments.progress = progress
+            outcome = getattr(commands, arguments.command)(arguments)
     except BrokenPipeError:
         raise
     except (Exception, KeyboardInterrupt) as error:

@@ -1,20 +1,19 @@
 """The facts of a quantized model, as the plain data that --json prints."""
 
-import math
 from collections import Counter
 
 from tvm_cmsis_ext.quantizing import Quantized
 from tvm_cmsis_ext.quantizing.loss import LayerLoss
 from tvm_cmsis_ext.quantizing.noise import decibels
-from tvm_cmsis_ext.reports.summary import QUANTIZE_ADVICE, Summary, of_graph, of_score
+from tvm_cmsis_ext.reports.summary import QUANTIZE_ADVICE, Summary, finite_or_none, of_graph, of_score
 
 
 def of_quantized(result: Quantized) -> Summary:
     summary, program = of_graph(result.graph), result.program
     for facts, ratio, noise in zip(summary["outputs"], result.signal_to_noise, result.noises, strict=True):
-        facts["signal_to_noise_db"] = _finite(ratio)
-        facts["worst_channel_db"] = _finite(decibels(noise.worst_channel))
-        facts["typical_sample_db"] = _finite(decibels(noise.typical_sample))
+        facts["signal_to_noise_db"] = finite_or_none(ratio)
+        facts["worst_channel_db"] = finite_or_none(decibels(noise.worst_channel))
+        facts["typical_sample_db"] = finite_or_none(decibels(noise.typical_sample))
     scores = {name: getattr(result, name) for name in ("agreement", "float_accuracy", "accuracy")}
     advice = [each for each in summary["advice"] if each != QUANTIZE_ADVICE]
     return summary | {
@@ -42,9 +41,9 @@ def _loss_facts(loss: LayerLoss) -> Summary:
         "name": loss.label,
         "precision": loss.precision,
         "weights": loss.weights,
-        "before_db": _finite(loss.before),
-        "after_db": _finite(loss.after),
-        "at_outputs_db": _finite(loss.at_outputs),
+        "before_db": finite_or_none(loss.before),
+        "after_db": finite_or_none(loss.after),
+        "at_outputs_db": finite_or_none(loss.at_outputs),
     }
 
 
@@ -55,7 +54,3 @@ def _other_types(result: Quantized) -> list[str]:
     counts = [f"{count} {dtype} result{'s' * (count > 1)}" for dtype, count in results.items()]
     counts += [f"{count} layer{'s' * (count > 1)} with {dtype} weights" for dtype, count in weights.items()]
     return [f"In other types: {', '.join(counts)}. --report shows which."] if counts else []
-
-
-def _finite(ratio: float) -> float | None:
-    return ratio if math.isfinite(ratio) else None

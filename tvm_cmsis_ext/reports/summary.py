@@ -1,6 +1,5 @@
 """The facts of a graph, a program or a run, as the plain data that --json prints."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -72,7 +71,7 @@ def of_run(run: Run, clock_mhz: float | None = None) -> Summary:
     summary["target"] = describe_target(run.program.cpu)
     summary["samples"] = run.outputs[0].size // graph.outputs[0].size
     for facts, values in zip(summary["outputs"], run.outputs, strict=True):
-        facts["values"] = _finite_or_none(values)
+        facts["values"] = finite_or_none(values)
     if profile := run.profile:
         for facts, cost in zip(summary["layers"], profile.layers, strict=True):
             facts |= _cost_facts(cost, facts["macs"], profile.cycles)
@@ -235,19 +234,19 @@ def _cost_facts(cost: ProfiledCost, macs: int, all_cycles: int) -> Summary:
 
 def _check_facts(check: Check, layers: list[Summary]) -> Summary:
     facts: Summary = {"passed": check.passed, "reference": check.reference, "samples": check.samples}
-    facts["largest_error"] = check.largest_error if math.isfinite(check.largest_error) else None
+    facts["largest_error"] = finite_or_none(check.largest_error)
     facts["constant_outputs"], facts["judged_by_layer"] = list(check.constant_outputs), check.judged_by_layer
     if first := check.first_difference:
         facts["first_difference"] = {
             "sample": check.failed_sample,
             "layer": next((layer["index"] for layer in layers if layer["name"] == first.label), None),
             "name": first.label,
-            "error": first.error if math.isfinite(first.error) else None,
+            "error": finite_or_none(first.error),
             "tolerance": first.tolerance,
         }
     return facts
 
 
-def _finite_or_none(values: np.ndarray) -> Any:
+def finite_or_none(values: np.ndarray | float) -> Any:
     """Replaces NaN and infinities, which JSON lacks, with None."""
-    return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()
+    return np.where(np.isfinite(values), np.asarray(values).astype(object), np.array(None)).tolist()
