@@ -53,7 +53,7 @@ def studied(path, feeds=None):
 def assert_factors_change_nothing(path):
     """Returns whether there were any."""
     form, network, curves, statistics, samples = studied(path)
-    changed, _ = equalized(form, with_open_curves(network, curves, form.mixes_precisions), curves, statistics)
+    changed, _ = equalized(form, network, curves, statistics)
     (other := path.with_stem("equalized")).write_bytes(form.write(Plan(changed)))
     given = np.stack([each[network.inputs[0]] for each in samples])
     exact = twins.float_outputs(path, given)

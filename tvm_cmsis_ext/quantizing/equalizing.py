@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.quantizing.channels import Channels
-from tvm_cmsis_ext.quantizing.curves import Curve
+from tvm_cmsis_ext.quantizing.curves import Curve, with_open_curves
 from tvm_cmsis_ext.quantizing.format import Format
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role, constant
 from tvm_cmsis_ext.quantizing.ranges import fitted
@@ -24,6 +24,7 @@ def equalized(
     form: Format, network: Network, opened: Collection[Curve], statistics: Statistics
 ) -> tuple[Network, Statistics]:
     """A network that computes the same with channels of like ranges, and its statistics."""
+    network = with_open_curves(network, opened, form.mixes_precisions)
     channels = Channels(network, opened)
     factors = _factors(channels, _importance(channels, opened, statistics), statistics)
     extremes = {
