@@ -233,10 +233,10 @@ def _fit(array: np.ndarray, tensor: Tensor, what: str) -> tuple[np.ndarray, bool
             "or that after a leading axis of samples"
         )
     had_sample_axis = not is_one or array.ndim > len(tensor.shape)
-    return as_type_of(tensor, array, what).reshape(-1, *tensor.shape), had_sample_axis
+    return _as_type_of(tensor, array, what).reshape(-1, *tensor.shape), had_sample_axis
 
 
-def as_type_of(tensor: Tensor, array: np.ndarray, what: str = "the input") -> np.ndarray:
+def _as_type_of(tensor: Tensor, array: np.ndarray, what: str) -> np.ndarray:
     is_real = array.dtype.kind == "f"
     if array.dtype.name == tensor.dtype or (is_real and np.dtype(tensor.dtype).kind == "f"):
         return array.astype(tensor.dtype)

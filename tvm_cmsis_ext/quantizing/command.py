@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -129,7 +128,7 @@ def quantize(
 
         def judge_of(samples: Sequence[Values], indices: list[int]) -> Callable[[Plan], loss.Loss]:
             own = None if wanted is None else wanted.reshape(len(arrays[0]), -1)[indices]
-            return cache(loss.Judge(form, form.network, samples, own, first, calibration.gauges))
+            return loss.judge(form, samples, own, first, calibration.gauges)
 
         judge = judge_of(held_out, split.held_out)
         # Few samples can be lucky, so a limit must hold on all of them too.

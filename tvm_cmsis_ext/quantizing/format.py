@@ -52,10 +52,7 @@ class Format(ABC):
         """Whether its 4-bit weights must have one scale for all outputs."""
         return False
 
-    def label_of(self, operator: Operator) -> str:
-        return next(iter(self.names_of(operator)))
-
-    def names_of(self, operator: Operator) -> Iterable[str]:
+    def names_of(self, operator: Operator) -> Sequence[str]:
         """What a user may call it, from the most telling name."""
         return operator.outputs
 
@@ -63,6 +60,12 @@ class Format(ABC):
 def harmless(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """An input that any model runs on: ones, which can divide, or for integers zeros, which can index."""
     return np.full(shape, np.dtype(dtype).kind == "f", dtype)
+
+
+def stacked(runs: Iterable[Values], names: Iterable[str]) -> dict[str, np.ndarray]:
+    """The named tensors of some runs, each with a leading axis of samples."""
+    runs = list(runs)
+    return {name: np.stack([run[name] for run in runs]) for name in names}
 
 
 class Runner:

@@ -1,6 +1,7 @@
 """What quantizing cost, on samples that it was not fitted to."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,7 @@ import numpy as np
 from tvm_cmsis_ext.data import labels as label_data
 from tvm_cmsis_ext.data.labels import Score
 from tvm_cmsis_ext.layers import Tensor
-from tvm_cmsis_ext.quantizing.format import Format, Runner, Values
-from tvm_cmsis_ext.quantizing.network import Network
+from tvm_cmsis_ext.quantizing.format import Format, Runner, Values, stacked
 from tvm_cmsis_ext.quantizing.noise import Gauge, Noise, decibels, overall
 from tvm_cmsis_ext.quantizing.plan import Plan
 from tvm_cmsis_ext.quantizing.spans import spans_of
@@ -40,34 +40,31 @@ class Loss(NamedTuple):
         return noise > _RUINOUS_NOISE or (noise > _SLIGHT_NOISE and self.points > _RUINOUS_POINTS)
 
 
-class Judge:
-    """Compares plans with the float model as it was given."""
+def judge(
+    form: Format,
+    samples: Sequence[Values],
+    labels: np.ndarray | None,
+    first: Tensor,
+    gauges: Mapping[str, Gauge],
+) -> Callable[[Plan], Loss]:
+    """Gives what compares a plan with the float model as it was given.
 
-    def __init__(
-        self,
-        form: Format,
-        network: Network,
-        samples: Sequence[Values],
-        labels: np.ndarray | None,
-        first: Tensor,
-        gauges: Mapping[str, Gauge],
-    ) -> None:
-        """`first` is the first output, with the layout that says where its classes lie."""
-        self.form, self.samples, self.labels, self.first, self.gauges = form, samples, labels, first, gauges
-        self.exact = self._outputs(Plan(network))
+    `first` is the first output, with the layout that says where its classes lie.
+    """
+    exact = stacked(Runner(form, Plan(form.network), gauges)(samples), gauges)
+    before = label_data.predicted(exact[first.name], first)
 
-    def __call__(self, plan: Plan) -> Loss:
-        found = self._outputs(plan)
-        noises = [gauge(*pair) for gauge, *pair in zip(self.gauges.values(), self.exact, found, strict=True)]
-        before, after = (label_data.predicted(outputs[0], self.first) for outputs in (self.exact, found))
-        if self.labels is None or (self.labels == label_data.UNJUDGED).all():
-            return Loss(noises, Score.of(after, before) if self.first.size > 1 else None, None, None)
-        wanted = self.labels.ravel()
+    @cache
+    def loss_of(plan: Plan) -> Loss:
+        found = stacked(Runner(form, plan, gauges)(samples), gauges)
+        noises = [gauge(exact[name], found[name]) for name, gauge in gauges.items()]
+        after = label_data.predicted(found[first.name], first)
+        if labels is None or (labels == label_data.UNJUDGED).all():
+            return Loss(noises, Score.of(after, before) if first.size > 1 else None, None, None)
+        wanted = labels.ravel()
         return Loss(noises, Score.of(after, before), Score.of(before, wanted), Score.of(after, wanted))
 
-    def _outputs(self, plan: Plan) -> list[np.ndarray]:
-        runs = list(Runner(self.form, plan, self.gauges)(self.samples))
-        return [np.stack([each[name] for each in runs]) for name in self.gauges]
+    return loss_of
 
 
 class LayerLoss(NamedTuple):
@@ -106,7 +103,7 @@ def layer_losses(
         weights = [operator.inputs[1] for operator in span.weighted]
         for result in span.results:
             if result in plan.ranges or weights:
-                label = form.label_of(span.main) if len(span.results) == 1 and weights else result
+                label = form.names_of(span.main)[0] if len(span.results) == 1 and weights else result
                 losses.append(loss(span.main.kind, label, span.sources, result, weights))
     return losses
 

@@ -13,6 +13,7 @@ import numpy as np
 from tvm_cmsis_ext.layers import Quantization, Tensor
 
 INT8, INT16, FLOAT = PRECISIONS = ("int8", "int16", "float32")  # from the narrowest
+SHARES = {INT8: Quantization(1 / 256, -128), INT16: Quantization(1 / 32768, 0)}  # what softmax kernels give
 
 
 class Role(Enum):

@@ -43,7 +43,7 @@ class Prices:
         self.compiler, self.plan, self.network = compiler, plan, plan.network
         self.by_tensor, self.converting = cache(self._by_tensor), cache(self._converting)
 
-    def of(self, operators: Iterable[Operator], precision: str, dtype: str = "int8") -> float:
+    def of(self, operators: Iterable[Operator], precision: str, dtype: str) -> float:
         """`dtype` is that of the weights."""
         cycles = self.by_tensor(precision, dtype)
         return sum(cycles[name] for operator in operators for name in operator.outputs)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_cmsis_ext.layers import Tensor
-from tvm_cmsis_ext.quantizing.format import Format, Runner, Values
+from tvm_cmsis_ext.quantizing.format import Format, Runner, Values, stacked
 from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
 from tvm_cmsis_ext.quantizing.noise import Gauge, overall
 from tvm_cmsis_ext.quantizing.plan import Plan
@@ -33,7 +33,7 @@ class Probe:
         states = {target: source for source, target in network.states.items()}
         self.places = {name: states.get(name, name) for name in network.activations(names)}
         self.exact = list(Runner(form, Plan(network), [*self.places.values(), *gauges])(samples))
-        self.outputs = {name: np.stack([each[name] for each in self.exact]) for name in gauges}
+        self.outputs = stacked(self.exact, gauges)
         computed = [name for name in self.places.values() if name not in network.inputs]
         constants = [name for name in names if name not in self.places]
         self.unchanged = {name: network.array(name) for name in constants}
@@ -44,8 +44,7 @@ class Probe:
 
     def __call__(self, change: Change) -> float:
         """The noise at the outputs."""
-        runs = list(self.run(self._inputs(change)))
-        found = {name: np.stack([each[name] for each in runs]) for name in self.gauges}
+        found = stacked(self.run(self._inputs(change)), self.gauges)
         return overall([gauge(self.outputs[name], found[name]) for name, gauge in self.gauges.items()])
 
     def each(

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import reduce
 
 import numpy as np
 
@@ -35,16 +36,14 @@ def ranges_of(network: Network, extremes: Mapping[str, Extremes]) -> Ranges:
     ranges = {}
     for leader, names in members.items():
         seen = [extremes[name].pooled() for name in names]
-        lows, highs = (
-            np.broadcast_arrays(*(each.lows for each in seen)),
-            np.broadcast_arrays(*(each.highs for each in seen)),
-        )
-        whole = Extremes(np.min(lows, axis=0), np.max(highs, axis=0), extremes[leader].pooled().values)
+        lows = reduce(np.minimum, (each.lows for each in seen))
+        highs = reduce(np.maximum, (each.highs for each in seen))
+        whole = Extremes(lows, highs, extremes[leader].pooled().values)
         choices = {}
         for precision, steps in _STEPS.items():
             low, high = (float(end.item()) for end in fitted(whole, steps))
             if decisive.intersection(names):  # the highest score is the answer, so it must not clip
-                low, high = min(low, whole.lows.min()), max(high, whole.highs.max())
+                low, high = min(low, lows.min()), max(high, highs.max())
             choices[precision] = _quantization(low, high, steps, precision == INT16)
         ranges[leader] = choices | dict(network.writers[leader].fixed if leader in network.writers else {})
     return ranges

@@ -1,6 +1,6 @@
 """Ties together the reading, writing and running of ONNX files."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx
@@ -12,7 +12,7 @@ from tvm_cmsis_ext.importers.onnx.model import read
 from tvm_cmsis_ext.importers.onnx.ties import declared_ties, fix_inputs
 from tvm_cmsis_ext.options import Options, input_shapes_of
 from tvm_cmsis_ext.quantizing.format import Format, Step
-from tvm_cmsis_ext.quantizing.network import Network, Operator, Role
+from tvm_cmsis_ext.quantizing.network import Operator, Role
 from tvm_cmsis_ext.quantizing.onnx import naming, preparing, recurrent
 from tvm_cmsis_ext.quantizing.onnx.branches import take_branches
 from tvm_cmsis_ext.quantizing.onnx.placement import with_quantizers
@@ -26,6 +26,7 @@ _KINDS = {Role.SUM: "Add", Role.PRODUCT: "Mul"}
 
 class Onnx(Format):
     runtime, suffix, mixes_precisions = "onnxruntime", ".onnx", True
+    with_quantizers = staticmethod(with_quantizers)
 
     def __init__(self, path: Path, options: Options) -> None:
         model = read(path)
@@ -42,9 +43,6 @@ class Onnx(Format):
         model.ClearField("graph")
         self._header = model
 
-    def with_quantizers(self, network: Network) -> Network:
-        return with_quantizers(network)
-
     def operator(self, role: Role, inputs: Sequence[str], output: str) -> Operator:
         return Operator(_KINDS[role], tuple(inputs), (output,), helper.make_node(_KINDS[role], [], []), role)
 
@@ -59,7 +57,7 @@ class Onnx(Format):
         step = runner_of(model)
         return lambda: step
 
-    def names_of(self, operator: Operator) -> Iterable[str]:
+    def names_of(self, operator: Operator) -> Sequence[str]:
         # What spells a recurrent operator is named after it.
         names = [*operator.outputs, *(name.rpartition("/")[0] for name in operator.outputs)]
         return [alias for name in names for alias in (*self._aliases.get(name, ()), name) if alias]

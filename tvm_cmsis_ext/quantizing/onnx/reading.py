@@ -9,12 +9,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tvm_cmsis_ext.importers.onnx.model import attributes_of
+from tvm_cmsis_ext.importers.onnx.model import STANDARD_DOMAINS, attributes_of, inputs_of
 from tvm_cmsis_ext.importers.onnx.types import described
-from tvm_cmsis_ext.layers import Quantization, Tensor
+from tvm_cmsis_ext.layers import Tensor
 from tvm_cmsis_ext.quantizing.network import (
-    INT8,
-    INT16,
+    SHARES,
     Filter,
     Network,
     Operator,
@@ -45,13 +44,12 @@ _KINDS = {
     Role.TRANSFORM: "DFT STFT",
 }
 _ROLES = {kind: role for role, kinds in _KINDS.items() for kind in kinds.split()}
-_SHARES = {INT8: Quantization(1 / 256, -128), INT16: Quantization(1 / 32768, 0)}  # what softmax kernels give
 
 
 def network_of(model: onnx.ModelProto) -> Network:
     graph = model.graph
     tensors = {each.name: constant(each.name, numpy_helper.to_array(each)) for each in graph.initializer}
-    inputs = tuple(each.name for each in graph.input if each.name not in tensors)
+    inputs = tuple(each.name for each in inputs_of(graph))
     seen = one_run(model, graph.node)
     tensors |= {name: Tensor(name, values.shape, values.dtype.name) for name, values in seen.items()}
     operators = (
@@ -63,7 +61,7 @@ def network_of(model: onnx.ModelProto) -> Network:
 
 def _operators(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> Iterator[Operator]:
     kind, attributes = node.op_type, attributes_of(node)
-    role = _ROLES.get(kind, Role.OTHER) if node.domain in ("", "ai.onnx") else Role.OTHER
+    role = _ROLES.get(kind, Role.OTHER) if node.domain in STANDARD_DOMAINS else Role.OTHER
     operator = Operator(kind, tuple(node.input), tuple(node.output), node, role)
     constants: list[Any] = [tensors[name].data if name else None for name in (*node.input, "", "", "", "")]
     if kind in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
@@ -95,7 +93,7 @@ def _operators(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> Iterator[Ope
             operator = replace(operator, zeros_before=dict(enumerate(np.split(constants[1], 2)[0].tolist())))
         yield operator
     else:
-        yield replace(operator, axis=attributes.get("axis", 0), fixed=_SHARES if role is Role.SOFTMAX else {})
+        yield replace(operator, axis=attributes.get("axis", 0), fixed=SHARES if role is Role.SOFTMAX else {})
 
 
 def _with_body(operator: Operator, model: onnx.ModelProto, tensors: dict[str, Tensor]) -> Operator:

@@ -27,6 +27,7 @@ _KINDS = {Role.SUM: ("ADD", "AddOptions"), Role.PRODUCT: ("MUL", "MulOptions")}
 
 class TFLite(Format):
     runtime, suffix, mixes_precisions = "LiteRT", ".tflite", False
+    with_quantizers = staticmethod(reading.with_quantizers)
 
     def __init__(self, path: Path, options: Options) -> None:
         checked = read(model_bytes(path))
@@ -36,9 +37,6 @@ class TFLite(Format):
         _add_biases(model)
         network = tied(reading.network_of(model, checked.input_shapes(input_shapes_of(options))), options)
         self.network = with_bodies(network, model, checked)
-
-    def with_quantizers(self, network: Network) -> Network:
-        return reading.with_quantizers(network)
 
     def operator(self, role: Role, inputs: Sequence[str], output: str) -> Operator:
         kind, options = _KINDS[role]

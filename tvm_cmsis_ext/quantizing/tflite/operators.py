@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tvm_cmsis_ext.layers import Quantization
-from tvm_cmsis_ext.quantizing.network import INT8, INT16, Role
+from tvm_cmsis_ext.quantizing.network import INT8, INT16, SHARES, Role
 
 
 class Entry(NamedTuple):
@@ -53,5 +53,4 @@ CEILINGS = {"RELU6": 6.0, "RELU_N1_TO_1": 1.0, "RELU_0_TO_1": 1.0}
 # TFLM copies or clamps their codes, so the operands need the result's quantization.
 COPYING = ("CONCATENATION", "PACK", "RELU6")
 
-_SHARES = {INT8: Quantization(1 / 256, -128), INT16: Quantization(1 / 32768, 0)}
-FIXED_RESULTS = {"LOGISTIC": _SHARES, "SOFTMAX": _SHARES, "TANH": _SHARES | {INT8: Quantization(1 / 128, 0)}}
+FIXED_RESULTS = {"LOGISTIC": SHARES, "SOFTMAX": SHARES, "TANH": SHARES | {INT8: Quantization(1 / 128, 0)}}
