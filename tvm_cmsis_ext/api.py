@@ -148,12 +148,7 @@ def run(
     execution = execution or execute(program, arrays, toolchain)
     if reference:
         announce(f"Checking against {reference.title}", options)
-
-        def run_too(other: Graph, values: Sequence[np.ndarray]) -> list[np.ndarray]:
-            unbounded: Options = {**options, "ram": None, "flash": None}
-            return execute(stages.best_program(other, target, unbounded), values, toolchain).outputs
-
-        given, computed = stages.as_in_file(own, graph, arrays, execution.outputs, run_too, options)
+        given, computed = stages.as_in_file(own, graph, arrays, execution.outputs, target, toolchain, options)
         trace = stages.tracer(own, target, toolchain, options)
         with custom.registered(operators):
             verdict = check_outputs(reference, Path(model), given, computed, trace)

@@ -1,6 +1,6 @@
 """The stages from a model to a program, each of which reads its own options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,6 @@ from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
 Model = Any  # a path, a Relay or Relax tvm.IRModule, or a PyTorch module
-Runner = Callable[[Graph, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 def read(model: Model, options: Options) -> Graph:
@@ -108,7 +107,8 @@ def as_in_file(
     graph: Graph,
     inputs: Sequence[np.ndarray],
     outputs: Sequence[np.ndarray],
-    run: Runner,
+    cpu: Cpu,
+    toolchain: Toolchain | None,
     options: Options,
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Consecutive samples of the adapted `graph`, as the inputs and outputs of the model's `own`.
@@ -120,7 +120,10 @@ def as_in_file(
         hops.windows_of(inputs, graph), graph.inputs, fed.visible_inputs(own.inputs)
     )
     outputs = interface.as_in_file(outputs, graph.outputs, fed.visible_outputs(own.outputs))
-    return fed.as_in_file(inputs, outputs, run(fed.graph(shows_state=True), inputs) if fed.sources else ())
+    if not fed.sources:
+        return fed.as_in_file(inputs, outputs, ())
+    program = best_program(fed.graph(shows_state=True), cpu, {**options, "ram": None, "flash": None})
+    return fed.as_in_file(inputs, outputs, execute(program, inputs, toolchain).outputs)
 
 
 def tracer(graph: Graph, cpu: Cpu, toolchain: Toolchain | None, options: Options) -> Tracer:

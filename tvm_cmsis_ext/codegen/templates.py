@@ -7,7 +7,7 @@ import jinja2
 
 
 @cache
-def _environment(package: str) -> jinja2.Environment:
+def environment_of(package: str) -> jinja2.Environment:
     return jinja2.Environment(
         loader=jinja2.PackageLoader("tvm_cmsis_ext", package),
         undefined=jinja2.StrictUndefined,
@@ -19,4 +19,4 @@ def _environment(package: str) -> jinja2.Environment:
 
 def render(path: str, package: str = "codegen", /, **values: Any) -> str:
     """Fills in the template at `path`, relative to one of our packages."""
-    return _environment(package).get_template(path).render(values)
+    return environment_of(package).get_template(path).render(values)

@@ -1,7 +1,6 @@
 """A summary as one self-contained web page."""
 
-import jinja2
-
+from tvm_cmsis_ext.codegen.templates import environment_of
 from tvm_cmsis_ext.reports import arena, groups, text
 from tvm_cmsis_ext.reports.summary import Summary
 
@@ -27,13 +26,7 @@ def render_noise(summary: Summary, title: str) -> str:
 
 
 def _page(template: str, summary: Summary, **more: object) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("tvm_cmsis_ext", "reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = environment_of("reports").overlay(autoescape=True, keep_trailing_newline=False)
     wordings = text.printable, text.shape, text.verdict, text.part, text.stalls, text.plans, text.layer_list
     environment.filters |= {wording.__name__: wording for wording in wordings}
     environment.filters |= {"commas": "{:,}".format, "percent": _percent, "decibels": text.decibels}

@@ -84,10 +84,8 @@ def of_run(run: Run, clock_mhz: float | None = None) -> Summary:
         del summary["share"]
         if run.program.cpu.cores > 1:
             for facts, cost in zip([summary, *summary["layers"]], [profile, *profile.layers], strict=True):
-                facts |= {
-                    "second_core_cycles": cost.second_core_cycles,
-                    "waiting_cycles": cost.waiting_cycles,
-                }
+                facts["second_core_cycles"] = cost.second_core_cycles
+                facts["waiting_cycles"] = cost.waiting_cycles
         if clock_mhz := run.program.cpu.part.clock(clock_mhz):
             summary |= {"clock_mhz": clock_mhz, "estimated_ms": profile.cycles / clock_mhz / 1000}
     if board := run.measured:
