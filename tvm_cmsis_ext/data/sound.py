@@ -14,7 +14,7 @@ _PCM_STEPS = 2**15
 
 
 class Clip(NamedTuple):
-    """One file."""
+    """One WAV file, cut into samples."""
 
     samples: np.ndarray  # consecutive, each of the input's shape: real values from -1 to 1, or 16-bit PCM
     folder: str  # the subfolder that it lies in, which names its class; or empty

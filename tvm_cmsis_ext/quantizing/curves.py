@@ -22,7 +22,7 @@ class Curve(NamedTuple):
 
 
 def curves_of(network: Network) -> Iterator[Curve]:
-    """The longest that lead from one rounded tensor to another."""
+    """The longest curves that lead from one rounded tensor to another."""
     places, taken = {operator: place for place, operator in enumerate(network.operators)}, set[Operator]()
     for last in reversed(network.operators):
         if last in taken or not _is_elementwise(last, network) or last.outputs[0] not in network.rounded:
@@ -42,7 +42,7 @@ def curves_of(network: Network) -> Iterator[Curve]:
 
 
 def with_open_curves(network: Network, curves: Collection[Curve], takes_sums: bool) -> Network:
-    """Nothing is rounded inside these, nor before them if `takes_sums` and a weighted layer is there."""
+    """Nothing is rounded inside `curves`, nor, if `takes_sums`, between a weighted layer and one."""
     unrounded = {name for curve in curves for name in curve.inner(network)}
     for curve in curves if takes_sums else ():
         writer, readers = network.writers.get(curve.source), network.readers[curve.source]

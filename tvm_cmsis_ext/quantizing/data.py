@@ -17,7 +17,7 @@ _FARTHEST = 5  # times as far out as the others go
 
 
 class Split(NamedTuple):
-    """Indices of samples."""
+    """The indices of the samples that calibrate a model, judge it, or are left out."""
 
     fitted: list[int]
     held_out: list[int]

@@ -49,11 +49,11 @@ class Format(ABC):
         return operator.filter is not None and not operator.filter.is_depthwise
 
     def shares_int4_scale(self, operator: Operator) -> bool:
-        """Whether its 4-bit weights must have one scale for all outputs."""
+        """Whether an operator's 4-bit weights must have one scale for all outputs."""
         return False
 
     def names_of(self, operator: Operator) -> Sequence[str]:
-        """What a user may call it, from the most telling name."""
+        """What a user may call an operator, from the most telling name."""
         return operator.outputs
 
 

@@ -67,7 +67,7 @@ def observed(
 
 
 def _is_rectified(network: Network, name: str) -> bool:
-    """Whether only a ReLU sees it, so that its negative values need no codes."""
+    """Whether only a ReLU sees a tensor, so that its negative values need no codes."""
     while (reader := network.sole_reader(name)) and (
         reader.role is Role.VIEW or reader.kind in _KEEPING_ORDER
     ):
@@ -76,7 +76,7 @@ def _is_rectified(network: Network, name: str) -> bool:
 
 
 def _ends(values: np.ndarray, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Zero lies between them, since it needs a code."""
+    """Each channel's lowest and highest value. Zero lies between them, since it needs a code."""
     rows = (
         values.reshape(1, -1)
         if axis is None

@@ -66,7 +66,7 @@ def real_values(network: Network, name: str, weights: Weights) -> np.ndarray:
 
 
 def _least_scales(plan: Plan, users: Sequence[Operator]) -> np.ndarray:
-    """Below these a bias would overflow, even with an input of int16."""
+    """The scales of weights below which a bias would overflow, even with an input of int16."""
     sources = (plan.tensor(user.inputs[0], INT16) for user in users)
     least = [
         abs(plan.network.array(user.inputs[2])) / (source.scale if source.quantization else 1) / _LARGEST_BIAS

@@ -73,7 +73,7 @@ def _before_loop(operator: Operator, network: Network) -> list[str]:
 
 
 def _continues(operator: Operator, writer: Operator, network: Network) -> bool:
-    """Whether it is a factor or term for each channel, of a product or of another such."""
+    """Whether an operator is a factor or term for each channel, of a product or of another such."""
     first = writer
     while first.kind not in _CLAMPS and (earlier := _taken_in(first, network)):
         first = network.writers[earlier[-1]]
@@ -90,7 +90,7 @@ def _continues(operator: Operator, writer: Operator, network: Network) -> bool:
 
 
 def _is_by_channel(operator: Operator, network: Network, axis: int = 1) -> bool:
-    """Whether it has a constant operand, which varies along that axis of the result alone."""
+    """Whether an operator has a constant operand, which varies along that axis of the result alone."""
     rank = len(network.tensors[operator.outputs[0]].shape)
     return any(
         values.size == 1
@@ -101,7 +101,7 @@ def _is_by_channel(operator: Operator, network: Network, axis: int = 1) -> bool:
 
 
 def _inside_normalization(operator: Operator, network: Network) -> list[str]:
-    """If it gives a normalization's scores: its statistics, and all before its last gain or offset."""
+    """For an operator that normalizes: its statistics, and all before its last gain or offset."""
     inner = [] if operator.kind in _NORMALIZATIONS else _statistics(operator, network)
     if not inner and operator.kind not in _NORMALIZATIONS:
         return []

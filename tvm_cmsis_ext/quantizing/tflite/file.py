@@ -114,7 +114,7 @@ class Subgraph:
         return self.constant(replace(_COUNTER, name=f"number {value}"), np.array([value], np.int32))
 
     def node(self, kind: str, inputs: Sequence[int], outputs: Sequence[int], like: Any = None) -> int:
-        """Returns its first output, if it has one."""
+        """Adds an operator, and returns its first output, if it has one."""
         node = copy.copy(like) if like else schema.OperatorT()
         node.inputs, node.outputs, node.intermediates = list(inputs), list(outputs), None
         if kind == "CUSTOM":
