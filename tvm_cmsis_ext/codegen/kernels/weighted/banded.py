@@ -58,7 +58,7 @@ class BandedConvolution(Kernel[FilterLayer]):
         self.copy_offset = aligned(tiles.workspace_bytes(run))
         self.unpacks = order is Order.UNPACKED_WEIGHTS
         self.copies = self.unpacks or order is Order.COPIED_WEIGHTS
-        self.keeps_nibbles = self.unpacks or tiles.requantization.encoding is INT4
+        self.keeps_nibbles = self.unpacks or tiles.plan.encoding is INT4
         self.name += "_s4" * self.keeps_nibbles
         self.band_offset = self.copy_offset + (aligned(tiles.block_bytes) + 16 if self.copies else 0)
         self.scratch_bytes = self.band_offset + self.band.scratch_bytes(run)

@@ -19,11 +19,8 @@ class ChannelwiseTiles(Tiles):
     width: int  # the pixels of a full tile
 
     operator = "depthwise"
+    arguments = (*ARGUMENTS, "channels")
     may_split = False
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "channels")
 
     @property
     def pixel_multiple(self) -> int:

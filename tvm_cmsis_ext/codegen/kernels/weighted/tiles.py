@@ -38,11 +38,12 @@ class Tiles(ABC):
     """Computes a run of pixels from its band, for the output channels of one block."""
 
     band: Band
-    requantization: Requantization
+    plan: Requantization
     split: int | None = field(default=None, kw_only=True)  # a block's filters, if fewer than read one band
 
     operator: ClassVar[str] = "conv"
     skips_zeros: ClassVar[bool] = False
+    rereads_weights: ClassVar[bool] = True  # each tile of pixels goes over the whole block again
 
     @property
     def name(self) -> str:
@@ -56,10 +57,15 @@ class Tiles(ABC):
     def filters(self) -> int:
         return self.split or self.band.filters
 
+    @property
+    def taps(self) -> int:
+        """The weights of one filter."""
+        return self.plan.filters.shape[1]
+
     @cached_property
     def blocks(self) -> list[range]:
         """The output channels of each block."""
-        channels = range(len(self.requantization.filters))
+        channels = range(len(self.plan.filters))
         if self.split:
             return overlapping_blocks(len(channels), self.split)
         return [channels[start : start + self.filters] for start in channels[:: self.filters]]
@@ -104,8 +110,8 @@ class Tiles(ABC):
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         """How often a call fetches its block from flash, if the cache holds none of it at the start."""
-        fits = self.band.cpu.part.constants.holds(self.block_bytes)
-        return 1 if fits else -(-pixels // self.pixel_multiple)
+        is_kept = not self.rereads_weights or self.band.cpu.part.constants.holds(self.block_bytes)
+        return 1 if is_kept else -(-pixels // self.pixel_multiple)
 
     @abstractmethod
     def pack(self, channels: range) -> bytes:
@@ -130,11 +136,15 @@ class Tiles(ABC):
     def _routines(self) -> dict[frozenset[int], Routine]:
         return {}
 
+    def _stand_in(self, run_lengths: frozenset[int]) -> Routine:
+        """The routine that is priced: its own, or one with the same cost that many tilings share."""
+        return self.routine(run_lengths)
+
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:
-        return self.routine(run_lengths).estimate(self.band.cpu)
+        return self._stand_in(run_lengths).estimate(self.band.cpu)
 
     def routine_stack(self, run_lengths: frozenset[int]) -> int:
-        return self.routine(run_lengths).stack_bytes
+        return self._stand_in(run_lengths).stack_bytes
 
     @cached_property
     def without_zeros(self) -> "Tiles":
@@ -185,7 +195,7 @@ class Tiles(ABC):
     def _patch_weights(self, channels: range, multiple: int) -> np.ndarray:
         """One row of weights for each channel, in a patch's order, with zeros up to `multiple`."""
         taps = self.band.taps()
-        weights = np.where(taps >= 0, self.requantization.filters[channels][:, taps], 0)
+        weights = np.where(taps >= 0, self.plan.filters[channels][:, taps], 0)
         return np.pad(weights, ((0, 0), (0, -len(taps) % multiple)))
 
 
@@ -194,20 +204,9 @@ class SparseDense(Tiles):
     """Lists those inputs of one vector that are not zero, and reads only their weights."""
 
     operator = "sparse_dense"
+    arguments = (*ARGUMENTS, "workspace")
     skips_zeros = True
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "workspace")
-
-    @property
-    def may_split(self) -> bool:
-        """Copying a block would fetch the weights that are skipped."""
-        return False
-
-    @property
-    def taps(self) -> int:
-        return len(self.band.taps())
+    may_split = False  # copying a block would fetch the weights that are skipped
 
 
 def overlapping_blocks(count: int, size: int) -> list[range]:

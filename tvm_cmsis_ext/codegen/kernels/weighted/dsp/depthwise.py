@@ -34,6 +34,7 @@ class DspDepthwise(Tiles):
     operator = "depthwise"
     may_split = False
     reads_any_memory = False
+    rereads_weights = False
 
     @classmethod
     def variants(cls, g: Geometry, plan: Requantization, cpu: Cpu) -> Iterator["DspDepthwise"]:
@@ -80,9 +81,6 @@ class DspDepthwise(Tiles):
     def band_passes(self) -> float:
         """Each filter reads a word of every pair of columns, and a line of the cache has eight."""
         return 1 + self.filters / max(self.band.channels / 8, 1)
-
-    def weight_reads(self, pixels: int, lines: int) -> float:
-        return 1
 
     def pack(self, channels: range) -> bytes:
         return self.loops.weights[channels].tobytes()

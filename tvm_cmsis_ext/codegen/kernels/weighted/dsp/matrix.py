@@ -29,7 +29,6 @@ from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
 )
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Isa
-from tvm_cmsis_ext.machine.estimate import Estimate
 
 _UNROLLS = (4, 6, 9, 12, 18, 36)  # steps
 _MOST_BODIES = 3
@@ -91,9 +90,7 @@ class DspMatrix(Tiles):
 
     @cached_property
     def shares_halfwords(self) -> bool:
-        return may_share_halfwords(
-            self.requantization, [each for block in self.blocks for each in block[1::2]]
-        )
+        return may_share_halfwords(self.plan, [each for block in self.blocks for each in block[1::2]])
 
     @property
     def _has_pairs(self) -> bool:
@@ -112,7 +109,7 @@ class DspMatrix(Tiles):
 
     @cached_property
     def _shape(self) -> MatrixShape:
-        band, plan = self.band, self.requantization
+        band, plan = self.band, self.plan
         finishes = _finishes(plan, self.shares_halfwords)
         nudges = finishes[0].nudges if isinstance(finishes[0], ScaledFinish) else 0
         return MatrixShape(
@@ -140,7 +137,7 @@ class DspMatrix(Tiles):
             return np.stack([grouped(tile, 2) for tile in grouped(values, size)])
 
         shape = self._shape
-        bias = in_pairs(self.requantization.bias[channels])
+        bias = in_pairs(self.plan.bias[channels])
         by_word = self._patch_weights(channels, shape.step_taps).reshape(len(channels), shape.steps, -1)
         weights = in_pairs(by_word[:, shape.order].reshape(len(channels), -1))
         if shape.shares_halfwords:
@@ -165,18 +162,12 @@ class DspMatrix(Tiles):
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         return matrix_routine(self._shape, run_lengths)
 
-    def _like(self, run_lengths: frozenset[int]) -> Routine:
+    def _stand_in(self, run_lengths: frozenset[int]) -> Routine:
         """More tiles change only a count, and a taller band only offsets, so few routines price them all."""
         shape, band = self._shape, self.band
         filters = min(self.filters, 2 * shape.group + self.filters % shape.group)
         band = replace(band, lines=2) if isinstance(band, TallBand) else band
         return matrix_routine(replace(shape, band=band, filters=filters), self._alike(run_lengths))
-
-    def estimate(self, run_lengths: frozenset[int]) -> Estimate:
-        return self._like(run_lengths).estimate(self.band.cpu)
-
-    def routine_stack(self, run_lengths: frozenset[int]) -> int:
-        return self._like(run_lengths).stack_bytes
 
 
 @lru_cache(maxsize=8)

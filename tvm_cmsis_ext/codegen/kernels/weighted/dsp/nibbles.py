@@ -29,7 +29,7 @@ class DspNibbles(Tiles):
 
     @property
     def finish(self) -> ScalarFinish:
-        return ScalarFinish(self.requantization)
+        return ScalarFinish(self.plan)
 
     def pack(self, channels: range) -> bytes:
         """For each tile: the biases, a word for each two taps as sxtb16 pairs them, and the constants."""
@@ -40,9 +40,7 @@ class DspNibbles(Tiles):
             "step parity half channel",
         )
         weights = grouped(self._patch_weights(channels, _STEP), _GROUP) + _OFFSET
-        bias = (
-            self.requantization.bias[channels] + _OFFSET * 128 * _STEP * self.steps
-        )  # the inputs are summed unsigned
+        bias = self.plan.bias[channels] + _OFFSET * 128 * _STEP * self.steps  # the inputs are summed unsigned
         constants = [words(grouped(values[channels], _GROUP)) for values in self.finish.parameters().values()]
         return side_by_side([words(grouped(bias, _GROUP)), layout.pack(weights), *constants])
 

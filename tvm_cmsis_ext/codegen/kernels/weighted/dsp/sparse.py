@@ -70,15 +70,15 @@ class DspSkipping(SparseDense):
 
     @cached_property
     def finishes(self) -> tuple[ScalarFinish, ScalarFinish]:
-        return shared_finishes(self.requantization)
+        return shared_finishes(self.plan)
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.requantization.encoding, {"channel": self.span}, {"tap": self.taps}, "tap channel")
+        return Layout(self.plan.encoding, {"channel": self.span}, {"tap": self.taps}, "tap channel")
 
     def pack(self, channels: range) -> bytes:
         """All the weights, and then for each tile its biases and the constants of each channel's finish."""
-        plan = self.requantization
+        plan = self.plan
         unfolded = plan.bias + self.band.geometry.zero_point * plan.filters.sum(axis=1)
         bias, weights = with_shared_halfwords(grouped(unfolded, 2), grouped(plan.filters, 2))
         constants = [
@@ -192,7 +192,7 @@ class _SkippingLoops:
 
     def _finish(self) -> None:
         code, tiles, stream = self.code, self.tiles, self.code.register("constants", "r0")
-        is_uniform = tiles.requantization.is_uniform
+        is_uniform = tiles.plan.is_uniform
         part_shared_sums(code, self.sums, tiles.finishes[1])
         code.ldr(self.output, self.next_output)
         code.ldr(stream, self.next_constants)

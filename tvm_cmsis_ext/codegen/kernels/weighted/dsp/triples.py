@@ -92,6 +92,7 @@ class DspTriples(Tiles):
     loops: TripleLoops
 
     reads_any_memory = False
+    rereads_weights = False
 
     @classmethod
     def variants(cls, g: Geometry, plan: Requantization, cpu: Cpu) -> Iterator["DspTriples"]:
@@ -148,15 +149,12 @@ class DspTriples(Tiles):
     def workspace_bytes(self, run: int) -> int:
         return 0 if self.loops.is_stored_spread else self.loops.spread_bytes
 
-    def weight_reads(self, pixels: int, lines: int) -> float:
-        return 1
-
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         return {"lines": lines, "triples": self.band.groups(pixels)}
 
     def pack(self, channels: range) -> bytes:
         """For each four filters: where their outputs start, their weights by tap, and their constants."""
-        groups, plan, finish = np.array(self._groups), self.requantization, self.loops.finish
+        groups, plan, finish = np.array(self._groups), self.plan, self.loops.finish
         weights = self._patch_weights(channels, 1)
         weights = np.pad(weights, ((0, 0), (0, self.loops.taps - weights.shape[1])))[groups].swapaxes(1, 2)
         if self.loops.is_stored_spread:
@@ -187,15 +185,9 @@ class DspTriples(Tiles):
             len(self._groups), TRIPLE not in run_lengths, band.cell_bytes, band.triple_bytes
         )
 
-    def _like_routine(self, run_lengths: frozenset[int]) -> Routine:
+    def _stand_in(self, run_lengths: frozenset[int]) -> Routine:
         """The distances in the band change only offsets, so one routine prices every band."""
         return _like_routine(self.loops, len(self._groups), TRIPLE not in self._alike(run_lengths))
-
-    def estimate(self, run_lengths: frozenset[int]) -> Estimate:
-        return self._like_routine(run_lengths).estimate(self.band.cpu)
-
-    def routine_stack(self, run_lengths: frozenset[int]) -> int:
-        return self._like_routine(run_lengths).stack_bytes
 
 
 @lru_cache(maxsize=256)

@@ -151,6 +151,7 @@ class DspWinograd(Tiles):
 
     operator = "winograd"
     reads_any_memory = False
+    rereads_weights = False
 
     @classmethod
     def variants(cls, g: Geometry, plan: Requantization, cpu: Cpu) -> Iterator["DspWinograd"]:
@@ -251,9 +252,6 @@ class DspWinograd(Tiles):
     def band_passes(self) -> float:
         band = self.band
         return 1 + band.is_square + len(self._groups) * max(self.parts * band.lines / band.height, 1)
-
-    def weight_reads(self, pixels: int, lines: int) -> float:
-        return 1
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         band, tiles = self.band, self.band.tiles(pixels, lines)

@@ -34,10 +34,7 @@ class TallBand(CellBand):
 @dataclass(frozen=True, eq=False)
 class FloatDepthwise(FloatTiles):
     operator = "depthwise"
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "channels")
+    arguments = (*ARGUMENTS, "channels")
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         values = sum(self.kind.values_for(len(block)) for block in self.blocks)

@@ -31,10 +31,6 @@ class FloatMatrix(FloatTiles):
     height: int  # the output channels of a full tile
     most_taps: int  # in the body of a loop
 
-    @property
-    def taps(self) -> int:
-        return self.plan.filters.shape[1]
-
     def weight_reads(self, pixels: int, lines: int) -> float:
         is_kept = self.band.cpu.part.constants.holds(self._tile_bytes(min(self.height, self.filters)))
         return 1 if is_kept else pixels // self.width + pixels % self.width

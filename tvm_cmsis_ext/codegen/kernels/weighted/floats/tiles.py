@@ -31,13 +31,9 @@ class Filters:
 
 @dataclass(frozen=True, eq=False)
 class FloatTiles(Tiles):
-    requantization: Filters  # type: ignore[assignment]
+    plan: Filters  # type: ignore[assignment]
     kind: type[FloatUnit]
     width: int  # the pixels of a full tile
-
-    @property
-    def plan(self) -> Filters:
-        return self.requantization
 
     @property
     def name(self) -> str:

@@ -38,9 +38,7 @@ _MOST_IN_LINE = 3  # tiles along a run
 class HeliumChannels(GroupTiles):
     band: QuadBand
 
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "channels", "lines", "workspace")
+    arguments = (*ARGUMENTS, "channels", "lines", "workspace")
 
     @property
     def steps(self) -> int:
@@ -74,11 +72,11 @@ class HeliumChannels(GroupTiles):
     @cached_property
     def layout(self) -> Layout:
         taps = {"line": self.variants, "step": self.steps, "lane": self.band.element.per_vector}
-        return Layout(self.requantization.encoding, {"channel": LANES}, taps, "channel step line lane")
+        return Layout(self.plan.encoding, {"channel": LANES}, taps, "channel step line lane")
 
     def _filters(self, channels: range) -> np.ndarray:
         taps = np.concatenate([self.band.taps(line) for line in range(self.variants)])
-        weights = np.where(taps >= 0, self.requantization.filters[channels][:, taps], 0)
+        weights = np.where(taps >= 0, self.plan.filters[channels][:, taps], 0)
         return np.pad(self.layout.pack(grouped(weights, LANES)), ((0, 0), (self.leading_zeros, 0)))
 
     def workspace_bytes(self, run: int) -> int:

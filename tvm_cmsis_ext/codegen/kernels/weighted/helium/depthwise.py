@@ -39,7 +39,7 @@ class HeliumDepthwise(GroupTiles):
         """One vmov fills lanes 0 and 2, and another 1 and 3."""
         taps = {"step": self.steps, "lane": self.band.element.per_vector}
         channels = {"column": 2, "half": 2}
-        return Layout(self.requantization.encoding, channels, taps, "half column step lane")
+        return Layout(self.plan.encoding, channels, taps, "half column step lane")
 
     @property
     def held_filters(self) -> int:

@@ -28,11 +28,9 @@ class GroupTiles(Tiles):
     """Tiles that take a group of four channels at a time. Its parameters follow its filters."""
 
     operator = "depthwise"
+    arguments: tuple[str, ...] = (*ARGUMENTS, "channels")
     may_split = False
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "channels")
+    rereads_weights = False
 
     @property
     def summary(self) -> str:
@@ -45,7 +43,7 @@ class GroupTiles(Tiles):
 
     @cached_property
     def finish(self) -> VectorFinish:
-        return VectorFinish.of(self.requantization)
+        return VectorFinish.of(self.plan)
 
     @cached_property
     def filter_bytes(self) -> int:
@@ -73,11 +71,8 @@ class GroupTiles(Tiles):
         )
         return is_frequent and self.filters >= 4 * LANES and geometry.filters % LANES == 0
 
-    def weight_reads(self, pixels: int, lines: int) -> float:
-        return 1
-
     def pack(self, channels: range) -> bytes:
-        parameters = packed_parameters(self.requantization, self.finish.parameters, channels)
+        parameters = packed_parameters(self.plan, self.finish.parameters, channels)
         return side_by_side([self._filters(channels), parameters])
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:

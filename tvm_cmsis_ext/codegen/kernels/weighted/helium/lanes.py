@@ -19,19 +19,15 @@ _WEIGHT_VECTORS = ("q4", "q5", "q6", "q7")
 
 class HeliumLanes(GroupTiles):
     @property
-    def taps(self) -> int:
-        return self.band.geometry.window.kernel[1]
-
-    @property
     def layout(self) -> Layout:
-        return Layout(self.requantization.encoding, {"lane": LANES}, {"tap": self.taps}, "tap lane")
+        return Layout(self.plan.encoding, {"lane": LANES}, {"tap": self.taps}, "tap lane")
 
     @property
     def holds_weights(self) -> bool:
         return self.taps <= len(_WEIGHT_VECTORS)
 
     def _filters(self, channels: range) -> np.ndarray:
-        return self.layout.pack(grouped(self.requantization.filters[channels], LANES))
+        return self.layout.pack(grouped(self.plan.filters[channels], LANES))
 
     def _emit(self, code: Routine, run_lengths: frozenset[int]) -> None:
         _Products(code, self, run_lengths).emit()

@@ -58,7 +58,7 @@ class HeliumMatrix(Tiles):
 
     @cached_property
     def _shape(self) -> MatrixShape:
-        band, plan = self.band, self.requantization
+        band, plan = self.band, self.plan
         has_pairs = band.geometry.output_width > 1 and not plan.needs_saturation
         has_spare_registers = not has_pairs and not plan.needs_saturation
         shared = [
@@ -97,9 +97,7 @@ class HeliumMatrix(Tiles):
         shape, short = self._shape, len(channels) % LANES
         parts = [part for part in (channels[:short], channels[short:]) if part]
         weights = (self._pack_weights(part, like=group) for group, part in enumerate(parts))
-        parameters = (
-            packed_parameters(self.requantization, shape.streamed, part).tobytes() for part in parts
-        )
+        parameters = (packed_parameters(self.plan, shape.streamed, part).tobytes() for part in parts)
         return b"".join([*weights, *parameters])
 
     def _pack_weights(self, channels: range, like: int) -> bytes:

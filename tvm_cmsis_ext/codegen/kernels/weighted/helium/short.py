@@ -32,7 +32,7 @@ class HeliumShortPatches(GroupTiles):
 
     def _filters(self, channels: range) -> np.ndarray:
         weights = grouped(self._patch_weights(channels, self.band.element.per_vector), LANES)
-        return self.requantization.encoding.encode(weights).reshape(len(weights), -1)
+        return self.plan.encoding.encode(weights).reshape(len(weights), -1)
 
     def _emit(self, code: Routine, run_lengths: frozenset[int]) -> None:
         _HeldFilters(code, self, run_lengths).emit()

@@ -34,7 +34,6 @@ from tvm_cmsis_ext.machine.overlap import Turn, aside, overlap_counts, overlappe
 BLOCK_CHANNELS = 16  # what one interleaving store turns
 _QUAD_BYTES = 4 * BLOCK_CHANNELS  # four columns of the workspace
 _LONGEST_WINDOW = 48  # in columns: a gather moves its addresses by at most 508 bytes
-_ARGUMENTS = (*ARGUMENTS, "channels", "workspace")
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,9 @@ class _SlidingShape:
 
 class HeliumSliding(Tiles):
     operator = "depthwise"
+    arguments = (*ARGUMENTS, "channels", "workspace")
     may_split = False
+    rereads_weights = False
 
     @staticmethod
     def suits(geometry: Geometry, plan: Requantization) -> bool:
@@ -76,13 +77,9 @@ class HeliumSliding(Tiles):
 
     @cached_property
     def _shape(self) -> _SlidingShape:
-        geometry, finish = self.band.geometry, VectorFinish.of(self.requantization)
+        geometry, finish = self.band.geometry, VectorFinish.of(self.plan)
         taps, stride = geometry.window.kernel[1], geometry.pixel_step
         return _SlidingShape(self.name, taps, stride, self.band.column_bytes, geometry.output_step, finish)
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return _ARGUMENTS
 
     @property
     def pixel_multiple(self) -> int:
@@ -98,12 +95,9 @@ class HeliumSliding(Tiles):
         )
         return {"quads": quads, "channels": channels} | overlap_counts("tiles", math.ceil(pixels / LANES))
 
-    def weight_reads(self, pixels: int, lines: int) -> float:
-        return 1
-
     def pack(self, channels: range) -> bytes:
         """For each channel: its constants, then its filter among zeros."""
-        shape, plan = self._shape, self.requantization
+        shape, plan = self._shape, self.plan
         constants = channel_parameters(plan, shape.finish.parameters, channels)
         zeros = shape.leading_zeros, 16 * shape.steps - shape.taps
         return side_by_side([words(constants), np.pad(plan.filters[channels], ((0, 0), zeros))])
@@ -115,7 +109,7 @@ class HeliumSliding(Tiles):
 @cache
 def _routine(shape: _SlidingShape) -> Routine:
     summary = f"Depthwise 1x{shape.taps}, four pixels of a channel at a time."
-    code = begin_routine(shape.name, Isa.HELIUM, _ARGUMENTS, summary)
+    code = begin_routine(shape.name, Isa.HELIUM, HeliumSliding.arguments, summary)
     with code.reorderable():
         _interleave(code, shape)
         _Channels(code, shape).emit()

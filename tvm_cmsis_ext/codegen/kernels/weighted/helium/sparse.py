@@ -68,18 +68,18 @@ class HeliumSkipping(SparseDense):
 
     @cached_property
     def finish(self) -> VectorFinish:
-        return VectorFinish.of(self.requantization)
+        return VectorFinish.of(self.plan)
 
     @cached_property
     def shared(self) -> dict[str, int]:
         """The parameters that all channels have. They are data too, so that layers can share a routine."""
-        values = parameter_values(self.requantization) if self.requantization.is_uniform else {}
+        values = parameter_values(self.plan) if self.plan.is_uniform else {}
         return {name: values[name][0] for name in values if name != "bias"}
 
     @cached_property
     def streamed(self) -> dict[str, np.ndarray]:
         """The other parameters, as they are stored."""
-        plan = self.requantization
+        plan = self.plan
         bias = plan.bias + self.band.geometry.zero_point * plan.filters.sum(axis=1)
         values = parameter_values(plan) | {"bias": bias}
         stored = {name: values[name].astype("<i4") for name in values if name not in self.shared}
@@ -91,7 +91,7 @@ class HeliumSkipping(SparseDense):
 
     def pack(self, channels: range) -> bytes:
         """All the weights, the shared parameters, and then the others for each four channels."""
-        weights = self.layout.pack(grouped(self.requantization.filters[self.channels] + 128, LINE_BYTES))
+        weights = self.layout.pack(grouped(self.plan.filters[self.channels] + 128, LINE_BYTES))
         vectors = [
             values[self.channels].reshape(-1, LANES).view(np.uint8) for values in self.streamed.values()
         ]

@@ -32,8 +32,8 @@ _TALLEST_QUADS = 11  # each way of meeting the top or bottom border takes a rout
 def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles]:
     looped = HeliumMatrix(StreamedBand.in_place_of(_aligned(plain_band(geometry, cpu))), on_line(plan))
     yield from (replace(looped, unrolling=unrolling) for unrolling in looped.unrollings)
-    if HeliumShortPatches.suits(looped.band, looped.requantization):
-        yield HeliumShortPatches(looped.band, looped.requantization)
+    if HeliumShortPatches.suits(looped.band, looped.plan):
+        yield HeliumShortPatches(looped.band, looped.plan)
     if HeliumSkipping.suits(looped.band, plan):
         yield HeliumSkipping(looped.band, plan)
 

@@ -25,11 +25,11 @@ _BYTE_REACH = scalar_reach(Isa.THUMB1, 1)
 class ThumbDepthwise(ChannelwiseTiles):
     @cached_property
     def _finish(self) -> ThumbFinish:
-        return cheapest_finish(self.requantization, self.band)
+        return cheapest_finish(self.plan, self.band)
 
     @property
     def _encoding(self) -> Format:
-        return self.requantization.encoding
+        return self.plan.encoding
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         return super().counts(pixels, lines) | self._finish.counts(pixels * self.filters)
@@ -39,7 +39,7 @@ class ThumbDepthwise(ChannelwiseTiles):
         return code
 
     def _pack_channels(self, channels: range) -> list[np.ndarray]:
-        filters = self.requantization.filters[channels]
+        filters = self.plan.filters[channels]
         weights = self._encoding.encode(
             np.pad(filters, ((0, 0), (0, -filters.shape[1] % self._encoding.per_word)))
         )

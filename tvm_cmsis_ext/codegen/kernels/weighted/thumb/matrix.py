@@ -34,12 +34,8 @@ class ThumbMatrix(Tiles):
     unrolled: int  # the most taps in a loop's body
 
     @cached_property
-    def taps(self) -> int:
-        return len(self.band.taps())
-
-    @cached_property
     def finish(self) -> ThumbFinish:
-        return cheapest_finish(self.requantization, self.band, is_alone=True)
+        return cheapest_finish(self.plan, self.band, is_alone=True)
 
     @property
     def pixel_multiple(self) -> int:
@@ -50,7 +46,7 @@ class ThumbMatrix(Tiles):
         return self.finish.bias
 
     def layout(self, channels: int) -> Layout:
-        return Layout(self.requantization.encoding, {"channel": channels}, {"tap": self.taps}, "tap channel")
+        return Layout(self.plan.encoding, {"channel": channels}, {"tap": self.taps}, "tap channel")
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         return {"pixels": pixels} | self.finish.counts(pixels * self.filters)
@@ -114,7 +110,7 @@ class Pixel:
             self._tile(self.sums[:rest])
         moves = {
             self.patch: tiles.band.pixel_bytes,
-            self.output: tiles.band.geometry.output_step - tiles.filters * tiles.requantization.output.bytes,
+            self.output: tiles.band.geometry.output_step - tiles.filters * tiles.plan.output.bytes,
         }
         for pointer, move in moves.items():
             code.ldr(pointer, self.saved[pointer])
@@ -195,7 +191,7 @@ class Pixel:
 
     def _finish(self, sums: list[Register]) -> None:
         """The sums in low registers wait in the frame, until high ones are free."""
-        code, finish, size = self.code, self.tiles.finish, self.tiles.requantization.output.bytes
+        code, finish, size = self.code, self.tiles.finish, self.tiles.plan.output.bytes
         waiting = list(zip((self.end, self.spilled), sums[len(SUM_REGISTERS) :], strict=False))
         for variable, total in waiting:
             variable.set(total)

@@ -37,9 +37,8 @@ class ThumbPairs(Tiles):
     span: int  # the columns of a patch, which its neighbours share; or 1, to take each patch as a column
     unrolled: int  # the most planes in a loop's body
 
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "workspace")
+    arguments = (*ARGUMENTS, "workspace")
+    rereads_weights = False
 
     @property
     def pixel_multiple(self) -> int:
@@ -47,7 +46,7 @@ class ThumbPairs(Tiles):
 
     @cached_property
     def finish(self) -> ThumbFinish:
-        plan = self.requantization
+        plan = self.plan
         return EstimatingFinish(plan) if EstimatingFinish.suits(plan) else ThumbFinish(plan)
 
     @cached_property
@@ -82,8 +81,8 @@ class ThumbPairs(Tiles):
     @property
     def fits_halves(self) -> bool:
         """Only two products of -128 and -128 overflow their half."""
-        filters = self.requantization.filters
-        if self.requantization.avoids_lowest_weight.all():
+        filters = self.plan.filters
+        if self.plan.avoids_lowest_weight.all():
             return True
         return not (self._pairs(range(len(filters)))[0] == -128).all(axis=-1).any()
 
@@ -97,9 +96,6 @@ class ThumbPairs(Tiles):
         return {"tiles": tiles, "columns": columns, "full": full, "rest": rest} | self.finish.counts(
             pixels * self.filters
         )
-
-    def weight_reads(self, pixels: int, lines: int) -> float:
-        return 1
 
     def _pairs(self, channels: range) -> tuple[np.ndarray, np.ndarray]:
         """[channel][pair][lower, upper] in the order of the steps, and which pairs start a step."""

@@ -36,7 +36,7 @@ class ThumbSkipping(ThumbMatrix):
 
     @cached_property
     def bias(self) -> np.ndarray:
-        return self.finish.bias + self.band.geometry.zero_point * self.requantization.filters.sum(axis=1)
+        return self.finish.bias + self.band.geometry.zero_point * self.plan.filters.sum(axis=1)
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         fits = self.band.cpu.part.constants.holds(self.block_bytes)
@@ -51,9 +51,7 @@ class ThumbSkipping(ThumbMatrix):
 class ThumbListing(ThumbSkipping):
     """A pixel's other inputs are listed once for all its tiles, each with the offset of its weights."""
 
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "workspace")
+    arguments = (*ARGUMENTS, "workspace")
 
     def workspace_bytes(self, run: int) -> int:
         return _ENTRY_BYTES * (self.taps + 1)
