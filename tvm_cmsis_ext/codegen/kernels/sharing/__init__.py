@@ -19,7 +19,7 @@ def every_shared(kernels: Sequence[Kernel]) -> list[Kernel]:
     ways += (SharedKernel(half, cpu, half.halves.name.lower()) for half in halves if half.halves)
     ways += (InTurns(half, cpu) for half in halves if InTurns.suits(half))
     if isinstance(first, PortableFloatConvolution):
-        ways.append(SharedKernel(PortableFloatConvolution(layer, cpu, first.geometry, 2), cpu, "channels"))
+        ways.append(SharedKernel(PortableFloatConvolution(layer, cpu, cores=2), cpu, "channels"))
     if half := ByValues.half_of(layer):
         ways += (ByValues(layer, kernel) for kernel in Elementwise.ways(half, cpu))
     return ways

@@ -22,7 +22,7 @@ def halved(kernels: Sequence[Kernel]) -> Iterator[BandedConvolution]:
             continue
         layer, tiles, run, order = kernel.layer, kernel.tiles, kernel.run, kernel.order
         if kernel.geometry.output_width > 1 and not isinstance(tiles, DspDepthwise):  # laid out for one run
-            widest = -(-kernel.geometry.output_width // (2 * kernel.geometry.phases))
+            widest = -(-kernel.geometry.widest_run // 2)
             yield BandedConvolution(layer, tiles, min(run, widest), order, Halves.COLUMNS)
         if tiles.may_split and order in (Order.PIXELS, Order.WEIGHTS):
             for split in in_even_blocks(tiles):

@@ -97,11 +97,14 @@ class Band(ABC):
 
     @property
     def source_column_bytes(self) -> int:
-        return self.geometry.source_column_bytes
+        """The bytes between two input columns that a run reads."""
+        return self.geometry.column_step * self.geometry.channels * self.geometry.activation.bytes
 
     @property
     def source_row_bytes(self) -> int:
-        return self.geometry.source_row_bytes
+        """The bytes between two input rows that a window reads."""
+        g = self.geometry
+        return g.window.dilation[0] * g.width * g.channels * g.activation.bytes
 
     @property
     def overread_bytes(self) -> int:
@@ -131,7 +134,8 @@ class Band(ABC):
     def _estimate(self) -> Estimate:
         """The cost of staging away from the top and bottom borders."""
         staging = self.staging()
-        return next(iter(staging.copies.values())).estimate(self.cpu) if staging else Estimate({}, 0)
+        usual = staging and next(iter(staging.copies.values()), staging.copy_row)
+        return usual.estimate(self.cpu) if usual else Estimate({}, 0)
 
     @property
     def code_bytes(self) -> int:

@@ -68,8 +68,7 @@ class CellBand(Band):
         return padded.ravel()[: padded.size - holes]
 
     def staging(self) -> Staging:
-        padding = self.geometry.window.padding
-        copy_row = self._copy(1) if padding.top or padding.bottom else None
+        copy_row = self._copy(1) if self.pads_y else None
         return Staging({range(self.height): self._copy(self.height)}, copy_row)
 
     @property

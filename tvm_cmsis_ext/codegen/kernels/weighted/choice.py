@@ -45,9 +45,7 @@ _FEWEST_NIBBLES, _PACKED_SHARE = 512, 0.9  # short of these, unpacking's code ou
 
 def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
     if isinstance(layer, FloatConv2D | FloatFullyConnected):
-        return worthwhile(every_float_kernel(layer, cpu)) or [
-            PortableFloatConvolution(layer, cpu, Geometry.of(layer))
-        ]
+        return worthwhile(every_float_kernel(layer, cpu)) or [PortableFloatConvolution(layer, cpu)]
     if isinstance(layer, Conv2DToFloat | FullyConnectedToFloat):
         return worthwhile(every_kernel_to_float(layer, cpu)) or [PortableToFloat(layer, cpu)]
     if not isinstance(layer, Conv2D | FullyConnected):
@@ -60,10 +58,10 @@ def candidates(layer: Layer, cpu: Cpu) -> list[Kernel]:
     if not every and cpu.isa in _TILINGS and isinstance(layer, FullyConnected) and WideDense.suits(layer):
         return [WideDense(layer, cpu, _TILINGS[cpu.isa].matrix)]
     if not every:
-        return [PortableConvolution(layer, cpu, Geometry.of(layer))]
+        return [PortableConvolution(layer, cpu)]
     kernels = worthwhile(every)
     if cpu.flash_price > CYCLES_PER_FLASH_BYTE:  # plain C is the smallest, and far too slow otherwise
-        plain = PortableConvolution(layer, cpu, Geometry.of(layer))
+        plain = PortableConvolution(layer, cpu)
         kernels = [plain] if plain.cost().price < kernels[0].cost().price else kernels
     if (
         isinstance(layer, FullyConnected)
@@ -127,10 +125,9 @@ def _has_nibbles(plan: Requantization) -> bool:
 def _with_nibbles(layer: FilterLayer, ways: list[Tiles], plan: Requantization, cpu: Cpu) -> list[Kernel]:
     """The kernels that keep 4-bit weights packed in flash. None, if packing would save little."""
     geometry, kernels = ways[0].band.geometry, list[Kernel]()
-    is_one_vector = geometry.output_height == geometry.output_width == geometry.groups == 1
     if (
         cpu.isa in _READS_NIBBLES
-        and is_one_vector
+        and geometry.is_one_vector
         and InPlace.suits(geometry)
         and geometry.activation is plan.output is INT8
         and plan.fits(4).all()
@@ -167,7 +164,7 @@ def every_float_kernel(layer: FloatConv2D | FloatFullyConnected, cpu: Cpu) -> li
 def every_kernel_to_float(layer: Conv2DToFloat | FullyConnectedToFloat, cpu: Cpu) -> list[Kernel]:
     if cpu.isa not in _TILINGS:
         return []
-    geometry, conversion = replace(Geometry.of(layer), result=INT32), Conversion(layer, cpu)
+    geometry, conversion = replace(Geometry.of(layer), output=INT32), Conversion(layer, cpu)
     ways = _every_tiling(geometry, Requantization.of_raw_sums(layer.filters, layer.input.limits), cpu)
     return [BandedToFloat(conversion, *arrangement) for arrangement in _arrangements(ways)]
 

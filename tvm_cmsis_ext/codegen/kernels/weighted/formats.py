@@ -7,6 +7,8 @@ from itertools import product
 
 import numpy as np
 
+from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, VECTOR_ACCESS_SUFFIXES
+
 
 @dataclass(frozen=True)
 class Format:
@@ -42,11 +44,11 @@ class Format:
     @property
     def suffix(self) -> str:
         """What ends the mnemonic of a scalar load or store."""
-        return {8: "b", 16: "h", 32: ""}[self.bits]
+        return ACCESS_SUFFIXES[self.bytes]
 
     @property
     def vector_suffix(self) -> str:
-        return self.suffix or "w"
+        return VECTOR_ACCESS_SUFFIXES[self.bytes]
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         """The little-endian bytes of each value's low bits, along the last axis. A low nibble is first."""

@@ -18,12 +18,12 @@ class Geometry:
     filters: int
     groups: int
     activation: Format
+    output: Format
     window: Window
     row_is: str  # one of the layer's rows is an image "row", an "image", some "pixels", or the "whole"
     zero_point: int = 0  # of the input, and so of the padding
     zeros: float = 0  # the share of the input that is expected at its zero point
     row_pixels: int = 0  # how many, if it is some pixels of a single long row
-    result: Format | None = None  # of the output, if that is not the input's
 
     @classmethod
     def of(cls, layer: Convolution | Dense) -> "Geometry":
@@ -42,13 +42,12 @@ class Geometry:
             filters,
             groups,
             Format.of(source.dtype),
+            Format.of(layer.output.dtype),
             window,
             row_is,
             source.zero_point,
             layer.input_zeros,
         )
-        if layer.output.dtype != source.dtype:
-            plain = replace(plain, result=Format.of(layer.output.dtype))
         if window == Window():  # each pixel stands alone, so rows and images do not matter
             line = replace(plain, height=1, width=images * height * width)
             row_pixels = line.width // layer.output.rows
@@ -102,8 +101,13 @@ class Geometry:
         return self.phases * self.window.stride[1] // self.column_step
 
     @property
-    def output(self) -> Format:
-        return self.result or self.activation
+    def widest_run(self) -> int:
+        return -(-self.output_width // self.phases)
+
+    @property
+    def is_one_vector(self) -> bool:
+        """There is a single output pixel, and each of its channels reads the whole patch."""
+        return self.output_height == self.output_width == self.groups == 1
 
     @property
     def output_step(self) -> int:
@@ -111,14 +115,8 @@ class Geometry:
         return self.phases * self.filters * self.output.bytes
 
     @property
-    def source_column_bytes(self) -> int:
-        """The bytes between two input columns that a run reads."""
-        return self.column_step * self.channels * self.activation.bytes
-
-    @property
-    def source_row_bytes(self) -> int:
-        """The bytes between two input rows that a window reads."""
-        return self.window.dilation[0] * self.width * self.channels * self.activation.bytes
+    def output_line_bytes(self) -> int:
+        return self.output_width * self.filters * self.output.bytes
 
     @property
     def may_read_padding_alone(self) -> bool:
@@ -150,7 +148,7 @@ class Geometry:
         widths = range(self.output_width, self.output_width + 1)
         if self.row_is == "pixels":
             if self.row_pixels == 1:
-                return frozenset(range(1, min(longest, -(-self.output_width // self.phases)) + 1))
+                return frozenset(range(1, min(longest, self.widest_run) + 1))
             widths = range(self.row_pixels, widths.stop, self.row_pixels)[: parts * (longest + 1)]
         pieces = {(width + part) // parts for width in widths for part in range(parts)}
         return frozenset(length for piece in pieces for length, _ in runs(piece, longest, self.phases))

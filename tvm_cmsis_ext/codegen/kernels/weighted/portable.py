@@ -12,8 +12,7 @@ from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.to_float import finish_of
 from tvm_cmsis_ext.codegen.templates import render
-from tvm_cmsis_ext.layers import WeightedLayer
-from tvm_cmsis_ext.layers.floats import FloatWeightedLayer
+from tvm_cmsis_ext.layers import Conv2D, FloatConv2D, FloatFullyConnected, FullyConnected, WeightedLayer
 from tvm_cmsis_ext.layers.formula import Formula
 from tvm_cmsis_ext.layers.unquantized import Conv2DToFloat, FullyConnectedToFloat
 from tvm_cmsis_ext.layers.weighted import Convolution, FilterLayer
@@ -24,11 +23,11 @@ from tvm_cmsis_ext.machine.kernel import Kernel
 from tvm_cmsis_ext.machine.unit import ROWS, Unit
 
 
-class PortableConvolution(Kernel[WeightedLayer]):
-    def __init__(self, layer: WeightedLayer, cpu: Cpu, geometry: Geometry) -> None:
+class PortableConvolution(Kernel[Conv2D | FullyConnected]):
+    def __init__(self, layer: Conv2D | FullyConnected, cpu: Cpu) -> None:
         super().__init__(layer, cpu)
-        self.geometry = geometry
-        self.name = f"portable_conv_{geometry.activation}"
+        self.geometry = Geometry.of(layer)
+        self.name = f"portable_conv_{self.geometry.activation}"
 
     def write(self, unit: Unit) -> str:
         layer = self.layer
@@ -48,16 +47,15 @@ class PortableConvolution(Kernel[WeightedLayer]):
         )
 
 
-class PortableFloatConvolution(TunedKernel[FloatWeightedLayer]):
+class PortableFloatConvolution(TunedKernel[FloatConv2D | FloatFullyConnected]):
     """For cores with no FPU. Those cannot convert halves either, so the weights are widened here."""
 
     operator = "conv_f32"
 
-    def __init__(self, layer: FloatWeightedLayer, cpu: Cpu, geometry: Geometry, cores: int = 1) -> None:
+    def __init__(self, layer: FloatConv2D | FloatFullyConnected, cpu: Cpu, cores: int = 1) -> None:
         """On two `cores`, its C does every other channel."""
         super().__init__(layer, cpu)
-        self.geometry, self._saved_share = geometry, layer.input_zeros * guesses.ZERO_OPERAND
-        self.cores = cores
+        self.cores, self._saved_share = cores, layer.input_zeros * guesses.ZERO_OPERAND
 
     @property
     def worst_surplus(self) -> float:
@@ -75,7 +73,7 @@ class PortableFloatConvolution(TunedKernel[FloatWeightedLayer]):
             )
         return render(
             "kernels/weighted/portable.c.j2",
-            g=self.geometry,
+            g=Geometry.of(layer),
             element="float",
             takes_turns=self.cores > 1,
             weights=unit.constant("weights", layer.weights.astype(np.float32)),

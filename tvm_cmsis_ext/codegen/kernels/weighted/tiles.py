@@ -78,8 +78,7 @@ class Tiles(ABC):
     @property
     def runs(self) -> list[int]:
         """The lengths of run that are worth trying."""
-        geometry, multiple = self.band.geometry, self.pixel_multiple
-        widest = -(-geometry.output_width // geometry.phases)
+        widest, multiple = self.band.geometry.widest_run, self.pixel_multiple
         is_free = not self.band.scratch_bytes(1) and self.workspace_bytes(1) == self.workspace_bytes(widest)
         if is_free or self.band.is_whole:
             return [widest]

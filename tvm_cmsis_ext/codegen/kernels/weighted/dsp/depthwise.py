@@ -11,6 +11,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise_loops import Depthwise
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.depthwise_tile import DepthwiseTile
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.pairs import REACH, PairBand, subtracted_point
+from tvm_cmsis_ext.codegen.kernels.weighted.dsp.rows import band_heights
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
@@ -38,16 +39,14 @@ class DspDepthwise(Tiles):
 
     @classmethod
     def variants(cls, g: Geometry, plan: Requantization, cpu: Cpu) -> Iterator["DspDepthwise"]:
-        finish, widest = _finish(plan), -(-g.output_width // g.phases)
-        shares_rows = g.window.dilation[0] == 1 and g.window.stride[0] <= g.window.kernel[0]
-        heights = sorted({min(lines, g.output_height) for lines in _LINES}) if shares_rows else [1]
+        finish, widest = _finish(plan), g.widest_run
         blocks = sorted({min(block, g.channels + -g.channels % 4) for block in _BLOCKS})
         ways = [DepthwiseLoops(g, cpu, finish, tile) for tile in _tiles(g, widest)]
         narrowest = DepthwiseLoops(g, cpu, finish, DepthwiseTile(g.window.kernel, g.pixel_step, range(2)))
         for loops in [each for each in ways if each.is_feasible] or [narrowest]:  # which always fits
             inside, width = loops.tile.inside, loops.width
             runs = sorted({min(run + -run % width, max(widest, width)) for run in _RUNS})
-            for run, block, lines in product(runs, blocks, heights):
+            for run, block, lines in product(runs, blocks, band_heights(g, _LINES)):
                 band = PairBand(
                     g, cpu, block, -(-(len(inside) if inside else g.columns(run)) // 2), inside, lines=lines
                 )

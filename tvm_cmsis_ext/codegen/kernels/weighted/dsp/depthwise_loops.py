@@ -182,10 +182,7 @@ class _DepthwiseLoops:
 
     def _lines(self) -> None:
         code, geometry = self.code, self.loops.geometry
-        steps = (
-            geometry.window.stride[0] * self.band.row_bytes,
-            geometry.output_width * geometry.filters * geometry.output.bytes,
-        )
+        steps = geometry.window.stride[0] * self.band.row_bytes, geometry.output_line_bytes
         if geometry.output_height == 1:
             self._tile(self.loops.tile, 0, 0) if self.loops.is_whole else self._line()
             return

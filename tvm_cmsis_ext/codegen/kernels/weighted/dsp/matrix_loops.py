@@ -124,7 +124,7 @@ def each_line(code: Routine, arguments: Sequence[str], geometry: Geometry, row_b
         for register, slot in zip(kept, slots, strict=True):
             code.ldr(register, slot)
         code.add_constant(patch, patch, geometry.window.stride[0] * row_bytes)
-        code.add_constant(output, output, geometry.output_width * geometry.filters * geometry.output.bytes)
+        code.add_constant(output, output, geometry.output_line_bytes)
 
 
 @lru_cache(maxsize=128)

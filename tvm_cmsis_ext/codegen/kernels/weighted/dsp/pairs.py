@@ -99,7 +99,7 @@ class PairBand(BandOfRows):
         rows = code.register("rows", "r2")
         if self.is_whole and self.pairs * self.channels <= _UNROLLED_WORDS:
             with code.countdown("row", rows, times="rows"):
-                self._emit(code, 2 * self.pairs, self.row_bytes, self.geometry.source_row_bytes)
+                self._emit(code, 2 * self.pairs, self.row_bytes, self.source_row_bytes)
             return code
         to, source, left = code.registers(band="r0", source="r1", left="r8")
         starts = dict(zip((to, source), code.registers(band_row="r12", source_row="lr"), strict=True))
@@ -108,9 +108,9 @@ class PairBand(BandOfRows):
                 code.mov(start, pointer)
             code.mov(left, self.pairs if self.is_whole else code.register("pairs", "r3"))
             with code.countdown("pair", left, times="pairs"):
-                self._emit(code, 2, self.pair_bytes, 2 * self.geometry.source_column_bytes)
+                self._emit(code, 2, self.pair_bytes, 2 * self.source_column_bytes)
             code.add_constant(to, starts[to], self.row_bytes)
-            code.add_constant(source, starts[source], self.geometry.source_row_bytes)
+            code.add_constant(source, starts[source], self.source_row_bytes)
         return code
 
     @cached_property
@@ -118,7 +118,7 @@ class PairBand(BandOfRows):
         """Stages a column whose partner is padding, or is not read."""
         code = self._begin("widen_column", ["int rows"], "one column")
         with code.countdown("row", code.register("rows", "r2"), times="rows"):
-            self._emit(code, 1, self.row_bytes, self.geometry.source_row_bytes)
+            self._emit(code, 1, self.row_bytes, self.source_row_bytes)
         return code
 
     def _begin(self, stem: str, counts: list[str], what: str) -> Routine:
@@ -134,10 +134,10 @@ class PairBand(BandOfRows):
         band, source = (Cursor(draft, each) for each in code.registers(band="r0", source="r1"))
         for column in range(0, columns, 2):
             for channel in range(0, self.channels, element.per_word):
-                start = column * self.geometry.source_column_bytes + channel * element.bytes
+                start = column * self.source_column_bytes + channel * element.bytes
                 words = [draft.virtual("codes") for _ in range(min(columns, 2))]
                 for index, word in enumerate(words):
-                    draft.ldr(word, source.at(start + index * self.geometry.source_column_bytes, REACH))
+                    draft.ldr(word, source.at(start + index * self.source_column_bytes, REACH))
                 target = column // 2 * self.pair_bytes + 4 * channel
                 if columns == 1:
                     self._spread(draft, band, target, words[0])

@@ -6,26 +6,24 @@ from a padded copy if the run meets the border.
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from tvm_cmsis_ext.codegen.kernels.weighted.band import BandOfRows, Staging
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.row_copy import copy_cycles, copy_function
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import Routine
-from tvm_cmsis_ext.machine.estimate import Estimate
 from tvm_cmsis_ext.machine.unit import Unit
 
 SPREAD_PARAMETERS = ("void *band", "const void *row", "int groups")
-_LINES = (1, 2, 4, 8)
 
 
-def band_heights(geometry: Geometry) -> list[int]:
+def band_heights(geometry: Geometry, choices: Iterable[int] = (1, 2, 4, 8)) -> list[int]:
     """The numbers of lines that are worth trying. More than one needs rows that follow one another."""
     window = geometry.window
     is_dense = window.dilation[0] == 1 and window.stride[0] <= window.kernel[0]
-    return sorted({min(lines, geometry.output_height) for lines in _LINES}) if is_dense else [1]
+    return sorted({min(lines, geometry.output_height) for lines in choices}) if is_dense else [1]
 
 
 @dataclass(frozen=True)
@@ -69,10 +67,6 @@ class RowBand(BandOfRows):
     def column_bytes(self) -> int:
         return self.source_column_bytes
 
-    @property
-    def padding(self) -> int:
-        return self.geometry.zero_point % 256 * 0x01010101
-
     def groups(self, pixels: int) -> int:
         return -(-pixels // self.group)
 
@@ -92,10 +86,6 @@ class RowBand(BandOfRows):
 
     def staging(self) -> Staging:
         return Staging({}, self.spread)
-
-    @cached_property
-    def _estimate(self) -> Estimate:
-        return self.spread.estimate(self.cpu)
 
     def block_cycles(self, pixels: int, lines: int) -> float:
         geometry, cpu = self.geometry, self.cpu

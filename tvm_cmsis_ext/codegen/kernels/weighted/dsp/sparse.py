@@ -42,16 +42,9 @@ class DspSkipping(SparseDense):
     @classmethod
     def variants(cls, band: Band, plan: Requantization) -> Iterator["DspSkipping"]:
         geometry, span = band.geometry, max(band.cpu.part.constants.fill_bytes, _GROUP)
-        is_one_vector = isinstance(band, InPlace) and geometry.output_height == geometry.output_width == 1
-        suits = (
-            is_one_vector and geometry.zeros and geometry.activation is plan.output is plan.encoding is INT8
-        )
-        if (
-            suits
-            and len(band.taps()) <= _MOST_TAPS
-            and geometry.groups == 1
-            and may_share_halfwords(plan, slice(1, None, 2))
-        ):
+        is_thinned = geometry.zeros and geometry.activation is plan.output is plan.encoding is INT8
+        suits = isinstance(band, InPlace) and geometry.is_one_vector and is_thinned
+        if suits and len(band.taps()) <= _MOST_TAPS and may_share_halfwords(plan, slice(1, None, 2)):
             spans = [size for size in (32, 16, _GROUP) if size <= span and geometry.filters % size == 0]
             yield from (cls(band, plan, size, unrolled) for size in spans[:1] for unrolled in _UNROLLS)
 

@@ -1,14 +1,12 @@
 """A band of widened cells that serves several lines of output, so that an input is widened about once."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 
 from tvm_cmsis_ext.codegen.kernels.weighted.band import Staging
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
 from tvm_cmsis_ext.machine import guesses
-from tvm_cmsis_ext.machine.estimate import Estimate
 
 
 class TallBand(CellBand):
@@ -26,10 +24,6 @@ class TallBand(CellBand):
 
     def staging(self) -> Staging:
         return Staging({}, self._copy(1))
-
-    @cached_property
-    def _estimate(self) -> Estimate:
-        return self._copy(1).estimate(self.cpu)
 
     def block_cycles(self, pixels: int, lines: int) -> float:
         geometry, rows = self.geometry, self.rows_for(lines)

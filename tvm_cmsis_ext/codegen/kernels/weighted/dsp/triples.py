@@ -96,7 +96,7 @@ class DspTriples(Tiles):
 
     @classmethod
     def variants(cls, g: Geometry, plan: Requantization, cpu: Cpu) -> Iterator["DspTriples"]:
-        widest, finish = -(-g.output_width // g.phases), levelled_finish(plan)
+        widest, finish = g.widest_run, levelled_finish(plan)
         is_plain = g.activation is plan.encoding is INT8 and g.groups == 1
         is_in_reach = g.window.kernel[1] <= _WIDEST_KERNEL and g.output_step <= _FARTHEST_OUTPUT
         is_large = g.filters >= FILTERS and widest > 1 and widest * g.output_height >= _FEWEST_PIXELS

@@ -162,7 +162,7 @@ class DspWinograd(Tiles):
         heights = band_heights(g) if g.window.stride[0] == 1 else [1]
         forms = [(False, piece) for piece in _best_pieces(g.window.kernel[1])]
         for is_square, piece in forms + [(True, TAPS)] * (g.window.kernel == (TAPS, TAPS)):
-            runs = sorted({min(run * (POINTS + 1 - piece), -(-g.output_width // g.phases)) for run in _RUNS})
+            runs = sorted({min(run * (POINTS + 1 - piece), g.widest_run) for run in _RUNS})
             scale = SCALE << is_square
             finish = levelled_finish(plan, scale)
             if not plan.fits(scale).all() or len(finish.parameters()) > 2:
@@ -199,12 +199,11 @@ class DspWinograd(Tiles):
 
     def _quads(self, run_lengths: frozenset[int]) -> Quads:
         band, geometry, filters = self.band, self.band.geometry, self._products.filters
-        line_bytes = geometry.output_width * geometry.filters * geometry.output.bytes
         return Quads(
             filters=filters,
             pixels=band.group,
             sums_step=ROW_BYTES if band.is_square else 4 * filters,
-            output_step=line_bytes if band.lines > 1 else band.group * geometry.output_step,
+            output_step=geometry.output_line_bytes if band.lines > 1 else band.group * geometry.output_step,
             pixel_step=geometry.output_step,
             is_stacked=band.lines > 1,
             may_be_short=any(length % band.group for length in run_lengths),

@@ -10,8 +10,6 @@ from functools import cached_property
 from itertools import cycle
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing
-from tvm_cmsis_ext.codegen.kernels.weighted.band import Staging
-from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles, in_words
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32
@@ -22,13 +20,6 @@ from tvm_cmsis_ext.machine.unit import Unit
 
 _INPUTS = 2  # registers that take turns, so that a load can overlap the multiplies before it
 _LONGEST_ROW = 12  # of weights in registers
-
-
-class TallBand(CellBand):
-    """Serves several output rows, which share the copies of the input rows between them."""
-
-    def staging(self) -> Staging:
-        return Staging({range(self.height): self._copy(self.height)}, self._copy(1))
 
 
 @dataclass(frozen=True, eq=False)

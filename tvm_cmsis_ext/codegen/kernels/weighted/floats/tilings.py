@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from tvm_cmsis_ext.codegen.kernels.weighted.cells import depthwise_bands, plain_band
-from tvm_cmsis_ext.codegen.kernels.weighted.floats.depthwise import FloatDepthwise, TallBand
+from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand, depthwise_bands, plain_band
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.depthwise import FloatDepthwise
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.matrix import FloatMatrix
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.multiplies import ChannelVectors, RegisterLists, TapVectors
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import Filters
@@ -34,13 +34,12 @@ def matrix(geometry: Geometry, plan: Filters, cpu: Cpu) -> Iterator[FloatMatrix]
     leaves_lanes_idle = band.filters % unit.lanes or band.filters == unit.lanes > 1 == geometry.output_width
     if leaves_lanes_idle and plan.bias is not None and plan.filters.shape[1] >= unit.lanes:
         kinds.append(TapVectors)
-    widest = -(-geometry.output_width // geometry.phases)
-    narrowest = 2 if widest > 3 else 1  # a single pixel shares no weights
+    narrowest = 2 if geometry.widest_run > 3 else 1  # a single pixel shares no weights
     for kind in kinds:
         shapes = (
             (width, min(height, band.filters))
             for width, height in _SHAPES[kind]
-            if narrowest <= width <= widest
+            if narrowest <= width <= geometry.widest_run
         )
         for (width, height), most_taps in product(dict.fromkeys(shapes), _MOST_TAPS[kind]):
             yield kind(band, plan, unit, width, height, most_taps)
@@ -50,7 +49,7 @@ def depthwise(geometry: Geometry, plan: Filters, cpu: Cpu) -> Iterator[FloatDept
     unit, window, bands = unit_of(cpu), geometry.window, depthwise_bands(geometry, cpu)
     if window.stride[0] == window.dilation[0] == 1 < window.kernel[0]:
         heights = [lines for lines in _DEPTHWISE_LINES if lines <= geometry.output_height]
-        bands += [TallBand(geometry, cpu, band.channels, lines=lines) for band in bands for lines in heights]
+        bands += [CellBand(geometry, cpu, band.channels, lines=lines) for band in bands for lines in heights]
     widths = {min(width, geometry.output_width) for width in _DEPTHWISE_WIDTHS[unit]}
     if unit is Vectors:  # a full tile and a shorter one must lie within the reach of its loop's branch
         widths = {
@@ -62,7 +61,7 @@ def depthwise(geometry: Geometry, plan: Filters, cpu: Cpu) -> Iterator[FloatDept
 
 def fastest(plan: Filters, filters: int, vectors: int, calls: float, cpu: Cpu) -> FloatMatrix:
     """For a kernel that multiplies `vectors` contiguous vectors by `filters` filters, `calls` times a run."""
-    geometry = Geometry(1, vectors, plan.filters.shape[1], filters, 1, FLOAT32, Window(), "whole")
+    geometry = Geometry(1, vectors, plan.filters.shape[1], filters, 1, FLOAT32, FLOAT32, Window(), "whole")
 
     def price(tiles: FloatMatrix) -> float:
         estimate = tiles.estimate(frozenset([vectors]))

@@ -44,10 +44,9 @@ class HeliumSkipping(SparseDense):
     @staticmethod
     def suits(band: Band, plan: Requantization) -> bool:
         geometry = band.geometry
-        is_one_vector = geometry.output_height == geometry.output_width == geometry.groups == 1
         is_thinned = geometry.zeros > 0 and geometry.activation is INT8 and geometry.zero_point == -128
         fits = len(band.taps()) <= _MOST_TAPS and geometry.filters >= _GROUP and not plan.is_raw
-        return isinstance(band, InPlace) and is_one_vector and is_thinned and fits
+        return isinstance(band, InPlace) and geometry.is_one_vector and is_thinned and fits
 
     @property
     def expected(self) -> float:

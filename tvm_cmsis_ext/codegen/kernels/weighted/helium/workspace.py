@@ -21,7 +21,6 @@ class _Finishing:
         self.groups, self.workspace, self.code = groups, workspace, groups.code
         self.finish, self.geometry, self.lines = groups.tiles.finish, groups.geometry, groups.tiles.band.lines
         self.column_bytes = self.lines * PIXEL_BYTES
-        self.line_bytes = self.geometry.output_width * self.geometry.filters * self.geometry.output.bytes
         code, finish, vectors = self.code, self.finish, vectors.copy()
         self.outputs = code.numbered("output", ("r2", "r4"))
         self.zero_point, self.scalar = code.registers(zero_point="r10", scalar="r12")
@@ -76,7 +75,7 @@ class AnyRun(_Finishing):
         if self.lines == 2:
             code.ldr(lines, code.stack_argument(5))
             code.mov(to_sums, PIXEL_BYTES)
-            code.load_constant(to_output, self.line_bytes)
+            code.load_constant(to_output, self.geometry.output_line_bytes)
             code.cmp(lines, 2)
             code.beq(found)
         code.lsr(more_pairs, more_pairs, 1)
@@ -118,7 +117,7 @@ class ShortRun(_Finishing):
             code.load_constant(self.to_output, pixels // 2 * self.geometry.output_step)
             return
         code.ldr(spare, code.stack_argument(5))
-        code.load_constant(self.to_output, self.line_bytes)
+        code.load_constant(self.to_output, self.geometry.output_line_bytes)
         code.sub(spare, spare, 1)
         code.mul(self.to_output, self.to_output, spare)
         code.add(self.second_sums, self.workspace, spare, f"lsl #{PIXEL_BYTES.bit_length() - 1}")
