@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
@@ -195,7 +196,7 @@ class Tiles(ABC):
         """One row of weights for each channel, in a patch's order, with zeros up to `multiple`."""
         taps = self.band.taps()
         weights = np.where(taps >= 0, self.plan.filters[channels][:, taps], 0)
-        return np.pad(weights, ((0, 0), (0, -len(taps) % multiple)))
+        return padded(weights, multiple)
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +218,37 @@ def begin_routine(name: str, isa: Isa, arguments: Iterable[str], summary: str) -
     return Routine(name, isa, [_PARAMETERS[argument] + argument for argument in arguments], summary)
 
 
+class Spilled:
+    """A place in the frame for each of some registers. As a context, it keeps their values across a body."""
+
+    def __init__(self, code: Routine, *registers: Register) -> None:
+        self.code, self.slots = code, {register: code.slot() for register in registers}
+
+    def store(self) -> None:
+        for register, slot in self.slots.items():
+            self.code.emit("str", register, slot)
+
+    def load(self) -> None:
+        for register, slot in self.slots.items():
+            self.code.ldr(register, slot)
+
+    def __enter__(self) -> None:
+        self.store()
+
+    def __exit__(self, *_: object) -> None:
+        self.load()
+
+
+def tile_widths(width: int, run_lengths: frozenset[int]) -> dict[str, int]:
+    """The tiles that runs need, by the names of their counts: a full one, and one for what that leaves over.
+
+    The second takes all of the rest if that is always the same, and otherwise one pixel.
+    """
+    rests = {length % width for length in run_lengths} - {0}
+    widths = {"full": width * (max(run_lengths) >= width), "rest": 1 if len(rests) > 1 else sum(rests)}
+    return {name: pixels for name, pixels in widths.items() if pixels}
+
+
 def pixel_loops(
     code: Routine, count: Register, run_lengths: frozenset[int], has_pairs: bool, spills: bool = True
 ) -> Iterator[int]:
@@ -232,11 +264,8 @@ def pixel_loops(
         code.branch("lt", odd)
     with code.repeated("pairs" if step == 2 else "pixels"):
         code.place(top)
-        if spills:
-            code.emit("str", count, left := code.slot())
-        yield step
-        if spills:
-            code.ldr(count, left)
+        with Spilled(code, count) if spills else nullcontext():
+            yield step
         code.subs(count, step)
         code.branch("ge", top)
     if has_odd:
@@ -263,3 +292,8 @@ def grouped(values: np.ndarray, size: int) -> np.ndarray:
     groups = -(-len(values) // size)
     filler = np.zeros((groups * size - len(values), *values.shape[1:]), values.dtype)
     return np.concatenate([values, filler]).reshape(groups, size, *values.shape[1:])
+
+
+def padded(rows: np.ndarray, multiple: int) -> np.ndarray:
+    """Fills each row with zeros, up to a multiple of this length."""
+    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % multiple)))

@@ -1,8 +1,6 @@
 """The loops around a DSP depthwise tile: for each channel, for each line, for each tile."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,7 +19,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, Scal
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.pairs import PairBand, subtracted_point
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, INT16
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import begin_routine, words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Spilled, begin_routine, padded, words
 from tvm_cmsis_ext.machine.allocation import emit_allocated
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Cpu, Isa
@@ -92,7 +90,7 @@ class DepthwiseLoops:
         names = (*self.strategy.framed, *self.strategy.held)
         if plan.encoding is INT4:  # a byte for each word of taps comes first
             nibbles = np.hstack(list(taps.values()))
-            parts = [INT4.encode(np.pad(nibbles, ((0, 0), (0, -nibbles.shape[1] % INT4.per_word))))]
+            parts = [INT4.encode(padded(nibbles, INT4.per_word))]
             parts += [constants[name] for name in names if name not in taps]
         else:
             constants |= {name: INT16.encode(pair << scale[:, None]) for name, pair in taps.items()}
@@ -122,7 +120,7 @@ class _DepthwiseLoops:
                 self._unpack_constants(weights)
             else:
                 self._load_constants(weights)
-            with self._kept(source, output, weights, filters):
+            with Spilled(code, source, output, weights, filters):
                 self._lines()
             if geometry.group_filters > 1:
                 code.ldr(step := code.register("step", "r4"), post(weights, 4))
@@ -131,8 +129,12 @@ class _DepthwiseLoops:
                 code.adds(source, 4)
             code.adds(output, geometry.output.bytes)
 
+    def _held_registers(self) -> dict[str, Register]:
+        homes = zip(self.strategy.held, FREE_REGISTERS[self.strategy.room :], strict=True)
+        return {name: self.code.register(name, machine) for name, machine in homes}
+
     def _load_constants(self, weights: Register) -> None:
-        code, framed, held = self.code, self.strategy.framed, self.strategy.held
+        code, framed = self.code, self.strategy.framed
         machines = FREE_REGISTERS[2:]
         for start in range(0, len(framed), len(machines)):
             names = framed[start : start + len(machines)]
@@ -140,21 +142,16 @@ class _DepthwiseLoops:
             for name, carrier in zip(names, carriers, strict=True):
                 self.homes[name] = code.slot()
                 code.emit("str", carrier, self.homes[name])
-        if held:
-            registers = list(map(code.register, held, FREE_REGISTERS[self.strategy.room :]))
-            code.ldmia(Past(weights), registers)
-            self.homes.update(zip(held, registers, strict=True))
+        if held := self._held_registers():
+            code.ldmia(Past(weights), list(held.values()))
+            self.homes.update(held)
 
     def _unpack_constants(self, weights: Register) -> None:
         """Loads a filter's constants, and makes each word of taps from a byte of two nibbles."""
         code, strategy, finish = self.code, self.strategy, self.loops.finish
         scale = int(finish.scale[0]) if isinstance(finish, ScaledFinish) else 0
         low, carrier = code.registers(low="r4", constant="r5")
-        held = dict(
-            zip(
-                strategy.held, map(code.register, strategy.held, FREE_REGISTERS[strategy.room :]), strict=True
-            )
-        )
+        held = self._held_registers()
         offsets = itertools.count(len(self.loops.channel.words) + -len(self.loops.channel.words) % 4, 4)
         for name in (*strategy.framed, *held):
             target = held.get(name, carrier)
@@ -171,15 +168,6 @@ class _DepthwiseLoops:
                 code.emit("str", target, self.homes[name])
         code.add(weights, weights, next(offsets))
 
-    @contextmanager
-    def _kept(self, *registers: Register) -> Iterator[None]:
-        slots = {register: self.code.slot() for register in registers}
-        for register, slot in slots.items():
-            self.code.emit("str", register, slot)
-        yield
-        for register, slot in slots.items():
-            self.code.ldr(register, slot)
-
     def _lines(self) -> None:
         code, geometry = self.code, self.loops.geometry
         steps = geometry.window.stride[0] * self.band.row_bytes, geometry.output_line_bytes
@@ -189,10 +177,10 @@ class _DepthwiseLoops:
         code.ldr(self.count, code.stack_argument(4))
         with code.countdown("line", self.count, times="lines"):
             if self.loops.is_whole:
-                with self._kept(self.count):
+                with Spilled(code, self.count):
                     self._tile(self.loops.tile, *steps)
                 return
-            with self._kept(*self.pointers, self.count):
+            with Spilled(code, *self.pointers, self.count):
                 self._line()
             for pointer, step in zip(self.pointers, steps, strict=True):
                 code.add_constant(pointer, pointer, step)
@@ -207,7 +195,7 @@ class _DepthwiseLoops:
             code.blt(rest)
         with code.repeated("tiles"):
             code.place(top)
-            with self._kept(count):
+            with Spilled(code, count):
                 self._pixels(range(width), passed=width)
             code.subs(count, width)
             code.bge(top)
@@ -221,11 +209,11 @@ class _DepthwiseLoops:
                 self._pixels(range(max(rests)), passed=0)
         else:
             with code.repeated("rest"), code.countdown("two", count, times=1 / 2):
-                with self._kept(count):
+                with Spilled(code, count):
                     self._pixels(range(1), passed=0)
                 code.subs(count, 1)
                 code.beq(end)
-                with self._kept(count):
+                with Spilled(code, count):
                     self._pixels(range(1, 2), passed=2)
         code.place(end)
 

@@ -25,7 +25,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.dsp.halfwords import (
 )
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, begin_routine, pixel_loops
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, Spilled, begin_routine, pixel_loops
 from tvm_cmsis_ext.codegen.row_copy import copy_words
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
@@ -115,14 +115,10 @@ def each_line(code: Routine, arguments: Sequence[str], geometry: Geometry, row_b
         yield
         return
     patch, output, _, lines = kept = code.registers(patch="r0", output="r1", count="r3", lines="r4")
-    slots = [code.slot() for _ in kept]
     code.ldr(lines, code.stack_argument(arguments.index("lines")))
     with code.countdown("line", lines, times="lines"):
-        for register, slot in zip(kept, slots, strict=True):
-            code.emit("str", register, slot)
-        yield
-        for register, slot in zip(kept, slots, strict=True):
-            code.ldr(register, slot)
+        with Spilled(code, *kept):
+            yield
         code.add_constant(patch, patch, geometry.window.stride[0] * row_bytes)
         code.add_constant(output, output, geometry.output_line_bytes)
 

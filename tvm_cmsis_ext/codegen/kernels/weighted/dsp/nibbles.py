@@ -11,7 +11,7 @@ from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, Layout
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, grouped, side_by_side, words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Spilled, Tiles, grouped, side_by_side, words
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import at, post
 
@@ -60,17 +60,15 @@ class _NibbleLoops:
         self.sums = code.numbered("sum", ("r4", "r5", "r6", "r7"))
         self.values, self.taps = code.numbered("values", ("r8", "r9")), code.numbered("taps", ("r10", "r11"))
         self.mask, self.operand = code.registers(mask="r12", operand="lr")
-        self.excess, self.tiles_left = code.slot(), code.slot()
+        self.excess = code.slot()
 
     def emit(self) -> None:
         code, (full, rest) = self.code, divmod(self.tiles.filters, _GROUP)
         self._sum_inputs()
         code.load_constant(self.mask, 0x000F000F)
         if full:
-            with counted(code, "tile", full, self.left):
-                code.emit("str", self.left, self.tiles_left)
+            with counted(code, "tile", full, self.left), Spilled(code, self.left):
                 self._tile(_GROUP)
-                code.ldr(self.left, self.tiles_left)
         if rest:
             self._tile(rest)
 

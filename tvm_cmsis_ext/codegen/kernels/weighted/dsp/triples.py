@@ -155,8 +155,7 @@ class DspTriples(Tiles):
     def pack(self, channels: range) -> bytes:
         """For each four filters: where their outputs start, their weights by tap, and their constants."""
         groups, plan, finish = np.array(self._groups), self.plan, self.loops.finish
-        weights = self._patch_weights(channels, 1)
-        weights = np.pad(weights, ((0, 0), (0, self.loops.taps - weights.shape[1])))[groups].swapaxes(1, 2)
+        weights = self._patch_weights(channels, self.loops.taps)[groups].swapaxes(1, 2)
         if self.loops.is_stored_spread:
             in_bytes = words(weights.reshape(len(groups), -1, 2) @ [1, 1 << FIELD_BITS])
         else:

@@ -14,6 +14,7 @@ from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach, unroll
 from tvm_cmsis_ext.codegen.kernels.counted import loop_until
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, ScaledFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.winograd_transforms import POINTS, down_columns, to_outputs
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Spilled
 from tvm_cmsis_ext.machine.assembly import CORE_REGISTERS, Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Past, Register, at
@@ -160,26 +161,22 @@ def finish_routine(shape: Quads) -> Routine:
     values, finish = code.numbered("value", CORE_REGISTERS[4:10]), shape.finish
     names = ("inverse", "bias", *finish.parameters())
     inverse, bias, *constants = held = list(map(code.register, names, CORE_REGISTERS[10:]))
-    kept = {register: code.slot() for register in (sums, output, stream, pixels, filters)}
     code.mov(filters, shape.filters)
     with code.reorderable(), code.countdown("filter", filters, times=shape.filters):
         code.ldmia(Past(stream), held)
-        for register, slot in kept.items():
-            code.emit("str", register, slot)
-        code.ldr(quads, code.stack_argument(4))
-        with code.countdown("quad", quads, times="quads"):
-            for point, value in enumerate(values):
-                code.ldr(value, at(sums, 4 * SUMS * point))
-            code.add(sums, sums, shape.sums_step)
-            outputs = to_outputs(code, values, shape.pixels)
-            for value in outputs:
-                code.mla(value, value, inverse, bias)
-                if not isinstance(finish, ScaledFinish):
-                    code.asr(value, value, shape.scale)
-                finish.apply(code, value, constants)
-            _store(code, shape, outputs, Cursor(code, output), pixels)
-        for register, slot in kept.items():
-            code.ldr(register, slot)
+        with Spilled(code, sums, output, stream, pixels, filters):
+            code.ldr(quads, code.stack_argument(4))
+            with code.countdown("quad", quads, times="quads"):
+                for point, value in enumerate(values):
+                    code.ldr(value, at(sums, 4 * SUMS * point))
+                code.add(sums, sums, shape.sums_step)
+                outputs = to_outputs(code, values, shape.pixels)
+                for value in outputs:
+                    code.mla(value, value, inverse, bias)
+                    if not isinstance(finish, ScaledFinish):
+                        code.asr(value, value, shape.scale)
+                    finish.apply(code, value, constants)
+                _store(code, shape, outputs, Cursor(code, output), pixels)
         code.add(sums, sums, 4)
         code.add(output, output, finish.plan.output.bytes)
     return code

@@ -10,10 +10,10 @@ from functools import cached_property
 from itertools import cycle
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing
-from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles, in_words
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, grouped, side_by_side
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, grouped, padded, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import LR
 from tvm_cmsis_ext.machine.unit import Unit
@@ -65,7 +65,7 @@ class FloatDepthwise(FloatTiles):
             for row, columns in self._pieces
         )
         bias = FLOAT32.encode(grouped(self.plan.bias[channels], lanes))
-        return side_by_side([bias, *(in_words(self.plan.encoding.encode(piece)) for piece in pieces)])
+        return side_by_side([bias, *(padded(self.plan.encoding.encode(piece), 4) for piece in pieces)])
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         height, width = self.band.geometry.window.kernel

@@ -13,10 +13,10 @@ import numpy as np
 
 from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
-from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles, in_words
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32, Layout
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped, side_by_side
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Spilled, grouped, padded, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import LR, Register
 from tvm_cmsis_ext.machine.unit import Unit
@@ -59,7 +59,7 @@ class FloatMatrix(FloatTiles):
     def _pack_tiles(self, channels: range, size: int) -> bytes:
         """For each tile: its biases, and then its weights for one tap after another."""
         layout, bias = self._layout(size), self.plan.bias
-        weights = in_words(layout.pack(grouped(self._weights(channels), layout.sizes["channel"])))
+        weights = padded(layout.pack(grouped(self._weights(channels), layout.sizes["channel"])), 4)
         if bias is None:
             return side_by_side([weights])
         return side_by_side(
@@ -85,17 +85,14 @@ class FloatMatrix(FloatTiles):
         unit = self.kind(code, self.band.cpu)
         patch, output, stream, left = code.registers(patch0="r0", output="r1", weights="r2", left="r3")
         is_single = max(run_lengths) <= self.width and len(run_lengths) == 1
-        saved = {each: code.slot() for each in (patch, output, stream, left)[: 3 if is_single else 4]}
+        saved = Spilled(code, *(patch, output, stream, left)[: 3 if is_single else 4])
         for channels, size in self._tiles_of(range(self.filters), self.height):
             with self._repeat(unit, len(channels) // size):
-                for register, slot in saved.items():
-                    code.emit("str", register, slot)
-                for pixels in self._pixel_tiles(code, left, run_lengths):
-                    if not is_single:
-                        code.ldr(stream, saved[stream])
-                    self._tile(unit, pixels, size, Cursor(code, output), Cursor(code, stream))
-                for register, slot in saved.items():
-                    code.ldr(register, slot)
+                with saved:
+                    for pixels in self._pixel_tiles(code, left, run_lengths):
+                        if not is_single:
+                            code.ldr(stream, saved.slots[stream])
+                        self._tile(unit, pixels, size, Cursor(code, output), Cursor(code, stream))
                 code.add_constant(output, output, 4 * size)
                 code.add_constant(stream, stream, 4 * size if self.plan.is_matrix else self._tile_bytes(size))
         return code
@@ -108,10 +105,8 @@ class FloatMatrix(FloatTiles):
         if times == 1:
             yield
             return
-        with counted(code, "channels", times, unit.scalar):
-            code.emit("str", unit.scalar, slot := code.slot())
+        with counted(code, "channels", times, unit.scalar), Spilled(code, unit.scalar):
             yield
-            code.ldr(unit.scalar, slot)
 
     def _tile(self, unit: FloatUnit, pixels: int, size: int, output: Cursor, stream: Cursor) -> None:
         code = unit.code

@@ -8,7 +8,7 @@ import numpy as np
 from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT16, FLOAT32, Format
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, begin_routine, tile_widths
 from tvm_cmsis_ext.layers.formula import Bounds
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import Register
@@ -53,14 +53,8 @@ class FloatTiles(Tiles):
 
     def _pixel_tiles(self, code: Routine, left: Register, run_lengths: frozenset[int]) -> Iterator[int]:
         """Loops over `left` pixels. Yields the widths of the tiles to emit: a full one, and the rest."""
-        rests = {length % self.width for length in run_lengths} - {0}
-        widths = {
-            "full": self.width * (max(run_lengths) >= self.width),
-            "rest": 1 if len(rests) > 1 else sum(rests),
-        }
+        widths = tile_widths(self.width, run_lengths)
         for name, width in widths.items():
-            if not width:
-                continue
             if run_lengths == {width}:
                 yield width
                 return
@@ -73,7 +67,7 @@ class FloatTiles(Tiles):
                 code.subs(left, width)
                 code.branch("ge", top)
             code.place(done)
-            if name == "full" and rests:
+            if name == "full" and "rest" in widths:
                 code.adds(left, width)
 
     def _start(self, unit: FloatUnit, stream: Cursor, pixels: int, values: int) -> list[list[Register]]:
@@ -105,8 +99,3 @@ class FloatTiles(Tiles):
         self, unit: FloatUnit, floats: int, values: list[Register], output: Cursor, offset: int
     ) -> None:
         unit.store(floats, values, output, offset)
-
-
-def in_words(weights: np.ndarray) -> np.ndarray:
-    """Pads the bytes of each tile to whole words."""
-    return np.pad(weights, ((0, 0), (0, -weights.shape[1] % 4)))

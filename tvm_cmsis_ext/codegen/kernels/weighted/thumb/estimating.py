@@ -16,6 +16,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.band import Band
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.finish import ThumbFinish
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Spilled
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cost import CYCLES_PER_FLASH_BYTE
 from tvm_cmsis_ext.machine.instruction import LR, Past, Register
@@ -81,22 +82,18 @@ class EstimatingFinish(ThumbFinish):
     def begin_routine(self, code: Routine) -> None:
         stream, value = code.registers(weights="r2", value="r3")
         (span, margin, _), (right, low_half, high_half) = self._line(code), self._registers(code)
-        kept = {register: code.slot() for register in (right, span, low_half, high_half)}
         code.b(start := code.new_label("start"))
         with code.repeated("doubts"):
             code.place(_FALLBACK)
-            for register, slot in kept.items():
-                code.emit("str", register, slot)
-            code.uxtb(right, margin)
-            code.subs(right, _SLOPE_SHIFT)
-            code.subs(stream, 8)
-            code.ldm(Past(stream), code.registers(multiplier="r6", origin="r7"))
-            code.adds(value, value, code.register("origin", "r7"))
-            code.lsrs(high_half, low_half, 16)
-            code.uxth(low_half, low_half)
-            super()._requantize(code, value, value)
-            for register, slot in kept.items():
-                code.ldr(register, slot)
+            with Spilled(code, right, span, low_half, high_half):
+                code.uxtb(right, margin)
+                code.subs(right, _SLOPE_SHIFT)
+                code.subs(stream, 8)
+                code.ldm(Past(stream), code.registers(multiplier="r6", origin="r7"))
+                code.adds(value, value, code.register("origin", "r7"))
+                code.lsrs(high_half, low_half, 16)
+                code.uxth(low_half, low_half)
+                super()._requantize(code, value, value)
             code.bx(LR)
         code.place(start)
 

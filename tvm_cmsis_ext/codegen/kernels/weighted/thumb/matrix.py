@@ -19,7 +19,15 @@ from tvm_cmsis_ext.codegen.kernels.weighted.formats import Layout
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.estimating import cheapest_finish
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.finish import SUM_REGISTERS, ThumbFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.thumb.loops import Variable, until
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, grouped, pixel_loops, side_by_side, words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import (
+    Spilled,
+    Tiles,
+    grouped,
+    padded,
+    pixel_loops,
+    side_by_side,
+    words,
+)
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.cpu import Isa
 from tvm_cmsis_ext.machine.instruction import Past, Register
@@ -58,7 +66,7 @@ class ThumbMatrix(Tiles):
         """For each tile: each tap's weights, and then each channel's bias and constants."""
         weights = self.layout(size).pack(grouped(self._patch_weights(channels, 1) + 128, size))
         constants = np.hstack([words(self.bias[channels, None]), self.finish.pack(channels)])
-        return side_by_side([np.pad(weights, ((0, 0), (0, -weights.shape[1] % 4))), grouped(constants, size)])
+        return side_by_side([padded(weights, 4), grouped(constants, size)])
 
     def _pixel(self, code: Routine) -> "Pixel":
         return Pixel(code, self)
@@ -83,21 +91,20 @@ class Pixel:
         self.patch, self.output, self.stream = code.registers(patch="r0", output="r1", weights="r2")
         self.value, self.product = code.registers(input="r1", product="r3")
         self.words, self.sums = code.numbered("word", ("r4", "r5")), code.numbered("sum", _SUM_REGISTERS)
-        self.saved = {register: code.slot() for register in (self.patch, self.output, self.stream)}
+        self.saved = Spilled(code, self.patch, self.output, self.stream)
         self.end, self.last_tile, self.excess, self.spilled = (Variable(code) for _ in range(4))
-        for register, slot in self.saved.items():
-            code.emit("str", register, slot)
+        self.saved.store()
         if tiles.filters >= 2 * GROUP:
             self.last_tile.set_past(self.stream, tiles.filters // GROUP * tiles.tile_bytes(GROUP), self.value)
 
     def emit(self) -> None:
         code, tiles = self.code, self.tiles
-        code.ldr(self.patch, self.saved[self.patch])
+        code.ldr(self.patch, self.saved.slots[self.patch])
         code.movs(total := code.register("total", "r4"), 0)
         self._survey(total)
         code.lsls(total, total, 7)
         self.excess.set(total)
-        code.ldr(self.stream, self.saved[self.stream])
+        code.ldr(self.stream, self.saved.slots[self.stream])
         whole, rest = divmod(tiles.filters, GROUP)
         if whole:
             with code.repeated(whole):
@@ -113,9 +120,9 @@ class Pixel:
             self.output: tiles.band.geometry.output_step - tiles.filters * tiles.plan.output.bytes,
         }
         for pointer, move in moves.items():
-            code.ldr(pointer, self.saved[pointer])
+            code.ldr(pointer, self.saved.slots[pointer])
             code.add_constant(pointer, pointer, move, self.product)
-            code.emit("str", pointer, self.saved[pointer])
+            code.emit("str", pointer, self.saved.slots[pointer])
 
     def _survey(self, total: Register) -> None:
         """Subtracts the patch's values from `total`."""
@@ -158,7 +165,7 @@ class Pixel:
                 code.mov(total, start if is_below else excess)
 
     def _taps(self, sums: list[Register], stream: Cursor) -> None:
-        self.code.ldr(self.patch, self.saved[self.patch])
+        self.code.ldr(self.patch, self.saved.slots[self.patch])
         patch = Cursor(self.code, self.patch)
         loop = partial(until, self.end, {patch: self.element.bytes, stream: len(sums)}, self.product)
         for taps in unroll(self.tiles.taps, self.tiles.unrolled, loop):
@@ -196,7 +203,7 @@ class Pixel:
         for variable, total in waiting:
             variable.set(total)
         sums = sums[: len(SUM_REGISTERS)] + sums[1 : 1 + len(waiting)]
-        code.ldr(self.output, self.saved[self.output])
+        code.ldr(self.output, self.saved.slots[self.output])
         output = Cursor(code, self.output)
         finish.begin_channels(code)
         for channel, total in enumerate(sums):
@@ -206,7 +213,7 @@ class Pixel:
             above = sums[channel + 1] if shares_words(sums) and channel % 4 < 3 else None
             finish.store_alone(code, total, above, output, channel * size)
         output.move_to(len(sums) * size)
-        code.emit("str", self.output, self.saved[self.output])
+        code.emit("str", self.output, self.saved.slots[self.output])
 
 
 def shares_words(sums: list[Register]) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import product
 
 from tvm_cmsis_ext.codegen.kernels.weighted.cells import depthwise_bands, plain_band
-from tvm_cmsis_ext.codegen.kernels.weighted.channelwise import TILE_WIDTHS
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT8
 from tvm_cmsis_ext.codegen.kernels.weighted.geometry import Geometry
 from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
@@ -15,6 +14,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.thumb.sparse import ThumbListing, Th
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles
 from tvm_cmsis_ext.machine.cpu import Cpu
 
+_TILE_WIDTHS = (4, 5, 6)  # pixels, each with a register for its sum
 _UNROLLED_TAPS = (8, 2)
 _UNROLLED_ENTRIES = (4, 1)
 _UNROLLED_STEPS = (2, 6)
@@ -34,7 +34,7 @@ def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles
     if geometry.activation is INT8 and geometry.output_width > 1:
         columns = geometry.window.kernel[1]
         spans = {1, columns} if geometry.pixel_step == 1 and columns <= _WIDEST_SPAN else {1}
-        widths = {min(width, geometry.output_width) for width in TILE_WIDTHS}
+        widths = {min(width, geometry.output_width) for width in _TILE_WIDTHS}
         shapes = {
             (width, span, -(-steps // span)) for width, span, steps in product(widths, spans, _UNROLLED_STEPS)
         }
@@ -43,5 +43,5 @@ def matrix(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles
 
 
 def depthwise(geometry: Geometry, plan: Requantization, cpu: Cpu) -> Iterator[Tiles]:
-    for band, width in product(depthwise_bands(geometry, cpu), TILE_WIDTHS):
+    for band, width in product(depthwise_bands(geometry, cpu), _TILE_WIDTHS):
         yield ThumbDepthwise(band, plan, width)
