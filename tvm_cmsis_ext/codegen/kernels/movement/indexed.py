@@ -13,7 +13,7 @@ from tvm_cmsis_ext.codegen.kernels.loops import (
     total,
     turns,
 )
-from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, write_runs
+from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, without_run, write_runs
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.layers import Gather, Tensor, UpdateSlice
 from tvm_cmsis_ext.layers.tensor import strides_of
@@ -63,9 +63,7 @@ class UpdateSliceKernel(TunedKernel[UpdateSlice]):
             if last
         )
         steps = zip(strides_of(whole.shape), strides_of(part.shape), strict=True)
-        loops = merged(map(Level, map(Count, part.shape), steps))
-        run = loops.pop().count.factor if loops and loops[-1].steps == (1, 1) else 1
-        *outer, inner = loops or [Level(Count(1), (0, 0))]
+        (*outer, inner), run = without_run(merged(map(Level, map(Count, part.shape), steps)))
         size, target_step, source_step = (whole.itemsize * values for values in (run, *inner.steps))
         runs = Runs(inner.count, size, target_step, source_step, alignment=whole.itemsize, fills=False)
         with unit.repeated(turns(outer)):

@@ -2,13 +2,12 @@
 
 import math
 import sys
-from dataclasses import replace
 
 import numpy as np
 
-from tvm_cmsis_ext.codegen.kernels.loops import Count, Level, merged, nested, stepped, turns
+from tvm_cmsis_ext.codegen.kernels.loops import merged, nested, stepped, turns
 from tvm_cmsis_ext.codegen.kernels.movement.pieces import CopyingLayer, Piece, pieces_of
-from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, write_runs
+from tvm_cmsis_ext.codegen.kernels.movement.runs import Runs, without_run, write_runs
 from tvm_cmsis_ext.codegen.kernels.movement.walk import Walk
 from tvm_cmsis_ext.codegen.kernels.tuned import TunedKernel
 from tvm_cmsis_ext.layers import Pad, Transpose
@@ -35,7 +34,7 @@ class Copy(TunedKernel[CopyingLayer]):
     def _piece(self, unit: Unit, piece: Piece) -> str:
         """The longest loop goes innermost, with the values that lie side by side as its runs."""
         walk, itemsize = Walk(unit, self.layer, piece), self.layer.output.itemsize
-        loops, length = _without_run(merged(walk.loops))
+        loops, length = without_run(merged(walk.loops))
         inner = max(loops, key=lambda loop: loop.count.factor * min(loop.count.limit, self.rows_of_a_call))
         outer = [loop for loop in loops if loop is not inner]
         runs = Runs(
@@ -64,16 +63,6 @@ class CopyOfManyRows(Copy):
     """For a transpose to many short rows, which long calls do best column by column."""
 
     rows_of_a_call = sys.maxsize
-
-
-def _without_run(loops: list[Level]) -> tuple[list[Level], int]:
-    """Splits off the fixed length over which both buffers are contiguous. At least one loop is left."""
-    length = 1
-    if loops and loops[-1].steps == (1, 1):
-        length = loops[-1].count.factor
-        rest = Level(replace(loops[-1].count, factor=1), (length, length))
-        loops = merged([*loops[:-1], rest])
-    return loops or [Level(Count(1), (0, 0))], length
 
 
 def _address(pointer: str, offset: str) -> str:

@@ -1,12 +1,12 @@
 """Equal runs of bytes at equal steps: the innermost loop of every copy and fill."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing, scalar_reach
 from tvm_cmsis_ext.codegen.kernels.counted import counted
 from tvm_cmsis_ext.codegen.kernels.lanes.expressions import bracketed
-from tvm_cmsis_ext.codegen.kernels.loops import Count, block
+from tvm_cmsis_ext.codegen.kernels.loops import Count, Level, block, merged
 from tvm_cmsis_ext.codegen.templates import render
 from tvm_cmsis_ext.machine import guesses
 from tvm_cmsis_ext.machine.assembly import ACCESS_SUFFIXES, VECTOR_ACCESS_SUFFIXES, Routine
@@ -152,3 +152,13 @@ def _thumb(code: Routine, runs: Runs, target: Register, source: Register, count:
 def _covering(size: int, width: int) -> list[int]:
     """The offsets of accesses of `width` bytes that cover `size`; the last may overlap the one before."""
     return [max(min(offset, size - width), 0) for offset in range(0, size, width)]
+
+
+def without_run(loops: list[Level]) -> tuple[list[Level], int]:
+    """Splits off the fixed length over which both buffers are contiguous. At least one loop is left."""
+    length = 1
+    if loops and loops[-1].steps == (1, 1):
+        length = loops[-1].count.factor
+        rest = Level(replace(loops[-1].count, factor=1), (length, length))
+        loops = merged([*loops[:-1], rest])
+    return loops or [Level(Count(1), (0, 0))], length

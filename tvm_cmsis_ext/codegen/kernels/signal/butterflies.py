@@ -92,6 +92,11 @@ class Butterflies(ABC):
             self.code.add_constant(pointers[leg], first, leg * apart * 2 * self.layer.input.itemsize)
         return pointers
 
+    def _face(self, front: Register, back: Register, size: int) -> None:
+        """From bin 0 in `front`, points the two at the next bins, of `size` bytes, and at their opposites."""
+        self.code.add_constant(back, front, (self.layer.points - self.lanes) * size)
+        self.code.add(front, front, size)
+
     def _loop(self, stem: str, turns: int) -> AbstractContextManager[None]:
         return looped(self.code, stem, turns)
 

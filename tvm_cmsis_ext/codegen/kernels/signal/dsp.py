@@ -63,8 +63,7 @@ class DspButterflies(IntegerButterflies):
     def mirror(self) -> np.ndarray:
         code, front, back = self.code, self.points, self.spare
         self._divide_by(2)
-        code.add_constant(back, front, (self.layer.points - 1) * POINT_BYTES)
-        code.add(front, front, POINT_BYTES)
+        self._face(front, back, POINT_BYTES)
         with looped(code, "bins", self.layer.points // 2):
             code.ldr(near := self._take("near"), at(front))
             code.ldr(far := self._take("far"), at(back))

@@ -4,11 +4,11 @@ Every step leaves the points in one layout, so each is written in the widest for
 """
 
 import itertools
-from textwrap import indent
 from typing import NamedTuple
 
 import numpy as np
 
+from tvm_cmsis_ext.codegen.kernels.loops import block
 from tvm_cmsis_ext.codegen.kernels.signal.bands import weighed_sums
 from tvm_cmsis_ext.codegen.kernels.signal.butterflies import Butterflies
 from tvm_cmsis_ext.codegen.kernels.signal.dsp import DspButterflies
@@ -179,7 +179,7 @@ class SparseSums(SignalKernel[SparseDense]):
         with unit.repeated(ROWS * vectors):
             sums = weighed_sums(unit, self.layer.weights, "output", "input0")
         steps = f"input0 += {depth}, output += {outputs}"
-        return f"for (int left = rows * {vectors}; left; left--, {steps}) {{\n{indent(sums, '    ')}}}\n"
+        return block(f"for (int left = rows * {vectors}; left; left--, {steps})", sums)
 
 
 def _operations(radix: int, span: int) -> tuple[float, float]:

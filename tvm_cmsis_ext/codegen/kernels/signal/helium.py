@@ -85,8 +85,7 @@ class HeliumButterflies(IntegerButterflies):
         code.vdup_32(self.signs, word)
         code.mov(word, 3 * POINT_BYTES)
         code.vddup_u32(backwards, word, POINT_BYTES)
-        code.add_constant(back, front, (self.layer.points - self.lanes) * POINT_BYTES)
-        code.add(front, front, POINT_BYTES)
+        self._face(front, back, POINT_BYTES)
         with counted(code, "bins", self.layer.points // 2 // self.lanes):
             with code.reorderable():
                 code.vldrw_u32(near := self._take("near"), at(front))

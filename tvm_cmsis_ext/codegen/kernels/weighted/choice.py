@@ -138,8 +138,7 @@ def _with_nibbles(layer: FilterLayer, ways: list[Tiles], plan: Requantization, c
         kernels += _banded(layer, direct)
     for whole in ways:
         may_split = whole.reads_any_memory and whole.may_split
-        sizes = dict.fromkeys(_largest_split(whole.filters, most) for most in _UNPACKED_FILTERS if may_split)
-        for tiles in (whole, *(replace(whole, split=size) for size in sizes if 0 < size < whole.filters)):
+        for tiles in _with_splits(whole, _UNPACKED_FILTERS if may_split else ()):
             if (
                 tiles.block_bytes <= LONGEST_BLOCK
                 and len(tiles.packed_block.contents) < _PACKED_SHARE * tiles.block_bytes
@@ -190,10 +189,13 @@ def _orders(tiles: Tiles) -> Iterator[tuple[Tiles, Order]]:
     if size := _largest_split(tiles.filters, cache.room * tiles.filters // tiles.block_bytes):
         yield replace(tiles, split=size), Order.WEIGHTS
     if not cache.holds(tiles.block_bytes * max(_COPIED_FILTERS) // tiles.filters):
-        yield tiles, Order.COPIED_WEIGHTS
-        for size in dict.fromkeys(_largest_split(tiles.filters, most) for most in _COPIED_FILTERS):
-            if 0 < size < tiles.filters:
-                yield replace(tiles, split=size), Order.COPIED_WEIGHTS
+        yield from ((each, Order.COPIED_WEIGHTS) for each in _with_splits(tiles, _COPIED_FILTERS))
+
+
+def _with_splits(tiles: Tiles, limits: Iterable[int]) -> list[Tiles]:
+    """The tiles as they are, and in smaller blocks of at most each of `limits` filters."""
+    sizes = dict.fromkeys(_largest_split(tiles.filters, most) for most in limits)
+    return [tiles, *(replace(tiles, split=size) for size in sizes if 0 < size < tiles.filters)]
 
 
 def _largest_split(filters: int, most: int) -> int:

@@ -56,11 +56,6 @@ class FpuButterflies(FloatButterflies):
                 code.add_constant(pointer, pointer, size * together)
         return self.layer.mirror_twiddles
 
-    def _face(self, front: Register, back: Register, size: int) -> None:
-        """From bin 0 in `front`, points the two at bin 1 and at its opposite."""
-        self.code.add_constant(back, front, (self.layer.points - 1) * size)
-        self.code.add(front, front, size)
-
     def _parts(self, value: Register) -> list[Register]:
         return [value, self.code.register(f"{value}_im", f"s{int(value.machine[1:]) + 1}")]
 

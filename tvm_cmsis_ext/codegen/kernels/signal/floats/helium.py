@@ -28,7 +28,7 @@ class HeliumFloatButterflies(FloatButterflies):
     def mirror(self) -> np.ndarray:
         code, front, back = self.code, self.points, self.spare
         swapping, backwards, self.signs = self._constants("swapping", "backwards", "signs")
-        self._face(front, back)
+        self._face(front, back, POINT_BYTES)
         with looped(code, "bins", self.layer.points // 2 // self.lanes):
             near, far = self._mirrored(*self._with_opposites(front, back, swapping))
             self._store(near, front, 16)
@@ -41,7 +41,7 @@ class HeliumFloatButterflies(FloatButterflies):
         opposite, and the gap holds the other two. So a vector of powers takes no sum across lanes."""
         code, front, back = self.code, self.points, self.code.register("back", "r3")
         swapping, places, steps = self._constants("swapping", "places", "steps")
-        self._face(front, back)
+        self._face(front, back, POINT_BYTES)
         with self._loop("bins", self.layer.points // 2 // self.lanes):
             even, gap = self._with_opposites(front, back, swapping)
             code.sub(back, back, 16)
@@ -64,11 +64,6 @@ class HeliumFloatButterflies(FloatButterflies):
     @staticmethod
     def _table(*vectors: list[int], twiddles: np.ndarray) -> np.ndarray:
         return np.append(np.ravel(vectors).astype(np.uint32), twiddles.view(np.uint32))
-
-    def _face(self, front: Register, back: Register) -> None:
-        """From bin 0 in `front`, points the two at bins 1 and 2 and at their opposites."""
-        self.code.add_constant(back, front, (self.layer.points - self.lanes) * POINT_BYTES)
-        self.code.add(front, front, POINT_BYTES)
 
     def _with_opposites(self, front: Register, back: Register, swapping: Register) -> list[Register]:
         """Two points plus and less their opposites' conjugates: -i times those, with their parts swapped."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import ClassVar
 
-from tvm_cmsis_ext.codegen.cursor import Cursor
+from tvm_cmsis_ext.codegen.cursor import WORD_REACH, Cursor
 from tvm_cmsis_ext.codegen.kernels.lanes import fpu, helium
 from tvm_cmsis_ext.codegen.kernels.lanes.compiler import bits_of
 from tvm_cmsis_ext.layers.formula import Bounds, Formula
@@ -16,7 +16,6 @@ from tvm_cmsis_ext.machine.instruction import LR, Instruction, Register
 from tvm_cmsis_ext.machine.opcodes import Kind
 
 Product = tuple[Register, Register, Register]  # total += first * second
-_REACH = range(-508, 509)
 
 
 class FloatUnit(ABC):
@@ -171,7 +170,7 @@ class Vectors(FloatUnit):
     def load(self, values: Sequence[Register], source: Cursor, offset: int | None = None) -> None:
         for index, value in enumerate(values):
             self.code.vldrw_u32(
-                value, source.step(16) if offset is None else source.at(offset + 16 * index, _REACH)
+                value, source.step(16) if offset is None else source.at(offset + 16 * index, WORD_REACH)
             )
 
     def load_halves(self, values: Sequence[Register], source: Cursor) -> None:
@@ -181,7 +180,7 @@ class Vectors(FloatUnit):
 
     def store(self, floats: int, values: Sequence[Register], target: Cursor, offset: int) -> None:
         for index, value in enumerate(values[: self.values_for(floats)]):
-            address, lanes = target.at(offset + 16 * index, _REACH), floats - 4 * index
+            address, lanes = target.at(offset + 16 * index, WORD_REACH), floats - 4 * index
             if lanes < 4:
                 self.code.mov(self.scalar, lanes)
                 self.code.vctp_32(self.scalar)
@@ -193,7 +192,7 @@ class Vectors(FloatUnit):
 
     def store_first_lane(self, value: Register, target: Cursor, offset: int) -> None:
         with self.code.reorderable():  # the scheduler does not know a lane's vector
-            self.code.vstr(self._lanes(value)[0], target.at(offset, _REACH))
+            self.code.vstr(self._lanes(value)[0], target.at(offset, WORD_REACH))
 
     def _lanes(self, value: Register) -> list[Register]:
         return [

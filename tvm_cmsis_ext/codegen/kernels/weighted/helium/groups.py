@@ -150,6 +150,7 @@ class GroupLoop(ABC):
 class PixelPairs(GroupLoop):
     """Sums and finishes two pixels at a time, in parts, so that a tile can overlap the finish before it."""
 
+    patch: Register  # its pointer to the band, unless it has other ways to `_point_at` that and `_move_by`
     spare: Register  # a core register that is free between two tiles' sums
     temporaries: list[Register]  # the vectors that a finish may use: two or more if it fixes ties
 
@@ -164,11 +165,11 @@ class PixelPairs(GroupLoop):
         """Where a tile's pointer to the band starts, from its first patch."""
         return 0
 
-    @abstractmethod
-    def _point_at(self, address: Register) -> None: ...
+    def _point_at(self, address: Register) -> None:
+        self.code.mov(self.patch, address)
 
-    @abstractmethod
-    def _move_by(self, distance: Register) -> None: ...
+    def _move_by(self, distance: Register) -> None:
+        self.code.add(self.patch, self.patch, distance)
 
     @abstractmethod
     def _start_group(self, channels: list[int]) -> None:

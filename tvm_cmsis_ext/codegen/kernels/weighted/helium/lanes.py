@@ -11,7 +11,7 @@ from tvm_cmsis_ext.codegen.kernels.weighted.helium.finish import LANES
 from tvm_cmsis_ext.codegen.kernels.weighted.helium.groups import GroupTiles, PixelPairs
 from tvm_cmsis_ext.codegen.kernels.weighted.tiles import grouped
 from tvm_cmsis_ext.machine.assembly import Routine
-from tvm_cmsis_ext.machine.instruction import Register, at
+from tvm_cmsis_ext.machine.instruction import at
 from tvm_cmsis_ext.machine.overlap import Turn, aside
 
 _WEIGHT_VECTORS = ("q4", "q5", "q6", "q7")
@@ -40,18 +40,12 @@ class _Products(PixelPairs):
     def __init__(self, code: Routine, tiles: HeliumLanes, run_lengths: frozenset[int]) -> None:
         super().__init__(code, tiles, run_lengths)
         self.channel_bytes = tiles.band.element.bytes
-        self.patch = Cursor(code, code.register("patch", "r6"))
+        self.patch = code.register("patch", "r6")
         self.spare = code.register("spare", "r11")
         self.values, self.product = code.registers(values="q2", product="q3")
         self.taps = code.numbered("tap", _WEIGHT_VECTORS[: tiles.taps])
         unused = code.numbered("parameter", _WEIGHT_VECTORS[tiles.taps :])
         self.temporaries = [*unused, self.product, self.values]
-
-    def _point_at(self, address: Register) -> None:
-        self.code.mov(self.patch.register, address)
-
-    def _move_by(self, distance: Register) -> None:
-        self.code.add(self.patch.register, self.patch.register, distance)
 
     def _start_group(self, channels: list[int]) -> None:
         if self.tiles.holds_weights:
@@ -59,7 +53,7 @@ class _Products(PixelPairs):
                 self.code.vldrb_s32(vector, at(self.weights, self.tiles.layout.offset(tap=tap)))
 
     def _tile(self, pixels: int) -> Turn:
-        self.patch.position, self.loaded = 0, None
+        self.source, self.loaded = Cursor(self.code, self.patch), None
         with aside(self.code) as start:
             self._load_values(0)
         with aside(self.code) as middle:
@@ -79,10 +73,10 @@ class _Products(PixelPairs):
                 code.vmul_i32(self.product if tap else result, self.values, weights)
                 if tap:
                     code.vadd_i32(result, result, self.product)
-        self.patch.move_to(self.tile_bytes)
+        self.source.move_to(self.tile_bytes)
 
     def _load_values(self, offset: int) -> None:
         if offset != self.loaded:  # at stride 1, one pixel's next column is the other's last
             suffix = self.tiles.band.element.vector_suffix
-            self.code.emit(f"vldr{suffix}.s32", self.values, self.patch.walk_to(offset))
+            self.code.emit(f"vldr{suffix}.s32", self.values, self.source.walk_to(offset))
             self.loaded = offset

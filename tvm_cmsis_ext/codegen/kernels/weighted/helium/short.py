@@ -50,12 +50,6 @@ class _HeldFilters(PixelPairs):
         self.temporaries = code.numbered("values", ("q2", "q3"))
         self.filters = code.numbered("filter", ("q4", "q5", "q6", "q7"))
 
-    def _point_at(self, address: Register) -> None:
-        self.code.mov(self.patch, address)
-
-    def _move_by(self, distance: Register) -> None:
-        self.code.add(self.patch, self.patch, distance)
-
     def _start_group(self, channels: list[int]) -> None:
         element = self.tiles.band.element
         for lane, vector in enumerate(self.filters):
