@@ -49,7 +49,7 @@ class SharedKernel(Kernel[Layer]):
 
     @property
     def worst_surplus(self) -> float:
-        """It grows as the usual cycles do, of which a core has only its share."""
+        """The surplus grows as the usual cycles do, of which a core has only its share."""
         rows = self.stepped_rows
         return self.kernel.worst_surplus * min(self.cycles(rows) / self.kernel.cycles(rows), 1)
 

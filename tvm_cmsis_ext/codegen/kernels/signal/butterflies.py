@@ -118,7 +118,7 @@ class Butterflies(ABC):
 
 
 class IntegerButterflies(Butterflies):
-    """In int16, for powers of two. Each step divides by its radix, so that its sums stay in range."""
+    """Steps in int16, for powers of two. Each divides by its radix, so that its sums stay in range."""
 
     @abstractmethod
     def _share(self, value: Register) -> Register:

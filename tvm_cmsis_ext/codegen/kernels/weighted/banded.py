@@ -131,7 +131,7 @@ class BandedConvolution(Kernel[FilterLayer]):
         return blocks * full_sets * cache.stalls((cache.ways + 1) * self._estimate.code_bytes)
 
     def with_side(self) -> Kernel | None:
-        """The band goes there."""
+        """This kernel with its band at `side`, if it has a band to stage."""
         if self.scratch_bytes == self.band_offset:
             return None
         other = copy(self)

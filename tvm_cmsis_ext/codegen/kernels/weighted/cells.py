@@ -182,7 +182,7 @@ class _Copier:
 
 
 def plain_band(geometry: Geometry, cpu: Cpu) -> Band:
-    """For a convolution: the input itself if that will do."""
+    """The band of a convolution: the input itself if that will do, or else a copy in cells."""
     return (InPlace if InPlace.suits(geometry) else CellBand)(geometry, cpu, geometry.group_channels)
 
 

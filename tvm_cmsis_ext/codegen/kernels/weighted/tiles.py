@@ -148,7 +148,7 @@ class Tiles(ABC):
 
     @cached_property
     def without_zeros(self) -> "Tiles":
-        """The same code, priced for an input that it can skip nothing of."""
+        """These tiles, priced for an input that they can skip nothing of."""
         band = replace(self.band, geometry=replace(self.band.geometry, zeros=0))
         return replace(self, band=band) if self.skips_zeros else self
 

@@ -14,7 +14,7 @@ from tvm_cmsis_ext.machine.unit import Unit
 
 
 def finish_of(layer: ToFloatLayer) -> Formula:
-    """From a sum, its channel's gain and its bias."""
+    """The formula for an output, from its sum and its channel's gain and bias."""
     total, gain, bias = map(Formula.operand, range(3))
     return (total * gain + bias).clamp(layer.activation)
 

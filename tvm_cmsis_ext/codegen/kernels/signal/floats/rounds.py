@@ -22,7 +22,7 @@ class _Loop(NamedTuple):
 
 
 class FloatButterflies(Butterflies):
-    """The rounds. A first round with a gain for each sample takes them after the samples."""
+    """Writes float rounds. A first round with a gain for each sample takes them after the samples."""
 
     holders: ClassVar[Sequence[str]]  # the registers for constant factors
     longest_step: ClassVar[int]  # by which an access can move its pointer
@@ -144,7 +144,7 @@ class FloatButterflies(Butterflies):
 
     @abstractmethod
     def _multiply(self, target: Register, value: Register, factors: Register) -> None:
-        """Part by part."""
+        """Multiplies real parts by real ones, and imaginary by imaginary."""
 
     @abstractmethod
     def _scale(self, target: Register, value: Register, factor: float) -> None: ...

@@ -85,7 +85,7 @@ class DspDepthwise(Tiles):
         return self.loops.weights[channels].tobytes()
 
     def add_weights(self, unit: Unit) -> str:
-        """Nothing is read ahead, so nothing follows them."""
+        """Nothing is read ahead, so no filler follows the weights."""
         return unit.constant("weights", self.loops.weights)
 
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:

@@ -67,7 +67,7 @@ class MatrixShape:
         return np.arange(self.steps).reshape(self.width, -1)[self._columns].T.ravel()
 
     def offset(self, step: int) -> int:
-        """Where that word lies."""
+        """Where in a patch the word of a step lies."""
         return 4 * (step // self.width) + self._columns[step % self.width] * self.band.column_bytes
 
     @property

@@ -44,7 +44,7 @@ class RowBand(BandOfRows):
 
     @abstractmethod
     def spread_bytes(self, pixels: int) -> int:
-        """Its size without the padded copy of a row, which follows."""
+        """The band's size without the padded copy of a row, which follows."""
 
     @property
     @abstractmethod

@@ -54,7 +54,7 @@ class Cell(NamedTuple):
 
     @property
     def taps(self) -> list[int]:
-        """In an order in which one tap's second word is mostly the next tap's first."""
+        """A row's taps, in an order in which one's second word is mostly the next one's first."""
         return sorted(range(self.width), key=lambda tap: tap % self.step)
 
     @property
@@ -63,7 +63,7 @@ class Cell(NamedTuple):
 
     @property
     def shared(self) -> int:
-        """How many of them the triple before it reads too."""
+        """How many of its columns the triple before it reads too."""
         return max(self.width - (TRIPLE - 1) * self.step, 0)
 
     @property

@@ -87,7 +87,7 @@ def _to_weight_points(code: Routine, values: Sequence[Register]) -> Sequence[Reg
 
 
 def _more_taps_to_points(code: Routine, values: Sequence[Register], taps: int) -> Sequence[Register]:
-    """Four or five. The even taps and the odd ones are each summed for point 1 (near) and point 2 (far)."""
+    """For four or five taps. The even and the odd ones are each summed for point 1 (near) and 2 (far)."""
     g0, g1, g2, g3, g4, near_odd = values
     far_odd, far_even = values[8 - taps], g1
 

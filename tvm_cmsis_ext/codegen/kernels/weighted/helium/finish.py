@@ -104,7 +104,7 @@ class VectorFinish:
     def divide(
         self, code: Routine, sums: Sequence[Register], divisor: Register, zero_point: Register
     ) -> None:
-        """It is a product, so a vector of sums and one of divisors may change places."""
+        """The division is a product, so a vector of sums and one of divisors may change places."""
         if "slope" in self.parameters:
             _each(code, "vqdmulh.s32", sums, divisor)
         elif divisor.machine in CORE_REGISTERS:

@@ -103,7 +103,7 @@ class GroupLoop(ABC):
         return [[lane // multiplier for lane in lanes[first : first + LANES]] for first in lanes[::LANES]]
 
     def _distances(self, anchors: list[int]) -> list[int]:
-        """From each of a period's places in the band to the next one."""
+        """The bytes from each of a period's places in the band to the next one."""
         return np.diff([*anchors, anchors[0] + self.channel_bytes * (self._period[-1][-1] + 1)]).tolist()
 
     def _each_group(self, group: Callable[[int], Turn]) -> None:

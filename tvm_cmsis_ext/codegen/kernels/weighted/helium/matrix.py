@@ -101,7 +101,7 @@ class HeliumMatrix(Tiles):
         return b"".join([*weights, *parameters])
 
     def _pack_weights(self, channels: range, like: int) -> bytes:
-        """For groups `like` the one of that number: two vectors for each sweep and step."""
+        """Two vectors for each sweep and step, for groups laid out as group number `like` is."""
         shape, parts = self._shape, []
         weights = grouped(self._patch_weights(channels, shape.element.per_vector), LANES)
         vectors = weights.reshape(len(weights), LANES, shape.steps, -1).swapaxes(1, 2)

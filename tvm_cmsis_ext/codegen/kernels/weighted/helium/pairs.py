@@ -37,7 +37,7 @@ def patch_loads(steps: int) -> float:
 
 
 class _Halves(NamedTuple):
-    """Of the start of a group, or of the finish that shares its sweeps."""
+    """The lines that go into each sweep: those of a group's start, or of the finish woven through it."""
 
     forwards: list[Line]
     backwards: list[Line]
@@ -144,7 +144,7 @@ class PairTile(MatrixTile):
         return start, middle, finish
 
     def _loop_over_groups(self, groups: range) -> None:
-        """From after the start of the first, up to the finish of the last."""
+        """Emits what lies between the start of the first group and the finish of the last."""
         code, moves = self.code, self._group_moves
         with aside(code) as end, advancing(moves):
             with aside(code) as middle:
@@ -186,7 +186,7 @@ class PairTile(MatrixTile):
         self._collect(group, sweep=0, pixel=0)
 
     def _sweep_back(self, group: int) -> None:
-        """It ends on the values of the first step, and has a slot for the bias."""
+        """The backward sweep ends on the values of the first step, and has a slot for the bias."""
         if self.shape.sweeps(group) is SWEEPS:
             steps = range(self.shape.steps)
             self._collect(group, sweep=0, pixel=1)

@@ -55,11 +55,11 @@ class HeliumSkipping(SparseDense):
 
     @cached_property
     def channels(self) -> np.ndarray:
-        """Those of each group in turn."""
+        """The output channels of each group in turn."""
         return np.concatenate(overlapping_blocks(self.filters, _GROUP))
 
     def workspace_bytes(self, run: int) -> int:
-        """The last step loads one more."""
+        """The list has room for a spare step, which the last one loads."""
         return _STEP_BYTES * (-(-self.taps // _STEP) + 1)
 
     def weight_reads(self, pixels: int, lines: int) -> float:
@@ -77,7 +77,7 @@ class HeliumSkipping(SparseDense):
 
     @cached_property
     def streamed(self) -> dict[str, np.ndarray]:
-        """The other parameters, as they are stored."""
+        """The parameters that differ between channels, as they are stored."""
         plan = self.plan
         bias = plan.bias + self.band.geometry.zero_point * plan.filters.sum(axis=1)
         values = parameter_values(plan) | {"bias": bias}

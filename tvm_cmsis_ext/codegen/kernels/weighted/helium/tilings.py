@@ -81,6 +81,6 @@ def _quad_bands(geometry: Geometry, cpu: Cpu, channels: int) -> Iterator[QuadBan
 
 
 def nibbles(band: Band, plan: Requantization) -> Iterator[Tiles]:
-    """For one vector, with 4-bit weights read where they lie."""
+    """The tilings for one vector that read 4-bit weights where they lie."""
     looped = HeliumMatrix(band, plan)
     return (replace(looped, unrolling=unrolling) for unrolling in looped.unrollings)

@@ -106,7 +106,7 @@ class AnyRun(_Finishing):
 
 
 class ShortRun(_Finishing):
-    """With no loop. Where a band of two lines has only one, that is finished twice."""
+    """Finishes a run with no loop. Where a band of two lines has only one, that is finished twice."""
 
     def set_up(self, pixels: int, spare: Register) -> None:
         code = self.code
