@@ -49,20 +49,23 @@ class Format(ABC):
         return operator.filter is not None and not operator.filter.is_depthwise
 
     def shares_int4_scale(self, operator: Operator) -> bool:
-        """Whether its 4-bit weights must have one scale for all outputs."""
+        """Whether an operator's 4-bit weights must have one scale for all outputs."""
         return False
 
-    def label_of(self, operator: Operator) -> str:
-        return next(iter(self.names_of(operator)))
-
-    def names_of(self, operator: Operator) -> Iterable[str]:
-        """What a user may call it, from the most telling name."""
+    def names_of(self, operator: Operator) -> Sequence[str]:
+        """What a user may call an operator, from the most telling name."""
         return operator.outputs
 
 
 def harmless(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """An input that any model runs on: ones, which can divide, or for integers zeros, which can index."""
     return np.full(shape, np.dtype(dtype).kind == "f", dtype)
+
+
+def stacked(runs: Iterable[Values], names: Iterable[str]) -> dict[str, np.ndarray]:
+    """The named tensors of some runs, each with a leading axis of samples."""
+    runs = list(runs)
+    return {name: np.stack([run[name] for run in runs]) for name in names}
 
 
 class Runner:

@@ -68,8 +68,7 @@ class CellBand(Band):
         return padded.ravel()[: padded.size - holes]
 
     def staging(self) -> Staging:
-        padding = self.geometry.window.padding
-        copy_row = self._copy(1) if padding.top or padding.bottom else None
+        copy_row = self._copy(1) if self.pads_y else None
         return Staging({range(self.height): self._copy(self.height)}, copy_row)
 
     @property
@@ -183,7 +182,7 @@ class _Copier:
 
 
 def plain_band(geometry: Geometry, cpu: Cpu) -> Band:
-    """For a convolution: the input itself if that will do."""
+    """The band of a convolution: the input itself if that will do, or else a copy in cells."""
     return (InPlace if InPlace.suits(geometry) else CellBand)(geometry, cpu, geometry.group_channels)
 
 

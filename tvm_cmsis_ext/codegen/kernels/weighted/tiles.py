@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
@@ -38,11 +39,12 @@ class Tiles(ABC):
     """Computes a run of pixels from its band, for the output channels of one block."""
 
     band: Band
-    requantization: Requantization
+    plan: Requantization
     split: int | None = field(default=None, kw_only=True)  # a block's filters, if fewer than read one band
 
     operator: ClassVar[str] = "conv"
     skips_zeros: ClassVar[bool] = False
+    rereads_weights: ClassVar[bool] = True  # each tile of pixels goes over the whole block again
 
     @property
     def name(self) -> str:
@@ -56,10 +58,15 @@ class Tiles(ABC):
     def filters(self) -> int:
         return self.split or self.band.filters
 
+    @property
+    def taps(self) -> int:
+        """The weights of one filter."""
+        return self.plan.filters.shape[1]
+
     @cached_property
     def blocks(self) -> list[range]:
         """The output channels of each block."""
-        channels = range(len(self.requantization.filters))
+        channels = range(len(self.plan.filters))
         if self.split:
             return overlapping_blocks(len(channels), self.split)
         return [channels[start : start + self.filters] for start in channels[:: self.filters]]
@@ -72,8 +79,7 @@ class Tiles(ABC):
     @property
     def runs(self) -> list[int]:
         """The lengths of run that are worth trying."""
-        geometry, multiple = self.band.geometry, self.pixel_multiple
-        widest = -(-geometry.output_width // geometry.phases)
+        widest, multiple = self.band.geometry.widest_run, self.pixel_multiple
         is_free = not self.band.scratch_bytes(1) and self.workspace_bytes(1) == self.workspace_bytes(widest)
         if is_free or self.band.is_whole:
             return [widest]
@@ -104,8 +110,8 @@ class Tiles(ABC):
 
     def weight_reads(self, pixels: int, lines: int) -> float:
         """How often a call fetches its block from flash, if the cache holds none of it at the start."""
-        fits = self.band.cpu.part.constants.holds(self.block_bytes)
-        return 1 if fits else -(-pixels // self.pixel_multiple)
+        is_kept = not self.rereads_weights or self.band.cpu.part.constants.holds(self.block_bytes)
+        return 1 if is_kept else -(-pixels // self.pixel_multiple)
 
     @abstractmethod
     def pack(self, channels: range) -> bytes:
@@ -130,15 +136,19 @@ class Tiles(ABC):
     def _routines(self) -> dict[frozenset[int], Routine]:
         return {}
 
+    def _stand_in(self, run_lengths: frozenset[int]) -> Routine:
+        """The routine that is priced: its own, or one with the same cost that many tilings share."""
+        return self.routine(run_lengths)
+
     def estimate(self, run_lengths: frozenset[int]) -> Estimate:
-        return self.routine(run_lengths).estimate(self.band.cpu)
+        return self._stand_in(run_lengths).estimate(self.band.cpu)
 
     def routine_stack(self, run_lengths: frozenset[int]) -> int:
-        return self.routine(run_lengths).stack_bytes
+        return self._stand_in(run_lengths).stack_bytes
 
     @cached_property
     def without_zeros(self) -> "Tiles":
-        """The same code, priced for an input that it can skip nothing of."""
+        """These tiles, priced for an input that they can skip nothing of."""
         band = replace(self.band, geometry=replace(self.band.geometry, zeros=0))
         return replace(self, band=band) if self.skips_zeros else self
 
@@ -185,8 +195,8 @@ class Tiles(ABC):
     def _patch_weights(self, channels: range, multiple: int) -> np.ndarray:
         """One row of weights for each channel, in a patch's order, with zeros up to `multiple`."""
         taps = self.band.taps()
-        weights = np.where(taps >= 0, self.requantization.filters[channels][:, taps], 0)
-        return np.pad(weights, ((0, 0), (0, -len(taps) % multiple)))
+        weights = np.where(taps >= 0, self.plan.filters[channels][:, taps], 0)
+        return padded(weights, multiple)
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,20 +204,9 @@ class SparseDense(Tiles):
     """Lists those inputs of one vector that are not zero, and reads only their weights."""
 
     operator = "sparse_dense"
+    arguments = (*ARGUMENTS, "workspace")
     skips_zeros = True
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "workspace")
-
-    @property
-    def may_split(self) -> bool:
-        """Copying a block would fetch the weights that are skipped."""
-        return False
-
-    @property
-    def taps(self) -> int:
-        return len(self.band.taps())
+    may_split = False  # copying a block would fetch the weights that are skipped
 
 
 def overlapping_blocks(count: int, size: int) -> list[range]:
@@ -217,6 +216,37 @@ def overlapping_blocks(count: int, size: int) -> list[range]:
 
 def begin_routine(name: str, isa: Isa, arguments: Iterable[str], summary: str) -> Routine:
     return Routine(name, isa, [_PARAMETERS[argument] + argument for argument in arguments], summary)
+
+
+class Spilled:
+    """A place in the frame for each of some registers. As a context, it keeps their values across a body."""
+
+    def __init__(self, code: Routine, *registers: Register) -> None:
+        self.code, self.slots = code, {register: code.slot() for register in registers}
+
+    def store(self) -> None:
+        for register, slot in self.slots.items():
+            self.code.emit("str", register, slot)
+
+    def load(self) -> None:
+        for register, slot in self.slots.items():
+            self.code.ldr(register, slot)
+
+    def __enter__(self) -> None:
+        self.store()
+
+    def __exit__(self, *_: object) -> None:
+        self.load()
+
+
+def tile_widths(width: int, run_lengths: frozenset[int]) -> dict[str, int]:
+    """The tiles that runs need, by the names of their counts: a full one, and one for what that leaves over.
+
+    The second takes all of the rest if that is always the same, and otherwise one pixel.
+    """
+    rests = {length % width for length in run_lengths} - {0}
+    widths = {"full": width * (max(run_lengths) >= width), "rest": 1 if len(rests) > 1 else sum(rests)}
+    return {name: pixels for name, pixels in widths.items() if pixels}
 
 
 def pixel_loops(
@@ -234,11 +264,8 @@ def pixel_loops(
         code.branch("lt", odd)
     with code.repeated("pairs" if step == 2 else "pixels"):
         code.place(top)
-        if spills:
-            code.emit("str", count, left := code.slot())
-        yield step
-        if spills:
-            code.ldr(count, left)
+        with Spilled(code, count) if spills else nullcontext():
+            yield step
         code.subs(count, step)
         code.branch("ge", top)
     if has_odd:
@@ -265,3 +292,8 @@ def grouped(values: np.ndarray, size: int) -> np.ndarray:
     groups = -(-len(values) // size)
     filler = np.zeros((groups * size - len(values), *values.shape[1:]), values.dtype)
     return np.concatenate([values, filler]).reshape(groups, size, *values.shape[1:])
+
+
+def padded(rows: np.ndarray, multiple: int) -> np.ndarray:
+    """Fills each row with zeros, up to a multiple of this length."""
+    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % multiple)))

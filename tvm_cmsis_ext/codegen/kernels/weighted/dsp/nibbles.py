@@ -11,7 +11,7 @@ from tvm_cmsis_ext.codegen.cursor import Cursor
 from tvm_cmsis_ext.codegen.kernels.counted import counted, unrolled
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import INT4, Layout
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Tiles, grouped, side_by_side, words
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import Spilled, Tiles, grouped, side_by_side, words
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import at, post
 
@@ -29,7 +29,7 @@ class DspNibbles(Tiles):
 
     @property
     def finish(self) -> ScalarFinish:
-        return ScalarFinish(self.requantization)
+        return ScalarFinish(self.plan)
 
     def pack(self, channels: range) -> bytes:
         """For each tile: the biases, a word for each two taps as sxtb16 pairs them, and the constants."""
@@ -40,9 +40,7 @@ class DspNibbles(Tiles):
             "step parity half channel",
         )
         weights = grouped(self._patch_weights(channels, _STEP), _GROUP) + _OFFSET
-        bias = (
-            self.requantization.bias[channels] + _OFFSET * 128 * _STEP * self.steps
-        )  # the inputs are summed unsigned
+        bias = self.plan.bias[channels] + _OFFSET * 128 * _STEP * self.steps  # the inputs are summed unsigned
         constants = [words(grouped(values[channels], _GROUP)) for values in self.finish.parameters().values()]
         return side_by_side([words(grouped(bias, _GROUP)), layout.pack(weights), *constants])
 
@@ -62,17 +60,15 @@ class _NibbleLoops:
         self.sums = code.numbered("sum", ("r4", "r5", "r6", "r7"))
         self.values, self.taps = code.numbered("values", ("r8", "r9")), code.numbered("taps", ("r10", "r11"))
         self.mask, self.operand = code.registers(mask="r12", operand="lr")
-        self.excess, self.tiles_left = code.slot(), code.slot()
+        self.excess = code.slot()
 
     def emit(self) -> None:
         code, (full, rest) = self.code, divmod(self.tiles.filters, _GROUP)
         self._sum_inputs()
         code.load_constant(self.mask, 0x000F000F)
         if full:
-            with counted(code, "tile", full, self.left):
-                code.emit("str", self.left, self.tiles_left)
+            with counted(code, "tile", full, self.left), Spilled(code, self.left):
                 self._tile(_GROUP)
-                code.ldr(self.left, self.tiles_left)
         if rest:
             self._tile(rest)
 

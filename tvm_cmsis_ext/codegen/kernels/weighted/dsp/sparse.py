@@ -42,16 +42,9 @@ class DspSkipping(SparseDense):
     @classmethod
     def variants(cls, band: Band, plan: Requantization) -> Iterator["DspSkipping"]:
         geometry, span = band.geometry, max(band.cpu.part.constants.fill_bytes, _GROUP)
-        is_one_vector = isinstance(band, InPlace) and geometry.output_height == geometry.output_width == 1
-        suits = (
-            is_one_vector and geometry.zeros and geometry.activation is plan.output is plan.encoding is INT8
-        )
-        if (
-            suits
-            and len(band.taps()) <= _MOST_TAPS
-            and geometry.groups == 1
-            and may_share_halfwords(plan, slice(1, None, 2))
-        ):
+        is_thinned = geometry.zeros and geometry.activation is plan.output is plan.encoding is INT8
+        suits = isinstance(band, InPlace) and geometry.is_one_vector and is_thinned
+        if suits and len(band.taps()) <= _MOST_TAPS and may_share_halfwords(plan, slice(1, None, 2)):
             spans = [size for size in (32, 16, _GROUP) if size <= span and geometry.filters % size == 0]
             yield from (cls(band, plan, size, unrolled) for size in spans[:1] for unrolled in _UNROLLS)
 
@@ -70,15 +63,15 @@ class DspSkipping(SparseDense):
 
     @cached_property
     def finishes(self) -> tuple[ScalarFinish, ScalarFinish]:
-        return shared_finishes(self.requantization)
+        return shared_finishes(self.plan)
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.requantization.encoding, {"channel": self.span}, {"tap": self.taps}, "tap channel")
+        return Layout(self.plan.encoding, {"channel": self.span}, {"tap": self.taps}, "tap channel")
 
     def pack(self, channels: range) -> bytes:
         """All the weights, and then for each tile its biases and the constants of each channel's finish."""
-        plan = self.requantization
+        plan = self.plan
         unfolded = plan.bias + self.band.geometry.zero_point * plan.filters.sum(axis=1)
         bias, weights = with_shared_halfwords(grouped(unfolded, 2), grouped(plan.filters, 2))
         constants = [
@@ -192,7 +185,7 @@ class _SkippingLoops:
 
     def _finish(self) -> None:
         code, tiles, stream = self.code, self.tiles, self.code.register("constants", "r0")
-        is_uniform = tiles.requantization.is_uniform
+        is_uniform = tiles.plan.is_uniform
         part_shared_sums(code, self.sums, tiles.finishes[1])
         code.ldr(self.output, self.next_output)
         code.ldr(stream, self.next_constants)

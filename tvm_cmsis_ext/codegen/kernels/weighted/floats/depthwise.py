@@ -10,12 +10,10 @@ from functools import cached_property
 from itertools import cycle
 
 from tvm_cmsis_ext.codegen.cursor import Cursor, advancing
-from tvm_cmsis_ext.codegen.kernels.weighted.band import Staging
-from tvm_cmsis_ext.codegen.kernels.weighted.cells import CellBand
-from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles, in_words
+from tvm_cmsis_ext.codegen.kernels.weighted.floats.tiles import FloatTiles
 from tvm_cmsis_ext.codegen.kernels.weighted.floats.units import FloatUnit
 from tvm_cmsis_ext.codegen.kernels.weighted.formats import FLOAT32
-from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, grouped, side_by_side
+from tvm_cmsis_ext.codegen.kernels.weighted.tiles import ARGUMENTS, grouped, padded, side_by_side
 from tvm_cmsis_ext.machine.assembly import Routine
 from tvm_cmsis_ext.machine.instruction import LR
 from tvm_cmsis_ext.machine.unit import Unit
@@ -24,20 +22,10 @@ _INPUTS = 2  # registers that take turns, so that a load can overlap the multipl
 _LONGEST_ROW = 12  # of weights in registers
 
 
-class TallBand(CellBand):
-    """Serves several output rows, which share the copies of the input rows between them."""
-
-    def staging(self) -> Staging:
-        return Staging({range(self.height): self._copy(self.height)}, self._copy(1))
-
-
 @dataclass(frozen=True, eq=False)
 class FloatDepthwise(FloatTiles):
     operator = "depthwise"
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "channels")
+    arguments = (*ARGUMENTS, "channels")
 
     def counts(self, pixels: int, lines: int) -> dict[str, float]:
         values = sum(self.kind.values_for(len(block)) for block in self.blocks)
@@ -77,7 +65,7 @@ class FloatDepthwise(FloatTiles):
             for row, columns in self._pieces
         )
         bias = FLOAT32.encode(grouped(self.plan.bias[channels], lanes))
-        return side_by_side([bias, *(in_words(self.plan.encoding.encode(piece)) for piece in pieces)])
+        return side_by_side([bias, *(padded(self.plan.encoding.encode(piece), 4) for piece in pieces)])
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
         height, width = self.band.geometry.window.kernel

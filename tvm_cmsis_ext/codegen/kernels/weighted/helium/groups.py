@@ -28,11 +28,9 @@ class GroupTiles(Tiles):
     """Tiles that take a group of four channels at a time. Its parameters follow its filters."""
 
     operator = "depthwise"
+    arguments: tuple[str, ...] = (*ARGUMENTS, "channels")
     may_split = False
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*ARGUMENTS, "channels")
+    rereads_weights = False
 
     @property
     def summary(self) -> str:
@@ -45,7 +43,7 @@ class GroupTiles(Tiles):
 
     @cached_property
     def finish(self) -> VectorFinish:
-        return VectorFinish.of(self.requantization)
+        return VectorFinish.of(self.plan)
 
     @cached_property
     def filter_bytes(self) -> int:
@@ -73,11 +71,8 @@ class GroupTiles(Tiles):
         )
         return is_frequent and self.filters >= 4 * LANES and geometry.filters % LANES == 0
 
-    def weight_reads(self, pixels: int, lines: int) -> float:
-        return 1
-
     def pack(self, channels: range) -> bytes:
-        parameters = packed_parameters(self.requantization, self.finish.parameters, channels)
+        parameters = packed_parameters(self.plan, self.finish.parameters, channels)
         return side_by_side([self._filters(channels), parameters])
 
     def _routine(self, run_lengths: frozenset[int]) -> Routine:
@@ -108,7 +103,7 @@ class GroupLoop(ABC):
         return [[lane // multiplier for lane in lanes[first : first + LANES]] for first in lanes[::LANES]]
 
     def _distances(self, anchors: list[int]) -> list[int]:
-        """From each of a period's places in the band to the next one."""
+        """The bytes from each of a period's places in the band to the next one."""
         return np.diff([*anchors, anchors[0] + self.channel_bytes * (self._period[-1][-1] + 1)]).tolist()
 
     def _each_group(self, group: Callable[[int], Turn]) -> None:
@@ -155,6 +150,7 @@ class GroupLoop(ABC):
 class PixelPairs(GroupLoop):
     """Sums and finishes two pixels at a time, in parts, so that a tile can overlap the finish before it."""
 
+    patch: Register  # its pointer to the band, unless it has other ways to `_point_at` that and `_move_by`
     spare: Register  # a core register that is free between two tiles' sums
     temporaries: list[Register]  # the vectors that a finish may use: two or more if it fixes ties
 
@@ -169,11 +165,11 @@ class PixelPairs(GroupLoop):
         """Where a tile's pointer to the band starts, from its first patch."""
         return 0
 
-    @abstractmethod
-    def _point_at(self, address: Register) -> None: ...
+    def _point_at(self, address: Register) -> None:
+        self.code.mov(self.patch, address)
 
-    @abstractmethod
-    def _move_by(self, distance: Register) -> None: ...
+    def _move_by(self, distance: Register) -> None:
+        self.code.add(self.patch, self.patch, distance)
 
     @abstractmethod
     def _start_group(self, channels: list[int]) -> None:

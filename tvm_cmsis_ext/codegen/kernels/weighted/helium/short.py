@@ -32,7 +32,7 @@ class HeliumShortPatches(GroupTiles):
 
     def _filters(self, channels: range) -> np.ndarray:
         weights = grouped(self._patch_weights(channels, self.band.element.per_vector), LANES)
-        return self.requantization.encoding.encode(weights).reshape(len(weights), -1)
+        return self.plan.encoding.encode(weights).reshape(len(weights), -1)
 
     def _emit(self, code: Routine, run_lengths: frozenset[int]) -> None:
         _HeldFilters(code, self, run_lengths).emit()
@@ -49,12 +49,6 @@ class _HeldFilters(PixelPairs):
         self.spare = self.sums[0]
         self.temporaries = code.numbered("values", ("q2", "q3"))
         self.filters = code.numbered("filter", ("q4", "q5", "q6", "q7"))
-
-    def _point_at(self, address: Register) -> None:
-        self.code.mov(self.patch, address)
-
-    def _move_by(self, distance: Register) -> None:
-        self.code.add(self.patch, self.patch, distance)
 
     def _start_group(self, channels: list[int]) -> None:
         element = self.tiles.band.element

@@ -44,10 +44,9 @@ class HeliumSkipping(SparseDense):
     @staticmethod
     def suits(band: Band, plan: Requantization) -> bool:
         geometry = band.geometry
-        is_one_vector = geometry.output_height == geometry.output_width == geometry.groups == 1
         is_thinned = geometry.zeros > 0 and geometry.activation is INT8 and geometry.zero_point == -128
         fits = len(band.taps()) <= _MOST_TAPS and geometry.filters >= _GROUP and not plan.is_raw
-        return isinstance(band, InPlace) and is_one_vector and is_thinned and fits
+        return isinstance(band, InPlace) and geometry.is_one_vector and is_thinned and fits
 
     @property
     def expected(self) -> float:
@@ -56,11 +55,11 @@ class HeliumSkipping(SparseDense):
 
     @cached_property
     def channels(self) -> np.ndarray:
-        """Those of each group in turn."""
+        """The output channels of each group in turn."""
         return np.concatenate(overlapping_blocks(self.filters, _GROUP))
 
     def workspace_bytes(self, run: int) -> int:
-        """The last step loads one more."""
+        """The list has room for a spare step, which the last one loads."""
         return _STEP_BYTES * (-(-self.taps // _STEP) + 1)
 
     def weight_reads(self, pixels: int, lines: int) -> float:
@@ -68,18 +67,18 @@ class HeliumSkipping(SparseDense):
 
     @cached_property
     def finish(self) -> VectorFinish:
-        return VectorFinish.of(self.requantization)
+        return VectorFinish.of(self.plan)
 
     @cached_property
     def shared(self) -> dict[str, int]:
         """The parameters that all channels have. They are data too, so that layers can share a routine."""
-        values = parameter_values(self.requantization) if self.requantization.is_uniform else {}
+        values = parameter_values(self.plan) if self.plan.is_uniform else {}
         return {name: values[name][0] for name in values if name != "bias"}
 
     @cached_property
     def streamed(self) -> dict[str, np.ndarray]:
-        """The other parameters, as they are stored."""
-        plan = self.requantization
+        """The parameters that differ between channels, as they are stored."""
+        plan = self.plan
         bias = plan.bias + self.band.geometry.zero_point * plan.filters.sum(axis=1)
         values = parameter_values(plan) | {"bias": bias}
         stored = {name: values[name].astype("<i4") for name in values if name not in self.shared}
@@ -91,7 +90,7 @@ class HeliumSkipping(SparseDense):
 
     def pack(self, channels: range) -> bytes:
         """All the weights, the shared parameters, and then the others for each four channels."""
-        weights = self.layout.pack(grouped(self.requantization.filters[self.channels] + 128, LINE_BYTES))
+        weights = self.layout.pack(grouped(self.plan.filters[self.channels] + 128, LINE_BYTES))
         vectors = [
             values[self.channels].reshape(-1, LANES).view(np.uint8) for values in self.streamed.values()
         ]
