@@ -23,15 +23,18 @@ class Difference(NamedTuple):
     def exceeded(self) -> bool:
         return not self.error <= self.tolerance
 
+    @classmethod
+    def of(cls, label: str, ours: np.ndarray, theirs: np.ndarray, share: float, steps: float) -> "Difference":
+        """A float may be wrong by `share` of its tensor's largest magnitude, and an integer by `steps`."""
+        is_float = theirs.dtype.kind == "f"
+        tolerance = share * float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0)) if is_float else steps
+        return cls(label, largest_error(ours, theirs), tolerance)
+
 
 Samples = Iterable[Sequence[np.ndarray]]  # the inputs of consecutive runs
 Tensors = Mapping[str, np.ndarray]  # by label
 # Judges one run, given our outputs and perhaps the outputs of our layers.
 Comparison = Callable[[Sequence[np.ndarray], Tensors], list[Difference]]
-
-
-def float_tolerance(expected: np.ndarray, share: float = FLOAT_TOLERANCE) -> float:
-    return share * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
 
 
 def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -9,13 +9,7 @@ from itertools import permutations
 
 import numpy as np
 
-from tvm_cmsis_ext.checking.difference import (
-    FLOAT_TOLERANCE,
-    Difference,
-    Tensors,
-    float_tolerance,
-    largest_error,
-)
+from tvm_cmsis_ext.checking.difference import FLOAT_TOLERANCE, Difference, Tensors
 from tvm_cmsis_ext.relax.normal_form.tables import with_other_sign
 
 # Returns the outputs and the named tensors. Every reader of a tensor in the mapping reads that in its place.
@@ -38,7 +32,7 @@ def compare(
         expected = runtime(list(ours), ours)
     compared = [*ours.items(), *zip(output_labels, outputs, strict=True)]
     return [
-        Difference(label, largest_error(values, expected[label]), _tolerance(expected[label], share))
+        Difference.of(label, values, expected[label], share, int(_are_codes(expected[label])))
         for label, values in compared
     ]
 
@@ -56,8 +50,5 @@ def _as_in_file(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray | None:
     return min(layouts, key=lambda values: np.abs(values.astype(np.float64) - theirs).sum())
 
 
-def _tolerance(expected: np.ndarray, share: float) -> float:
-    if expected.dtype.kind == "f":
-        return float_tolerance(expected, share)
-    is_codes = expected.dtype.kind in "iu" and expected.itemsize <= 2
-    return 1 if is_codes else 0
+def _are_codes(values: np.ndarray) -> bool:
+    return values.dtype.kind in "iu" and values.itemsize <= 2

@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import resource
 import signal
 from collections.abc import Callable
 
@@ -11,6 +10,8 @@ from tvm_cmsis_ext.errors import Error
 
 def rehearse(run: Callable[[], object]) -> None:
     """Raises an `Error` if `run` would end the process. Any other outcome is left to the real run."""
+    import resource  # not every system has it
+
     if not (child := os.fork()):
         try:
             faulthandler.disable()

@@ -15,6 +15,7 @@ from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as sch
 
 from tvm_cmsis_ext.checking import litert, tflm, undefined
 from tvm_cmsis_ext.checking.difference import CannotRun, Comparison, Difference, Samples, Tensors
+from tvm_cmsis_ext.checking.rehearsal import rehearse
 from tvm_cmsis_ext.checking.single import alone
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.c_array import model_bytes
@@ -31,7 +32,7 @@ Values = dict[int, np.ndarray]  # by a tensor's index
 
 def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
     file, samples = model_bytes(path), list(samples)
-    tflm.rehearsed(lambda: list(map(Stepper(file).run, samples)))
+    rehearse(lambda: list(map(Stepper(file).run, samples)))
     stepper = Stepper(file)
     model = stepper.graph(0)
 

@@ -11,18 +11,18 @@ import tflite
 
 from tvm_cmsis_ext.checking import undefined
 from tvm_cmsis_ext.checking.difference import (
+    FLOAT_TOLERANCE,
     CannotRun,
     Comparison,
     Difference,
     Samples,
     Tensors,
-    float_tolerance,
-    largest_error,
 )
+from tvm_cmsis_ext.checking.rehearsal import rehearse
 from tvm_cmsis_ext.errors import Error
 from tvm_cmsis_ext.importers.c_array import model_bytes
 from tvm_cmsis_ext.importers.quiet import without_stderr
-from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, TensorInfo, read
+from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, read
 
 _ARENA_BYTES = 256 << 20  # only the pages that are used are mapped
 
@@ -40,14 +40,23 @@ def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
     model = read(file)
     if any(operator.name == "SPACE_TO_BATCH_ND" for operator in model.operators):
         raise CannotRun("TFLM pads SPACE_TO_BATCH_ND with a value that it never sets")
-    if any(
-        each.name == "SLICE" and _varies(each.inputs[-1])
-        for each in every_operator(file)[len(model.operators) :]
-    ):
+    sizes = (each.inputs[-1] for each in every_operator(file)[len(model.operators) :] if each.name == "SLICE")
+    if any(size and size.data is None for size in sizes):
         raise CannotRun("TFLM keeps a slice at its stored size when a loop changes that")
     samples = list(samples)
-    rehearsed(lambda: list(map(Interpreter(file).invoke, samples)))
+    _runtime()  # a missing TFLM is reported before the rehearsal, which needs Linux too
+    rehearse(lambda: list(map(Interpreter(file).invoke, samples)))
     interpreter = Interpreter(file)
+
+    def compare(
+        expected: list[np.ndarray], outputs: Sequence[np.ndarray], tensors: Tensors
+    ) -> list[Difference]:
+        if tensors and computes_in_float(model):
+            raise CannotRun(
+                "roundings add up after a float layer, so each operator must be given our tensors"
+            )
+        return differences(model, interpreter.tensor, expected, outputs, tensors)
+
     for inputs in samples:
         outputs = interpreter.invoke(inputs)
         for operator in filter(undefined.is_division, model.operators):
@@ -55,27 +64,7 @@ def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
             *operands, given = (interpreter.tensor(each.index) for each in tensors if each)
             if not np.array_equal(undefined.defined_quotients(operator, operands, given), given):
                 raise CannotRun("TFLM's DIV gives a value that is undefined")
-        yield partial(_compare, model, interpreter, outputs)
-
-
-def _compare(
-    model: Model,
-    interpreter: "Interpreter",
-    expected: Sequence[np.ndarray],
-    outputs: Sequence[np.ndarray],
-    tensors: Tensors,
-) -> list[Difference]:
-    if tensors and computes_in_float(model):
-        raise CannotRun("roundings add up after a float layer, so each operator must be given our tensors")
-    return differences(model, interpreter.tensor, expected, outputs, tensors)
-
-
-def rehearsed(run: Callable[[], object]) -> None:
-    """Raises an `Error` if TFLM is missing, or if it would abort in `run`."""
-    _runtime()
-    from tvm_cmsis_ext.checking.rehearsal import rehearse  # it needs Linux, as TFLM does
-
-    rehearse(run)
+        yield partial(compare, outputs)
 
 
 @lru_cache(maxsize=1)
@@ -83,10 +72,6 @@ def every_operator(file: bytes) -> list[OperatorInfo]:
     """The operators of the main graph, and then those of the others."""
     graphs = range(tflite.Model.GetRootAs(file).SubgraphsLength())
     return [operator for number in graphs for operator in read(file, number).operators]
-
-
-def _varies(tensor: TensorInfo | None) -> bool:
-    return tensor is not None and tensor.data is None
 
 
 def differences(
@@ -113,7 +98,7 @@ def by_index(model: Model, tensors: Tensors) -> dict[int, np.ndarray]:
 
 
 def computes_in_float(model: Model) -> bool:
-    """Quantizing and dequantizing do not count: they do not go from float to float."""
+    """Whether any operator goes from float to float, which quantizing and dequantizing do not."""
     ends = (
         (operator.inputs[0], operator.outputs[0])
         for operator in every_operator(model.contents)
@@ -129,13 +114,8 @@ def _difference(label: str, actual: np.ndarray, expected: np.ndarray, in_float: 
         raise CannotRun(
             f"cannot check {label!r}: TFLM gives it the shape {expected.shape}, not {actual.shape}"
         )
-    if not in_float:
-        tolerance = 0.0
-    elif expected.dtype.kind == "f":
-        tolerance = float_tolerance(expected)
-    else:
-        tolerance = 1
-    return Difference(label, largest_error(actual, expected), tolerance)
+    share, steps = (FLOAT_TOLERANCE, 1) if in_float else (0.0, 0.0)
+    return Difference.of(label, actual, expected, share, steps)
 
 
 def _runtime() -> Any:
