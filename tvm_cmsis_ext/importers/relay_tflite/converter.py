@@ -23,7 +23,7 @@ from tvm_cmsis_ext.importers.tflite.reading import TensorHooks, blaming, checked
 from tvm_cmsis_ext.relay.expressions import constant, describe, operator_of, sorted_nodes, typed
 from tvm_cmsis_ext.relay.patterns import refusals
 
-# Of the other operators, TVM's code for a quantized one is not TFLM's, so a layer has to take it.
+# TVM's code for these is TFLM's on codes too. Any other quantized operator has to become a layer.
 EXACT_ON_CODES = named(Computes.ON_CODES) - {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 # TVM's converter is shown these as working on plain integers.
 WITHOUT_QUANTIZATION = EXACT_ON_CODES - {"MAX_POOL_2D", "PAD", "PADV2", "CONCATENATION"}
@@ -43,39 +43,51 @@ def convert(contents: bytes, input_shapes: InputShapes = None) -> tvm.IRModule:
         relay.var(tensor.label, shape=shape, dtype=tensor.dtype)
         for tensor, shape in zip(model.inputs, model.input_shapes(input_shapes), strict=True)
     ]
-    outputs = _Graph(model, dict(zip(model.inputs, parameters, strict=True))).outputs()
+    outputs = _Converter(model, dict(zip(model.inputs, parameters, strict=True))).outputs()
     attributes = tvm.ir.make_node("DictAttrs", **model.interface.as_attributes())
     body = outputs[0] if len(outputs) == 1 else relay.Tuple(outputs)
     return tvm.IRModule.from_expr(relay.Function(parameters, body, attrs=attributes))
 
 
-class _Graph:
+class _Constants(ExprTable):
+    def new_const(
+        self, value: Any, shape: Any = None, dtype: str = "float32", source_name: Any = None
+    ) -> relay.Expr:
+        return relay.const(value, dtype)
+
+
+class _Converter(TensorHooks, OperatorConverter):
     """Each operator is converted on stand-ins for its inputs, so that it can be typed on its own."""
 
     def __init__(self, model: Model, parameters: Mapping[TensorInfo, relay.Var]) -> None:
-        self.model = model
-        self.converter = _Converter(model)
+        super().__init__(model.table, model.table.Subgraphs(0), _Constants())
+        self.file = model
         self.stand_ins: dict[TensorInfo, relay.Expr] = dict(parameters)
         self.computed: dict[relay.Var, relay.Expr] = {}
         self.refused: list[str] = []
 
     def outputs(self) -> list[relay.Expr]:
-        for operator in with_dilations(self.model):
+        for operator in with_dilations(self.file):
             with blaming(operator):
-                node = RelayNode(operator, self._stand_in, self.model)
-                for tensor, expr in zip(operator.outputs, self.converter.convert(node), strict=True):
+                for tensor, expr in zip(operator.outputs, self._converted(operator), strict=True):
                     self._bind(operator, tensor, expr)
         if self.refused:
             listed = "".join(f"\n  {line}" for line in self.refused)
             raise ModelError(f"these operators cannot be compiled exactly through Relay:{listed}")
-        return [self.computed.get(each, each) for each in map(self._stand_in, self.model.outputs)]
+        return [self.computed.get(each, each) for each in map(self._stand_in, self.file.outputs)]
+
+    def _converted(self, operator: OperatorInfo) -> list[relay.Expr]:
+        self.node = node = RelayNode(operator, self._stand_in, self.file)
+        own = OVERRIDES.get(operator.name)
+        result = own(node) if own else self.convert_map[operator.name](operator.table)
+        return list(result) if isinstance(result, relay.expr.TupleWrapper | list) else [result]
 
     def _bind(self, operator: OperatorInfo, tensor: TensorInfo, expr: relay.Expr) -> None:
         if tensor in self.stand_ins or tensor.data is not None:
             raise ModelError("its output already has a value")
         function = typed(expr)
         result = describe(function.body)
-        shape = checked_shape(self.model, tensor, result.dtype, result.shape)
+        shape = checked_shape(self.file, tensor, result.dtype, result.shape)
         expr = reshaped(expr, result.shape, shape)
         if operator.name in ("AVERAGE_POOL_2D", "MEAN") and _holds_codes(tensor) and not function.params:
             raise ModelError("on a quantized constant it is exact with Relax only")
@@ -101,41 +113,6 @@ class _Graph:
             self.stand_ins[tensor] = constant(tensor.data)
         return self.stand_ins[tensor]
 
-
-def _why_inexact(expr: relay.Expr) -> str:
-    """Why no layer takes the first of its calls that needs one; empty if there is no such call."""
-    verdicts = refusals(sorted_nodes(expr)[0])
-    return next((why for call, why in verdicts.items() if why and operator_of(call) not in EXACT_IN_TVM), "")
-
-
-def _holds_codes(tensor: TensorInfo) -> bool:
-    return tensor.is_quantized and tensor.dtype in CODE_TYPES
-
-
-def _labelled(expr: relay.Expr, label: str) -> relay.Expr:
-    span = tvm.ir.Span(tvm.ir.SourceName(label), 0, 0, 0, 0)
-    return relay.Call(expr.op, expr.args, expr.attrs, span=span) if isinstance(expr, relay.Call) else expr
-
-
-class _Constants(ExprTable):
-    def new_const(
-        self, value: Any, shape: Any = None, dtype: str = "float32", source_name: Any = None
-    ) -> relay.Expr:
-        return relay.const(value, dtype)
-
-
-class _Converter(TensorHooks, OperatorConverter):
-    node: RelayNode
-
-    def __init__(self, model: Model) -> None:
-        super().__init__(model.table, model.table.Subgraphs(0), _Constants())
-        self.file = model
-
-    def convert(self, node: RelayNode) -> list[relay.Expr]:
-        self.node, name = node, node.operator.name
-        result = OVERRIDES[name](node) if name in OVERRIDES else self.convert_map[name](node.operator.table)
-        return list(result) if isinstance(result, relay.expr.TupleWrapper | list) else [result]
-
     def convert_qnn_fused_activation_function(
         self, expr: relay.Expr, fused_activation_fn: int, **_: Any
     ) -> relay.Expr:
@@ -156,3 +133,18 @@ class _Converter(TensorHooks, OperatorConverter):
         if self.node.operator.name in ("MEAN", "SUM"):
             return np.array(reduction_of(self.node)[0])
         return super().get_tensor_value(tensor)
+
+
+def _why_inexact(expr: relay.Expr) -> str:
+    """Why no layer takes the first of its calls that needs one; empty if there is no such call."""
+    verdicts = refusals(sorted_nodes(expr)[0])
+    return next((why for call, why in verdicts.items() if why and operator_of(call) not in EXACT_IN_TVM), "")
+
+
+def _holds_codes(tensor: TensorInfo) -> bool:
+    return tensor.is_quantized and tensor.dtype in CODE_TYPES
+
+
+def _labelled(expr: relay.Expr, label: str) -> relay.Expr:
+    span = tvm.ir.Span(tvm.ir.SourceName(label), 0, 0, 0, 0)
+    return relay.Call(expr.op, expr.args, expr.attrs, span=span) if isinstance(expr, relay.Call) else expr

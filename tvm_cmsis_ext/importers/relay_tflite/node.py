@@ -17,12 +17,8 @@ from tvm_cmsis_ext.relay.expressions import constant, describe
 class RelayNode(reading.Reading):
     model: Model
     op = relay
-
-    def constant(self, values: np.ndarray) -> relay.Expr:
-        return constant(values)
-
-    def cast(self, expr: relay.Expr, dtype: str) -> relay.Expr:
-        return relay.cast(expr, dtype)
+    constant = staticmethod(constant)
+    cast = staticmethod(relay.cast)
 
     def sliced(self, expr: relay.Expr, *bounds: list[int]) -> relay.Expr:
         return relay.strided_slice(expr, *bounds[1:], axes=bounds[0])

@@ -9,7 +9,6 @@ from tvm import relax
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, TensorInfo
 from tvm_cmsis_ext.importers.tflite.reading import Reading, Shape
-from tvm_cmsis_ext.layers import Quantization
 from tvm_cmsis_ext.relax import expressions, qdq
 from tvm_cmsis_ext.relax.memory import Cell, Memory
 
@@ -20,18 +19,10 @@ class RelaxNode(Reading):
     cell: Callable[[TensorInfo], Cell]  # of a variable tensor that it changes
     op = relax.op
     float_layer_types = ("float32",)
-
-    def constant(self, values: np.ndarray) -> relax.Expr:
-        return expressions.constant(values)
-
-    def cast(self, expr: relax.Expr, dtype: str) -> relax.Expr:
-        return relax.op.astype(expr, dtype)
-
-    def sliced(self, expr: relax.Expr, *bounds: list[int]) -> relax.Expr:
-        return relax.op.strided_slice(expr, *bounds)
-
-    def dequantized(self, codes: relax.Expr, quantization: Quantization) -> relax.Expr:
-        return qdq.dequantize(codes, quantization)
+    constant = staticmethod(expressions.constant)
+    cast = staticmethod(relax.op.astype)
+    sliced = staticmethod(relax.op.strided_slice)
+    dequantized = staticmethod(qdq.dequantize)
 
     def quantized(self, reals: relax.Expr) -> relax.Expr:
         return qdq.quantize(reals, self.output.quantization, self.output.dtype)
