@@ -154,5 +154,4 @@ class Stepper:
 
 
 def _rounds(operator: OperatorInfo) -> bool:
-    tensors = (*operator.inputs, *operator.outputs)
-    return operator.name in _ROUNDING and any(each and each.dtype in CODE_TYPES for each in tensors)
+    return operator.name in _ROUNDING and any(each.dtype in CODE_TYPES for each in operator.tensors)

@@ -60,8 +60,7 @@ def comparisons(path: Path, samples: Samples) -> Iterator[Comparison]:
     for inputs in samples:
         outputs = interpreter.invoke(inputs)
         for operator in filter(undefined.is_division, model.operators):
-            tensors = (*operator.inputs, *operator.outputs)
-            *operands, given = (interpreter.tensor(each.index) for each in tensors if each)
+            *operands, given = (interpreter.tensor(each.index) for each in operator.tensors)
             if not np.array_equal(undefined.defined_quotients(operator, operands, given), given):
                 raise CannotRun("TFLM's DIV gives a value that is undefined")
         yield partial(compare, outputs)

@@ -20,11 +20,7 @@ def defined_quotients(
     operator: OperatorInfo, operands: Sequence[np.ndarray], given: np.ndarray
 ) -> np.ndarray:
     """Where TFLM's own quotient is undefined, the true one rounds to zero or is infinite."""
-    *inputs, output = (
-        Tensor("", each.shape, each.dtype, each.quantization)
-        for each in (*operator.inputs, *operator.outputs)
-        if each
-    )
+    *inputs, output = (Tensor("", each.shape, each.dtype, each.quantization) for each in operator.tensors)
     bounds = activation_bounds(operator.options("DivOptions").FusedActivationFunction())
     limits = code_bounds(*bounds, operator.outputs[0].quantization, "int8")
     is_undefined = Divide(inputs=tuple(inputs), output=output, activation=limits).is_undefined_in_tflm(

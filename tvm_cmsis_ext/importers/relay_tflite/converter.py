@@ -17,7 +17,7 @@ from tvm_cmsis_ext.importers.relay_tflite.node import RelayNode, activated, qnn_
 from tvm_cmsis_ext.importers.relay_tflite.overrides import OVERRIDES
 from tvm_cmsis_ext.importers.tflite import support
 from tvm_cmsis_ext.importers.tflite.dilation import with_dilations
-from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
+from tvm_cmsis_ext.importers.tflite.model import Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.operators import Computes, named
 from tvm_cmsis_ext.importers.tflite.reading import TensorHooks, blaming, checked_shape, reduction_of
 from tvm_cmsis_ext.relay.expressions import constant, describe, operator_of, sorted_nodes, typed
@@ -89,10 +89,10 @@ class _Converter(TensorHooks, OperatorConverter):
         result = describe(function.body)
         shape = checked_shape(self.file, tensor, result.dtype, result.shape)
         expr = reshaped(expr, result.shape, shape)
-        if operator.name in ("AVERAGE_POOL_2D", "MEAN") and _holds_codes(tensor) and not function.params:
+        if operator.name in ("AVERAGE_POOL_2D", "MEAN") and tensor.holds_codes and not function.params:
             raise ModelError("on a quantized constant it is exact with Relax only")
         is_rescaling = operator.name == "QUANTIZE" and operator_of(expr) == "qnn.requantize"
-        if (is_rescaling or operator.name not in EXACT_ON_CODES) and _holds_codes(tensor):
+        if (is_rescaling or operator.name not in EXACT_ON_CODES) and tensor.holds_codes:
             if reason := _why_inexact(function.body):
                 self.refused.append(f"{operator.name} {tensor.label!r}: {reason}")
         elif not function.params:
@@ -122,7 +122,7 @@ class _Converter(TensorHooks, OperatorConverter):
         wrappers = []
         for tensor in (self.file.tensors[index] for index in indices if index >= 0):
             shown = None
-            if self.node.operator.name not in WITHOUT_QUANTIZATION and _holds_codes(tensor):
+            if self.node.operator.name not in WITHOUT_QUANTIZATION and tensor.holds_codes:
                 scale, zero_point = qnn_operands(tensor.quantization)
                 shown = {"scale": scale, "zero_point": zero_point}
             wrappers.append(TensorWrapper(tensor.index, self.subgraph.Tensors(tensor.index), None, shown))
@@ -139,10 +139,6 @@ def _why_inexact(expr: relay.Expr) -> str:
     """Why no layer takes the first of its calls that needs one; empty if there is no such call."""
     verdicts = refusals(sorted_nodes(expr)[0])
     return next((why for call, why in verdicts.items() if why and operator_of(call) not in EXACT_IN_TVM), "")
-
-
-def _holds_codes(tensor: TensorInfo) -> bool:
-    return tensor.is_quantized and tensor.dtype in CODE_TYPES
 
 
 def _labelled(expr: relay.Expr, label: str) -> relay.Expr:

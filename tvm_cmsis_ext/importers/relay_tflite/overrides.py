@@ -8,7 +8,7 @@ from tvm import relay
 from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers.relay_tflite import weighted
 from tvm_cmsis_ext.importers.relay_tflite.node import RelayNode, qnn_operands, reshaped
-from tvm_cmsis_ext.importers.tflite import formulas, reading
+from tvm_cmsis_ext.importers.tflite import formulas
 from tvm_cmsis_ext.relay.expressions import constant
 
 
@@ -59,8 +59,7 @@ def reduce_extreme(node: RelayNode) -> relay.Expr:
     """TVM widens the codes, which no layer takes."""
     if node.is_quantized and node.tensor(0).quantization != node.output.quantization:
         raise ModelError("its input and output must be quantized alike")
-    extreme = relay.max if node.operator.name == "REDUCE_MAX" else relay.min
-    return extreme(node.input(), *reading.reduction_of(node))
+    return formulas.reduced(node, node.input())
 
 
 def space_to_batch(node: RelayNode) -> relay.Expr:

@@ -4,9 +4,10 @@ import numpy as np
 from tvm import relax
 
 from tvm_cmsis_ext.errors import ModelError
-from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, TensorInfo
+from tvm_cmsis_ext.importers.tflite.formulas import reduced
+from tvm_cmsis_ext.importers.tflite.model import TensorInfo
 from tvm_cmsis_ext.importers.tflite.node import RelaxNode
-from tvm_cmsis_ext.importers.tflite.reading import activation_bounds, reduction_of, window_of
+from tvm_cmsis_ext.importers.tflite.reading import activation_bounds, window_of
 from tvm_cmsis_ext.matching import code_bounds
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant
@@ -65,13 +66,7 @@ def prelu(node: RelaxNode) -> relax.Expr:
 
 
 def reduce_extreme(node: RelaxNode) -> relax.Expr:
-    reduce = relax.op.max if node.operator.name == "REDUCE_MAX" else relax.op.min
-    return requantized(reduce(node.input(), *reduction_of(node)), node.tensor(0), node.output)
-
-
-def mean_or_sum(node: RelaxNode) -> relax.Expr:
-    reduce = relax.op.mean if node.operator.name == "MEAN" else relax.op.sum
-    return reduce(node.real(), *reduction_of(node))
+    return requantized(reduced(node, node.input()), node.tensor(0), node.output)
 
 
 def quantize(node: RelaxNode) -> relax.Expr:
@@ -90,11 +85,7 @@ def quantize(node: RelaxNode) -> relax.Expr:
 def dequantize(node: RelaxNode) -> relax.Expr:
     source, values = node.tensor(0), array_of(node.input())
     if source.dtype == "float16":
-        return (
-            relax.op.astype(node.input(), "float32")
-            if values is None
-            else constant(values.astype(np.float32))
-        )
+        return relax.op.astype(node.input(), "float32")
     if values is None:
         return qdq.to_float(node.input(), source.quantization)
     axis, rank = source.channel_axis, values.ndim
@@ -104,8 +95,7 @@ def dequantize(node: RelaxNode) -> relax.Expr:
 
 def requantized(codes: relax.Expr, source: TensorInfo, target: TensorInfo) -> relax.Expr:
     """Rescales 8-bit codes whose quantization differs, which TFLM would refuse. It copies int16 as it is."""
-    is_8_bit = target.dtype in CODE_TYPES and target.dtype != "int16"
-    if not (is_8_bit and source.is_quantized and target.is_quantized):
+    if not (source.is_quantized and target.holds_codes) or target.dtype == "int16":
         return codes
     if source.quantization == target.quantization:
         return codes
@@ -113,5 +103,4 @@ def requantized(codes: relax.Expr, source: TensorInfo, target: TensorInfo) -> re
 
 
 def reduce_truths(node: RelaxNode) -> relax.Expr:
-    reduce = relax.op.min if node.operator.name == "REDUCE_ALL" else relax.op.max
-    return relax.op.astype(reduce(relax.op.astype(node.input(), "int8"), *reduction_of(node)), "bool")
+    return node.cast(reduced(node, node.cast(node.input(), "int8")), "bool")

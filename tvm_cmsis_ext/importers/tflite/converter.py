@@ -27,7 +27,7 @@ from tvm_cmsis_ext.importers.tflite import (
 from tvm_cmsis_ext.importers.tflite.composites import COMPOSITES
 from tvm_cmsis_ext.importers.tflite.decoding import decode
 from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution, with_dilations
-from tvm_cmsis_ext.importers.tflite.formulas import FORMULAS
+from tvm_cmsis_ext.importers.tflite.formulas import FORMULAS, reduced
 from tvm_cmsis_ext.importers.tflite.infinities import LARGEST, clamped_results
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.node import RelaxNode, real_values
@@ -60,8 +60,7 @@ OWN_CONVERSIONS: dict[str, Callable[[RelaxNode], Any]] = {
     "SUB": arithmetic.subtract,
     "SQUARED_DIFFERENCE": arithmetic.squared_difference,
     "L2_NORMALIZATION": arithmetic.l2_normalization,
-    "MEAN": arithmetic.mean_or_sum,
-    "SUM": arithmetic.mean_or_sum,
+    **dict.fromkeys(("MEAN", "SUM"), lambda node: reduced(node, node.real())),
     "REDUCE_MAX": arithmetic.reduce_extreme,
     "REDUCE_MIN": arithmetic.reduce_extreme,
     "REDUCE_ALL": arithmetic.reduce_truths,
@@ -190,7 +189,7 @@ class _Converter(TensorHooks, OperatorConverter):
         return tensor.dtype != "resource" and is_constant(self._expression(tensor))
 
     def _call_once(self, node: RelaxNode) -> list[relax.Expr]:
-        """Runs now, so what it assigns must fold to constants."""
+        """A CALL_ONCE runs at compile time, so what it assigns must fold to constants."""
         graph = self.file.called(node.operator.options("CallOnceOptions").InitSubgraphIndex())
         support.check(graph)
         with self.variables.starting(graph):

@@ -74,12 +74,11 @@ def _counting(graph: Model, counters: Mapping[int, np.ndarray]) -> list[Operator
     """The operators on a few plain integers that read only what is known."""
     known, found = {graph.inputs[index] for index in counters}, []
     for operator in graph.operators:
-        operands = [each for each in operator.inputs if each]
         is_plain = all(
             each.dtype in ("int32", "int64", "bool") and math.prod(each.shape) <= LARGEST_COUNTER
-            for each in (*operands, *operator.outputs)
+            for each in operator.tensors
         )
-        is_known = all(each in known or _is_stored(each, graph) for each in operands)
+        is_known = all(each in known or _is_stored(each, graph) for each in operator.inputs if each)
         is_fused = "fusedActivationFunction" in operator.chosen_options
         if operator.name in _OPERATORS and is_plain and is_known and not is_fused:
             found.append(operator)

@@ -19,13 +19,9 @@ _LONGEST_STEP = 16  # bits, through one Huffman table
 
 def decode(node: RelaxNode) -> list[relax.Expr]:
     return [
-        constant(_decoded(_bytes(node, 2 * index), _bytes(node, 2 * index + 1), output))
+        constant(_decoded(node.array(2 * index).tobytes(), node.array(2 * index + 1).tobytes(), output))
         for index, output in enumerate(node.operator.outputs)
     ]
-
-
-def _bytes(node: RelaxNode, position: int) -> bytes:
-    return node.array(position).tobytes()
 
 
 def _decoded(stream: bytes, ancillary: bytes, output: TensorInfo) -> np.ndarray:

@@ -70,9 +70,10 @@ def softmax(node: Reading) -> Expr:
     )
 
 
-def product(node: Reading) -> Expr:
-    """TVM refuses an axis that is listed twice."""
-    return node.op.prod(node.input(), *reduction_of(node))
+def reduced(node: Reading, values: Expr) -> Expr:
+    """Applies the node's reduction to its input in some form. TVM refuses an axis that is listed twice."""
+    name = node.operator.name.removeprefix("REDUCE_").lower()
+    return getattr(node.op, {"all": "min", "any": "max"}.get(name, name))(values, *reduction_of(node))
 
 
 def arg_extreme(node: Reading) -> Expr:
@@ -202,7 +203,7 @@ FORMULAS: dict[str, Callable[[Reading], Expr]] = {
     "FLOOR_MOD": floor_mod,
     "SELECT": select,
     "SELECT_V2": select,
-    "REDUCE_PROD": product,
+    "REDUCE_PROD": lambda node: reduced(node, node.input()),
     "ARG_MAX": arg_extreme,
     "ARG_MIN": arg_extreme,
     "RESHAPE": reshape,

@@ -16,7 +16,7 @@ from tvm_cmsis_ext.relax.rewriting import transpose
 
 
 def is_complex(operator: OperatorInfo) -> bool:
-    return any(tensor and tensor.dtype == "complex64" for tensor in (*operator.inputs, *operator.outputs))
+    return any(tensor.dtype == "complex64" for tensor in operator.tensors)
 
 
 def _rfft2d(node: RelaxNode) -> Expr:

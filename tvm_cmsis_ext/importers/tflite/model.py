@@ -60,6 +60,10 @@ class TensorInfo:
         return self.scales.size > 0
 
     @property
+    def holds_codes(self) -> bool:
+        return self.is_quantized and self.dtype in CODE_TYPES
+
+    @property
     def quantization(self) -> Quantization:
         if self.scales.size != 1:
             raise ModelError(f"tensor {self.label!r} needs one scale, but has {self.scales.size}")
@@ -73,6 +77,11 @@ class OperatorInfo:
     inputs: tuple[TensorInfo | None, ...]  # None for an omitted one
     outputs: tuple[TensorInfo, ...]
     table: tflite.Operator
+
+    @property
+    def tensors(self) -> list[TensorInfo]:
+        """The inputs that are not omitted, and then the outputs."""
+        return [each for each in (*self.inputs, *self.outputs) if each]
 
     def options(self, name: str) -> Any:
         """The options of the given table type, or their defaults if the file has none."""
@@ -211,7 +220,7 @@ def packed(model: Any) -> bytes:
 
 
 def packed_nibbles(codes: np.ndarray) -> np.ndarray:
-    """Two to a byte, the first in the low half."""
+    """Four-bit codes, two to a byte, the first in the low half."""
     nibbles = np.pad(codes.ravel() & 15, (0, codes.size % 2)).astype(np.uint8)
     return nibbles[::2] | nibbles[1::2] << 4
 

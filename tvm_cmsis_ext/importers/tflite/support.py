@@ -6,7 +6,7 @@ from tvm_cmsis_ext.errors import ModelError
 from tvm_cmsis_ext.importers import custom
 from tvm_cmsis_ext.importers.refusal import refuse
 from tvm_cmsis_ext.importers.tflite.custom import registration
-from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, NUMERIC_TYPES, Model, OperatorInfo
+from tvm_cmsis_ext.importers.tflite.model import NUMERIC_TYPES, Model, OperatorInfo
 from tvm_cmsis_ext.importers.tflite.operators import ON_COMPLEX, OPERATORS, Computes, Entry, Signature
 
 _ON_VARIABLES = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
@@ -18,7 +18,6 @@ _ENUMERATIONS = {
     "quantizedBiasType": tflite.TensorType,
     "weightsFormat": tflite.FullyConnectedOptionsWeightsFormat,
 }
-_RECURRENT = ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")
 
 
 def check(model: Model, in_relay: bool = False) -> None:
@@ -70,8 +69,8 @@ def _unlisted_operator(operator: OperatorInfo) -> str:
 
 
 def _odd_tensors(operator: OperatorInfo, entry: Entry) -> str | None:
-    tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor]
-    codes = {tensor.dtype for tensor in tensors if tensor.is_quantized and tensor.dtype in CODE_TYPES}
+    tensors = operator.tensors
+    codes = {tensor.dtype for tensor in tensors if tensor.holds_codes}
     known: tuple[str, ...] = (*NUMERIC_TYPES, "resource") if operator.name in _ON_VARIABLES else NUMERIC_TYPES
     known += ("complex64",) * (operator.name in ON_COMPLEX)
     if any(tensor.dtype == "complex64" for tensor in tensors) and "complex64" not in known:
@@ -85,7 +84,7 @@ def _odd_tensors(operator: OperatorInfo, entry: Entry) -> str | None:
         )
     if any(tensor.is_sparse for tensor in tensors):
         return "sparse weights are not supported; convert the model without the sparsity optimization"
-    if codes and operator.name in (*_WEIGHTED, *_RECURRENT) and operator.outputs[0].dtype == "float32":
+    if codes and (operator.name in _WEIGHTED or entry.has_state) and operator.outputs[0].dtype == "float32":
         return f"dynamic-range quantization is not supported; {_FULL_INTEGER}"
     if entry.quantized is Computes.ON_REALS and "uint8" in codes:
         return f"uint8 arithmetic, from TensorFlow 1, is not supported; {_FULL_INTEGER} to int8"
