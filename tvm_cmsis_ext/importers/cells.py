@@ -67,16 +67,13 @@ def _along(way: Pass, sequence: Expr, rounding: Rounding, label: str) -> tuple[E
         following = way.cell(elements[0], states)
         return following[:1], following
 
-    def in_order(values: Expr) -> Expr:
-        return emit(op.flip(values, 0)) if way.is_backward else values
-
     steps, batch, _ = shape_of(sequence)
-    gates = _dense(in_order(sequence), way.weights, way.bias)
+    gates = _dense(flipped(sequence, way.is_backward), way.weights, way.bias)
     if steps == 1:
         states = way.cell(emit(op.reshape(gates, (batch, -1))), way.states)
         return emit(op.expand_dims(states[0], 0)), states
     (outputs,), states = emit_loop(step, steps, [gates], way.states, rounding, label)
-    return in_order(outputs), states
+    return flipped(outputs, way.is_backward), states
 
 
 def lstm(
@@ -133,6 +130,10 @@ def gru(
 
 def plain(recurrent: np.ndarray, function: Function, on: Arithmetic) -> Cell:
     return lambda share, states: [on.bound(function(on.add(share, on.dense(states[0], recurrent, None))))]
+
+
+def flipped(sequence: Expr, is_backward: int) -> Expr:
+    return emit(op.flip(sequence, 0)) if is_backward else sequence
 
 
 def _swapped(sequence: Expr) -> Expr:

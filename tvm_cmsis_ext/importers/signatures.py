@@ -9,18 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class OneOf(tuple[Any, ...]):
-    """An attribute's only values. Each is tested."""
-
-    def __new__(cls, *values: Any) -> "OneOf":
-        return super().__new__(cls, values)
-
-
 class Like(tuple[Any, ...]):
-    """An attribute takes any value, and is tested on these."""
+    """Values on which an attribute is tested. It takes any other too."""
 
     def __new__(cls, *values: Any) -> "Like":
         return super().__new__(cls, values)
+
+
+class OneOf(Like):
+    """An attribute's only values. Each is tested."""
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from tvm.relax import Expr, op
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.layers.window import Pair, same_padding
 from tvm_cmsis_ext.relax.expressions import shape_of
 from tvm_cmsis_ext.relax.rewriting import emit, reshape
-
-Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,9 @@ class Slide:
     @property
     def extent(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+    def same_padding(self, length: int) -> Pair:
+        return same_padding(length, self.extent, self.stride)
 
     def padded(self, padding: Pair) -> "Slide":
         return replace(self, padding=padding)

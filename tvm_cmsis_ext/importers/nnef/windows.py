@@ -9,7 +9,6 @@ from tvm.relax import Expr, op
 from tvm_cmsis_ext.importers.nchw import indexing, operators, resizing, sliding
 from tvm_cmsis_ext.importers.nchw.sliding import Pair, Slide
 from tvm_cmsis_ext.importers.nnef.node import Converter, NnefNode
-from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import shape_of
 from tvm_cmsis_ext.relax.rewriting import floats
 
@@ -29,10 +28,7 @@ def _padded(data: Expr, widths: Sequence[Pair], border: str, value: float = 0.0)
 def _window(node: NnefNode, sizes: Sequence[int], lengths: Sequence[int]) -> list[Slide]:
     """An empty padding is automatic: as TFLite's SAME over `lengths`."""
     window = sliding.slides(sizes, node["stride"], node["dilation"])
-    same = [
-        same_padding(length, slide.extent, slide.stride)
-        for length, slide in zip(lengths, window, strict=True)
-    ]
+    same = [slide.same_padding(length) for slide, length in zip(window, lengths, strict=True)]
     return [slide.padded(pair) for slide, pair in zip(window, node["padding"] or same, strict=True)]
 
 

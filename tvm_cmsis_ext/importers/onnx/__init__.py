@@ -1,6 +1,5 @@
 """ONNX models, QDQ and QOperator, through TVM's importer and converters for what it lacks."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -11,7 +10,6 @@ from tvm_cmsis_ext.importers.onnx import model, suppression, ties
 from tvm_cmsis_ext.importers.onnx.importer import Importer
 from tvm_cmsis_ext.layers.naming import Fixes
 from tvm_cmsis_ext.layers.rounding import Rounding
-from tvm_cmsis_ext.matching.ports import Interface
 
 
 def load(path: Path, input_shapes: InputShapes = None, fix: Fixes | None = None) -> tvm.IRModule:

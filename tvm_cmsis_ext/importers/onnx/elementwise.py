@@ -1,8 +1,8 @@
 """Elementwise operators that TVM's converters get wrong, or spell in forms that would keep them in float."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -157,10 +157,6 @@ def _prelu(node: OnnxNode) -> Expr:
     return op.where(op.less(node.data, node.number(0)), node.as_operator("Mul", *node.inputs), node.data)
 
 
-def _combined(combine: Callable[[Expr, Expr], Expr], node: OnnxNode) -> Expr:
-    return reduce(combine, node.inputs)
-
-
 CONVERTERS: dict[str, Converter] = {
     "Clip": _clip,
     "Dropout": _dropout,
@@ -179,7 +175,7 @@ CONVERTERS: dict[str, Converter] = {
     "Pow": _power,
     "BitShift": _shift,
     "Sub": lambda node: operators.subtract(node.data, node.operand(1)),
-    "Sum": partial(_combined, op.add),
-    "Max": partial(_combined, op.maximum),
-    "Min": partial(_combined, op.minimum),
+    "Sum": lambda node: reduce(op.add, node.inputs),
+    "Max": lambda node: reduce(op.maximum, node.inputs),
+    "Min": lambda node: reduce(op.minimum, node.inputs),
 }

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tvm.relax import Call, Expr, op
+from tvm.relax import Call, Expr
 
 from tvm_cmsis_ext.errors import ModelError
+from tvm_cmsis_ext.importers.cells import flipped
 from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.loops import Values, emit_loop
@@ -35,12 +36,12 @@ def scan(operands: Values, attributes: Mapping[str, Any], body: Body, outside: M
         return results[carried:], results[:carried]
 
     sequences = [
-        _flipped(transpose(each, order), way) for each, order, way in ways("input", operands[-count:])
+        flipped(transpose(each, order), way) for each, order, way in ways("input", operands[-count:])
     ]
     written, lasts = _emit(step, shape_of(sequences[0])[0], sequences, operands[:carried], outside)
     return [
         *lasts,
-        *(transpose(_flipped(each, way), inverse(order)) for each, order, way in ways("output", written)),
+        *(transpose(flipped(each, way), inverse(order)) for each, order, way in ways("output", written)),
     ]
 
 
@@ -91,7 +92,3 @@ def _detached(value: Expr) -> Expr:
     """Quantized weights as one expression, which another function can hold."""
     call = producer(value)
     return value if call is None else Call(call.op, [_detached(call.args[0]), *call.args[1:]], call.attrs)
-
-
-def _flipped(sequence: Expr, is_backward: int) -> Expr:
-    return emit(op.flip(sequence, 0)) if is_backward else sequence

@@ -12,7 +12,6 @@ from tvm_cmsis_ext.importers.nchw import indexing, operators, resizing, sliding
 from tvm_cmsis_ext.importers.nchw.module import check_scales
 from tvm_cmsis_ext.importers.nchw.sliding import Pair, Slide
 from tvm_cmsis_ext.importers.onnx.node import Converter, OnnxNode
-from tvm_cmsis_ext.layers.window import same_padding
 from tvm_cmsis_ext.relax.expressions import constant, shape_of
 from tvm_cmsis_ext.relax.rewriting import emit, producer, reshape
 
@@ -32,14 +31,9 @@ def _window(node: OnnxNode, sizes: Sequence[int]) -> list[Slide]:
     window = sliding.slides(sizes, node.get("strides"), node.get("dilations"))
     if mode in ("NOTSET", "VALID"):
         pairs = zip(pads, pads[len(sizes) :], strict=False) if mode == "NOTSET" else [(0, 0)] * len(sizes)
-    elif mode in ("SAME_UPPER", "SAME_LOWER"):
-        same = (
-            same_padding(n, slide.extent, slide.stride)
-            for n, slide in zip(node.shape[2:], window, strict=True)
-        )
-        pairs = [pair if mode == "SAME_UPPER" else (pair[1], pair[0]) for pair in same]
     else:
-        raise ModelError(f"auto_pad cannot be {mode!r}")
+        same = map(Slide.same_padding, window, node.shape[2:])
+        pairs = [pair if mode == "SAME_UPPER" else (pair[1], pair[0]) for pair in same]
     return [slide.padded(pair) for slide, pair in zip(window, pairs, strict=True)]
 
 
