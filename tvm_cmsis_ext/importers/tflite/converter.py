@@ -38,7 +38,7 @@ from tvm_cmsis_ext.importers.tflite.tables import Tabulated, with_tables
 from tvm_cmsis_ext.importers.tflite.variables import Variables
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, is_constant, shape_of
-from tvm_cmsis_ext.relax.memory import Cell, Memory
+from tvm_cmsis_ext.relax.memory import Cell
 from tvm_cmsis_ext.relax.rewriting import Builder
 
 # TVM converts the other supported operators, and the types for which one of these gives None.
@@ -97,11 +97,9 @@ def convert(contents: bytes, input_shapes: InputShapes = None) -> tvm.IRModule:
         relax.Var(tensor.label, relax.TensorType(shape, tensor.dtype))
         for tensor, shape in zip(model.inputs, model.input_shapes(input_shapes), strict=True)
     ]
-    variables = Variables(model, Memory())
+    variables = Variables(model)
     return variables.memory.module(
-        parameters,
-        lambda builder: _Converter(model, builder, parameters, variables).convert_graph(),
-        model.interface,
+        parameters, lambda _: _Converter(model, parameters, variables).convert_graph(), model.interface
     )
 
 
@@ -142,14 +140,8 @@ def _real(tensor: TensorInfo, expr: relax.Expr) -> relax.Expr:
 class _Converter(TensorHooks, OperatorConverter):
     """Shows TVM every operator without quantization: on codes, or between dequantize and quantize."""
 
-    def __init__(
-        self,
-        model: Model,
-        builder: Builder,
-        parameters: Sequence[relax.Expr],
-        variables: Variables,
-    ) -> None:
-        super().__init__(model.table, model.table.Subgraphs(model.number), ExprTable(), builder)
+    def __init__(self, model: Model, parameters: Sequence[relax.Expr], variables: Variables) -> None:
+        super().__init__(model.table, model.table.Subgraphs(model.number), ExprTable(), Builder.current())
         self.file, self.variables = model, variables
         self.values: dict[TensorInfo, relax.Expr] = dict(zip(model.inputs, parameters, strict=True))
         self.cells = {
@@ -193,7 +185,7 @@ class _Converter(TensorHooks, OperatorConverter):
         graph = self.file.called(node.operator.options("CallOnceOptions").InitSubgraphIndex())
         support.check(graph)
         with self.variables.starting(graph):
-            _Converter(graph, self.bb, (), self.variables).convert_graph()
+            _Converter(graph, (), self.variables).convert_graph()
         return []
 
     def _if(self, node: RelaxNode) -> list[relax.Expr]:
@@ -209,8 +201,8 @@ class _Converter(TensorHooks, OperatorConverter):
 
     def _convert_body(self, graph: Model, inputs: Sequence[relax.Expr]) -> list[relax.Expr]:
         support.check(graph)
-        variables = Variables(graph, Memory())
-        outputs = _Converter(graph, Builder.current(), inputs, variables).convert_graph()
+        variables = Variables(graph)
+        outputs = _Converter(graph, inputs, variables).convert_graph()
         if variables.memory.cells:
             raise ModelError("its body has operators with state")
         return outputs

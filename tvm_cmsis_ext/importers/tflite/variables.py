@@ -20,8 +20,8 @@ Key = tuple[bytes, bytes]  # a container, and a name
 class Variables:
     """A variable that the main graph assigns is state. Any other is the constant that CALL_ONCE gave it."""
 
-    def __init__(self, model: Model, memory: Memory) -> None:
-        self.memory, self.keys = memory, _handles(model)
+    def __init__(self, model: Model) -> None:
+        self.memory, self.keys = Memory(), _handles(model)
         assignments = (each.inputs for each in reversed(model.operators) if each.name == "ASSIGN_VARIABLE")
         self.first_assigned = {self.keys.get(inputs[0]): inputs[-1] for inputs in assignments}
         self.initial: dict[Key, np.ndarray] = {}
