@@ -41,7 +41,7 @@ def lowered(
 
 
 def _schedule_for_small_memory(schedule: Any, root: Any) -> None:
-    """Sums keep their order."""
+    """Inlines blocks, and computes the last sum where it is read. Sums keep the order of their terms."""
     blocks = list(schedule.get_child_blocks(root))
     kept = [block for block in blocks[:-1] if not _attempt(schedule.compute_inline, block)] + blocks[-1:]
     sums = [block for block in kept if _REDUCTION in _kinds(schedule, block)]

@@ -49,7 +49,7 @@ def _text(files: Files, name: str) -> str:
 
 @lru_cache(maxsize=1)
 def _parser_survives(arguments: str) -> bool:
-    """Tries it in a process of its own. A Python exception there, with exit status 1, is no crash."""
+    """Tries the parser in a process of its own. A Python exception there, with exit status 1, is no crash."""
     command, packages = [sys.executable, "-c", _TRIAL], Path(nnef.__file__).parents[1]
     try:
         trial = subprocess.run(

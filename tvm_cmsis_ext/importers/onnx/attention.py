@@ -111,7 +111,7 @@ def _standard(node: OnnxNode) -> list[Expr]:
 
 
 def _with_projections(node: OnnxNode) -> Expr:
-    """onnxruntime's, which makes the queries, keys and values from one input."""
+    """onnxruntime's Attention, which makes the queries, keys and values from one input."""
     if node.optional(4) is not None:
         raise ModelError("its past keys and values are not supported; export the standard's Attention")
     (batch, steps, _), weights = node.shape, node.operand(1)

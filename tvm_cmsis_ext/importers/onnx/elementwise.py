@@ -64,7 +64,7 @@ def _swish(node: OnnxNode) -> Expr:
 
 
 def _by_series_near_zero(node: OnnxNode, plain: Expr, factors: Sequence[float]) -> Expr:
-    """Near zero, `plain` has lost its digits to a 1. The series is x + factors[0] * x^2 + ..."""
+    """`plain`, but x + factors[0] * x^2 + ... near zero, where `plain` has lost its digits to a 1."""
     series = node.number(factors[-1])
     for factor in (*reversed(factors[:-1]), 1):
         series = op.add(op.multiply(series, node.data), node.number(factor))

@@ -71,7 +71,7 @@ def rename_reads(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    """Lists become tuples, which TVM's converters want."""
+    """A node's attributes by name. Lists become tuples, which TVM's converters want."""
     with converting(node.op_type, label_of(node)):
         values = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}

@@ -86,7 +86,7 @@ class OnnxNode:
         return constant(np.asarray(value, dtype_of(self.data)))
 
     def axis(self, axis: int) -> int:
-        """Counted from the front."""
+        """An axis of the data, counted from the front."""
         if not -len(self.shape) <= axis < len(self.shape):
             raise ModelError(f"there is no axis {axis} in shape {self.shape}")
         return axis % len(self.shape)

@@ -160,7 +160,7 @@ def _stored_tensors(files: dict[str, bytes]) -> Iterator[tuple[str, torch.Tensor
 
 
 def _module_of(node: Json) -> str:
-    """The innermost. The file lists a key, a name and a class for each."""
+    """The name of the innermost module around a node. The file lists a key, a name and a class for each."""
     return [*node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(","), ""][1]
 
 

@@ -136,7 +136,7 @@ class _Converter(TensorHooks, OperatorConverter):
 
 
 def _why_inexact(expr: relay.Expr) -> str:
-    """Why no layer takes the first of its calls that needs one; empty if there is no such call."""
+    """Why no layer takes the first of an expression's calls that needs one; empty if there is none."""
     verdicts = refusals(sorted_nodes(expr)[0])
     return next((why for call, why in verdicts.items() if why and operator_of(call) not in EXACT_IN_TVM), "")
 
