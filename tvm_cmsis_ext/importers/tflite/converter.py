@@ -27,7 +27,7 @@ from tvm_cmsis_ext.importers.tflite import (
 from tvm_cmsis_ext.importers.tflite.composites import COMPOSITES
 from tvm_cmsis_ext.importers.tflite.decoding import decode
 from tvm_cmsis_ext.importers.tflite.dilation import DilatedConvolution, with_dilations
-from tvm_cmsis_ext.importers.tflite.formulas import FORMULAS
+from tvm_cmsis_ext.importers.tflite.formulas import FORMULAS, reduced
 from tvm_cmsis_ext.importers.tflite.infinities import LARGEST, clamped_results
 from tvm_cmsis_ext.importers.tflite.model import CODE_TYPES, Model, OperatorInfo, TensorInfo, read
 from tvm_cmsis_ext.importers.tflite.node import RelaxNode, real_values
@@ -38,7 +38,7 @@ from tvm_cmsis_ext.importers.tflite.tables import Tabulated, with_tables
 from tvm_cmsis_ext.importers.tflite.variables import Variables
 from tvm_cmsis_ext.relax import constants, qdq
 from tvm_cmsis_ext.relax.expressions import array_of, constant, dtype_of, is_constant, shape_of
-from tvm_cmsis_ext.relax.memory import Cell, Memory
+from tvm_cmsis_ext.relax.memory import Cell
 from tvm_cmsis_ext.relax.rewriting import Builder
 
 # TVM converts the other supported operators, and the types for which one of these gives None.
@@ -60,8 +60,7 @@ OWN_CONVERSIONS: dict[str, Callable[[RelaxNode], Any]] = {
     "SUB": arithmetic.subtract,
     "SQUARED_DIFFERENCE": arithmetic.squared_difference,
     "L2_NORMALIZATION": arithmetic.l2_normalization,
-    "MEAN": arithmetic.mean_or_sum,
-    "SUM": arithmetic.mean_or_sum,
+    **dict.fromkeys(("MEAN", "SUM"), lambda node: reduced(node, node.real())),
     "REDUCE_MAX": arithmetic.reduce_extreme,
     "REDUCE_MIN": arithmetic.reduce_extreme,
     "REDUCE_ALL": arithmetic.reduce_truths,
@@ -98,11 +97,9 @@ def convert(contents: bytes, input_shapes: InputShapes = None) -> tvm.IRModule:
         relax.Var(tensor.label, relax.TensorType(shape, tensor.dtype))
         for tensor, shape in zip(model.inputs, model.input_shapes(input_shapes), strict=True)
     ]
-    variables = Variables(model, Memory())
+    variables = Variables(model)
     return variables.memory.module(
-        parameters,
-        lambda builder: _Converter(model, builder, parameters, variables).convert_graph(),
-        model.interface,
+        parameters, lambda _: _Converter(model, parameters, variables).convert_graph(), model.interface
     )
 
 
@@ -143,14 +140,8 @@ def _real(tensor: TensorInfo, expr: relax.Expr) -> relax.Expr:
 class _Converter(TensorHooks, OperatorConverter):
     """Shows TVM every operator without quantization: on codes, or between dequantize and quantize."""
 
-    def __init__(
-        self,
-        model: Model,
-        builder: Builder,
-        parameters: Sequence[relax.Expr],
-        variables: Variables,
-    ) -> None:
-        super().__init__(model.table, model.table.Subgraphs(model.number), ExprTable(), builder)
+    def __init__(self, model: Model, parameters: Sequence[relax.Expr], variables: Variables) -> None:
+        super().__init__(model.table, model.table.Subgraphs(model.number), ExprTable(), Builder.current())
         self.file, self.variables = model, variables
         self.values: dict[TensorInfo, relax.Expr] = dict(zip(model.inputs, parameters, strict=True))
         self.cells = {
@@ -190,11 +181,11 @@ class _Converter(TensorHooks, OperatorConverter):
         return tensor.dtype != "resource" and is_constant(self._expression(tensor))
 
     def _call_once(self, node: RelaxNode) -> list[relax.Expr]:
-        """Runs now, so what it assigns must fold to constants."""
+        """A CALL_ONCE runs at compile time, so what it assigns must fold to constants."""
         graph = self.file.called(node.operator.options("CallOnceOptions").InitSubgraphIndex())
         support.check(graph)
         with self.variables.starting(graph):
-            _Converter(graph, self.bb, (), self.variables).convert_graph()
+            _Converter(graph, (), self.variables).convert_graph()
         return []
 
     def _if(self, node: RelaxNode) -> list[relax.Expr]:
@@ -210,8 +201,8 @@ class _Converter(TensorHooks, OperatorConverter):
 
     def _convert_body(self, graph: Model, inputs: Sequence[relax.Expr]) -> list[relax.Expr]:
         support.check(graph)
-        variables = Variables(graph, Memory())
-        outputs = _Converter(graph, Builder.current(), inputs, variables).convert_graph()
+        variables = Variables(graph)
+        outputs = _Converter(graph, inputs, variables).convert_graph()
         if variables.memory.cells:
             raise ModelError("its body has operators with state")
         return outputs
