@@ -1,5 +1,6 @@
 """What Relax expressions become which layers. Each reader's docstring gives the form that it reads."""
 
+from dataclasses import replace
 from types import ModuleType
 
 from tvm_cmsis_ext.relax.patterns import (
@@ -11,12 +12,13 @@ from tvm_cmsis_ext.relax.patterns import (
     unquantized,
     weighted,
 )
-from tvm_cmsis_ext.relax.patterns.vocabulary import Pattern
+from tvm_cmsis_ext.relax.patterns.vocabulary import COMPILER, Pattern
 
 
 def _patterns_in(*modules: ModuleType) -> tuple[Pattern, ...]:
+    members = (member for module in modules for member in vars(module).items())
     return tuple(
-        member for module in modules for member in vars(module).values() if isinstance(member, Pattern)
+        replace(each, name=f"{COMPILER}.{name}") for name, each in members if isinstance(each, Pattern)
     )
 
 

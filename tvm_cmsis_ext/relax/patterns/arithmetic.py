@@ -1,10 +1,9 @@
 """Pools, reductions, elementwise arithmetic and activations."""
 
-from tvm.relax.dpl import DFPattern, is_const, wildcard
+from tvm.relax.dpl import is_const
 
 from tvm_cmsis_ext import layers, matching
 from tvm_cmsis_ext.layers import Layer
-from tvm_cmsis_ext.layers.pooling import Reduction
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.expressions import is_constant, shape_of
 from tvm_cmsis_ext.relax.match import Match, clip_bounds
@@ -16,45 +15,30 @@ from tvm_cmsis_ext.relax.patterns.vocabulary import (
     codes,
     optional,
     pattern,
+    plain,
     real,
 )
-from tvm_cmsis_ext.relax.rewriting import axes_of
 
 
-def _one_operator(name: str, kind: type[Layer], operator: str, form: DFPattern, spelling: str) -> Pattern:
-    """The pattern of a layer that has nothing but that operator's operands, and its clips or its axes."""
-
-    def read(match: Match) -> Layer:
-        found = match.call(operator)
-        if issubclass(kind, Reduction):
-            return match.layer(kind, *found.args, axes=tuple(sorted(set(axes_of(found)))))
-        if issubclass(kind, layers.BinaryLayer):
-            return match.layer(kind, *found.args, activation=match.activation)
-        return match.layer(kind, *found.args)
-
-    read.__name__, read.__doc__ = name, spelling
-    return pattern(operator, form)(read)
-
-
-def _binary(name: str, kind: type[Layer], operator: str) -> Pattern:
+def _binary(kind: type[Layer], operator: str) -> Pattern:
     spelling = f"quantize(clip?({operator}(dequantize(x), dequantize(y)))), then clip?"
-    return _one_operator(name, kind, operator, activated_codes(call(operator, real(), real())), spelling)
+    return plain(kind, operator, activated_codes(call(operator, real(), real())), spelling)
 
 
-def _unary(name: str, kind: type[Layer], operator: str) -> Pattern:
+def _unary(kind: type[Layer], operator: str) -> Pattern:
     spelling = f"quantize({operator}(dequantize(x)))"
-    return _one_operator(name, kind, operator, codes(call(operator, real())), spelling)
+    return plain(kind, operator, codes(call(operator, real())), spelling)
 
 
-def _extreme(name: str, kind: type[Layer]) -> Pattern:
-    return _one_operator(name, kind, name, clipped(call(name)), f"{name}(x, y) of codes, then clip?")
+def _extreme(kind: type[Layer], operator: str) -> Pattern:
+    return plain(kind, operator, clipped(call(operator)), f"{operator}(x, y) of codes, then clip?")
 
 
-qnn_add = _binary("qnn_add", layers.Add, "add")
-qnn_sub = _binary("qnn_sub", layers.Subtract, "subtract")
-qnn_mul = _binary("qnn_mul", layers.Multiply, "multiply")
-minimum = _extreme("minimum", layers.Minimum)
-maximum = _extreme("maximum", layers.Maximum)
+qnn_add = _binary(layers.Add, "add")
+qnn_sub = _binary(layers.Subtract, "subtract")
+qnn_mul = _binary(layers.Multiply, "multiply")
+minimum = _extreme(layers.Minimum, "minimum")
+maximum = _extreme(layers.Maximum, "maximum")
 
 
 @pattern("square", codes(call("square", call("subtract", real(), real()))))
@@ -102,9 +86,9 @@ def qnn_max_pool2d(match: Match) -> Layer:
     )
 
 
-qnn_mean = _unary("qnn_mean", layers.Mean, "mean")
-qnn_sum = _unary("qnn_sum", layers.Sum, "sum")
-reduce_max = _one_operator("reduce_max", layers.ReduceMax, "max", call("max"), "max(x) of codes")
+qnn_mean = _unary(layers.Mean, "mean")
+qnn_sum = _unary(layers.Sum, "sum")
+reduce_max = plain(layers.ReduceMax, "max", call("max"), "max(x) of codes")
 
 
 @pattern("argmax", optional("astype", call("argmax")))
@@ -139,8 +123,8 @@ def qnn_l2_normalize(match: Match) -> Layer:
     return match.layer(layers.L2Normalize, source)
 
 
-qnn_abs = _unary("qnn_abs", layers.Absolute, "abs")
-qnn_relu = _unary("qnn_relu", layers.Relu, "nn.relu")
+qnn_abs = _unary(layers.Absolute, "abs")
+qnn_relu = _unary(layers.Relu, "nn.relu")
 
 
 @pattern("nn.leakyrelu", codes(call("nn.leakyrelu", real())))
@@ -150,23 +134,8 @@ def qnn_leaky_relu(match: Match) -> Layer:
     return match.layer(layers.LeakyRelu, *leaky.args, alpha=float(leaky.attrs.alpha))
 
 
-def _read_sigmoid(match: Match, kind: type[Layer], operator: str) -> Layer:
-    (source,) = match.call(operator).args
-    if match.rounding.only_at_quantizers and match.output.dtype == "int16":
-        return match.layer(layers.FineSigmoid, source, is_tanh=kind is layers.Tanh)
-    return match.layer(kind, source)
-
-
-@pattern("sigmoid", codes(call("sigmoid", real())))
-def qnn_sigmoid(match: Match) -> Layer:
-    """quantize(sigmoid(dequantize(x)))"""
-    return _read_sigmoid(match, layers.Logistic, "sigmoid")
-
-
-@pattern("tanh", codes(call("tanh", real())))
-def qnn_tanh(match: Match) -> Layer:
-    """quantize(tanh(dequantize(x)))"""
-    return _read_sigmoid(match, layers.Tanh, "tanh")
+qnn_sigmoid = _unary(layers.Logistic, "sigmoid")
+qnn_tanh = _unary(layers.Tanh, "tanh")
 
 
 _gate = call("clip", call("add", real(), is_const()))
@@ -185,7 +154,4 @@ def qnn_hard_swish(match: Match) -> Layer:
     return match.layer(layers.HardSwish, source)
 
 
-@pattern("clip nn.relu", call("clip nn.relu", wildcard()))
-def clip(match: Match) -> Layer:
-    """clip(x) of codes"""
-    return match.layer(layers.Clamp, match.calls[0].args[0], activation=match.activation)
+clip = plain(layers.Clamp, "clip nn.relu", call("clip nn.relu"), "clip(x) of codes")

@@ -13,13 +13,9 @@ from tvm_cmsis_ext.layers import Layer
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.expressions import array_of, dtype_of, values_of
 from tvm_cmsis_ext.relax.match import Match
-from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, real
+from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, plain, real
 
-
-@pattern("quantize", codes(real()))
-def qnn_requantize(match: Match) -> Layer:
-    """quantize(dequantize(x))"""
-    return match.layer(layers.Requantize, match.call("quantize").args[0])
+qnn_requantize = plain(layers.Requantize, "quantize", codes(real()), "quantize(dequantize(x))")
 
 
 @pattern("round", call("add", call("astype", call("round", call("divide", real(), is_const()))), is_const()))
@@ -31,16 +27,10 @@ def qnn_requantize_to_int32(match: Match) -> Layer:
     return layers.Requantize(inputs=(match.operand(reals),), output=output).checked()
 
 
-@pattern("quantize", codes(call("astype")))
-def qnn_quantize(match: Match) -> Layer:
-    """quantize(astype(x, "float32"))"""
-    return match.layer(layers.Quantize, match.call("quantize").args[0])
-
-
-@pattern("dequantize", call("astype", real()))
-def qnn_dequantize(match: Match) -> Layer:
-    """astype(dequantize(x), "float32")"""
-    return match.layer(layers.Dequantize, match.call("astype").args[0])
+qnn_quantize = plain(layers.Quantize, "quantize", codes(call("astype")), 'quantize(astype(x, "float32"))')
+qnn_dequantize = plain(
+    layers.Dequantize, "dequantize", call("astype", real()), 'astype(dequantize(x), "float32")'
+)
 
 
 @pattern("take", call("take", is_const(), call("subtract", call("astype"), is_const())))

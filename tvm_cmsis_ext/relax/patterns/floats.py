@@ -17,7 +17,7 @@ from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.matching.pooling import pool_window
 from tvm_cmsis_ext.relax.expressions import array_of, operator_of, shape_of, values_of
 from tvm_cmsis_ext.relax.match import Match, clip_bounds
-from tvm_cmsis_ext.relax.patterns.vocabulary import call, pattern
+from tvm_cmsis_ext.relax.patterns.vocabulary import call, pattern, plain
 from tvm_cmsis_ext.relax.rewriting import axes_of
 
 _ARITHMETIC = "add subtract multiply divide"
@@ -107,10 +107,7 @@ def _constants(filters: np.ndarray) -> dict[str, np.ndarray]:
     return {"weights": np.ascontiguousarray(weights), "bias": np.zeros(len(filters), np.float32)}
 
 
-@pattern("matmul", call("matmul"))
-def float_matmul(match: Match) -> Layer:
-    """matmul(x, y)"""
-    return match.layer(layers.FloatMatMul, *match.calls[0].args)
+float_matmul = plain(layers.FloatMatMul, "matmul", call("matmul"), "matmul(x, y)")
 
 
 @pattern("nn.max_pool2d nn.avg_pool2d", call("nn.max_pool2d nn.avg_pool2d"))
@@ -152,16 +149,12 @@ def float_resize_bilinear(match: Match) -> Layer:
     return match.layer(FloatResizeBilinear, resize.args[0], **matching.resize_options(resize.attrs, "linear"))
 
 
-@pattern("quantize", call("quantize"))
-def float_quantize(match: Match) -> Layer:
-    """quantize(x), of what is computed in float"""
-    return match.layer(layers.Quantize, match.calls[0].args[0])
-
-
-@pattern("dequantize", call("dequantize"))
-def float_dequantize(match: Match) -> Layer:
-    """dequantize(x), for what is computed in float"""
-    return match.layer(layers.Dequantize, match.root)
+float_quantize = plain(
+    layers.Quantize, "quantize", call("quantize"), "quantize(x), of what is computed in float"
+)
+float_dequantize = plain(
+    layers.Dequantize, "dequantize", call("dequantize"), "dequantize(x), for what is computed in float"
+)
 
 
 @pattern("where", call("where", call(" ".join(_COMPARISONS))))

@@ -13,16 +13,15 @@ from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.constants import RESHAPES
 from tvm_cmsis_ext.relax.expressions import dtype_of, operator_of, shape_of, slices_of
 from tvm_cmsis_ext.relax.match import Match
-from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, real
+from tvm_cmsis_ext.relax.patterns.vocabulary import call, codes, pattern, plain, real
 from tvm_cmsis_ext.relax.rewriting import axes_of
 
 _RESHAPES = " ".join(RESHAPES)
 
 
-@pattern(_RESHAPES, call(_RESHAPES))
-def reshape(match: Match) -> Layer:
-    """reshape(x), flatten(x), squeeze(x) or expand_dims(x)"""
-    return match.layer(layers.Reshape, match.calls[0].args[0])
+reshape = plain(
+    layers.Reshape, _RESHAPES, call(_RESHAPES), "reshape(x), flatten(x), squeeze(x) or expand_dims(x)"
+)
 
 
 @pattern("permute_dims", call("permute_dims"))
@@ -91,10 +90,12 @@ def gather(match: Match) -> Layer:
     ).checked()
 
 
-@pattern("where", call("where", wildcard(), wildcard(), wildcard()))
-def where(match: Match) -> Layer:
-    """where(condition, x, y) of codes"""
-    return match.layer(layers.Select, *match.call("where").args)
+where = plain(
+    layers.Select,
+    "where",
+    call("where", wildcard(), wildcard(), wildcard()),
+    "where(condition, x, y) of codes",
+)
 
 
 @pattern("image.resize2d", codes(call("image.resize2d", real())))

@@ -7,8 +7,12 @@ from dataclasses import dataclass
 
 from tvm.relax.dpl import DFPattern, is_op, wildcard
 
-from tvm_cmsis_ext.layers import Layer
+from tvm_cmsis_ext.layers import BinaryLayer, Clamp, FineSigmoid, Layer, Logistic, Tanh
+from tvm_cmsis_ext.layers.elementwise import BroadcastingLayer
+from tvm_cmsis_ext.layers.pooling import Reduction
+from tvm_cmsis_ext.layers.products import MatrixProduct
 from tvm_cmsis_ext.relax.match import Match
+from tvm_cmsis_ext.relax.rewriting import axes_of
 
 COMPILER = "cmsis_nn"  # Relay's name has a hyphen, which in Relax would leak into C symbols
 
@@ -17,15 +21,33 @@ Reader = Callable[[Match], Layer]
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
-    name: str
     anchors: tuple[str, ...]  # a module that calls none of these operators has no match
     form: DFPattern
     read: Reader  # returns a checked layer, or raises Unsupported
+    name: str = ""  # the table gives it that of its variable
 
 
 def pattern(anchors: str, form: DFPattern) -> Callable[[Reader], Pattern]:
-    """Makes a reader into the pattern of its name."""
-    return lambda read: Pattern(f"{COMPILER}.{read.__name__}", tuple(anchors.split()), form, read)
+    """Makes a reader into a pattern."""
+    return lambda read: Pattern(tuple(anchors.split()), form, read)
+
+
+def plain(kind: type[Layer], operators: str, form: DFPattern, spelling: str) -> Pattern:
+    """The pattern of a layer that has nothing but one operator's tensors, and its clips or its axes."""
+
+    def read(match: Match) -> Layer:
+        found = match.call(*operators.split())
+        tensors = found.args if issubclass(kind, BroadcastingLayer | MatrixProduct) else [match.root]
+        if issubclass(kind, Reduction):
+            return match.layer(kind, *tensors, axes=tuple(sorted(set(axes_of(found)))))
+        if issubclass(kind, BinaryLayer | Clamp):
+            return match.layer(kind, *tensors, activation=match.activation)
+        if kind in (Logistic, Tanh) and match.rounding.only_at_quantizers and match.output.dtype == "int16":
+            return match.layer(FineSigmoid, *tensors, is_tanh=kind is Tanh)
+        return match.layer(kind, *tensors)
+
+    read.__doc__ = spelling
+    return pattern(operators, form)(read)
 
 
 def call(operators: str, *operands: DFPattern) -> DFPattern:

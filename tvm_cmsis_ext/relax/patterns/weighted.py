@@ -19,7 +19,15 @@ from tvm_cmsis_ext.relax.expressions import (
     values_of,
 )
 from tvm_cmsis_ext.relax.match import Match
-from tvm_cmsis_ext.relax.patterns.vocabulary import activated_codes, call, codes, optional, pattern, real
+from tvm_cmsis_ext.relax.patterns.vocabulary import (
+    activated_codes,
+    call,
+    codes,
+    optional,
+    pattern,
+    plain,
+    real,
+)
 from tvm_cmsis_ext.relax.rewriting import axes_of
 
 SCALE_TOLERANCE = 1e-6  # a few float32 roundings
@@ -73,10 +81,12 @@ def qnn_batch_matmul_transposed(match: Match) -> Layer:
     return match.layer(BatchMatMul, *match.call("matmul").args, second_is_transposed=True)
 
 
-@pattern("matmul", codes(call("matmul", real(), real())))
-def qnn_batch_matmul(match: Match) -> Layer:
-    """quantize(matmul(dequantize(x), dequantize(y)))"""
-    return match.layer(BatchMatMul, *match.call("matmul").args)
+qnn_batch_matmul = plain(
+    BatchMatMul,
+    "matmul",
+    codes(call("matmul", real(), real())),
+    "quantize(matmul(dequantize(x), dequantize(y)))",
+)
 
 
 def _constants(
