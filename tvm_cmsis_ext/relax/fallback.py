@@ -38,7 +38,7 @@ def _loop_nest(group: Group, functions: Mapping[tvm.ir.GlobalVar, tvm.ir.BaseFun
 
     Fusion drops the operands that nothing reads, so only a parameter's name tells which one it is.
     """
-    called = [value.args[0] for value in group.values if operator_of(value) == "call_tir"]
+    called = [call.args[0] for call in group.calls if operator_of(call) == "call_tir"]
     builder = relax.BlockBuilder(tvm.IRModule({name: functions[name] for name in called}))
     names = fallback.parameter_names(len(group.operands))[:-1]
     renamed = {each: relax.Var(name, each.ty) for name, each in zip(names, group.operands, strict=True)}

@@ -25,19 +25,13 @@ class Constant:
         while (call := producer(expr, *constants.MOVES)) is not None:
             moves.append(call)
             expr = call.args[0]
-        known = cls._unmoved(expr)
-        if known is None:
-            return None
+        if (call := producer(expr, "dequantize")) is not None:
+            known = cls.of_dequantize(call)
+        else:
+            known = cls(values_of(expr)) if is_constant(expr) else None
         for move in reversed(moves):
-            known = known.moved(partial(constants.MOVES[operator_of(move)], move))
+            known = known and known.moved(partial(constants.MOVES[operator_of(move)], move))
         return known
-
-    @classmethod
-    def _unmoved(cls, expr: Expr) -> "Constant | None":
-        if (values := array_of(expr)) is not None:
-            return cls(values)
-        call = producer(expr, "dequantize")
-        return None if call is None else cls.of_dequantize(call)
 
     @classmethod
     def of_dequantize(cls, call: Call) -> "Constant | None":

@@ -37,13 +37,13 @@ class Group:
     rounding: Rounding
 
     @property
-    def values(self) -> list[relax.Expr]:
-        return list(self.bindings.values())
+    def calls(self) -> list[relax.Call]:
+        return list(filter(operator_of, self.bindings.values()))
 
     @property
     def operators(self) -> tuple[str, ...]:
         """The main operator first."""
-        names = [_name_of(value) for value in self.values if operator_of(value)]
+        names = map(_name_of, self.calls)
         return tuple(dict.fromkeys(sorted(names, key=lambda name: (name in _SUPPORTING, "quantize" in name))))
 
     @property
@@ -53,14 +53,13 @@ class Group:
     @property
     def operands(self) -> list[relax.Expr]:
         """The constants, and the variables of other groups, that it reads."""
-        leaves = (leaf for value in self.values if operator_of(value) for leaf in operands(value))
+        leaves = (leaf for call in self.calls for leaf in operands(call))
         return [leaf for leaf in dict.fromkeys(leaves) if leaf not in self.bindings]
 
     @property
     def reason(self) -> str:
         """Why it is not offloaded: the rule that its largest match breaks, if it has a match."""
-        first = next(value for value in self.values if operator_of(value))
-        is_float = not self.is_quantized and _is_float(first)
+        is_float = not self.is_quantized and _is_float(self.calls[0])
         for variable, value in reversed(self.bindings.items()):
             for pattern in FLOAT_PATTERNS if is_float else QUANTIZED_PATTERNS:
                 if set(pattern.anchors) & set(self.operators) and pattern.form.match(value, self.bindings):
@@ -75,8 +74,7 @@ class Group:
     def _missing_part(self) -> str:
         """What keeps every pattern from matching."""
         name = self.operators[0]
-        calls = [value for value in self.values if operator_of(value)]
-        main = next(call for call in calls if _name_of(call) == name)
+        main = next(call for call in self.calls if _name_of(call) == name)
         if not any(name in pattern.anchors for pattern in QUANTIZED_PATTERNS):
             return f"No integer layer computes {name}."
         if not _is_float(main):
@@ -87,7 +85,7 @@ class Group:
                 return f"{kind} of {name} is not quantized."
         if "quantize" not in self.operators:
             return f"The result of {name} has no output quantizer of its own, so it is computed in float."
-        if any(_is_per_channel(call) for call in calls):
+        if any(map(_is_per_channel, self.calls)):
             return Requirement.PER_TENSOR.value
         if between := [other for other in self.operators[1:] if "quantize" not in other]:
             return f"No layer computes {name} together with {', '.join(between)} before one output quantizer."

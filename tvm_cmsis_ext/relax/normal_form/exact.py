@@ -68,9 +68,8 @@ class Exact(Mover):
         computed = [part for part in parts if name != "concat" or not is_constant(part)]
         if not parts or any(producer(part, "dequantize") is None for part in computed):
             return None
-        return self.quantized_earlier(
-            real, target, lambda part: self._emit(Call(call.op, [part, *call.args[1:]], call.attrs))
-        )
+        codes = [self._emit(Call(call.op, [part, *call.args[1:]], call.attrs)) for part in parts]
+        return self.select(real, codes, target)
 
     def _prelu(self, call: Call) -> Expr | None:
         if any(producer(operand, "dequantize") is None for operand in call.args):

@@ -124,8 +124,8 @@ class Integers(Mover):
                 return codes
         if operator_of(call) == "where" and producer(call.args[0], *COMPARISONS) is not None:
             return None  # one float layer compares and chooses
-        if self.candidates(call):
-            return self.quantized_earlier(call, target, lambda operand: self._codes(operand, target))
+        if candidates := self.candidates(call):
+            return self.select(call, [self._codes(each, target) for each in candidates], target)
         if averaged := averages.lower(call, target):
             return self._codes(averaged.real, target)
         if operator_of(call) in ("sigmoid", "tanh") and Quantized.of(call.args[0]):

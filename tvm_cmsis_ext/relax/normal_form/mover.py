@@ -6,7 +6,7 @@ quantization.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,7 +87,3 @@ class Mover(ABC):
             if not np.isclose(steps * quantization.scale, value, rtol=tolerance, atol=0):
                 return None
         return Quantized(self.select(call, codes, quantization), quantization).real
-
-    def quantized_earlier(self, call: Call, target: Quantization, codes_of: Callable[[Expr], Expr]) -> Expr:
-        """The codes of a selection's result, selected among those of its candidates."""
-        return self.select(call, [codes_of(operand) for operand in self.candidates(call)], target)

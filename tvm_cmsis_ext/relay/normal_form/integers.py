@@ -12,12 +12,11 @@ from tvm import relay
 from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.layers import Interval, Quantization
 from tvm_cmsis_ext.relay.expressions import constant, describe, operator_of
-from tvm_cmsis_ext.relay.movement import RESHAPES
+from tvm_cmsis_ext.relay.movement import SELECTIONS
 from tvm_cmsis_ext.relay.normal_form.rewriting import Made, attributes_of, rewritten, with_operands
 
 _INT8 = Interval.of_type("int8")
 _BINARY = {"add": relay.qnn.add, "subtract": relay.qnn.subtract, "multiply": relay.qnn.mul}
-_SELECTIONS = (*RESHAPES, "nn.max_pool2d", "transpose", "strided_slice")
 
 
 class _Codes(NamedTuple):
@@ -26,12 +25,12 @@ class _Codes(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, call: relay.Expr, made: Made) -> "_Codes | None":
+    def of(cls, call: relay.Expr, made: Made, operator: str = "qnn.dequantize") -> "_Codes | None":
         """What a quantize gives or a dequantize takes, if it is per tensor and of 8 bits."""
-        if operator_of(call) not in ("qnn.quantize", "qnn.dequantize"):
+        if operator_of(call) != operator:
             return None
         scale, point = (describe(each).data for each in call.args[1:])
-        dtype = describe(call if call.op.name == "qnn.quantize" else call.args[0]).dtype
+        dtype = describe(call if operator == "qnn.quantize" else call.args[0]).dtype
         if scale is None or point is None or scale.size * point.size > 1 or not dtype.endswith("int8"):
             return None
         return cls(made[call.args[0]], Quantization(scale.item(), point.item()), dtype) if scale > 0 else None
@@ -51,7 +50,7 @@ def with_integer_layers(function: relay.Function) -> relay.Function:
 
 
 def _quantized(call: relay.Call, made: Made) -> relay.Expr | None:
-    if call.op.name != "qnn.quantize" or not (target := _Codes.of(call, made)):
+    if not (target := _Codes.of(call, made, "qnn.quantize")):
         return None
     real = call.args[0]
     if operator_of(real) not in ("nn.relu", "clip"):
@@ -74,17 +73,13 @@ def _layer(real: relay.Expr, target: _Codes, made: Made) -> relay.Expr | None:
     operands = (
         real.args[0].fields if name == "concatenate" and isinstance(real.args[0], relay.Tuple) else real.args
     )
-    sources = [
-        source
-        for each in operands
-        if operator_of(each) == "qnn.dequantize" and (source := _Codes.of(each, made))
-    ]
+    sources = [source for each in operands if (source := _Codes.of(each, made))]
     if len(sources) < len(operands) or name in ("nn.conv2d", "nn.dense") or not sources:
         return _weighted(real, target, made)
     source = sources[0]
     if name in _BINARY and {each.dtype for each in sources} == {target.dtype}:
         return _BINARY[name](source.codes, sources[1].codes, *source.ends, *sources[1].ends, *target.ends)
-    if name in _SELECTIONS:
+    if name in SELECTIONS:
         return source._replace(codes=with_operands(real, [source.codes])).like(target)
     if name == "concatenate":
         return with_operands(real, [relay.Tuple([each.like(target) for each in sources])])
@@ -108,7 +103,7 @@ def _weighted(real: relay.Call, target: _Codes, made: Made) -> relay.Expr | None
     ) == ("NCHW", "OIHW")
     if not is_image and not (operator_of(product) == "nn.dense" and len(describe(product).shape) == 2):
         return None
-    source = _Codes.of(product.args[0], made) if operator_of(product.args[0]) == "qnn.dequantize" else None
+    source = _Codes.of(product.args[0], made)
     weights, bias = _known(product.args[1]), _known(real.args[1]) if has_bias else (np.zeros(1), np.ones(1))
     if not (source and weights and bias) or (real.op.name == "nn.bias_add" and real.attrs.axis != 1):
         return None

@@ -5,22 +5,13 @@ from tvm import relay
 
 from tvm_cmsis_ext import matching
 from tvm_cmsis_ext.relay.expressions import constant, describe, describe_all, operator_of
-from tvm_cmsis_ext.relay.movement import RESHAPES
+from tvm_cmsis_ext.relay.movement import SELECTIONS
 from tvm_cmsis_ext.relay.normal_form.rewriting import Made, rewritten, with_operands
 
 _OFFSET = 128
 _RESULT = -1
 _AVERAGES = ("nn.avg_pool2d", "nn.global_avg_pool2d", "nn.adaptive_avg_pool2d")
-_SELECTIONS = (
-    *RESHAPES,
-    "nn.max_pool2d",
-    "transpose",
-    "strided_slice",
-    "concatenate",
-    "maximum",
-    "minimum",
-    "clip",
-)
+_WITHOUT_ZERO_POINTS = (*SELECTIONS, "concatenate", "maximum", "minimum", "clip")
 # For each operator: from the position of each zero point, to that of the operand whose it is.
 _ZERO_POINTS: dict[str, dict[int, int]] = {
     "qnn.quantize": {2: _RESULT},
@@ -30,7 +21,7 @@ _ZERO_POINTS: dict[str, dict[int, int]] = {
     "nn.pad": {1: 0},
     **{name: {2: 0, 3: 1} for name in ("qnn.conv2d", "qnn.conv2d_transpose", "qnn.dense")},
     **{name: {3: 0, 5: 1, 7: _RESULT} for name in ("qnn.add", "qnn.subtract", "qnn.mul")},
-    **{name: {} for name in _SELECTIONS},
+    **{name: {} for name in _WITHOUT_ZERO_POINTS},
 }
 
 
