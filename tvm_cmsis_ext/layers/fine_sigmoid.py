@@ -53,6 +53,5 @@ class FineSigmoid(UnaryLayer, IntegerLayer, ScaledLayer):
             return f"scales {self.input.scale:g} and {self.output.scale:g}"
         reals = (self.input_codes - self.input.zero_point) * self.input.scale
         exact = (np.tanh if self.is_tanh else _logistic)(reals) / self.output.scale + self.output.zero_point
-        codes = self.formula(Formula.operand(0, self.input.limits)).evaluate([self.input_codes])
-        error = np.abs(codes - exact.clip(*self.output.limits)).max()
+        error = np.abs(self.evaluate(self.input_codes) - exact.clip(*self.output.limits)).max()
         return None if error <= _FARTHEST else f"an error of {error:.1f} steps"

@@ -75,9 +75,7 @@ class FloatResizeBilinear(Resize, FloatLayer):
 
     def sources(self, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each output index: the input indices on either side, and the second's weight."""
-        source, target = map(np.float32, self._ratio(axis))
-        half = np.float32(self.half_pixel_centers / 2)
-        places = (np.arange(self.output.shape[axis], dtype=np.float32) + half) * (source / target) - half
+        places = self._centres(axis) - np.float32(self.half_pixel_centers / 2)
         places = places.clip(0, self.input.shape[axis] - 1)
         return np.floor(places).astype(int), np.ceil(places).astype(int), places % 1
 

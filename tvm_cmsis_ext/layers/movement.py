@@ -209,17 +209,19 @@ class Resize(Movement):
         corners = self.align_corners and self.output.shape[axis] > 1
         return self.input.shape[axis] - corners, self.output.shape[axis] - corners
 
+    def _centres(self, axis: int) -> np.ndarray:
+        """Where each output index lies in the input, found in float32 as TFLM finds it."""
+        source, target = map(np.float32, self._ratio(axis))
+        half = np.float32(self.half_pixel_centers / 2)
+        return (np.arange(self.output.shape[axis], dtype=np.float32) + half) * (source / target)
+
 
 class ResizeNearest(Resize):
     """Nearest-neighbour resizing."""
 
     def sources(self, axis: int) -> np.ndarray:
-        """The input index of each output index, found in float32 as TFLM finds it."""
-        source, target = map(np.float32, self._ratio(axis))
-        centres = np.arange(self.output.shape[axis], dtype=np.float32) + np.float32(
-            self.half_pixel_centers / 2
-        )
-        places = centres * (source / target)
+        """The input index of each output index."""
+        places = self._centres(axis)
         nearest = round_half_away(places) if self.align_corners else places.astype(np.int64)
         return np.minimum(nearest, self.input.shape[axis] - 1)
 

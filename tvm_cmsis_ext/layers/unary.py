@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
@@ -106,6 +107,10 @@ class LeakyRelu(RescalingLayer, IntegerLayer):
 class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
     """An S-shaped curve, whose output has a fixed quantization."""
 
+    _plain_shifts: ClassVar[
+        tuple[int, ...]
+    ]  # TFLM only triples and shifts a code whose scale is 2^(shift - 12)
+
     def _int8_curve(self, code: Formula, function: Callable[[np.ndarray], np.ndarray], bits: int) -> Formula:
         to_q4 = Rescale.of(self.input.scale * 2**27)
         steps = self.input_codes - self.input.zero_point
@@ -129,6 +134,9 @@ class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
 
     def _int16_scaling(self) -> tuple[int, int]:
         """The multiplier and right shift that take a code to steps of 1 / (3 * 4096)."""
+        for shift in self._plain_shifts:
+            if abs(math.log2(self.input.scale) - (shift - 12)) < 1e-3:
+                return 3 << shift, 0
         multiplier, shift = self.input.scale * 4096 * 3, 0
         while multiplier <= 32767 / 2 and shift <= 30:
             multiplier, shift = multiplier * 2, shift + 1
@@ -144,20 +152,15 @@ class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
         return None if self.input.scale < 4 else f"scale {self.input.scale:g}"
 
 
-def _is_near_power_of_two(scale: float, exponent: int) -> bool:
-    return abs(math.log2(scale) - exponent) < 1e-3
-
-
 class Logistic(SigmoidLayer):
     """The logistic sigmoid."""
+
+    _plain_shifts = (0,)
 
     def formula(self, code: Formula) -> Formula:
         if self.input.dtype == "int8":
             return self._int8_curve(code, functions.logistic, 8)
         return (self._int16_curve(code, 9, 254) + (2**24 + 2**9)) >> 10
-
-    def _int16_scaling(self) -> tuple[int, int]:
-        return (3, 0) if _is_near_power_of_two(self.input.scale, -12) else super()._int16_scaling()
 
     @rule
     def output_spans_zero_to_one(self) -> str | None:
@@ -168,16 +171,12 @@ class Logistic(SigmoidLayer):
 class Tanh(SigmoidLayer):
     """The hyperbolic tangent."""
 
+    _plain_shifts = (0, 1)
+
     def formula(self, code: Formula) -> Formula:
         if self.input.dtype == "int8":
             return self._int8_curve(code, functions.tanh, 7)
         return (self._int16_curve(code, 8, 255) + 2**7) >> 8
-
-    def _int16_scaling(self) -> tuple[int, int]:
-        for shift in (0, 1):
-            if _is_near_power_of_two(self.input.scale, shift - 12):
-                return 3 << shift, 0
-        return super()._int16_scaling()
 
     @rule
     def output_spans_minus_one_to_one(self) -> str | None:
