@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class StageOptions:
         self._byte_cycles = byte_cycles
         self.flow, self.copy_cycles, self.fast = flow, copy_cycles, fast or FastBank()
         self._offers = best_offers(flow, byte_cycles)
-        self._stages: dict[Option, list[Stage]] = {}
+        self.stages = cache(self._stages)
         self._single_calls = [
             undominated(self._in_one_call(index), Option.cost) for index in range(len(flow.layers))
         ]
@@ -62,13 +63,8 @@ class StageOptions:
                     by_stop.setdefault(option.stop, []).append(option)
         return [option for options in by_stop.values() for option in undominated(options, Option.cost)]
 
-    def stages(self, option: Option) -> list[Stage]:
+    def _stages(self, option: Option) -> list[Stage]:
         """The option's stage, and the same in upward steps if that lets its output overlap the other way."""
-        if option not in self._stages:
-            self._stages[option] = self._built(option)
-        return self._stages[option]
-
-    def _built(self, option: Option) -> list[Stage]:
         if not option.rows_per_step:
             (kernel,) = option.kernels
             done = np.array([[0], [kernel.stepped_rows]])

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 
 from tvm_cmsis_ext.errors import Error, TooLarge
@@ -57,7 +57,7 @@ class Planner:
         self._flows = [Flow(graph, order, kernels, nesting) for order in orders for nesting in nestings]
         stacks = (min(map(kernel_stack, ways)) for ways in self._flows[-1].kernels)
         self.least_stack = run_frame(len(graph.layers)) + max(stacks, default=0)
-        self._plans: dict[int, Plan] = {}
+        self._placed = cache(place)
 
     @cached_property
     def routes(self) -> list[Route]:
@@ -67,11 +67,6 @@ class Planner:
         plain = [] if part.bank_for(least).fill_cycles else self._routes(None)
         fill = part.bank_for(max((route.peak for route in plain), default=least)).fill_cycles
         return plain + (self._routes(None, fill / part.constants.line_bytes) if fill else [])
-
-    def placed(self, number: int) -> Plan:
-        if number not in self._plans:
-            self._plans[number] = place(self.routes[number])
-        return self._plans[number]
 
     def plan(self, ram: Ram = None) -> Plan:
         """The default plan, the smallest for "min", or the fastest within `ram` bytes with its stack."""
@@ -89,8 +84,8 @@ class Planner:
         if isinstance(ram, Banks):
             return [plan for plan in self._in_banks(ram) if not plan.excess_bytes]
         limit, score = ram if isinstance(ram, int) else sys.maxsize, self._rule(ram)
-        by_flash = sorted(range(len(self.routes)), key=lambda number: self.routes[number].flash_bytes)
-        placed = (self.placed(number) for number in by_flash if self.routes[number].peak <= limit)
+        by_flash = sorted(self.routes, key=lambda route: route.flash_bytes)
+        placed = (self._placed(route) for route in by_flash if route.peak <= limit)
         compact = islice((plan for plan in placed if plan.ram_bytes <= limit), 1)
         plans = dict.fromkeys((self._best(score), *self.front(), *compact))
         fitting = (plan for plan in plans if plan.ram_bytes <= limit)
@@ -139,9 +134,9 @@ class Planner:
         for number in sorted(range(len(lower_bounds)), key=lower_bounds.__getitem__):
             if outcomes and min(outcomes)[0] <= lower_bounds[number]:
                 break
-            plan = self.placed(number)
+            plan = self._placed(self.routes[number])
             outcomes.append((score(plan.ram_bytes, plan.cycles), number))
-        return self.placed(min(outcomes)[1])
+        return self._placed(self.routes[min(outcomes)[1]])
 
 
 def _refusal(least: Plan, ram: int) -> str:

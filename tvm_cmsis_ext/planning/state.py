@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
+from graphlib import TopologicalSorter
 
 from tvm_cmsis_ext.layers import Duplicate, Graph, Layer, Slice, State, Tensor
 from tvm_cmsis_ext.planning.packing import aligned
@@ -76,16 +77,12 @@ def readers_first(graph: Graph, order: Sequence[Layer]) -> Sequence[Layer]:
     for state in graph.states:
         if writer := graph.producers.get(state.next.name):
             waits[writer].update(graph.consumers[state.tensor.name])
-    followers: dict[Layer | None, list[int]] = {}
-    for place, layer in enumerate(order):
-        waits[layer] -= {layer, None}
-        for earlier in waits[layer]:
-            followers.setdefault(earlier, []).append(place)
-    ready, done = [place for place, layer in enumerate(order) if not waits[layer]], []
-    while ready:
+    sorter = TopologicalSorter({layer: filter(None, earlier - {layer}) for layer, earlier in waits.items()})
+    sorter.prepare()
+    places, ready, done = {layer: place for place, layer in enumerate(order)}, list[int](), []
+    while sorter.is_active():
+        for layer in sorter.get_ready():
+            heapq.heappush(ready, places[layer])
         done.append(order[heapq.heappop(ready)])
-        for place in followers.get(done[-1], ()):
-            waits[order[place]].remove(done[-1])
-            if not waits[order[place]]:
-                heapq.heappush(ready, place)
+        sorter.done(done[-1])
     return done
