@@ -82,7 +82,6 @@ def windows_of(arrays: Sequence[np.ndarray], graph: Graph) -> list[np.ndarray]:
 
 
 def _windows(hops: np.ndarray, layer: LatestFrames) -> np.ndarray:
-    silence = np.full(layer.output.shape, layer.output.zero_point, hops.dtype)
-    frames = np.concatenate([silence, *hops], layer.axis)
+    frames = np.concatenate([layer.evaluate().astype(hops.dtype), *hops], layer.axis)
     windows = sliding_window_view(frames, layer.output.shape).reshape(-1, *layer.output.shape)
     return np.ascontiguousarray(windows[layer.hop :: layer.hop])

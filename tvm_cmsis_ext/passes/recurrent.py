@@ -40,34 +40,31 @@ def _parts(layer: Lstm | Svdf) -> Iterator[Layer]:
 def _lstm(layer: Lstm) -> Iterator[Layer]:
     (source, hidden, cell), (output, next_hidden, next_cell) = layer.inputs, layer.outputs
 
-    def named(like: Tensor, role: str, *shape: int) -> Tensor:
-        return like.another(role, shape or None)
-
     def step(share: Tensor, hidden: Tensor, cell: Tensor, *results: Tensor) -> tuple[Layer, ...]:
-        product = layer.of_hidden.layer(hidden, named(share, "recurrent share"))
-        gates = LstmGates(inputs=(share, product.output), output=named(share, "gates"))
+        product = layer.of_hidden.layer(hidden, share.another("recurrent share"))
+        gates = LstmGates(inputs=(share, product.output), output=share.another("gates"))
         return product, gates, layer.cell(gates.output, cell, *results)
 
     is_swapped = not layer.is_time_major and min(layer.steps, layer.batch) > 1
     leading, gates = (layer.steps, layer.batch), len(layer.of_input.bias)
     sequence = replace(source, shape=(*leading, source.channels))
     if is_swapped:
-        yield Transpose(inputs=(source,), output=(sequence := named(sequence, "input")), axes=(1, 0, 2))
-    shares = named(GATE_SUM, "shares", *leading, gates)
+        yield Transpose(inputs=(source,), output=(sequence := sequence.another("input")), axes=(1, 0, 2))
+    shares = GATE_SUM.another("shares", (*leading, gates))
     yield layer.of_input.layer(sequence, shares)
     if layer.steps == 1:
         yield from step(replace(shares, shape=shares.shape[1:]), hidden, cell, next_hidden, next_cell)
         yield Reshape(inputs=(next_hidden,), output=output)
         return
 
-    share = named(GATE_SUM, "share", layer.batch, gates)
+    share = GATE_SUM.another("share", (layer.batch, gates))
     states = tuple(
-        State(named(each, role), named(each, f"next {role}"), np.zeros(each.shape, each.dtype))
+        State(each.another(role), each.another(f"next {role}"), np.zeros(each.shape, each.dtype))
         for each, role in ((hidden, "hidden"), (cell, "cell"))
     )
     layers = step(share, *(state.tensor for state in states), *(state.next for state in states))
     body = Graph((share,), (states[0].next,), layers, states=states)
-    written = named(output, "steps", *leading, output.channels) if is_swapped else output
+    written = output.another("steps", (*leading, output.channels)) if is_swapped else output
     yield Loop(
         inputs=(shares, hidden, cell), output=written, more_outputs=(next_hidden, next_cell),
         body=body, steps=layer.steps, label="" if is_swapped else layer.label,

@@ -1,6 +1,6 @@
 """Gathers the steps of a float audio front end into one `Spectrogram`, however the model spells them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeGuard
 
@@ -36,18 +36,15 @@ def fuse_spectra(graph: Graph) -> Graph:
     for rewrite in (_dft_as_transform, _as_sparse, _with_framing, _with_power, _with_bands, _known_positive):
         parts = [rewrite(layer, graph) for layer in graph.layers]
         if any(parts):
-            layers = [each for layer, new in zip(graph.layers, parts, strict=True) for each in new or [layer]]
-            graph = merge_transposes(remove_unused_layers(replace(graph, layers=_latest(layers))))
+            first: dict[
+                str, Layer
+            ] = {}  # to write each tensor: a rewrite puts its result ahead of the old one
+            for layer, new in zip(graph.layers, parts, strict=True):
+                for each in new or [layer]:
+                    first.setdefault(each.output.name, each)
+            graph = merge_transposes(remove_unused_layers(replace(graph, layers=tuple(first.values()))))
             graph = remove_reshapes(graph)
     return graph
-
-
-def _latest(layers: Sequence[Layer]) -> tuple[Layer, ...]:
-    """The first of the layers that write each tensor: a rewrite puts its result ahead of the old one."""
-    first: dict[str, Layer] = {}
-    for layer in layers:
-        first.setdefault(layer.output.name, layer)
-    return tuple(first.values())
 
 
 def _is_plain(layer: Layer) -> TypeGuard[FloatWeightedLayer]:

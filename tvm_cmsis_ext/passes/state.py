@@ -56,5 +56,5 @@ def _join_of(state: State, graph: Graph) -> Concatenate | None:
 def takes_the_end(layer: Layer | None) -> bool:
     if not isinstance(layer, Slice):
         return False
-    places = np.arange(layer.input.size).reshape(layer.input.shape)[np.ix_(*layer.ranges)].ravel()
+    places = layer.evaluate(np.arange(layer.input.size).reshape(layer.input.shape)).ravel()
     return np.array_equal(places, np.arange(layer.input.size - places.size, layer.input.size))
