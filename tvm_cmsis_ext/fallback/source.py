@@ -71,7 +71,7 @@ def fallback_layer(
         body=re.sub(r"^ +", lambda indent: indent[0] * 2, body, flags=re.MULTILINE).rstrip(),
         scratch_bytes=scratch_bytes,
         stack_bytes=stack_bytes,
-        products=products,
+        macs=products,
     )
 
 

@@ -15,8 +15,4 @@ class Fallback(Layer):
     body: str
     scratch_bytes: int = 0
     stack_bytes: int = 0  # of the arrays that `body` declares
-    products: int = 0  # that its convolutions and matrix products add up
-
-    @property
-    def macs(self) -> int:
-        return self.products
+    macs: int = 0  # the products that its convolutions and matrix products add up

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tvm_cmsis_ext.layers.formula import Formula
+from tvm_cmsis_ext.layers.rescale import Rescale, rounding_shift
 from tvm_cmsis_ext.layers.rescale import doubling_high_multiply as multiply
-from tvm_cmsis_ext.layers.rescale import quantize_multiplier, rounding_shift
 from tvm_cmsis_ext.layers.rounding import round_half_away
 from tvm_cmsis_ext.layers.tensor import Interval
 
@@ -64,16 +64,13 @@ def tanh(values: np.ndarray) -> np.ndarray:
 def hard_swish(steps: np.ndarray, input_scale: float, output_scale: float) -> np.ndarray:
     """Hard swish from input steps to output steps, in 16-bit arithmetic."""
 
-    def short_multiplier(real: float) -> tuple[int, int]:
-        multiplier, shift = quantize_multiplier(real)
-        return min((multiplier + 2**15) >> 16, 2**15 - 1), shift
-
     def saturated(values: np.ndarray) -> np.ndarray:
         return np.clip(values, -(2**15), 2**15 - 1)
 
     fine, fine_scale = steps << 7, input_scale / 128
-    output_multiplier, output_shift = short_multiplier(fine_scale / output_scale)
-    gate_multiplier, gate_shift = short_multiplier(fine_scale / (3 / 32768))
+    rescale = Rescale.of([fine_scale / output_scale, fine_scale / (3 / 32768)])
+    output_multiplier, gate_multiplier = rescale.short_multipliers.tolist()
+    output_shift, gate_shift = rescale.shifts.tolist()
     gate = multiply(saturated(fine << max(gate_shift - 1, 0)), gate_multiplier << 16)
     gate = saturated(gate << 1) if gate_shift > 0 else rounding_shift(gate, -gate_shift)
     product = ((gate + 2**15) >> 1) * multiply(fine, output_multiplier << 16)

@@ -28,10 +28,8 @@ class Projection(NamedTuple):
     bias: np.ndarray
     rescale: Rescale
 
-    def layer(self, source: Tensor, output: Tensor, label: str = "") -> FullyConnected:
-        return FullyConnected(
-            inputs=(source,), output=output, label=label, activation=output.limits, **self._asdict()
-        )
+    def layer(self, source: Tensor, output: Tensor) -> FullyConnected:
+        return FullyConnected(inputs=(source,), output=output, activation=output.limits, **self._asdict())
 
     def offence(self) -> str | None:
         if self.weights.dtype != np.int8:

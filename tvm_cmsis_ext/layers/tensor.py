@@ -77,6 +77,10 @@ class Tensor:
         shape = self.shape if shape is None else tuple(shape)
         return replace(self, name=f"{self.name} {role} #{next(_SERIALS)}", shape=shape, data=data)
 
+    def reshaped(self, shape: tuple[int, ...]) -> "Tensor":
+        """Another view of its buffer. A constant's data takes the shape too."""
+        return replace(self, shape=shape, data=None if self.data is None else self.data.reshape(shape))
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

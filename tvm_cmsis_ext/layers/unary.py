@@ -107,9 +107,7 @@ class LeakyRelu(RescalingLayer, IntegerLayer):
 class SigmoidLayer(UnaryLayer, IntegerLayer, ScaledLayer):
     """An S-shaped curve, whose output has a fixed quantization."""
 
-    _plain_shifts: ClassVar[
-        tuple[int, ...]
-    ]  # TFLM only triples and shifts a code whose scale is 2^(shift - 12)
+    _plain_shifts: ClassVar[tuple[int, ...]]  # at a scale of 2^(shift - 12), TFLM multiplies by 3 << shift
 
     def _int8_curve(self, code: Formula, function: Callable[[np.ndarray], np.ndarray], bits: int) -> Formula:
         to_q4 = Rescale.of(self.input.scale * 2**27)

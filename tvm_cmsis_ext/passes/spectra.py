@@ -36,9 +36,8 @@ def fuse_spectra(graph: Graph) -> Graph:
     for rewrite in (_dft_as_transform, _as_sparse, _with_framing, _with_power, _with_bands, _known_positive):
         parts = [rewrite(layer, graph) for layer in graph.layers]
         if any(parts):
-            first: dict[
-                str, Layer
-            ] = {}  # to write each tensor: a rewrite puts its result ahead of the old one
+            # Of two layers that write a tensor the first stays: a rewrite puts its result ahead of the old.
+            first: dict[str, Layer] = {}
             for layer, new in zip(graph.layers, parts, strict=True):
                 for each in new or [layer]:
                     first.setdefault(each.output.name, each)

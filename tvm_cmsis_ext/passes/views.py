@@ -16,8 +16,7 @@ def remove_reshapes(graph: Graph) -> Graph:
         source = sources.get(tensor.name)
         if source is None:
             return tensor
-        data = None if source.data is None else source.data.reshape(tensor.shape)
-        return replace(tensor, name=source.name, data=data)
+        return replace(tensor, name=source.name, data=source.reshaped(tensor.shape).data)
 
     layers = []
     for layer in graph.layers:

@@ -23,7 +23,9 @@ def emit_loop(
     """Gives the sequences that the loop writes, along a new first axis, and its last carried values."""
     outer = relax.BlockBuilder.current()
     sequences, carried = (list(map(outer.normalize, values)) for values in (sequences, carried))
-    elements = [relax.Var("element", _type(shape_of(each)[1:], each)) for each in sequences]
+    elements = [
+        relax.Var("element", relax.TensorType(shape_of(each)[1:], dtype_of(each))) for each in sequences
+    ]
     states = [relax.Var("carried", each.ty) for each in carried]
     results: list[relax.TensorType] = []
 
@@ -32,7 +34,7 @@ def emit_loop(
         for before, after in zip(states, following, strict=True):
             if (shape_of(before), dtype_of(before)) != (shape_of(after), dtype_of(after)):
                 raise Unsupported(f"a carried value changes from {shape_of(before)} to {shape_of(after)}")
-        results.extend(_type((steps, *shape_of(each)), each) for each in written)
+        results.extend(relax.TensorType((steps, *shape_of(each)), dtype_of(each)) for each in written)
         return [*written, *following]
 
     body = build([*elements, *states], outputs_of_step, label)
@@ -43,7 +45,3 @@ def emit_loop(
         Loop, [*sequences, *carried], kinds, label=label, rounding=rounding, body=body, steps=steps
     )
     return outputs[: len(results)], outputs[len(results) :]
-
-
-def _type(shape: Sequence[int], like: relax.Expr) -> relax.TensorType:
-    return relax.TensorType(shape, dtype_of(like))

@@ -1,6 +1,5 @@
 """Reads the chains that compute: weighted layers, pools, elementwise layers and activations."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -132,8 +131,7 @@ def read_binary(kind: type[layers.BinaryLayer], match: Match) -> Layer:
 def read_prelu(match: Match) -> Layer:
     source, slopes, output = _product_operands(match)
     trailing = len(source.shape) - 1 - int(match.calls[1].attrs.axis)
-    shape = slopes.shape + (1,) * trailing
-    slopes = replace(slopes, shape=shape, data=None if slopes.data is None else slopes.data.reshape(shape))
+    slopes = slopes.reshaped(slopes.shape + (1,) * trailing)
     return layers.PRelu(inputs=(source, slopes), output=output, activation=output.limits).checked()
 
 
@@ -142,8 +140,7 @@ def read_batch_matmul(match: Match) -> Layer:
     attrs = match.calls[1].attrs
     Requirement.FIRST_FACTOR.check(not int(attrs.transpose_a), "transpose_a")
     is_transposed = bool(int(attrs.transpose_b))
-    layer = layers.BatchMatMul(inputs=(first, second), output=output, second_is_transposed=is_transposed)
-    return layer.checked()
+    return match.layer(layers.BatchMatMul, first, second, output=output, second_is_transposed=is_transposed)
 
 
 def _product_operands(match: Match) -> tuple[Tensor, Tensor, Tensor]:

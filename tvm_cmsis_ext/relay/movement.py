@@ -10,12 +10,7 @@ from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relay.chains import Match
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "nn.batch_flatten")
-SELECTIONS = (
-    *RESHAPES,
-    "nn.max_pool2d",
-    "transpose",
-    "strided_slice",
-)  # each output is one of the input's values
+SELECTIONS = (*RESHAPES, "nn.max_pool2d", "transpose", "strided_slice")  # they only pick values
 
 
 def read_pad(match: Match) -> layers.Pad:

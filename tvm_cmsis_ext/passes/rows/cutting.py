@@ -5,8 +5,6 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
-import numpy as np
-
 from tvm_cmsis_ext.layers import Concatenate, Graph, Layer, Slice, State, Tensor
 from tvm_cmsis_ext.layers.rows import Axis
 from tvm_cmsis_ext.layers.stream import LatestFrames
@@ -62,7 +60,7 @@ class _Cutter:
         holding = want.within(own)
         gathered = self._gathered(own, holding)
         if axis is None:
-            return replace(view, name=gathered.name, data=_shaped(gathered.data, view))
+            return replace(view, name=gathered.name, data=gathered.reshaped(view.shape).data)
         if (axis.outer, axis.inner) == (own.outer, own.inner):
             return replace(axis.resized(len(rows), "view"), name=gathered.name)
         count = gathered.size // (axis.outer * axis.inner)
@@ -103,8 +101,8 @@ class _Cutter:
         if rows == axis.rows:
             return axis.tensor
         output = axis.resized(len(rows), "rows")
-        if (data := _shaped(axis.tensor.data, axis.tensor)) is not None:
-            return replace(output, data=data.take(rows, axis.number))
+        if axis.tensor.data is not None:
+            return replace(output, data=axis.tensor.data.reshape(axis.tensor.shape).take(rows, axis.number))
         return self._emit(Slice(inputs=(axis.tensor,), output=output, ranges=axis.ranges(rows)))
 
     def _joined(self, axis: Axis, parts: list[Tensor], count: int) -> Tensor:
@@ -115,10 +113,6 @@ class _Cutter:
     def _emit(self, layer: Layer) -> Tensor:
         self.layers.append(layer)
         return layer.output
-
-
-def _shaped(data: np.ndarray | None, view: Tensor) -> np.ndarray | None:
-    return None if data is None else data.reshape(view.shape)
 
 
 def _runs(rows: range, pieces: list[_Piece]) -> Iterator[tuple[_Piece, range]]:

@@ -7,7 +7,7 @@ from functools import partial
 
 from tvm.relax import Call, Expr, op
 
-from tvm_cmsis_ext.layers import Quantization, Window
+from tvm_cmsis_ext.layers import Window
 from tvm_cmsis_ext.relax import qdq
 from tvm_cmsis_ext.relax.expressions import operator_of, shape_of
 from tvm_cmsis_ext.relax.normal_form import weighted
@@ -15,7 +15,7 @@ from tvm_cmsis_ext.relax.normal_form.images import resize_images, window_of
 from tvm_cmsis_ext.relax.operands import Coding, Quantized
 from tvm_cmsis_ext.relax.rewriting import axes_of, channels_last, emit
 
-_PROBABILITIES = {"int8": Quantization(1 / 256, -128), "int16": Quantization(1 / 65536, -32768)}
+_COARSE_SHARES, _FINE_SHARES = Coding(1 / 256, -128, "int8"), Coding(1 / 65536, -32768, "int16")
 
 
 def lower(call: Call, target: Coding) -> Quantized | None:
@@ -66,20 +66,17 @@ def _blend(source: Quantized, blend: Callable[[Expr], Expr], target: Coding) -> 
     """Applies a layer that keeps its quantization, in int16 where `target` may need the fractions."""
     if source.coding == target:
         return target.quantize(blend(source.real))
-    fine = Quantization(source.quantization.scale / 128, 0)
-    blended = qdq.quantize(
-        blend(qdq.dequantize(qdq.quantize(source.real, fine, "int16"), fine)), fine, "int16"
-    )
-    return qdq.quantize(qdq.dequantize(blended, fine), target)
+    fine = Coding(source.quantization.scale / 128, 0, "int16")
+    blended = fine.quantize(blend(qdq.dequantize(fine.quantize(source.real), fine)))
+    return target.quantize(qdq.dequantize(blended, fine))
 
 
 def _softmax(source: Quantized, axis: int, target: Coding) -> Quantized:
     """A softmax, whose output has a fixed scale in either type: int8 serves unless `target` is finer."""
-    dtype = "int8" if target.scale >= _PROBABILITIES["int8"].scale else "int16"
-    fixed = _PROBABILITIES[dtype]
+    fixed = _COARSE_SHARES if target.scale >= _COARSE_SHARES.scale else _FINE_SHARES
     codes = channels_last(
-        source.codes, lambda x: qdq.quantize(op.nn.softmax(source.with_codes(x).real), fixed, dtype), axis
+        source.codes, lambda x: fixed.quantize(op.nn.softmax(source.with_codes(x).real)), axis
     )
-    if dtype == "int8":
+    if fixed is _COARSE_SHARES:
         return Quantized(codes, fixed)
-    return Quantized(emit(qdq.quantize(qdq.dequantize(codes, fixed), target)), target)
+    return Quantized(emit(target.quantize(qdq.dequantize(codes, fixed))), target)

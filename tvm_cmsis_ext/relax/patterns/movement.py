@@ -72,8 +72,7 @@ def tile(match: Match) -> Layer:
     """tile(x) or broadcast_to(x)"""
     source, output = match.operand(match.calls[0].args[0]), match.output
     shape = (1,) * (len(output.shape) - len(source.shape)) + source.shape
-    data = None if source.data is None else source.data.reshape(shape)
-    return layers.Tile(inputs=(replace(source, shape=shape, data=data),), output=output).checked()
+    return layers.Tile(inputs=(source.reshaped(shape),), output=output).checked()
 
 
 @pattern("take", call("take", real() | wildcard(), wildcard()))
