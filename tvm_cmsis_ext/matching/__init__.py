@@ -5,7 +5,7 @@ own integers. Whatever cannot be computed exactly raises `Unsupported`, with the
 """
 
 from tvm_cmsis_ext.matching.operands import Weights, clip_codes, code_bounds, quantization
-from tvm_cmsis_ext.matching.pooling import pool
+from tvm_cmsis_ext.matching.pooling import pool_window
 from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 from tvm_cmsis_ext.matching.resizing import RESIZE_MODES, resize_options
 from tvm_cmsis_ext.matching.weighted import (

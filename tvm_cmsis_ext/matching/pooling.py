@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_cmsis_ext.layers import AveragePool, Pool, Sides, Tensor, Window
+from tvm_cmsis_ext.layers import Sides, Window
 from tvm_cmsis_ext.matching.requirements import Requirement, require_nhwc
 
 
-def pool(kind: type[Pool], source: Tensor, output: Tensor, attrs: Any, **fields: Any) -> Pool:
-    """`attrs` are those of a 2-D pool, which Relay and Relax name alike."""
-    window = pool_window(source.shape, output.shape, attrs, is_average=issubclass(kind, AveragePool))
-    return kind(inputs=(source,), output=output, window=window, **fields).checked()
-
-
 def pool_window(source: Sequence[int], output: Sequence[int], attrs: Any, is_average: bool) -> Window:
+    """`attrs` are those of a 2-D pool, which Relay and Relax name alike."""
     require_nhwc(attrs.layout, attrs.out_layout)
     window = Window.of(source[1:3], attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding)
     if int(attrs.ceil_mode):

@@ -102,6 +102,13 @@ class Match:
             raise Unsupported("Results are within one step of float. Found TFLM's int16 arithmetic.")
         return kind(inputs=inputs, output=self.output, rounding=self.rounding, **fields).checked()
 
+    def pool(self, kind: type[AnyLayer], **fields: Any) -> AnyLayer:
+        """The layer of a max or average pool, with that call's operand and window."""
+        call = self.call("nn.max_pool2d", "nn.avg_pool2d")
+        source, is_average = call.args[0], operator_of(call) == "nn.avg_pool2d"
+        window = matching.pool_window(shape_of(source), self.output.shape, call.attrs, is_average)
+        return self.layer(kind, source, window=window, **fields)
+
     def same(self, *reals: relax.Expr) -> bool:
         """Whether all are one tensor, dequantized alike."""
         first, *others = map(self.value_of, reals)

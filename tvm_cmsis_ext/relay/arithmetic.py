@@ -74,16 +74,12 @@ def _weight_scales(
     return declared if agree else implied
 
 
-def read_max_pool(match: Match) -> Layer:
-    return matching.pool(
-        layers.MaxPool, match.input, match.output, match.first.attrs, activation=match.activation
-    )
-
-
-def read_average_pool(match: Match) -> Layer:
-    _require_wide_sums(match)
-    attrs = match.find("nn.avg_pool2d").attrs
-    return matching.pool(layers.AveragePool, match.input, match.output, attrs, activation=match.activation)
+def read_pool(kind: type[layers.Pool], match: Match) -> Layer:
+    if is_average := kind is layers.AveragePool:
+        _require_wide_sums(match)
+    attrs = match.find("nn.avg_pool2d" if is_average else "nn.max_pool2d").attrs
+    window = matching.pool_window(match.input.shape, match.output.shape, attrs, is_average)
+    return match.layer(kind, window=window, activation=match.activation)
 
 
 def read_mean(match: Match) -> Layer:

@@ -1,9 +1,12 @@
 """Pools, reductions, elementwise arithmetic and activations."""
 
+from dataclasses import replace
+
 from tvm.relax.dpl import is_const
 
-from tvm_cmsis_ext import layers, matching
+from tvm_cmsis_ext import layers
 from tvm_cmsis_ext.layers import Layer
+from tvm_cmsis_ext.layers.rounding import Rounding
 from tvm_cmsis_ext.matching import Requirement
 from tvm_cmsis_ext.relax.expressions import is_constant, shape_of
 from tvm_cmsis_ext.relax.match import Match, clip_bounds
@@ -66,24 +69,19 @@ _average_of_codes = call("astype", call("nn.avg_pool2d", call("astype")))
 )
 def qnn_avg_pool2d(match: Match) -> Layer:
     """quantize(clip?(nn.avg_pool2d(dequantize(x)))) or astype(nn.avg_pool2d(astype(x))), then clip?"""
-    pool = match.call("nn.avg_pool2d")
-    source, output = match.operand(pool.args[0]), match.output
+    source, output = match.operand(match.root), match.output
     is_kept = (source.dtype, source.quantization) == (output.dtype, output.quantization)
     kind = (
         layers.AveragePool if is_kept or not match.rounding.only_at_quantizers else layers.RescaledAveragePool
     )
-    return matching.pool(
-        kind, source, output, pool.attrs, activation=match.activation, rounding=match.rounding
-    )
+    return match.pool(kind, activation=match.activation)
 
 
 @pattern("nn.max_pool2d", clipped(call("nn.max_pool2d")))
 def qnn_max_pool2d(match: Match) -> Layer:
     """nn.max_pool2d(x) of codes, then clip?"""
-    pool = match.call("nn.max_pool2d")
-    return matching.pool(
-        layers.MaxPool, match.operand(pool.args[0]), match.output, pool.attrs, activation=match.activation
-    )
+    layer = match.pool(layers.MaxPool, activation=match.activation)
+    return replace(layer, rounding=Rounding.TFLM)  # it rounds nothing, so CMSIS-NN may take it in any format
 
 
 qnn_mean = _unary(layers.Mean, "mean")

@@ -14,7 +14,6 @@ from tvm_cmsis_ext.layers import Layer
 from tvm_cmsis_ext.layers.floats import FloatResizeBilinear
 from tvm_cmsis_ext.layers.formula import Bounds, Formula
 from tvm_cmsis_ext.matching import Requirement
-from tvm_cmsis_ext.matching.pooling import pool_window
 from tvm_cmsis_ext.relax.expressions import array_of, operator_of, shape_of, values_of
 from tvm_cmsis_ext.relax.match import Match, clip_bounds
 from tvm_cmsis_ext.relax.patterns.vocabulary import call, pattern, plain
@@ -113,12 +112,8 @@ float_matmul = plain(layers.FloatMatMul, "matmul", call("matmul"), "matmul(x, y)
 @pattern("nn.max_pool2d nn.avg_pool2d", call("nn.max_pool2d nn.avg_pool2d"))
 def float_pool(match: Match) -> Layer:
     """nn.max_pool2d(x) or nn.avg_pool2d(x)"""
-    pooling = match.calls[0]
-    is_average = operator_of(pooling) == "nn.avg_pool2d"
-    window = pool_window(shape_of(pooling.args[0]), match.output.shape, pooling.attrs, is_average)
-    return match.layer(
-        layers.FloatPool, *pooling.args, window=window, operation="mean" if is_average else "max"
-    )
+    is_average = operator_of(match.calls[0]) == "nn.avg_pool2d"
+    return match.pool(layers.FloatPool, operation="mean" if is_average else "max")
 
 
 @pattern("mean sum max", call("mean sum max"))
