@@ -27,7 +27,7 @@ def fold_constant_channels(graph: Graph) -> Graph:
 
 
 def channel_bounds(graph: Graph) -> dict[str, ChannelBounds]:
-    """By the name of each tensor of which anything is known."""
+    """The bounds of each channel, by the name of each tensor of which anything is known."""
     return _walk(graph)[1]
 
 

@@ -148,7 +148,7 @@ def _phases_as_channels(layer: Transposed) -> Iterator[Layer]:
 def _convolution(
     layer: Transposed, weights: np.ndarray, window: Window, channels: np.ndarray | slice = slice(None)
 ) -> Layer:
-    """`channels` says for which of the layer's each filter is."""
+    """A plain convolution of the layer's input. `channels` gives each filter's output channel."""
     shape = (layer.input.shape[0], *window.output_size(layer.input.shape[1:3]), len(weights))
     kind: Callable[..., Layer] = FloatConv2D
     if isinstance(layer, TransposeConv2D):

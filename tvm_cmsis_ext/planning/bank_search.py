@@ -15,7 +15,7 @@ _CACHE_DOUBT = 1.03
 
 
 def plans_in(banks: Banks, routes_for: Callable[[FastBank | None], list[Route]]) -> list[Plan]:
-    """The best first. If none fits, that is the one that comes nearest."""
+    """Plans for these banks, the best first. If none fits, that is the one that comes nearest."""
     fast, *slow = banks.by_speed
     plans = _sampled(routes_for(None), banks)
     kernels = plans[0].flow.kernels

@@ -21,7 +21,7 @@ class Banks:
 
     @property
     def by_speed(self) -> list[Bank]:
-        """All but the state's own, the fastest first."""
+        """The banks other than the state's own, the fastest first."""
         return sorted((bank for bank in self.banks if bank.name != STATE), key=lambda bank: bank.slowness)
 
     @property
@@ -30,7 +30,7 @@ class Banks:
 
     @classmethod
     def of(cls, sizes: Mapping[str, int], cpu: Cpu) -> "Banks":
-        """Prices each. On a part that lists none, all but the first count as being as slow as flash."""
+        """Prices each bank. On a part that lists none, all but the first count as being as slow as flash."""
         part, banks = cpu.part, list[Bank]()
         own = {bank.name: bank for bank in part.banks}
         for name, size in sizes.items():

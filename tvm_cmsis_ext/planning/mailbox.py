@@ -11,7 +11,7 @@ MAILBOX = Tensor("the mailbox", (4 * (8 + JOB_INPUTS),), "uint8")
 
 
 def with_mailbox(graph: Graph, cores: int) -> Graph:
-    """Makes it the last of the state: the second core may look at it between runs too."""
+    """Makes the mailbox the last of the state: the second core may look at it between runs too."""
     if cores == 1:
         return graph
     mailbox = State(MAILBOX, MAILBOX, np.zeros(MAILBOX.shape, MAILBOX.dtype))

@@ -117,7 +117,7 @@ class StageOptions:
         return option._replace(ram_stalls=price * (beyond + lost))
 
     def _in_place(self, index: int, kernel: Kernel) -> Overlap | None:
-        """Each of the two must fill its buffer, though smaller tensors may lie in it at other times."""
+        """The output over an input. Each must fill its buffer, which at other times may hold less."""
         written, operands = kernel.layer.output, self.flow.operands(index)
         output = self.flow.buffer(written)
         if kernel.in_place and (output.born, output.nbytes) == (index, written.nbytes):

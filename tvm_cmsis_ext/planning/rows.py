@@ -9,7 +9,7 @@ BATCH_ROWS = 4
 
 
 def reach_of(kernel: Kernel, position: int) -> Reach | None:
-    """None if every call needs the whole input, which a stride of 0 also says."""
+    """The rows of an input that a kernel reads. None if it needs all, which a stride of 0 also says."""
     reach = Reach() if kernel.accumulates_rows and not position else kernel.layer.reach(position)
     return reach if reach and reach.stride else None
 

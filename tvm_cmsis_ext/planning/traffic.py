@@ -17,7 +17,7 @@ _BYTES_PER_ACCESS = 2  # as a tensor is staged or stored
 def stage_stalls(
     flow: Flow, stage: Stage, cycles: float, workspace: Bank, whole: Mapping[Buffer, Bank]
 ) -> float:
-    """Given the bank of its workspace, and that of each whole tensor that it reads or writes."""
+    """The cycles that a stage loses, given the banks of its workspace and of its whole tensors."""
     if not any(bank.slowness for bank in (workspace, *whole.values())):
         return 0
     cache, own = stage.kernels[0].cpu.part.constants, stage.workspace.size

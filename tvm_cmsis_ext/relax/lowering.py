@@ -36,7 +36,7 @@ def lower(mod: tvm.IRModule, params: Mapping[str, Any] | None = None, convert_la
 
 
 def lower_function(function: relax.Function, mod: tvm.IRModule | None = None) -> Graph:
-    """`main`, or one offloaded region."""
+    """The graph of `main`, or of one offloaded region."""
     lowering = _Lowering(mod, rounding_of(function.attrs))
     inputs = tuple(map(lowering.new_tensor, function.params))
     outputs = flattened(lowering.inline(function, inputs))

@@ -39,7 +39,7 @@ def to_float(codes: relax.Expr, quantization: Quantization) -> relax.Expr:
 
 
 def from_float(real: relax.Expr, quantization: Quantization, dtype: str = "int8") -> relax.Expr:
-    """The counterpart of `to_float`."""
+    """A quantize that is a layer of its own: the cast keeps it out of any match with its source."""
     return quantize(relax.op.astype(real, "float32"), quantization, dtype)
 
 

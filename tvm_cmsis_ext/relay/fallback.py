@@ -69,7 +69,7 @@ class Unmatched:
         return (is_cheap and len(self.reasons) < MAX_CALLS) or self.operators == ("qnn.dequantize",)
 
     def compile(self, output: Tensor, names: Iterator[str]) -> Fallback:
-        """`names` gives new names, for the constants."""
+        """The group's layer of plain C. `names` gives new names, for the constants."""
         main, operands = self.operators[0], {tensor.name: tensor for tensor in self.operands.values()}
         reason = dict(self.reasons)[main]
         try:
@@ -127,7 +127,7 @@ def _usual_layouts(attrs: Any) -> list[str]:
 def _with_constants_as_parameters(
     function: relay.Function, names: Iterator[str]
 ) -> tuple[relay.Function, dict[str, Tensor]]:
-    """A scalar stays, to be inlined."""
+    """Makes a parameter of each constant tensor. A scalar stays, to be inlined."""
     constants: dict[str, Tensor] = {}
 
     class Lifter(relay.ExprMutator):

@@ -47,7 +47,7 @@ class Fit:
         return {"shape": self.shape, "varying": varying, "uniform": uniform, **limits}
 
     def error(self, response: Response, reals: np.ndarray) -> float:
-        """The largest, in output steps."""
+        """The fit's largest error at `reals`, in output steps."""
         source = Tensor("", reals.shape, self.ruler.dtype)
         constants = (Tensor("", each.shape, each.dtype.name, data=each) for each in self.varying.values())
         layer = Curve(inputs=(source, *constants), output=source, **self.fields(response))

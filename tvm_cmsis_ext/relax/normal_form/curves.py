@@ -134,7 +134,7 @@ def _shared_where_unreached(bounds: np.ndarray, reached: np.ndarray) -> tuple[np
 
 
 def _clamped(low: np.ndarray, high: np.ndarray, codes: Expr) -> Expr:
-    """Between each channel's own bounds."""
+    """Clamps codes between each channel's own bounds."""
     if (bounds := (int(low.min()), int(high.max()))) != Interval.of_type(dtype_of(codes)):
         codes = emit(op.clip(codes, *bounds))
     for limit, ends in ((op.maximum, low), (op.minimum, high)):

@@ -100,7 +100,7 @@ def recoded(codes: Expr, dtype: str) -> Expr:
 
 
 def with_other_sign(codes: np.ndarray, dtype: str) -> np.ndarray:
-    """The values of `recoded`."""
+    """An array of signed codes as unsigned ones of the same width, or the reverse."""
     return (codes.view(f"u{codes.itemsize}") ^ (1 << 8 * codes.itemsize - 1)).view(dtype)
 
 
