@@ -15,12 +15,13 @@ class FilterLayer(Layer):
 
     weights: np.ndarray  # output channel first
     bias: np.ndarray
+    weight_zero_point: int = 0  # of integer weights
 
     @cached_property
     def filters(self) -> np.ndarray:
-        """One row of weights for each output channel. Integers are int64."""
+        """One row of weights for each output channel. Integers are int64, less their zero point."""
         rows = self.weights.reshape(len(self.weights), -1)
-        return rows if rows.dtype.kind == "f" else rows.astype(np.int64)
+        return rows if rows.dtype.kind == "f" else rows.astype(np.int64) - self.weight_zero_point
 
     @property
     def macs(self) -> int:
@@ -94,16 +95,10 @@ class WeightedLayer(FilterLayer, MixingLayer):
 
     rescale: Rescale
     activation: Interval
-    weight_zero_point: int = 0
 
     @property
     def has_wide_sums(self) -> bool:
         return self.bias.dtype == np.int64
-
-    @cached_property
-    def filters(self) -> np.ndarray:
-        """One row of int64 weights for each output channel, less their zero point."""
-        return self.weights.reshape(len(self.weights), -1).astype(np.int64) - self.weight_zero_point
 
     @property
     def folded_bias(self) -> np.ndarray:
