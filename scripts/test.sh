@@ -10,6 +10,6 @@ scripts/setup.sh relay test
 
 status=0
 for environment in .venv .venv-relay; do
-    $environment/bin/python -m pytest --numprocesses auto --maxprocesses 8 "$@" || status=$?
+    $environment/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal "$@" || status=$?
 done
 exit $status

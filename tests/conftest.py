@@ -1,5 +1,6 @@
 """Fixtures for the shared models, and markers for tests that need one IR."""
 
+import gc
 import json
 import shutil
 from functools import cache
@@ -18,6 +19,10 @@ SHARED = ROOT.parent / "shared"
 def installed_ir():
     """Found without importing TVM, which is slow."""
     return "relay" if (Path(find_spec("tvm").origin).parent / "relay").is_dir() else "relax"
+
+
+def pytest_configure():
+    gc.set_threshold(200_000)  # at the default, collecting takes a twelfth of the tests' time
 
 
 def pytest_runtest_setup(item):
