@@ -93,9 +93,7 @@ def written_over(g):
 def products(g):
     def product(rows, depth, columns, ratio=None, dtype="int8"):
         first, second = (g.input(count, depth, dtype=dtype) for count in (rows, columns))
-        g.add(
-            layers.BatchMatMul, [first, second], (rows, columns), dtype, second_is_transposed=True
-        )
+        g.add(layers.BatchMatMul, [first, second], (rows, columns), dtype, second_is_transposed=True)
         scale = first.scale * second.scale / (ratio or 2.0 ** (1 - 8 * first.itemsize) / depth**0.5)
         output = replace(g.layers[-1].output, quantization=Quantization(scale, 0))
         g.layers[-1] = replace(g.layers[-1], output=output)
