@@ -87,28 +87,55 @@ def pool(name, operation, cells, channels, dtype="int8"):
     )
 
 
-def beyond_halfwords(halves, others, codes):
+def beyond_halfwords():
     """Forms that are one condition short of an instruction on narrow lanes."""
-    negative, positive = (values_in("int16", (2, 21), ends) for ends in ((-32000, -20000), (20000, 32000)))
-    small, unsigned = others >> 4, codes.view("uint8")
+    halves, others, negative, positive = (
+        values_in("int16", (2, 48), ends, seed)
+        for seed, ends in enumerate((None, None, (-32000, -20000), (20000, 32000)))
+    )
+    small, codes = others >> 4, values_in("int8", (2, 48))
     alike_in_numpy = {
         "a narrowing that rounds down": (lambda x, y: x * y + 100 >> 16, halves, others),
+        "a narrowing by too much": (lambda x, y: x * y + 2**16 >> 17, halves, others),
+        "a narrowing of a sum": (lambda x, y: x + y + 4 >> 3, halves, others),
         "a fraction that rounds down": (lambda x, y: x * y + 100 >> 15, halves, small),
+        "a fraction of a sum": (lambda x, y: x + y + 2**14 >> 15, halves, others),
+        "a fraction that is too small": (lambda x, y: (x + 2**16 >> 16) ^ y, halves, others),
         "a fraction of a wide first factor": (lambda x, y: (x + x) * y + 2**14 >> 15, halves, small),
         "a fraction of a wide second factor": (lambda x, y: y * (x + x) + 2**14 >> 15, halves, small),
         "a fraction with a wide addend": (lambda x, y: (x * y + 2**14 >> 15) + 40000, negative, positive),
         "a shift beyond a halfword": (lambda x, y: (x >> 20) + (y >> 1), halves, others),
+        "words that hold halfwords": (lambda x, y: x + y, small.astype(np.int32), small),
     }
     for name, (form, *operands) in alike_in_numpy.items():
         yield case(name, form, form, "int16", *operands)
     yield case(
-        "a saturating shift that wraps first",
-        lambda x, y: x.apply("shift_left", y & 31).clamp(INT16),
-        lambda x, y: wrapped(x << (y & 31)).clip(*INT16),
-        "int16",
-        halves,
-        others,
+        "a wide limit for each run", Formula.minimum, np.minimum, "int16", halves, np.int32([[5], [40000]])
     )
+    yield case("a high product of halfwords", Formula.high_multiply, high, "int16", halves, others)
+    yield case("a floor for bytes", lambda x: x.maximum(5), lambda x: np.maximum(x, 5), "int8", codes)
+    yield case(
+        "a total of wide terms",
+        lambda x: (x * 1000).across("add", 48) >> 10,
+        lambda x: (x * 1000).sum(1, keepdims=True) >> 10,
+        "int16",
+        codes,
+    )
+    clamped = {
+        "a shift that wraps": (lambda x, y: x << (y & 31), INT16, "int16"),
+        "a shift": (lambda x, y: x << (y & 3), Interval(-77, 4001), "int16"),
+        "a product": (lambda x, y: x * y, INT16, "int16"),
+        "a narrowed product": (lambda x, y: x * y + 4096 >> 13, INT8, "int8"),
+    }
+    for name, (form, limits, dtype) in clamped.items():
+        yield case(
+            f"{name}, clamped",
+            lambda x, y, form=form, limits=limits: form(x, y).clamp(limits),
+            lambda x, y, form=form, limits=limits: wrapped(form(x, y)).clip(*limits),
+            dtype,
+            halves,
+            small,
+        )
     yield case(
         "a clamp to unsigned bytes",
         lambda x: x.clamp(Interval(0, 255)),
@@ -118,7 +145,7 @@ def beyond_halfwords(halves, others, codes):
     )
     for table, dtype in ((TABLE.astype(np.int32), "int16"), (TABLE >> 6, "int8")):
         name = f"a table of {table.dtype} for {dtype}"
-        yield case(name, lambda x, t=table: x.look_up(t), table.__getitem__, dtype, unsigned)
+        yield case(name, lambda x, t=table: x.look_up(t), table.__getitem__, dtype, codes.view("uint8"))
 
 
 def beyond_shortcuts():
@@ -230,7 +257,7 @@ def beyond_shortcuts():
         "int32",
         codes.view("uint8"),
     )
-    yield from beyond_halfwords(halves, others, codes)
+    yield from beyond_halfwords()
     yield case(
         "a negative power of two", lambda x, y: y + x * -4, lambda x, y: y + x * -4, "int32", halves, others
     )
@@ -240,6 +267,14 @@ def beyond_shortcuts():
         lambda x: (x ^ 5).max(1, keepdims=True),
         "int8",
         values_in("int8", (2, 3, 8)),
+        window=(Cells(Count(3), 8),),
+    )
+    yield case(
+        "a pool of halfwords",
+        lambda x: x.pooled("maximum", 3),
+        lambda x: x.max(1, keepdims=True),
+        "int16",
+        values_in("int16", (2, 3, 8)),
         window=(Cells(Count(3), 8),),
     )
     yield pool("sums that fill a halfword", "add", 256, 8)

@@ -80,11 +80,11 @@ class Narrowing(NamedTuple):
         if not shift or shift > 16 or offset is None or offset % 2**shift != 2 ** (shift - 1):
             return None
         limits = _INT16 if formula is shifted else Interval(*(limit.value for limit in formula.arguments[1:]))
-        if not (formula - (offset >> shift)).is_within(_INT16):  # the narrowing would saturate too soon
+        zero_point = offset >> shift
+        # The narrowing must not saturate too soon, and the zero point is added as a halfword.
+        if not (formula - zero_point).is_within(_INT16) or _INT16.clamp(zero_point) != zero_point:
             return None
-        return cls(
-            shifted.arguments[0].arguments[0], shift, offset >> shift, shifted.bounds.then(_INT16), limits
-        )
+        return cls(shifted.arguments[0].arguments[0], shift, zero_point, shifted.bounds.then(_INT16), limits)
 
 
 class HalfwordForm(NamedTuple):
