@@ -6,6 +6,8 @@ import pytest
 from tvm_cmsis_ext import api
 from tvm_cmsis_ext.testing import Network, load_bytes
 
+pytestmark = pytest.mark.relax
+
 
 def max_pool(net, shape, kernel, stride):
     return net.pool("MAX_POOL_2D", net.input(shape), kernel, stride, "SAME")
@@ -74,14 +76,12 @@ SMALL = {
 }
 
 
-@pytest.mark.relax
 @pytest.mark.parametrize("case", SMALL)
 def test_the_cycles_of_a_small_model_are_near_the_profile(case):
     run = small_run(*SMALL[case])
     assert 0.8 <= run.program.estimated_cycles / run.profile.cycles <= 1.25
 
 
-@pytest.mark.relax
 @pytest.mark.parametrize("core", ["m55", "m0"])
 def test_the_flash_of_the_entry_points_is_near_the_profile(core):
     run = small_run(core, "int8", lambda net: net.slice(net.input((1, 5, 4, 8)), np.s_[:, 2:, :, :]))
@@ -89,14 +89,12 @@ def test_the_flash_of_the_entry_points_is_near_the_profile(core):
     assert 0.98 <= run.program.flash_bytes / run.profile.flash_bytes <= 1.2
 
 
-@pytest.mark.relax
 def test_the_estimate_of_an_arg_max_counts_comparisons_in_software():
     net = Network(0, dtype="float32")
     run = api.run(load_bytes(net.build(net.argmax(net.input((30, 20))))), "cortex-m0")
     assert 0.8 <= run.program.estimated_cycles / run.profile.cycles <= 1.25
 
 
-@pytest.mark.relax
 @pytest.mark.parametrize("core", ["m55", "m4", "m0"])
 def test_the_estimate_of_plain_c_leaves_out_its_rare_cases(core):
     """A sine has a long path for vast angles."""

@@ -21,6 +21,7 @@ from tvm_cmsis_ext.packages.relocatable import soft_float
 from tvm_cmsis_ext.targets.toolchain import SANITIZERS, Toolchain
 from tvm_cmsis_ext.testing import Network, load_bytes
 
+pytestmark = pytest.mark.relax
 HERE = Path(__file__).parent
 VERSION_1 = (HERE / "version_1.bin").read_bytes()  # a dense layer for an M0: never regenerate it
 OK, MISALIGNED, NOT_A_MODEL, OTHER_VERSION, CUT_SHORT, DAMAGED, MALFORMED, WRONG_CPU, ARENA, STACK = range(10)
@@ -155,7 +156,6 @@ def test_a_file_for_a_richer_core_is_refused(firmware, model, cpu, board):
     assert firmware(loadable(model, cpu).package["model.bin"], board)[0] == (WRONG_CPU,)
 
 
-@pytest.mark.relax
 def test_only_a_float_model_needs_the_fpu():
     def features(model, cpu):
         return Feature(struct.unpack_from("<I", loadable(model, cpu).package["model.bin"], 16)[0])

@@ -13,6 +13,7 @@ from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm
 
+pytestmark = pytest.mark.relax
 GEOMETRIES = ((64, 32), (7, 5), (2, 9), ((1, 50), (1, 20)), ((5, 2), (3, 6)))  # kernel and stride
 
 

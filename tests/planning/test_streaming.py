@@ -4,6 +4,8 @@ import pytest
 
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, random_cnn
 
+pytestmark = pytest.mark.relax
+
 
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m0"])
 def test_the_smallest_plans_are_exact_and_within_their_stack(cpu):

@@ -14,6 +14,7 @@ from tvm_cmsis_ext.targets import plugins
 from tvm_cmsis_ext.targets.executable import HARNESS
 from tvm_cmsis_ext.targets.runner import QEMU
 
+pytestmark = pytest.mark.relax
 DIGITS = ROOT / "examples" / "digits" / "digits.tflite"
 
 

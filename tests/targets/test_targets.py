@@ -28,6 +28,7 @@ from tvm_cmsis_ext.targets.recording import record_layers
 from tvm_cmsis_ext.targets.runner import execute
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 
+pytestmark = pytest.mark.relax
 DIGITS = ROOT / "examples" / "digits" / "digits.tflite"
 SAMPLES = np.random.default_rng(0).integers(-128, 128, (3, 1, 16), dtype=np.int8)
 
@@ -186,7 +187,6 @@ def test_cores_are_priced_by_their_own_timings():
         assert cycles(cpu, 20) - cycles(cpu, 10) == 10 * expected
 
 
-@pytest.mark.relax
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m7", "cortex-m4", "cortex-m0"])
 def test_the_profile_agrees_with_the_yardstick(cpu, shared, tmp_path):
     if cpu in ("cortex-m55", "cortex-m7") and not shutil.which("llvm-mca-19"):

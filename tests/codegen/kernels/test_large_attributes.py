@@ -5,6 +5,8 @@ import pytest
 from tvm_cmsis_ext import api
 from tvm_cmsis_ext.testing import Network, assert_matches_tflm, assert_outputs
 
+pytestmark = pytest.mark.relax
+
 
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m0"])
 def test_large_windows_and_many_rows_need_no_large_tables(cpu):

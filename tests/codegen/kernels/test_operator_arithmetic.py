@@ -21,6 +21,8 @@ from tvm_cmsis_ext.targets.accesses import execute_watched
 from tvm_cmsis_ext.targets.toolchain import Toolchain
 from tvm_cmsis_ext.testing import Network, assert_outputs
 
+pytestmark = pytest.mark.relax
+
 on_each_form = pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4", "cortex-m0"])
 INT8 = Interval(-128, 127)
 
@@ -66,7 +68,6 @@ PAIR_SCALES = [
 ]
 
 
-@pytest.mark.relax
 @on_each_form
 def test_every_pair_of_int8_codes(cpu):
     net, outputs, inputs = Network(), [], []
@@ -80,7 +81,6 @@ def test_every_pair_of_int8_codes(cpu):
     assert_model_matches(net, outputs, inputs, cpu)
 
 
-@pytest.mark.relax
 @on_each_form
 def test_prelu_of_every_code_at_slopes_of_either_sign(cpu):
     net, outputs, rng = Network(), [], np.random.default_rng(0)
@@ -108,7 +108,6 @@ def test_constants_that_a_search_finds_are_dropped_if_a_pair_goes_wrong(kind, sc
     np.testing.assert_array_equal(binary_formula(layer).evaluate(pairs), general.evaluate(pairs))
 
 
-@pytest.mark.relax
 @pytest.mark.parametrize("cpu", ["cortex-m55", "cortex-m4"])
 def test_a_matmul_at_the_ends_of_each_finish(cpu):
     """No shift, a shift of one, ties in plenty, and a shift that leaves no room for the zero point."""
@@ -124,7 +123,6 @@ def test_a_matmul_at_the_ends_of_each_finish(cpu):
     assert sum(entry.kernel.variant in ("_1x4", "_2x2") for entry in schedule) >= 5
 
 
-@pytest.mark.relax
 @on_each_form
 def test_an_int16_matmul_rounds_in_each_part_of_its_sums(cpu):
     """The shifts are 9, 16, 17, 32, 33 and 35, and the sums are of every size up to 36 bits."""
@@ -152,7 +150,6 @@ def test_an_add_is_linear_unless_near_ties_prevent_it():
     assert not is_linear(*PAIR_SCALES[1])
 
 
-@pytest.mark.relax
 @on_each_form
 def test_every_int16_code(cpu):
     net = Network(dtype="int16")
@@ -164,7 +161,6 @@ def test_every_int16_code(cpu):
     assert_model_matches(net, outputs, [codes, codes[:, ::-1] ^ 0x5555], cpu)
 
 
-@pytest.mark.relax
 def test_every_int8_code_at_many_scales():
     net, outputs, rng = Network(), [], np.random.default_rng(0)
     for scale in np.geomspace(0.001, 3, 24):

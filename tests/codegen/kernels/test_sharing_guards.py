@@ -20,6 +20,7 @@ from tvm_cmsis_ext.machine.cpu import Cpu
 from tvm_cmsis_ext.machine.presets import find_part
 from tvm_cmsis_ext.machine.unit import Unit
 
+pytestmark = pytest.mark.relax
 CPU = Cpu.parse(None, find_part("rp2350")).with_cores(2)
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.finish import ScalarFinish, UniformFinish
 from tvm_cmsis_ext.codegen.kernels.weighted.dsp.lines import line_finish
@@ -15,6 +16,8 @@ from tvm_cmsis_ext.codegen.kernels.weighted.requantization import Requantization
 from tvm_cmsis_ext.layers import FullyConnected, Interval, Quantization, Rescale, Tensor
 from tvm_cmsis_ext.layers.rescale import doubling_high_multiply, wrap32
 from tvm_cmsis_ext.layers.rounding import Rounding
+
+pytestmark = pytest.mark.relax
 
 INT32 = Interval.of_type("int32")
 
