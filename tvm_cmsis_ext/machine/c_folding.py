@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 _NUMBER = r"-?\d+(?![\w.])"
 _FOLDS: dict[str, Callable[..., int]] = {
@@ -65,10 +66,8 @@ def _with_known(line: str, known: dict[str, str], changing: set[str]) -> str:
     for name in (*defined, *(f"{name}.{field}" for name in defined for field in ("first", "count"))):
         known.pop(name, None)
     while (line, len(known)) != before:
-        before, line = (line, len(known)), _NAME.sub(lambda name: known.get(name[0], name[0]), line)
-        for operation in _OPERATIONS:
-            line = operation.sub(lambda m: str(int(_FOLDS[m[2]](int(m[1]), int(m[3])))), line)
-        line = _NO_EFFECT.sub(lambda m: "0" * m[0].startswith("0"), _CALL.sub(_called, line))
+        before = line, len(known)
+        line = _worked_out(_NAME.sub(lambda name: known.get(name[0], name[0]), line))
         known.update(each for each in _DEFINITION.findall(line) if each[1] and each[0] not in changing)
     if span := _SPAN.search(line):
         start, step, count, length = map(int, span.groups()[1:])
@@ -79,6 +78,13 @@ def _with_known(line: str, known: dict[str, str], changing: set[str]) -> str:
         known[loop[1]] = loop[2]
         return _with_known(line.replace(loop[0], ""), known, changing)
     return _DEFINITION.sub(lambda each: "" if each[1] in known else each[0], line)
+
+
+@lru_cache(maxsize=4096)  # kernels share most of their lines
+def _worked_out(line: str) -> str:
+    for operation in _OPERATIONS:
+        line = operation.sub(lambda m: str(int(_FOLDS[m[2]](int(m[1]), int(m[3])))), line)
+    return _NO_EFFECT.sub(lambda m: "0" * m[0].startswith("0"), _CALL.sub(_called, line))
 
 
 def _called(call: re.Match[str]) -> str:
