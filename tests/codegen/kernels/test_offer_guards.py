@@ -64,8 +64,9 @@ def thinned(g):
     fields = {"input_zeros": 0.5, "rounding": Rounding.ONNX, **in_int16(0.002, *[0] * 8)}
     g.conv(halfwords(g, 1, 1, 1, 12, zero_point=-128), 8, **fields)
     g.dense(halfwords(g, 1, 12), weights=g.weights(8, 12) >> 4, **fields)
-    for shape in ((2, 12), (1, 2100)):
-        g.dense(replace(g.input(*shape), quantization=Quantization(1, -128)), 8, input_zeros=0.5)
+    for vectors, depth in ((3, 12), (1, 2100)):
+        rectified = replace(g.input(vectors, depth), quantization=Quantization(1, -128))
+        g.dense(rectified, weights=g.weights(8, depth) >> 1, input_zeros=0.5)
 
 
 def raw_sums(g):
