@@ -132,7 +132,7 @@ def run(
     else:
         arrays, has_sample_axis, clips = sample_data.given(graph, inputs)
     if labels is None:
-        wanted = label_data.of_folders(graph, clips) if clips else None
+        wanted = label_data.of_folders(graph, clips)
     else:
         wanted = label_data.fitted(labels, len(arrays[0]), graph.outputs[0])
     program = stages.best_program(graph, target, options)

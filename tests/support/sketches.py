@@ -17,7 +17,7 @@ ANY_CODE = Interval(-128, 127)
 
 def seen(tensor, *shape):
     """Another view of the same values."""
-    return replace(tensor, shape=shape, data=None if tensor.data is None else tensor.data.reshape(shape))
+    return tensor.reshaped(shape)
 
 
 class Sketch:

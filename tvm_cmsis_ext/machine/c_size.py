@@ -117,12 +117,7 @@ def library_routines(statements: str, definitions: str, cpu: Cpu, given: Given) 
 
 @lru_cache(maxsize=2)
 def constructs(statements: str, definitions: str, cpu: Cpu, given: Given = ()) -> Counter[str]:
-    """How often each thing that takes code occurs, once helpers are inlined."""
-    return sum(by_function(statements, definitions, cpu, given).values(), Counter())
-
-
-def by_function(statements: str, definitions: str, cpu: Cpu, given: Given = ()) -> dict[str, Counter[str]]:
-    """The counts of `statements`, and of each function that they reach. gcc merges layers that are alike."""
+    """How often each thing that takes code occurs, once gcc has inlined helpers and merged like layers."""
     functions, reached = functions_in(definitions, cpu.isa is Isa.THUMB1), set[Function | str]()
     found: dict[str, Counter[str]] = {}
 
@@ -151,7 +146,7 @@ def by_function(statements: str, definitions: str, cpu: Cpu, given: Given = ()) 
         return counts
 
     found[""] = count(Function(False, "", live(statements, cpu.isa is Isa.THUMB1)), given)
-    return found
+    return sum(found.values(), Counter())
 
 
 def live(source: str, is_thumb1: bool) -> str:

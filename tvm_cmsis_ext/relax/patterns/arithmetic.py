@@ -132,8 +132,22 @@ def qnn_leaky_relu(match: Match) -> Layer:
     return match.layer(layers.LeakyRelu, *leaky.args, alpha=float(leaky.attrs.alpha))
 
 
-qnn_sigmoid = _unary(layers.Logistic, "sigmoid")
-qnn_tanh = _unary(layers.Tanh, "tanh")
+def _read_sigmoid(match: Match, kind: type[Layer]) -> Layer:
+    if match.rounding.only_at_quantizers and match.output.dtype == "int16":
+        return match.layer(layers.FineSigmoid, match.root, is_tanh=kind is layers.Tanh)
+    return match.layer(kind, match.root)
+
+
+@pattern("sigmoid", codes(call("sigmoid", real())))
+def qnn_sigmoid(match: Match) -> Layer:
+    """quantize(sigmoid(dequantize(x)))"""
+    return _read_sigmoid(match, layers.Logistic)
+
+
+@pattern("tanh", codes(call("tanh", real())))
+def qnn_tanh(match: Match) -> Layer:
+    """quantize(tanh(dequantize(x)))"""
+    return _read_sigmoid(match, layers.Tanh)
 
 
 _gate = call("clip", call("add", real(), is_const()))

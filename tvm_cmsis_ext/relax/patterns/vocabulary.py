@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tvm.relax.dpl import DFPattern, is_op, wildcard
 
-from tvm_cmsis_ext.layers import BinaryLayer, Clamp, FineSigmoid, Layer, Logistic, Tanh
+from tvm_cmsis_ext.layers import BinaryLayer, Clamp, Layer
 from tvm_cmsis_ext.layers.elementwise import BroadcastingLayer
 from tvm_cmsis_ext.layers.pooling import Reduction
 from tvm_cmsis_ext.layers.products import MatrixProduct
@@ -42,8 +42,6 @@ def plain(kind: type[Layer], operators: str, form: DFPattern, spelling: str) -> 
             return match.layer(kind, *tensors, axes=tuple(sorted(set(axes_of(found)))))
         if issubclass(kind, BinaryLayer | Clamp):
             return match.layer(kind, *tensors, activation=match.activation)
-        if kind in (Logistic, Tanh) and match.rounding.only_at_quantizers and match.output.dtype == "int16":
-            return match.layer(FineSigmoid, *tensors, is_tanh=kind is Tanh)
         return match.layer(kind, *tensors)
 
     read.__doc__ = spelling
